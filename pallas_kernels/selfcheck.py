@@ -1,0 +1,72 @@
+"""Random inputs for both kernels, and a quick comparison of a back end with the definitions."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import REFERENCE, Backend
+from pallas_kernels.block_verify import block_verify
+from pallas_kernels.tree_attention import tree_attention
+
+
+def attention_inputs(
+    lengths: list[int], *, heads: int, kv_heads: int, head_dim: int, width: int, slots: int, dtype: DTypeLike
+) -> dict[str, Any]:
+    """Ragged rows with a random mask, and NaN in every slot that must not be read."""
+    random = np.random.default_rng(0)
+    rows = len(lengths)
+
+    def normal(*shape: int) -> np.ndarray:
+        return random.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+    keys, values = normal(2, rows, kv_heads, slots, head_dim)
+    for row, length in enumerate(lengths):
+        keys[row, :, length:] = values[row, :, length:] = np.nan
+    return {
+        "queries": normal(rows * width, heads, head_dim),
+        "block_keys": normal(rows, kv_heads, width, head_dim),
+        "block_values": normal(rows, kv_heads, width, head_dim),
+        "mask": (random.random((rows, width, width)) < 0.5) | np.eye(width, dtype=bool),
+        "keys": keys,
+        "values": values,
+        "lengths": np.array(lengths, np.int32),
+    }
+
+
+def verification_inputs(*, rows: int, nodes: int, vocab: int) -> dict[str, Any]:
+    """Chains of every length, from a drafter close enough to the target that some tokens pass and some fail."""
+    random = np.random.default_rng(0)
+    target = 3 * random.standard_normal((rows, nodes, vocab), np.float32)
+    draft = target + random.standard_normal(target.shape, np.float32)
+    return {
+        "target_logits": target,
+        "draft_logits": draft,
+        "tokens": (draft + random.gumbel(size=draft.shape)).argmax(-1)[:, :-1].astype(np.int32),
+        "lengths": nodes - 1 - np.arange(rows, dtype=np.int32) % nodes,
+        "uniforms": random.random((rows, nodes - 1), np.float32),
+        "gumbels": random.gumbel(size=(rows, vocab)).astype(np.float32),
+    }
+
+
+def compare(
+    backend: Backend, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
+) -> None:
+    """Raises AssertionError if a kernel of the back end differs from its definition on this device."""
+    attention = attention_inputs(
+        [0, 77, 600], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=5, slots=640, dtype=dtype
+    )
+    cases = [
+        (tree_attention, attention, 1e-4 if dtype == jnp.float32 else 2e-2),
+        (block_verify, verification_inputs(rows=8, nodes=4, vocab=20_000), 0.0),
+    ]
+    for kernel, inputs, tolerance in cases:
+        actual, expected = (
+            jax.jit(partial(kernel, backend=which))(**jax.device_put(inputs, device)) for which in (backend, REFERENCE)
+        )
+        for got, wanted in zip(actual, expected, strict=True):
+            if not np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
+                raise AssertionError(f"{kernel.__name__} differs from its definition")

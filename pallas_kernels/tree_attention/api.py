@@ -1,0 +1,105 @@
+"""The one entry point: checks shapes, lays the queries out by row, and calls a back end."""
+
+import chex
+import jax.numpy as jnp
+from einops import rearrange
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.backend import REFERENCE, Backend
+from pallas_kernels.tree_attention import reference, xla
+from pallas_kernels.tree_attention.operands import Attended, Operands
+
+
+def tree_attention(
+    queries: Float[Array, "tokens heads head_dim"],
+    block_keys: Float[Array, "rows kv_heads block head_dim"],
+    block_values: Float[Array, "rows kv_heads block head_dim"],
+    mask: Bool[Array, "rows width block"],
+    keys: Float[Array, "cache_rows kv_heads slots head_dim"],
+    values: Float[Array, "cache_rows kv_heads slots head_dim"],
+    lengths: Int[Array, " rows"],
+    *,
+    row_offsets: Int[Array, " rows+1"] | None = None,
+    window_start: Int[Array, "rows width"] | None = None,
+    stride: int = 1,
+    offset: ArrayLike = 0,
+    first_row: ArrayLike = 0,
+    scale: float | None = None,
+    backend: Backend = REFERENCE,
+) -> tuple[Float[Array, "tokens heads head_dim"], Float[Array, "tokens heads"]]:
+    """Attends from each query to its row's cached prefix and to the block keys that `mask` allows.
+
+    Args:
+        mask: which block keys the i-th query of a row sees: its ancestors in a tree, or any other pattern.
+        lengths: the prefix is the positions below this. Other slots may hold anything, even NaN.
+        row_offsets: row r owns `queries[row_offsets[r]:row_offsets[r + 1]]`, at most `width` of them.
+            By default every row owns `width`.
+        window_start: the first position of the prefix that each query sees.
+        stride, offset: slot s holds position `s * stride + offset`, as in one shard of a split context.
+        first_row: the cache row of row 0, so that a micro-batch reads its rows without copying them.
+        scale: multiplies the scores; 1 / sqrt(head_dim) by default.
+
+    Returns:
+        The output and the log-sum-exp of the scores, in float32. A query that sees no key, or that no row
+        owns, gets zero and -inf.
+    """
+    tokens, heads, head_dim = queries.shape
+    rows, width, block = mask.shape
+    kv_heads = keys.shape[1]
+    chex.assert_shape([block_keys, block_values], (rows, kv_heads, block, head_dim))
+    chex.assert_shape([keys, values], (keys.shape[0], kv_heads, keys.shape[2], head_dim))
+    chex.assert_shape(lengths, (rows,))
+    chex.assert_is_divisible(heads, kv_heads)
+    group = heads // kv_heads
+
+    if row_offsets is None:
+        counts = jnp.full(rows, width, jnp.int32)
+        by_row = queries.reshape(rows, width, heads, head_dim)
+    else:
+        counts = jnp.diff(row_offsets)
+        by_row = queries.at[row_offsets[:-1, None] + jnp.arange(width)].get(mode="clip")
+
+    def slots_below(position: Array) -> Array:
+        return jnp.clip((position - offset + stride - 1) // stride, 0, keys.shape[2]).astype(jnp.int32)
+
+    first = jnp.zeros((rows, width), jnp.int32) if window_start is None else slots_below(window_start)
+    operands = Operands(
+        queries=rearrange(by_row.astype(keys.dtype), "r w (k g) d -> r k (w g) d", g=group),
+        block_keys=block_keys.astype(keys.dtype),
+        block_values=block_values.astype(values.dtype),
+        mask=jnp.repeat(mask, group, axis=1),
+        keys=keys,
+        values=values,
+        first=jnp.repeat(first, group, axis=1),
+        end=jnp.where(counts > 0, slots_below(lengths), 0),
+        lines=counts * group,
+        first_row=jnp.asarray(first_row, jnp.int32),
+    )
+    output, log_sum = _attend(operands, head_dim**-0.5 if scale is None else scale, backend)
+    output = rearrange(output, "r k (w g) d -> (r w) (k g) d", g=group)
+    log_sum = rearrange(log_sum, "r k (w g) -> (r w) (k g)", g=group)
+    if row_offsets is None:
+        return output, log_sum
+
+    token = jnp.arange(tokens)
+    row = (token[:, None] >= row_offsets[1:]).sum(-1)  # `rows`, and so out of range, for a token with no owner
+    source = row * width + token - row_offsets[row]
+    return output.at[source].get(mode="fill", fill_value=0), log_sum.at[source].get(mode="fill", fill_value=-jnp.inf)
+
+
+def _attend(operands: Operands, scale: float, backend: Backend) -> Attended:
+    # The Pallas modules are imported on use: they are experimental, and one failing must not take the rest along.
+    match backend.name:
+        case "reference":
+            return reference.attend(operands, scale)
+        case "xla":
+            return xla.attend(operands, scale)
+        case "tpu":
+            from pallas_kernels.tree_attention import tpu
+
+            return tpu.attend(operands, scale, backend.interpret)
+        case "gpu":
+            from pallas_kernels.tree_attention import gpu
+
+            return gpu.attend(operands, scale, backend.interpret)

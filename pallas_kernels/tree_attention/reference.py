@@ -1,0 +1,33 @@
+"""The definition: one masked softmax over every slot and the block. Differentiable."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.backend import precision_for
+from pallas_kernels.tree_attention.operands import Attended, Operands
+from pallas_kernels.tree_attention.softmax import LOWEST
+
+
+def attend(x: Operands, scale: float) -> Attended:
+    slot = jnp.arange(x.keys.shape[2])
+    held = slot < x.end[:, None]
+
+    def joined(cache: jnp.ndarray, block: jnp.ndarray) -> jnp.ndarray:
+        prefix = lax.dynamic_slice_in_dim(cache, x.first_row, len(block))
+        return jnp.concatenate([jnp.where(held[:, None, :, None], prefix, 0), block], axis=2)
+
+    keys, values = joined(x.keys, x.block_keys), joined(x.values, x.block_values)
+    visible = jnp.concatenate([held[:, None] & (slot >= x.first[..., None]), x.mask], axis=-1)[:, None]
+    blind = ~visible.any(-1)
+
+    precision = precision_for(keys.dtype)
+    scores = jnp.einsum("rkld,rksd->rkls", x.queries, keys, precision=precision, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible, scores * scale, LOWEST)
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    output = jnp.einsum(
+        "rkls,rksd->rkld", weights.astype(values.dtype), values, precision=precision, preferred_element_type=jnp.float32
+    )
+    log_sum = (peak + jnp.log(total))[..., 0]
+    return jnp.where(blind[..., None], 0.0, output / total), jnp.where(blind, -jnp.inf, log_sum)
