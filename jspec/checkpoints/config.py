@@ -1,0 +1,150 @@
+"""From a Hugging Face `config.json` to our configs. A key that would change the maths is honoured or refused."""
+
+import math
+from typing import Any
+
+from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.rotary import Rotary
+from jspec.validation import check_integer, check_number
+
+Raw = dict[str, Any]
+
+# What transformers assumes when a key is absent.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}
+FAMILIES: dict[str, Raw] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+
+# The one value of each key that is implemented. Null counts as absent.
+FIXED: Raw = {
+    "hidden_act": "silu",
+    "partial_rotary_factor": 1.0,
+    "rope_interleaved": False,
+    "quantization_config": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "clip_qkv": None,
+    "dual_chunk_attention_config": None,
+    "attention_chunk_size": None,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+}
+
+ROTARY_KEYS = {
+    "default": set(),
+    "linear": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+}
+COMMON_ROTARY_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+
+
+def transformer_config(raw: Raw, source: str | None = None) -> TransformerConfig:
+    raw = with_defaults(raw)
+    architecture = (raw.get("architectures") or ["ForCausalLM"])[0]
+    if not architecture.endswith("ForCausalLM"):
+        raise ValueError(f"the architecture {architecture} is not a causal language model")
+    rotary = rotary_config(raw)
+    extended = int(rotary.factor * rotary.original_positions) if rotary.scaling == "yarn" else 0
+    return TransformerConfig(
+        layer=layer_config(raw),
+        vocab=size(raw, "vocab_size"),
+        max_positions=max(size(raw, "max_position_embeddings"), extended),
+        windows=windows(raw),
+        rotary=rotary,
+        tied=bool(raw.get("tie_word_embeddings")),
+        source=source,
+    )
+
+
+def with_defaults(raw: Raw) -> Raw:
+    family = raw.get("model_type")
+    if family not in FAMILIES:
+        raise ValueError(f"model_type {family!r} is not supported: jspec runs {', '.join(FAMILIES)}")
+    refuse_other_values(raw, FIXED)
+    return FAMILIES[family] | raw
+
+
+def refuse_other_values(raw: Raw, implemented: Raw) -> None:
+    for key, value in implemented.items():
+        if raw.get(key) not in (None, value):
+            raise ValueError(f"the config sets {key} to {raw[key]!r}, which is not implemented")
+
+
+def size(raw: Raw, key: str, default: int | None = None) -> int:
+    value = default if raw.get(key) is None else raw[key]
+    if value is None:
+        raise ValueError(f"the config lacks {key}")
+    return check_integer(key, value, 1)
+
+
+def layer_config(raw: Raw) -> LayerConfig:
+    family, width, heads = raw["model_type"], size(raw, "hidden_size"), size(raw, "num_attention_heads")
+    kv_heads, bias = size(raw, "num_key_value_heads", heads), bool(raw.get("attention_bias"))
+    if heads % kv_heads:
+        raise ValueError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
+    return LayerConfig(
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=size(raw, "head_dim", width // heads),
+        mlp_width=size(raw, "intermediate_size"),
+        norm_eps=check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0),
+        qk_norm=family == "qwen3",
+        qkv_bias=bias or family == "qwen2",
+        output_bias=bias and family != "qwen2",
+        mlp_bias=bool(raw.get("mlp_bias")),
+    )
+
+
+def windows(raw: Raw) -> tuple[int | None, ...]:
+    depth, kinds = size(raw, "num_hidden_layers"), raw.get("layer_types")
+    # transformers ignores a window in a Llama config, and in a Qwen config unless it is switched on.
+    enabled = raw.get("sliding_window") is not None and raw.get("use_sliding_window", raw["model_type"] != "llama")
+    window = size(raw, "sliding_window") if enabled else None
+    if kinds is None:
+        return tuple(window if index >= raw.get("max_window_layers", 0) else None for index in range(depth))
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"layer_types holds {unknown.pop()!r}, which is not implemented")
+    if len(kinds) != depth:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    if window is None and "sliding_attention" in kinds:
+        raise ValueError("layer_types asks for sliding_attention, but sliding_window is unset or switched off")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def rotary_config(raw: Raw) -> Rotary:
+    """transformers 4 has `rope_theta` and `rope_scaling` at the top; 5 puts both under `rope_parameters`."""
+    stated = {"rope_theta": raw.get("rope_theta")} | (raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    rope = {key: value for key, value in stated.items() if value is not None}
+    refuse_other_values(rope, {"partial_rotary_factor": 1.0})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ROTARY_KEYS:
+        raise ValueError(f"RoPE type {kind!r} is not implemented: jspec has {', '.join(ROTARY_KEYS)}")
+    if unknown := set(rope) - ROTARY_KEYS[kind] - COMMON_ROTARY_KEYS - {"partial_rotary_factor"}:
+        raise ValueError(f"the RoPE setting {sorted(unknown)[0]} is not implemented for type {kind!r}")
+
+    def number(key: str, default: float | None = None) -> float:
+        return check_number(key, rope.get(key, default), 0, above=True)
+
+    base = number("rope_theta", (raw.get("rope_parameters") or {}).get("rope_theta", 10_000))
+    if kind == "default":
+        return Rotary(base)
+    positions = size(raw, "max_position_embeddings")
+    original = size(rope, "original_max_position_embeddings", size(raw, "original_max_position_embeddings", positions))
+    factor = number("factor", positions / original if kind == "yarn" else None)
+    if kind == "linear":
+        return Rotary(base, kind, factor)
+    if kind == "llama3":
+        return Rotary(base, kind, factor, original, (number("low_freq_factor"), number("high_freq_factor")))
+
+    def magnitude(weight: float = 1.0) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    both = rope.get("mscale") and rope.get("mscale_all_dim")
+    implied = magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"]) if both else magnitude()
+    turns = number("beta_slow", 1), number("beta_fast", 32)
+    return Rotary(base, kind, factor, original, turns, rope.get("truncate", True), number("attention_factor", implied))

@@ -1,0 +1,85 @@
+"""Loads a language model from a Hugging Face checkpoint."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.tensors import Stored, fill, open_tensors
+from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.transformer import Transformer
+from jspec.parallel.kernels import choose_backend, predates_ampere
+from jspec.parallel.mesh import Placement, make_mesh
+from jspec.validation import check_choice
+
+log = logging.getLogger("jspec")
+
+
+def load_model(
+    source: Source, *, dtype: DTypeLike = "auto", mesh: Mapping[str, int] | None = None, kernels: str = "auto"
+) -> Transformer:
+    """Loads a hub id or a folder as a pytree, in the canonical and differentiable layout.
+
+    `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16.
+    """
+    checkpoint = Checkpoint(source)
+    config = read_config(checkpoint)
+    devices = make_mesh(mesh)
+    chosen = choose_dtype(dtype, checkpoint.config, devices.devices.flat[0])
+    return read_model(checkpoint, config, chosen, place(config.layer, chosen, devices, kernels))
+
+
+@contextlib.contextmanager
+def blaming(checkpoint: Checkpoint) -> Iterator[None]:
+    """Says which checkpoint a complaint about a config is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.name}: {error}") from error
+    except (TypeError, AttributeError, KeyError) as error:
+        raise ValueError(f"{checkpoint.name}: config.json is malformed ({error!r})") from error
+
+
+def read_config(checkpoint: Checkpoint) -> TransformerConfig:
+    with blaming(checkpoint):
+        return transformer_config(checkpoint.config, str(checkpoint.folder))
+
+
+def place(layer: LayerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh, kernels: str) -> Placement:
+    heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
+    return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=dtype))
+
+
+def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) -> np.dtype:
+    name = requested if isinstance(requested, str) else jnp.dtype(requested).name
+    check_choice("dtype", name, ("auto", "float32", "bfloat16"))
+    if name == "auto":
+        name = "float32" if (raw.get("dtype") or raw.get("torch_dtype") or "float32") == "float32" else "bfloat16"
+        if name == "bfloat16" and predates_ampere(device):
+            log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
+            name = "float32"
+    return jnp.dtype(name)
+
+
+def read_model(
+    checkpoint: Checkpoint, config: TransformerConfig, dtype: DTypeLike, placement: Placement
+) -> Transformer:
+    tensors = {name.removeprefix("model."): tensor for name, tensor in open_tensors(checkpoint).items()}
+    if config.tied and "lm_head.weight" in tensors:
+        _drop_tied_copy(tensors, checkpoint.name)
+    return fill(Transformer(config, dtype, placement), tensors, checkpoint.name)
+
+
+def _drop_tied_copy(tensors: dict[str, Stored], owner: str) -> None:
+    """A tied matrix may be stored under either name, or under both."""
+    head = tensors.pop("lm_head.weight")
+    table = tensors.setdefault("embed_tokens.weight", head)
+    if table is not head and not np.array_equal(head.whole(), table.whole()):
+        raise ValueError(f"{owner} sets tie_word_embeddings, but its lm_head.weight differs from its embedding")

@@ -1,0 +1,96 @@
+"""Reads tensors one at a time, strictly, straight into their shards."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from safetensors import SafetensorError, safe_open
+
+from jspec import progress
+from jspec.checkpoints.files import Checkpoint
+from jspec.models.weights import Net, map_weights, named_weights
+
+# Buffers that old versions of transformers saved, and that follow from the config.
+LEFTOVERS = ("rotary_emb.inv_freq",)
+SAFETENSORS_TYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "I64": np.int64,
+    "I32": np.int32,
+    "BOOL": np.bool_,
+}
+
+Index = tuple[slice, ...]
+
+
+class Stored(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[Index], np.ndarray]
+
+    def whole(self) -> np.ndarray:
+        return self.read((slice(None),) * len(self.shape))
+
+
+def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in checkpoint.weight_files():
+        tensors |= _open_safetensors(path, checkpoint.name)
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(LEFTOVERS)}
+
+
+def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
+    def read(name: str, index: Index) -> np.ndarray:
+        # Opened anew each time: the pages of a file that stays mapped would double the resident memory.
+        with safe_open(path, "numpy") as file:
+            return file.get_slice(name)[index]
+
+    def describe(name: str, view: Any) -> Stored:
+        if view.get_dtype() not in SAFETENSORS_TYPES:
+            raise ValueError(f"{owner} stores {name} as {view.get_dtype()}: use a checkpoint that is not quantised")
+        return Stored(tuple(view.get_shape()), np.dtype(SAFETENSORS_TYPES[view.get_dtype()]), partial(read, name))
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return {name: describe(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
+
+
+def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
+    """Gives each weight the tensor of its name. Every name and shape is checked before anything is read."""
+    weights = named_weights(network)
+    check_names(set(weights), set(tensors), owner)
+    for name, weight in weights.items():
+        if tensors[name].shape != weight.shape:
+            raise ValueError(f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}")
+
+    with progress.step(f"Loading {owner}", len(weights)) as advance:
+
+        def load(name: str, weight: nnx.Variable) -> jax.Array:
+            def shard(index: Any) -> np.ndarray:
+                return tensors[name].read(index).astype(weight.dtype, copy=False)
+
+            advance()
+            return jax.block_until_ready(jax.make_array_from_callback(weight.shape, network.sharding(weight), shard))
+
+        return map_weights(load, network)
+
+
+def check_names(expected: set[str], found: set[str], owner: str) -> None:
+    def listed(names: set[str]) -> str:
+        return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+    problems = [f"lacks {listed(expected - found)}"] if expected - found else []
+    problems += [f"has unknown tensors: {listed(found - expected)}"] if found - expected else []
+    if problems:
+        raise ValueError(f"{owner} does not match its config: it {', and '.join(problems)}")

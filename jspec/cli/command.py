@@ -1,0 +1,73 @@
+"""Runs a command: flags over a preset, results on stdout, and a user's mistake as one line with exit status 2."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jspec.cli.presets import read_preset
+from jspec.validation import suggestion
+
+Values = dict[str, Any]
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags that are not given are left out, so that defaults live in the library alone."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            prog=f"python -m jspec.{command}",
+            usage="%(prog)s [options]",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.add_argument("--config", metavar="NAME|FILE", help="a YAML preset, which flags override")
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def values(self, arguments: Sequence[str] | None) -> Values:
+        """Without `--model` or `--config`, the preset is `default`."""
+        namespace, unknown = self.parse_known_args(arguments)
+        for word in sorted(unknown, key=lambda word: not word.startswith("-")):
+            if word.startswith("-"):
+                raise ValueError(f"{word} is not a flag: {suggestion(word.split('=')[0], self._option_string_actions)}")
+            raise ValueError(f"did not expect {word!r}: put a prompt in quotes")
+        flags = vars(namespace)
+        name = flags.pop("config", None if "model" in flags else "default")
+        values = ({} if name is None else read_preset(name, self._actions)) | flags
+        if values.get("model") is None:
+            raise ValueError(f"the preset {name} names no model: add --model")
+        return values
+
+
+def run(main: Callable[[], None]) -> None:
+    logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    try:
+        main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes stdout once more on exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        if os.environ.get("JSPEC_TRACEBACK"):
+            raise
+        print("error:", printable(" ".join(str(error).split())), file=sys.stderr)
+        sys.exit(2)
+
+
+def printable(text: str) -> str:
+    """Replaces control characters, with which a model or a file could take over a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r", ""))

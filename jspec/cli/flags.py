@@ -1,0 +1,76 @@
+"""The flags of `LLM` and of `generate`: their Python names, with dashes."""
+
+import argparse
+import json
+from collections.abc import Collection
+from typing import Any
+
+
+def number_or_auto(text: str) -> int | str:
+    if text != "auto" and not text.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'auto'")
+    return text if text == "auto" else int(text)
+
+
+def mesh(text: str) -> dict[str, int]:
+    pairs = [part.split("=") for part in text.split(",")]
+    if not all(len(pair) == 2 and pair[1].strip().isdecimal() for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form data=2,tensor=4, with each axis once")
+    return {axis.strip(): int(size) for axis, size in pairs}
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"enable_thinking": false}}') from None
+
+
+def _flag(kind: Any, metavar: str, description: str, **more: Any) -> dict[str, Any]:
+    return {"type": kind, "metavar": metavar, "help": description, **more}
+
+
+def switch(description: str) -> dict[str, Any]:
+    return {"action": argparse.BooleanOptionalAction, "help": description}
+
+
+MODEL = {
+    "model": _flag(str, "ID|DIR", "the target: a Hugging Face id or a folder"),
+    "drafter": _flag(str, "ID|DIR", "a checkpoint, 'ngram', or 'none' for plain decoding"),
+    "draft_tokens": _flag(number_or_auto, "N|auto", "the depth of a draft"),
+    "verify": _flag(str, "RULE", "auto, block, token or coupled"),
+    "dtype": _flag(str, "TYPE", "auto, float32 or bfloat16"),
+    "quantize": _flag(str, "int8", "quantise the target, which changes its output slightly"),
+    "drafter_quantize": _flag(str, "int8", "auto, int8 or none; this cannot change the output"),
+    "max_length": _flag(int, "N", "a limit on prompt and output together"),
+    "mesh": _flag(mesh, "AXES", "such as data=2,tensor=4"),
+    "kernels": _flag(str, "KIND", "auto, xla or pallas"),
+    "batch_size": _flag(int, "N", "rows decoded at once"),
+}
+GENERATION = {
+    "max_new_tokens": _flag(int, "N", "the most tokens to generate for a prompt"),
+    "temperature": _flag(float, "T", "0 is greedy"),
+    "top_k": _flag(int, "K", "sample among the K likeliest tokens"),
+    "top_p": _flag(float, "P", "sample among the likeliest tokens that have this mass"),
+    "min_p": _flag(float, "P", "drop tokens less than P times as likely as the best"),
+    "repetition_penalty": _flag(float, "X", "above 1, discourage tokens of the prompt and the output"),
+    "presence_penalty": _flag(float, "X", "subtract from the logit of a token that was generated"),
+    "frequency_penalty": _flag(float, "X", "the same, for each time that it was"),
+    "seed": _flag(int, "N", "gives the same text with any drafter or none"),
+    "stop": _flag(str, "TEXT", "stop before any of these strings", nargs="+", action="extend"),
+    "stop_token_ids": _flag(int, "ID", "stop at any of these tokens", nargs="+", action="extend"),
+    "ignore_eos": switch("go on past the model's end-of-text token"),
+    "logprobs": switch("add each token's log-probability to --json"),
+    "raw": switch("skip the chat template"),
+    "chat_template_kwargs": _flag(json_object, "JSON", 'such as {"enable_thinking": false}'),
+}
+
+
+def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Any], several: Collection[str] = ()) -> None:
+    group = parser.add_argument_group(title)
+    for name, settings in flags.items():
+        group.add_argument("--" + name.replace("_", "-"), **settings | ({"nargs": "+"} if name in several else {}))
+
+
+def pick(values: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in flags}

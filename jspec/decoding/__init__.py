@@ -1,0 +1,1 @@
+"""The draft-verify loop and its parts. Nothing here knows a drafting method by name."""

@@ -1,0 +1,115 @@
+"""What each row has committed so far, how it samples, and its random stream."""
+
+import enum
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jspec.decoding.sampling import Sampling, penalise, shape
+
+
+class Purpose(enum.IntEnum):
+    """Independent streams. POSITION is tied to a token's position and never redrawn; the others are new each round."""
+
+    POSITION = 0
+    DRAFT = 1
+    ACCEPT = 2
+    RESIDUAL = 3
+
+
+@struct.dataclass
+class Context:
+    """Row r has committed `tokens[r, :lengths[r]]`, prompt included. The last of them is the next draft's root.
+
+    A draft node is described by its depth (the root's is 0) and its path: the draft tokens that lead to it, its own
+    included, padded with -1.
+    """
+
+    tokens: Int[Array, "rows slots"]
+    lengths: Int[Array, " rows"]
+    prompt_lengths: Int[Array, " rows"]
+    sampling: Sampling
+    keys: UInt32[Array, "rows 2"]
+    # Such a row drafts with the noise that the target will sample with (Daliri et al., 2024).
+    coupled: Bool[Array, " rows"]
+
+    @property
+    def root(self) -> Int[Array, " rows"]:
+        return self.read(self.lengths - 1, 1)[:, 0]
+
+    def read(self, start: Int[Array, " rows"], width: int) -> Int[Array, "rows width"]:
+        return jnp.take_along_axis(self.tokens, start[:, None] + jnp.arange(width), axis=1, mode="clip")
+
+    def process(
+        self, logits: Float[Array, "rows nodes vocab"], paths: Int[Array, "rows nodes steps"] | None = None
+    ) -> Float[Array, "rows nodes vocab"]:
+        """Applies each row's settings. Penalties see the committed text and the node's own path, never a sibling."""
+
+        def penalised() -> Array:
+            slot, vocab = jnp.arange(self.tokens.shape[1]), logits.shape[-1]
+            prompt = slot < self.prompt_lengths[:, None]
+            in_prompt = _count(jnp.where(prompt, self.tokens, -1)[:, None], vocab)
+            generated = _count(jnp.where(~prompt & (slot < self.lengths[:, None]), self.tokens, -1)[:, None], vocab)
+            return penalise(logits, self.sampling, in_prompt, generated + (0 if paths is None else _count(paths, vocab)))
+
+        def processed() -> Array:
+            return shape(lax.cond(self.sampling.penalised.any(), penalised, lambda: logits), self.sampling)
+
+        return lax.cond((self.sampling.sampled | self.sampling.penalised).any(), processed, lambda: logits)
+
+    def key(self, purpose: Purpose, depths: Int[ArrayLike, " levels"]) -> Array:
+        """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""
+
+        def derive(data: Array, length: Array, depth: Array) -> Array:
+            key = jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), purpose)
+            if purpose == Purpose.POSITION:
+                return jax.random.fold_in(key, length + depth)
+            return jax.random.fold_in(jax.random.fold_in(key, length), depth)  # a row's length names its round
+
+        return jax.vmap(jax.vmap(derive, (None, None, 0)), (0, 0, None))(self.keys, self.lengths, jnp.asarray(depths))
+
+    def noise(
+        self, depths: Int[ArrayLike, " levels"], vocab: int, shared: ArrayLike = True
+    ) -> Float[Array, "rows levels vocab"]:
+        """Gumbel noise for the children of nodes at these depths: the target's own where `shared`, zero if greedy."""
+        position, fresh = (jax.random.key_data(self.key(p, depths)) for p in (Purpose.POSITION, Purpose.DRAFT))
+        keys = jax.random.wrap_key_data(jnp.where(jnp.reshape(shared, (-1, 1, 1)), position, fresh), impl="threefry2x32")
+        return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
+
+    def draw(
+        self,
+        logits: Float[Array, "rows levels vocab"],
+        depths: Int[ArrayLike, " levels"],
+        paths: Int[Array, "rows levels steps"] | None = None,
+    ) -> tuple[Int[Array, "rows levels"], Float[Array, "rows levels vocab"]]:
+        """For drafters: samples a child for the node at each depth, with the noise that its row's verifier expects.
+
+        Also returns the logits that were really sampled from, which is what a sampled `Draft` must carry.
+        """
+        logits = self.process(logits.astype(jnp.float32), paths)
+        tokens = lax.cond(
+            self.sampling.sampled.any(),
+            lambda: argmax(logits + self.noise(depths, logits.shape[-1], self.coupled)),
+            lambda: argmax(logits),
+        )
+        return tokens, logits
+
+
+def argmax(x: Array) -> Array:
+    return lax.argmax(x, x.ndim - 1, jnp.int32)
+
+
+def draw_each(distribution: Callable[..., Array], keys: Array, size: int) -> Float[Array, "rows levels size"]:
+    return jax.vmap(jax.vmap(lambda key: distribution(key, (size,), jnp.float32)))(keys)
+
+
+def _count(tokens: Int[Array, "rows nodes steps"], vocab: int) -> Int[Array, "rows nodes vocab"]:
+    def count(ids: Array) -> Array:
+        return jnp.zeros(vocab, jnp.int32).at[ids].add(1, mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(jax.vmap(count))(tokens)

@@ -1,0 +1,108 @@
+"""Decoding as one pure function of arrays."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.decoding.context import Context
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.loop import run
+from jspec.decoding.prefill import prefill, spare_slots
+from jspec.decoding.sampling import Sampling
+from jspec.decoding.state import Request
+from jspec.models.transformer import Transformer
+from jspec.models.weights import weight_specs
+
+
+@struct.dataclass
+class Decoded:
+    """Row r generated `tokens[r, :lengths[r]]`, and accepted `accepted[r, :rounds[r]]` draft tokens in its rounds.
+
+    A pure function cannot raise, so a row whose target produced NaN ends there with `failed` set.
+    """
+
+    tokens: Int[Array, "rows max_new_tokens"]
+    lengths: Int[Array, " rows"]
+    logprobs: Float[Array, "rows max_new_tokens"]
+    accepted: Int[Array, "rows max_new_tokens"]
+    rounds: Int[Array, " rows"]
+    stopped: Bool[Array, " rows"]
+    failed: Bool[Array, " rows"]
+
+
+def decode(
+    target: Transformer,
+    drafter: Drafter | None,
+    tokens: Int[ArrayLike, "rows width"],
+    lengths: Int[ArrayLike, " rows"],
+    key: jax.Array,
+    sampling: Sampling | None = None,
+    *,
+    max_new_tokens: int,
+    stop_token_ids: Int[ArrayLike, " stops"] | tuple[int, ...] | list[int] = (),
+    verify: str = "auto",
+) -> Decoded:
+    """Continues the prompts `tokens[r, :lengths[r]]`, each at least one token long. Callable inside `jax.jit`.
+
+    Each row draws its own stream from `key`. `verify="auto"` gives sampled chains block verification; with
+    `"coupled"`, the key gives the same tokens with any drafter or none. Only `stop_token_ids` stop a row early.
+    """
+    tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
+    if tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
+        raise ValueError(f"tokens must be [rows, width] and lengths [rows], not {tokens.shape} and {lengths.shape}")
+    if max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens is {max_new_tokens}: it must be 0 or more")
+    drafter = Drafter() if drafter is None else drafter
+    sampling = (sampling or Sampling()).per_row(len(tokens))
+    stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
+    return _decode(target, drafter, tokens, lengths, key, sampling, stops, max_new_tokens, verify)
+
+
+@partial(jax.jit, static_argnames=("max_new_tokens", "verifier"))
+def _decode(
+    target: Transformer,
+    drafter: Drafter,
+    tokens: Array,
+    lengths: Array,
+    key: Array,
+    sampling: Sampling,
+    stops: Array,
+    max_new_tokens: int,
+    verifier: str,
+) -> Decoded:
+    rows, width = tokens.shape
+    lengths = lengths.clip(1, width)
+    context = Context(
+        tokens=jnp.pad(tokens, ((0, 0), (0, max_new_tokens + spare_slots(target, drafter)))),
+        lengths=lengths,
+        prompt_lengths=lengths,
+        sampling=sampling,
+        keys=jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32))(jnp.arange(rows)),
+        coupled=jnp.full(rows, verifier == "coupled"),
+    )
+    max_lengths = jnp.minimum(lengths + max_new_tokens, target.config.max_positions)
+    request = Request(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
+
+    def on_device(target: Transformer, drafter: Drafter, request: Request) -> Decoded:
+        state = run(target, drafter, prefill(target, drafter, request, width), verifier, rounds=max_new_tokens)
+        context, record = state.context, state.record
+        count = context.lengths - context.prompt_lengths
+        step = jnp.arange(max_new_tokens)
+
+        def new(buffer: Array) -> Array:
+            generated = jnp.take_along_axis(buffer, context.prompt_lengths[:, None] + step, axis=1)
+            return jnp.where(step < count[:, None], generated, 0)
+
+        accepted = record.accepted[:, :max_new_tokens]
+        return Decoded(
+            new(context.tokens), count, new(record.logprobs), accepted, record.rounds, record.stopped, record.target_nan
+        )
+
+    by_row = target.placement.spec(("rows",))
+    specs = (*weight_specs((target, drafter)), by_row)
+    sharded = jax.shard_map(on_device, mesh=target.placement.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
+    return sharded(target, drafter, request)

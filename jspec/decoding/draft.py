@@ -1,0 +1,121 @@
+"""A draft: the guesses of one round, as a tree."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+Origin = Literal["sampled", "chosen"]
+
+
+@struct.dataclass
+class Draft:
+    """Node 0 is the last committed token, and every other node comes after its parent. Build one with `chain` or `tree`.
+
+    `origin` says how the tokens arose, which decides how they can be verified without bias. `sampled`: node i + 1 was
+    drawn from `logits[:, i]`. `chosen`: any other way, such as an argmax, a top-k or a lookup.
+
+    `confidences` estimate the chance that a node is accepted once its parent is. For a sampled node they must not
+    depend on its own token, or dropping unconfident nodes would bias the output.
+    """
+
+    tokens: Int[Array, "rows nodes"]
+    parents: Int[Array, "rows nodes"]
+    valid: Bool[Array, "rows nodes"]
+    logits: Float[Array, "rows nodes vocab"] | None
+    confidences: Float[Array, "rows nodes"] | None
+    origin: Origin = struct.field(pytree_node=False)
+    depth: int = struct.field(pytree_node=False)
+    branches: bool = struct.field(pytree_node=False)
+
+    @classmethod
+    def chain(
+        cls,
+        root: Int[Array, " rows"],
+        tokens: Int[Array, "rows depth"],
+        *,
+        valid: ArrayLike = True,
+        logits: Float[Array, "rows depth vocab"] | None = None,
+        confidences: Float[Array, "rows depth"] | None = None,
+    ) -> "Draft":
+        """Tokens that follow one another. Give `logits` only if they were sampled from them, by `Context.draw`."""
+        depth = tokens.shape[1]
+        parents = jnp.broadcast_to(jnp.arange(depth), tokens.shape)
+        draft = cls.tree(root, tokens, parents, depth=depth, valid=valid, confidences=confidences)
+        if logits is not None:
+            draft = draft.replace(origin="sampled", logits=jnp.pad(logits, ((0, 0), (0, 1), (0, 0))))
+        return draft.replace(branches=False)
+
+    @classmethod
+    def tree(
+        cls,
+        root: Int[Array, " rows"],
+        tokens: Int[Array, "rows nodes-1"],
+        parents: Int[Array, "rows nodes-1"],
+        *,
+        depth: int,
+        valid: ArrayLike = True,
+        confidences: Float[Array, "rows nodes-1"] | None = None,
+    ) -> "Draft":
+        """`tokens[:, i]` becomes node i + 1, and `parents` are node numbers. No node may be deeper than `depth`."""
+
+        def with_root(x: ArrayLike, value: ArrayLike, dtype: type) -> Array:
+            first = jnp.broadcast_to(jnp.asarray(value, dtype), root.shape)[:, None]
+            return jnp.concatenate([first, jnp.broadcast_to(jnp.asarray(x, dtype), tokens.shape)], axis=1)
+
+        return cls(
+            tokens=with_root(tokens, root, jnp.int32),
+            parents=with_root(parents, -1, jnp.int32),
+            valid=with_root(valid, True, bool),
+            logits=None,
+            confidences=None if confidences is None else with_root(confidences, 1, jnp.float32),
+            origin="chosen",
+            depth=depth,
+            branches=True,
+        )
+
+    @property
+    def nodes(self) -> int:
+        return self.tokens.shape[1]
+
+    def ancestors(self) -> Bool[Array, "rows nodes nodes"]:
+        """[r, i, j] says that j is i or one of its ancestors: the attention mask."""
+        shape = (*self.tokens.shape, self.nodes)
+        if not self.branches:
+            return jnp.broadcast_to(jnp.tri(self.nodes, dtype=bool), shape)
+        node = jnp.arange(self.nodes)
+        above = jnp.broadcast_to(node, self.tokens.shape)
+        mask = above[..., None] == node
+        for _ in range(self.depth):
+            above = jnp.take_along_axis(jnp.maximum(self.parents, 0), above, axis=1, mode="clip")
+            mask |= above[..., None] == node
+        return mask
+
+    def depths(self) -> Int[Array, "rows nodes"]:
+        return self.ancestors().sum(-1) - 1
+
+    def lineages(self) -> Int[Array, "rows nodes depth+1"]:
+        """The nodes from the root to each node, padded with 0."""
+        at_depth = self.depths()[:, None, None, :] == jnp.arange(self.depth + 1)[:, None]
+        return jnp.where(self.ancestors()[:, :, None, :] & at_depth, jnp.arange(self.nodes), 0).max(-1)
+
+    def paths(self) -> Int[Array, "rows nodes depth"]:
+        """The draft tokens that lead to each node, its own included, padded with -1."""
+        lineages = self.lineages()[..., 1:]
+        return jnp.where(lineages > 0, jnp.take_along_axis(self.tokens[:, None], lineages, axis=2), -1)
+
+    def keep(self, wanted: Bool[Array, "rows nodes"]) -> "Draft":
+        """Invalidates the other nodes, and everything below an invalid node. The root always stays."""
+        wanted = (self.valid & wanted) | (jnp.arange(self.nodes) == 0)
+        ancestors = self.ancestors()
+        return self.replace(valid=ancestors[..., 0] & (wanted[:, None] | ~ancestors).all(-1))
+
+    def not_numbers(self) -> Bool[Array, "rows nodes"]:
+        """The nodes that the drafter derived from NaN."""
+        found = jnp.zeros_like(self.valid) if self.confidences is None else jnp.isnan(self.confidences)
+        if self.logits is not None:  # a draw from logits that hold a NaN is that NaN's index
+            own = jnp.take_along_axis(self.logits[:, :-1], self.tokens[:, 1:, None], axis=2, mode="clip")[..., 0]
+            found |= jnp.pad(jnp.isnan(own), ((0, 0), (1, 0)))
+        return found

@@ -1,0 +1,84 @@
+"""What the loop asks of a drafter."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from jspec.decoding.context import Context
+from jspec.decoding.draft import Draft
+from jspec.models.transformer import Transformer
+from jspec.models.weights import Network
+from jspec.validation import check_integer
+
+MAX_DEPTH = 64
+
+
+@struct.dataclass
+class Chunk:
+    """Tokens that the target has consumed for good: row r's first `count[r]`, at positions from `start[r]` on.
+
+    `next_tokens` are the committed tokens one position later, so they end with the next draft's root.
+    """
+
+    tokens: Int[Array, "rows width"]
+    next_tokens: Int[Array, "rows width"]
+    features: Float[Array, "rows width features"]
+    start: Int[Array, " rows"]
+    count: Int[Array, " rows"]
+    prefill: bool = struct.field(pytree_node=False)
+
+
+def check_shape(*, draft_tokens: int | None) -> None:
+    if draft_tokens is not None:
+        check_integer("draft_tokens", draft_tokens, 1, MAX_DEPTH)
+
+
+def static(default: Any) -> Any:
+    """A field that fixes a shape, so that changing it compiles again."""
+    return struct.field(pytree_node=False, default=default, kw_only=True)
+
+
+class Drafter(struct.PyTreeNode):
+    """Three pure functions over a memory of the drafter's own. A subclass is a frozen dataclass and a pytree.
+
+    The memory is any pytree whose arrays have the rows as their first axis. The target is passed in for drafters
+    that borrow its embedding or its head. This base class drafts nothing, which is plain decoding.
+    """
+
+    draft_tokens: int = static(0)
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        """The target's streams that `Chunk.features` joins, numbered as `hidden_states` is in transformers."""
+        return ()
+
+    @property
+    def nodes(self) -> int:
+        """The size of a draft, root included."""
+        return self.draft_tokens + 1
+
+    def start(self, target: Transformer, rows: int, slots: int) -> Any:
+        """The memory of rows that have seen nothing, and will reach at most `slots` positions, drafts included."""
+        return ()
+
+    def observe(self, target: Transformer, memory: Any, chunk: Chunk) -> Any:
+        """Takes in what was committed: each chunk of the prompt, then the outcome of each round."""
+        return memory
+
+    def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
+        """Drafts from `context.root`. The loop ignores nodes below `depth`, so they need not be computed."""
+        return Draft.chain(context.root, jnp.zeros((len(context.lengths), 0), jnp.int32)), memory
+
+    def resized(self, *, draft_tokens: int | None = None) -> Self:
+        check_shape(draft_tokens=draft_tokens)
+        return self if draft_tokens is None else self.replace(draft_tokens=draft_tokens)
+
+    def map_networks(self, function: Callable[[Network], Network]) -> Self:
+        def is_network(node: object) -> bool:
+            return isinstance(node, Network)
+
+        return jax.tree.map(lambda node: function(node) if is_network(node) else node, self, is_leaf=is_network)

@@ -1,0 +1,94 @@
+"""The three compiled programs that the host drives: make room, admit a prompt, and advance."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Int
+
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.loop import run
+from jspec.decoding.prefill import prefill
+from jspec.decoding.state import Request, State
+from jspec.models.transformer import Transformer
+from jspec.models.weights import weight_specs
+
+
+@jax.tree_util.register_pytree_node_class
+class Models:
+    """The target and the drafter, flattened once. Walking their modules at every call costs more than a round."""
+
+    def __init__(self, target: Transformer, drafter: Drafter) -> None:
+        self._leaves, self._structure = jax.tree.flatten((target, drafter))
+
+    def unpack(self) -> tuple[Transformer, Drafter]:
+        return jax.tree.unflatten(self._structure, self._leaves)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._leaves, self._structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, leaves: Any) -> "Models":
+        models = cls.__new__(cls)
+        models._leaves, models._structure = list(leaves), structure
+        return models
+
+
+def _on_devices(function: Callable[..., State], models: Models, specs: tuple[Any, ...], state: State) -> Callable:
+    """Runs `function(target, drafter, ...)`, which returns something like `state`, on each device's share."""
+    target, drafter = models.unpack()
+    in_specs = (*weight_specs((target, drafter)), *specs)
+    mapped = jax.shard_map(
+        function, mesh=target.placement.mesh, in_specs=in_specs, out_specs=state.specs(), check_vma=False
+    )
+    return partial(mapped, target, drafter)
+
+
+def _by_row(models: Models) -> PartitionSpec:
+    return models.unpack()[0].placement.spec(("rows",))
+
+
+@jax.jit
+def allocate(models: Models, idle: Request) -> State:
+    state = jax.eval_shape(State.empty, *models.unpack(), idle)
+    return _on_devices(State.empty, models, (_by_row(models),), state)(idle)
+
+
+@partial(jax.jit, donate_argnames="state")
+def admit(models: Models, state: State, request: Request, rows: Int[Array, " shards"]) -> State:
+    """Prefills one prompt on each data shard, and puts it into that shard's row `rows[shard]` unless that is -1."""
+
+    def on_device(target: Transformer, drafter: Drafter, state: State, request: Request, rows: Array) -> State:
+        fresh = prefill(target, drafter, request, request.context.lengths.max())
+
+        def insert(old: Array, new: Array) -> Array:
+            row = jnp.maximum(rows[0], 0)
+            new = jnp.where(rows[0] < 0, lax.dynamic_slice_in_dim(old, row, 1), new)
+            return lax.dynamic_update_slice_in_dim(old, new, row, 0)
+
+        return jax.tree.map(insert, state, fresh)
+
+    return _on_devices(on_device, models, (state.specs(), *[_by_row(models)] * 2), state)(state, request, rows)
+
+
+@partial(jax.jit, donate_argnames="state", static_argnames="verifier")
+def advance(
+    models: Models,
+    state: State,
+    cancelled: Bool[Array, " rows"],
+    rounds: Int[Array, ""],
+    min_active: Int[Array, ""],
+    verifier: str,
+) -> State:
+    """Ends the cancelled rows, then runs the loop."""
+
+    def on_device(target: Transformer, drafter: Drafter, state: State, cancelled: Array, *limits: Array) -> State:
+        state = state.replace(record=state.record.replace(done=state.record.done | cancelled))
+        return run(target, drafter, state, verifier, *limits)
+
+    specs = (state.specs(), _by_row(models), PartitionSpec(), PartitionSpec())
+    return _on_devices(on_device, models, specs, state)(state, cancelled, rounds, min_active)

@@ -1,0 +1,95 @@
+"""From logits to the distribution that a row samples from. The target and the drafters share these functions."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+
+@struct.dataclass
+class Sampling:
+    """How to choose tokens. Each setting is one value or one for each row, and changing it compiles nothing.
+
+    They apply in this order, as in transformers: penalties, temperature, top-k, top-p, min-p. The defaults are
+    greedy decoding. The repetition penalty counts the prompt; the other two count only what was generated.
+    """
+
+    temperature: ArrayLike = 0.0
+    top_k: ArrayLike = 0
+    top_p: ArrayLike = 1.0
+    min_p: ArrayLike = 0.0
+    repetition_penalty: ArrayLike = 1.0
+    presence_penalty: ArrayLike = 0.0
+    frequency_penalty: ArrayLike = 0.0
+
+    def per_row(self, rows: int) -> "Sampling":
+        def spread(name: str, value: ArrayLike) -> Array:
+            array = jnp.asarray(value, jnp.int32 if name == "top_k" else jnp.float32)
+            if array.shape not in ((), (rows,)):
+                raise ValueError(f"{name} has shape {array.shape}: give one value, or one for each of the {rows} rows")
+            return jnp.broadcast_to(array, (rows,))
+
+        return Sampling(**{name: spread(name, value) for name, value in vars(self).items()})
+
+    @property
+    def sampled(self) -> Array:
+        return jnp.asarray(self.temperature) > 0
+
+    @property
+    def penalised(self) -> Array:
+        penalties = jnp.array([self.repetition_penalty, self.presence_penalty, self.frequency_penalty])
+        return (penalties.T != jnp.array([1, 0, 0])).any(-1)
+
+
+def _columns(sampling: Sampling) -> Sampling:
+    return jax.tree.map(lambda x: x[:, None, None], sampling)
+
+
+def penalise(
+    logits: Float[Array, "rows nodes vocab"],
+    sampling: Sampling,
+    in_prompt: Int[Array, "rows 1 vocab"],
+    generated: Int[Array, "rows nodes vocab"],
+) -> Float[Array, "rows nodes vocab"]:
+    s = _columns(sampling)
+    repeated = jnp.where(logits > 0, logits / s.repetition_penalty, logits * s.repetition_penalty)
+    logits = jnp.where(in_prompt + generated > 0, repeated, logits)
+    return logits - s.frequency_penalty * generated - s.presence_penalty * (generated > 0)
+
+
+def shape(logits: Float[Array, "rows nodes vocab"], sampling: Sampling) -> Float[Array, "rows nodes vocab"]:
+    """Applies the temperature and the filters. A greedy row is left as it is."""
+    s = _columns(sampling)
+    # Measured from the peak, so that a tiny temperature cannot overflow to +inf.
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(s.sampled, s.temperature, 1.0)
+    top_k, top_p = jnp.asarray(s.top_k), jnp.asarray(s.top_p)
+
+    def keep(x: Array, wanted: Array, weights: Array, enough: Array) -> Array:
+        def cut() -> Array:
+            return jnp.where(wanted & (x < _threshold(x, weights, enough)), -jnp.inf, x)
+
+        return lax.cond(wanted.any(), cut, lambda: x)
+
+    scaled = keep(scaled, s.sampled & (top_k > 0) & (top_k < logits.shape[-1]), jnp.ones((1, 1, 1)), top_k)
+    weights = jnp.exp(scaled)
+    scaled = keep(scaled, s.sampled & (top_p < 1), weights, top_p * weights.sum(-1, keepdims=True))
+    return jnp.where(s.sampled, jnp.where(scaled < jnp.log(s.min_p), -jnp.inf, scaled), logits)
+
+
+def _threshold(x: Float[Array, "*nodes vocab"], weights: Array, enough: Array) -> Float[Array, "*nodes 1"]:
+    """The highest t <= 0 for which the tokens with x >= t weigh `enough`. Ties at t are all kept.
+
+    A sort of the vocabulary at every node would cost more than the model does on an accelerator. Floats of one
+    sign are ordered as their bits are, so this finds t's bits instead, two at a time, by counting.
+    """
+    distance = lax.bitcast_convert_type(jnp.abs(x), jnp.uint32)
+
+    def refine(step: Array, found: Array) -> Array:
+        unit = jnp.uint32(1) << (30 - 2 * step).astype(jnp.uint32)
+        short = [jnp.where(distance < found + i * unit, weights, 0).sum(-1, keepdims=True) < enough for i in (1, 2, 3)]
+        return found + sum(s.astype(jnp.uint32) for s in short) * unit
+
+    found = lax.fori_loop(0, 16, refine, jnp.zeros((*x.shape[:-1], 1), jnp.uint32))
+    return -lax.bitcast_convert_type(found, jnp.float32)

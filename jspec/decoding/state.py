@@ -1,0 +1,103 @@
+"""Everything that the loop carries, and how tokens are committed to it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.decoding.context import Context
+from jspec.decoding.drafter import Drafter
+from jspec.models.cache import KVCache
+from jspec.models.transformer import Transformer
+
+
+@struct.dataclass
+class Request:
+    """Prompts, and when to stop. No stop token is negative, so -1 pads them."""
+
+    context: Context
+    max_lengths: Int[Array, " rows"]  # prompt included
+    stop_tokens: Int[Array, "rows stops"]
+
+
+@struct.dataclass
+class Record:
+    """How each row has fared."""
+
+    logprobs: Float[Array, "rows slots"]  # beside `Context.tokens`
+    accepted: Int[Array, "rows slots"]  # in each of the row's `rounds`, before a stop or a limit cut them
+    rounds: Int[Array, " rows"]
+    done: Bool[Array, " rows"]
+    stopped: Bool[Array, " rows"]  # by a stop token
+    target_nan: Bool[Array, " rows"]
+    drafter_nan: Bool[Array, " rows"]
+
+
+@struct.dataclass
+class State:
+    """The cache of a row that is not done holds every committed token but the last. A done row's output is frozen."""
+
+    context: Context
+    max_lengths: Int[Array, " rows"]
+    stop_tokens: Int[Array, "rows stops"]
+    record: Record
+    cache: KVCache
+    memory: Any
+
+    @classmethod
+    def empty(cls, target: Transformer, drafter: Drafter, request: Request) -> "State":
+        rows, slots = request.context.tokens.shape
+        no = jnp.zeros(rows, bool)
+        record = Record(
+            logprobs=jnp.zeros((rows, slots), jnp.float32),
+            accepted=jnp.zeros((rows, slots), jnp.int32),
+            rounds=jnp.zeros(rows, jnp.int32),
+            done=request.context.lengths >= request.max_lengths,
+            stopped=no,
+            target_nan=no,
+            drafter_nan=no,
+        )
+        cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
+        return cls(request.context, request.max_lengths, request.stop_tokens, record, cache, memory)
+
+    def commit(
+        self, tokens: Int[Array, "rows width"], logprobs: Float[Array, "rows width"], count: Int[Array, " rows"]
+    ) -> "State":
+        """Appends each row's first `count` tokens, up to its limit and through its first stop token."""
+        lengths, record, step = self.context.lengths, self.record, jnp.arange(tokens.shape[1])
+        stops = (tokens[..., None] == self.stop_tokens[:, None]).any(-1)
+        after_stop = jnp.cumsum(stops, axis=1) - stops > 0
+        kept = (step < jnp.minimum(count, self.max_lengths - lengths)[:, None]) & ~after_stop & ~record.done[:, None]
+
+        stopped = record.stopped | (kept & stops).any(1)
+        target_nan = record.target_nan | (kept & jnp.isnan(logprobs)).any(1)
+        slots, lengths = lengths[:, None] + step, lengths + kept.sum(1)
+        return self.replace(
+            context=self.context.replace(tokens=put(self.context.tokens, slots, tokens, kept), lengths=lengths),
+            record=record.replace(
+                logprobs=put(record.logprobs, slots, logprobs, kept),
+                done=record.done | stopped | target_nan | (lengths >= self.max_lengths),
+                stopped=stopped,
+                target_nan=target_nan,
+            ),
+        )
+
+    def specs(self) -> "State":
+        """Rows are split over the data axis. Caches, the drafter's included, say how else they are split."""
+        rows = self.cache.placement.spec(("rows",))
+        return jax.tree.map(
+            lambda node: node.specs() if isinstance(node, KVCache) else rows,
+            self,
+            is_leaf=lambda node: isinstance(node, KVCache),
+        )
+
+
+def put(buffer: Array, slots: Int[Array, "rows width"], values: Array, wanted: Bool[Array, "rows width"]) -> Array:
+    slots = jnp.where(wanted, slots, buffer.shape[1])
+    return jax.vmap(lambda row, where, new: row.at[where].set(new, mode="drop"))(buffer, slots, values)
+
+
+def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+    return jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0] - jax.nn.logsumexp(logits, -1)

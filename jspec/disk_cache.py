@@ -1,0 +1,51 @@
+"""What is kept between runs: compiled programs and measurements of this machine. All of it can be deleted."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+
+VERSION = 1
+Value = TypeVar("Value")
+
+
+def folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
+    return Path(os.environ.get("JSPEC_CACHE") or default)
+
+
+def _machine() -> str:
+    """Home folders are shared between machines, and neither timings nor CPU code carry over."""
+    description = platform.machine() + platform.processor()
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        description += "".join(sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))}))
+    return hashlib.sha256(description.encode()).hexdigest()[:12]
+
+
+def keep_compilations() -> None:
+    """Turns on jax's persistent cache, unless the user has chosen a place for it."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):
+            path = folder() / _machine() / "compiled"
+            path.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(path))
+
+
+def measured(what: str, measure: Callable[[], Value]) -> Value:
+    """The stored result of `measure`, which must be JSON. A damaged entry or a read-only disk only costs time."""
+    key = f"{VERSION}, jax {jax.__version__}, {os.cpu_count()} cores: {what}"
+    path = folder() / _machine() / "measured" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(path.read_text())["value"]
+    value = measure()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"key": key, "value": value}))
+    return value

@@ -1,0 +1,91 @@
+"""Generates text, faster with a drafter and otherwise the same.
+
+  python -m jspec.generate "Why is the sky blue?"
+  python -m jspec.generate --prompts FILE --json --model M --drafter D
+
+Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+
+from jspec import options
+from jspec.cli import command, flags
+from jspec.cli.prompt_files import Entry, read_prompts
+from jspec.result import Result
+
+
+def parser() -> command.Parser:
+    parser = command.Parser("generate", __doc__)
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
+    parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
+    parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
+    flags.add(parser, "model and drafter", flags.MODEL)
+    flags.add(parser, "generation (defaults come from the model, else greedy)", flags.GENERATION)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    values = parser().values(arguments)
+    if ("prompt" in values) == ("prompts" in values):
+        raise ValueError('give either a prompt, as in `python -m jspec.generate "Hello"`, or --prompts FILE')
+    if values.get("prompt") == "":
+        raise ValueError("the prompt is empty")
+    entries = read_prompts(values["prompts"]) if "prompts" in values else [Entry("the prompt", values["prompt"])]
+    settings = flags.pick(values, flags.GENERATION)
+    options.per_prompt(settings, {}, 1)  # a setting out of range should not have to wait for the model to load
+
+    from jspec.llm import LLM, PromptError
+
+    llm = LLM(**flags.pick(values, flags.MODEL))
+    shown = command.printable if sys.stdout.isatty() else str
+    totals = Totals()
+    try:
+        if "prompt" in values and not values.get("json"):
+            stream = llm.stream(values["prompt"], **settings)
+            for piece in stream:
+                print(shown(piece), end="", flush=True)
+            print(flush=True)
+            assert stream.result is not None
+            totals.add(stream.result)
+        else:
+            for result in llm.results([entry.prompt for entry in entries], **settings):
+                text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
+                print(json.dumps(result.to_dict()) if values.get("json") else shown(text), flush=True)
+                totals.add(result)
+    except PromptError as error:
+        raise ValueError(f"{entries[error.index].where}: {error.cause}") from error
+    print(totals, file=sys.stderr)
+
+
+class Totals:
+    """The line of figures. One prompt's speed leaves out its prefill; that of several is over the whole run."""
+
+    def __init__(self) -> None:
+        self.began = time.perf_counter()
+        self.results = self.tokens = self.rounds = self.accepted = 0
+
+    def add(self, result: Result) -> None:
+        self.last = result.stats
+        self.results += 1
+        self.tokens += len(result.tokens)
+        self.rounds += len(result.stats.accepted)
+        self.accepted += sum(result.stats.accepted)
+
+    def __str__(self) -> str:
+        if self.results == 1:
+            speed = max(0, self.tokens - 1) / max(self.last.decode_seconds, 1e-9)
+            also = f"prefill {self.last.prefill_seconds:.1f} s"
+        else:
+            speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
+            also = f"{self.results} prompts"
+        return (
+            f"{self.tokens} tokens, {speed:.1f} tokens/s, {1 + self.accepted / max(1, self.rounds):.2f} tokens per round"
+            f" ({also}, compiling {self.last.compile_seconds:.1f} s)"
+        )
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,232 @@
+"""Text in, text out."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jspec import disk_cache, progress
+from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.engine import Engine, Job
+from jspec.decoding.sampling import Sampling
+from jspec.decoding.verify import VERIFIERS
+from jspec.models.transformer import Transformer
+from jspec.options import Options, as_list, model_defaults, per_prompt
+from jspec.preparation import prepare
+from jspec.result import Result, Stats
+from jspec.text.prompts import Prompt, as_prompts, encode
+from jspec.text.transcript import Transcript
+from jspec.validation import check_choice, check_integer
+
+log = logging.getLogger("jspec")
+
+# How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
+STREAM_SECONDS = 0.03
+BATCH_SECONDS = 0.25
+
+
+class PromptError(ValueError):
+    """One prompt of several is unusable."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+    def __str__(self) -> str:
+        return f"prompt {self.index}: {self.cause}"
+
+
+class LLM:
+    """A language model that generates faster with a drafter, and says the same.
+
+    Args:
+        model: a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
+        drafter: None, `"ngram"`, a hub id or a folder, or a `Drafter`.
+        draft_tokens: how deep a draft is. `"auto"` is the drafter's own default.
+        verify: `"block"`, `"token"` or `"coupled"`. `"auto"` is coupled with a seed, and block without.
+        dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
+        quantize: `"int8"` quantises the target, which changes its output slightly.
+        drafter_quantize: `"int8"` or None. It cannot change the output. `"auto"` is int8 for bfloat16 on a CPU.
+        max_length: a limit on prompt and output together, below the model's own.
+        mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
+        kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas wherever it passes a check on the device.
+        batch_size: how many rows decode at once. Further prompts take the place of finished ones.
+    """
+
+    def __init__(
+        self,
+        model: Source | Transformer,
+        drafter: Source | Drafter | None = None,
+        *,
+        draft_tokens: int | Literal["auto"] = "auto",
+        verify: str = "auto",
+        dtype: DTypeLike = "auto",
+        quantize: str | None = None,
+        drafter_quantize: str | None = "auto",
+        max_length: int | None = None,
+        mesh: Mapping[str, int] | None = None,
+        kernels: str = "auto",
+        batch_size: int | None = None,
+    ) -> None:
+        check_choice("verify", verify, VERIFIERS)
+        for name, value in (("max_length", max_length), ("batch_size", batch_size)):
+            if value is not None:
+                check_integer(name, value, 1)
+        disk_cache.keep_compilations()
+        self.target, self.drafter = prepare(
+            model,
+            drafter,
+            shape={"draft_tokens": None if draft_tokens == "auto" else draft_tokens},
+            dtype=dtype,
+            quantize=quantize,
+            drafter_quantize=drafter_quantize,
+            mesh=mesh,
+            kernels=kernels,
+            rows=batch_size or 1,
+        )
+        config, placement = self.target.config, self.target.placement
+        self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
+        self.batch_size = batch_size or (8 if placement.device.platform == "cpu" else 32) * placement.size("data")
+        self._engine = Engine(self.target, self.drafter, verify, progress.step)
+
+        self.tokenizer = load_tokenizer(config.source) if config.source and has_tokenizer(config.source) else None
+        checkpoint = Checkpoint(config.source) if config.source else None
+        generation = checkpoint.json("generation_config.json") if checkpoint else {}
+        self._defaults = model_defaults(generation)
+        stated = [generation.get("eos_token_id"), checkpoint and checkpoint.config.get("eos_token_id")]
+        self.eos_token_ids = next(filter(None, map(as_list, [*stated, getattr(self.tokenizer, "eos_token_id", None)])), [])
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
+        """One `Result` for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
+
+        The options are `max_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
+        `presence_penalty`, `frequency_penalty` and `seed` (each one value, or one for each prompt), and `stop`,
+        `stop_token_ids`, `ignore_eos`, `logprobs`, `raw` and `chat_template_kwargs`. Defaults come from the
+        model's `generation_config.json`, else decoding is greedy.
+        """
+        return list(self.results(prompts, **options))
+
+    def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
+        """As `generate`, but yields each result as soon as it and those before it are finished."""
+        jobs = self._jobs(as_prompts(prompts), options)
+
+        def in_order() -> Iterator[Result]:
+            finished: dict[int, Result] = {}
+            following = 0
+            for index, _, result in self._run(jobs, options, BATCH_SECONDS):
+                if result is not None:
+                    finished[index] = result
+                while following in finished:
+                    yield finished.pop(following)
+                    following += 1
+
+        return in_order()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> "Stream":
+        """Yields one prompt's text in pieces, with the options of `generate`."""
+        prompts = as_prompts(prompt)
+        if len(prompts) != 1:
+            raise ValueError(f"stream takes one prompt, not {len(prompts)}: use generate for several")
+        if self.tokenizer is None:
+            raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
+        return Stream(self._run(self._jobs(prompts, options), options, STREAM_SECONDS))
+
+    def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
+        """Checks everything, so that a mistake is reported before any work starts."""
+        settings = per_prompt(options, self._defaults, len(prompts))
+        if options.get("stop") and self.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and the model has none: use stop_token_ids")
+        last_id = self.target.config.vocab - 1
+        stops = [check_integer("stop_token_ids", x, 0, last_id) for x in as_list(options.get("stop_token_ids"))]
+        stops += [] if options.get("ignore_eos") else self.eos_token_ids
+        filters = [name for name in ("top_k", "top_p", "min_p") if options.get(name) is not None]
+        if filters and options.get("temperature") is None and not self._defaults["temperature"]:
+            log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
+
+        jobs, verifier = [], self._engine.verifier
+        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
+            try:
+                ids = self._encode(prompt, options)
+            except ValueError as error:
+                raise PromptError(index, str(error)) from error
+            seed, new_tokens = setting.pop("seed", None), setting.pop("max_new_tokens")
+            # A prompt with a seed of its own gets the stream that it would get alone.
+            stream = 0 if np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
+            key = np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2).tolist()
+            coupled = verifier == "coupled" or (verifier == "auto" and seed is not None)
+            jobs.append(Job(ids, min(len(ids) + new_tokens, self.max_length), Sampling(**setting), stops, key, coupled))
+        return jobs
+
+    def _encode(self, prompt: Any, options: Options) -> list[int]:
+        raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
+        ids, vocab = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options), self.target.config.vocab
+        if len(ids) > self.max_length:
+            raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
+        if outside := [token for token in ids if not 0 <= token < vocab]:
+            raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
+        return ids
+
+    def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[tuple[int, str, Result | None]]:
+        """Yields a prompt's index, its new text, and its result if that was the last of it."""
+        transcripts: dict[int, Transcript] = {}
+        warned = False
+        for advanced in self._engine.run(jobs, self.batch_size, seconds) if jobs else ():
+            for index in advanced:
+                job = jobs[index]
+                if job.target_nan:
+                    raise ValueError(
+                        f"the model's logits for prompt {index} are NaN after {len(job.tokens) - 1} new tokens: "
+                        "its weights may be damaged, or need dtype='float32'"
+                    )
+                if job.drafter_nan and not warned:
+                    warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
+                    warned = True
+                if index not in transcripts:
+                    transcripts[index] = Transcript(self._decode, as_list(options.get("stop")), job.prompt[-4:])
+                transcript = transcripts[index]
+                transcript.extend(job.tokens[transcript.tokens : len(job.tokens) - job.stopped])
+                job.done |= transcript.stopped
+                result = _result(job, transcripts.pop(index), bool(options.get("logprobs"))) if job.done else None
+                yield index, transcript.take(job.done), result
+
+    def _decode(self, tokens: list[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class Stream(Iterator[str]):
+    """The pieces of one answer. Once they are exhausted, `result` is its `Result`."""
+
+    def __init__(self, updates: Iterator[tuple[int, str, Result | None]]) -> None:
+        self._updates = updates
+        self.result: Result | None = None
+
+    def __next__(self) -> str:
+        for _, piece, result in self._updates:
+            self.result = result
+            if piece:
+                return piece
+        raise StopIteration
+
+    def close(self) -> None:
+        self._updates = iter(())
+
+
+def _result(job: Job, transcript: Transcript, with_logprobs: bool) -> Result:
+    count = transcript.tokens if transcript.stopped else len(job.tokens)
+    # The device may have run on past a stop string. Those rounds are no part of this result.
+    before_round = np.cumsum([1, *(accepted + 1 for accepted in job.accepted)])[:-1]
+    accepted = job.accepted[: int((before_round < count).sum())]
+    return Result(
+        text=transcript.text,
+        tokens=job.tokens[:count],
+        finish_reason="stop" if job.stopped or transcript.stopped else "length",
+        logprobs=job.logprobs[:count] if with_logprobs else None,
+        stats=Stats(accepted, len(job.prompt), job.compile_seconds, job.prefill_seconds, job.decode_seconds),
+    )

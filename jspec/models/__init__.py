@@ -1,0 +1,1 @@
+"""One transformer for every model family, whose layers the drafters borrow."""

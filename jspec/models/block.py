@@ -1,0 +1,35 @@
+"""How the tokens of one pass relate to each other. Only attention looks at this."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
+
+
+@struct.dataclass
+class Block:
+    """Each token sees its row's cached prefix, and those of the block's keys that `mask` allows.
+
+    The keys are the tokens' own, unless a drafter is growing a tree. Then they are a scratch area that holds the
+    earlier levels, and the tokens' own go into it at `scratch_slot`.
+    """
+
+    positions: Int[Array, "rows width"]
+    mask: Bool[Array, "rows width keys"]
+    key_positions: Int[Array, "rows keys"]
+    scratch_slot: ArrayLike = 0
+
+    @classmethod
+    def tree(cls, positions: Int[Array, "rows width"], mask: Bool[Array, "*rows width width"]) -> "Block":
+        return cls(positions, jnp.broadcast_to(mask, (*positions.shape, positions.shape[1])), positions)
+
+    @classmethod
+    def causal(cls, start: Int[Array, " rows"], width: int) -> "Block":
+        return cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool))
+
+    def within(self, window: ArrayLike | None) -> tuple[Bool[Array, "rows width keys"], Int[Array, "rows width"] | None]:
+        """The mask, and the first position that each token sees. Windows count positions, not slots."""
+        if window is None:
+            return self.mask, None
+        start = self.positions - window + 1
+        return self.mask & (self.key_positions[:, None] >= start[..., None]), start

@@ -1,0 +1,41 @@
+"""Matrices in the canonical layout, [outputs, inputs], which checkpoints and training use."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jspec.models.weights import Module, weight
+from jspec.parallel.mesh import Dims
+from pallas_kernels.backend import precision_for
+
+
+class Linear(Module):
+    """Activations are float32 between layers, and are rounded to the weight's type only for the product."""
+
+    def __init__(
+        self, inputs: int, outputs: int, dtype: DTypeLike, dims: Dims = ("outputs", "inputs"), *, bias: bool = False
+    ) -> None:
+        self.weight = weight((outputs, inputs), dims, dtype)
+        self.bias = nnx.data(weight((outputs,), dims[:1], dtype) if bias else None)
+
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        return self.add_bias(self.product(x))
+
+    def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        matrix = self.weight[...]
+        contraction = (((x.ndim - 1,), (1,)), ((), ()))
+        return lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
+
+    def add_bias(self, y: Float[Array, "*tokens outputs"]) -> Float[Array, "*tokens outputs"]:
+        """Apart from the product, because partial products are summed over devices in between."""
+        return y if self.bias is None else y + self.bias[...]
+
+    def lookup(self, ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens inputs"]:
+        """Rows of the matrix: a tied head is also the embedding."""
+        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)
+
+
+class Table(Linear):
+    """A matrix that is only ever looked up, and so gains nothing from a faster form."""

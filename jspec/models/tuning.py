@@ -1,0 +1,97 @@
+"""Prepares a network for inference: each matrix takes the form that a short, cached measurement finds fastest."""
+
+import math
+import time
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jspec import disk_cache
+from jspec.models.linear import Linear, Table
+from jspec.models.packed import Form, PackedLinear, multiply, pack
+from jspec.models.weights import Net
+
+FORMS: tuple[Form, ...] = ("rows", "columns", 16, 32, 64)
+PROBE_BYTES = 128 << 20  # more than a processor's caches hold, as a model's weights are
+SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
+
+# Several `LLM`s over one loaded model share its packed copies.
+_COPIES: WeakKeyDictionary[Any, dict[tuple[Form, bool], Any]] = WeakKeyDictionary()
+
+
+def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False) -> Net:
+    """Tunes for passes of `tokens` tokens. `consume` frees each original as it goes, so memory never holds both."""
+    matrices = [node.weight for node in jax.tree.leaves(network, is_leaf=_multiplied) if _multiplied(node)]
+    form: Form = "rows"
+    if network.placement.device.platform == "cpu" and sum(m.nbytes for m in matrices) > SMALL_BYTES:
+        typical = sorted(matrices, key=lambda m: (m.size, m.shape))[len(matrices) * 3 // 4]
+        form = fastest_form(*typical.shape, "int8" if int8 else typical.dtype.name, tokens)
+    elif not int8:
+        return network
+    if consume:
+        return _pack(network, form, int8, consume)
+    copies = _COPIES.setdefault(network, {})
+    if (form, int8) not in copies:
+        copies[form, int8] = _pack(network, form, int8, consume)
+    return copies[form, int8]
+
+
+def _multiplied(node: object) -> bool:
+    return isinstance(node, Linear) and not isinstance(node, Table | PackedLinear)
+
+
+def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
+    def convert(node: object) -> object:
+        if not (isinstance(node, Linear) and _multiplied(node)):
+            return node
+        original = node.weight[...]
+        outputs = network.sharding(node.weight).shard_shape(original.shape)[0]
+        fitting = "rows" if isinstance(form, int) and outputs % form else form
+        packed = jax.block_until_ready(PackedLinear(node.weight, node.bias, fitting, int8))
+        if consume and packed.weight[...] is not original:
+            original.delete()
+        return packed
+
+    return jax.tree.map(convert, network, is_leaf=_multiplied)
+
+
+def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
+    outputs = min(8192, -(-outputs // 64) * 64)
+    tokens = min(tokens, 32)  # from here on every form is limited by arithmetic
+    key = f"form {outputs}x{inputs} {dtype} {tokens}"
+    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), tokens))
+
+
+def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
+    count = min(32, math.ceil(PROBE_BYTES / (outputs * inputs * dtype.itemsize)))
+    x = jnp.ones((tokens, inputs), dtype, device=jax.local_devices(backend="cpu")[0])
+    best = dict.fromkeys(FORMS, math.inf)
+    passes = {form: jax.jit(partial(_one_pass, form=form)) for form in FORMS}
+    for _ in range(3):  # in turns, so that a noisy moment does not fall on one form
+        for form in [f for f in FORMS if best[f] <= 1.5 * min(best.values())]:
+            matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form, False)[0] for _ in range(count)]
+            passes[form](x, matrices).block_until_ready()
+            for _ in range(4):
+                start = time.perf_counter()
+                passes[form](x, matrices).block_until_ready()
+                best[form] = min(best[form], time.perf_counter() - start)
+                if best[form] > 2 * min(best.values()):
+                    break
+    return min(FORMS, key=best.__getitem__)
+
+
+def _one_pass(x: jax.Array, matrices: list[jax.Array], form: Form) -> jax.Array:
+    """Products that wait for one another inside a loop, as a model's do."""
+
+    def step(_: int, x: jax.Array) -> jax.Array:
+        for matrix in matrices:
+            peak = multiply(x, matrix, form).max(-1, keepdims=True)
+            x = jnp.broadcast_to(jnp.sign(peak), x.shape).astype(x.dtype)
+        return x
+
+    return lax.fori_loop(0, 2, step, x)

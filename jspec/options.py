@@ -1,0 +1,74 @@
+"""The options of `generate` and `stream`: their defaults, their ranges, and their values for each prompt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypedDict
+
+import numpy as np
+
+from jspec.validation import check_integer, check_number, suggestion
+
+
+class Options(TypedDict, total=False):
+    """None is the same as leaving an option out. Those down to `seed` take one value, or one for each prompt."""
+
+    max_new_tokens: int | Sequence[int] | None
+    temperature: float | Sequence[float] | None
+    top_k: int | Sequence[int] | None
+    top_p: float | Sequence[float] | None
+    min_p: float | Sequence[float] | None
+    repetition_penalty: float | Sequence[float] | None
+    presence_penalty: float | Sequence[float] | None
+    frequency_penalty: float | Sequence[float] | None
+    seed: int | Sequence[int | None] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: int | Sequence[int] | None
+    ignore_eos: bool
+    logprobs: bool
+    raw: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+DEFAULT_NEW_TOKENS = 256
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "max_new_tokens": partial(check_integer, lowest=0),
+    "temperature": partial(check_number, lowest=0, highest=1e6),
+    "top_k": partial(check_integer, lowest=0),
+    "top_p": partial(check_number, lowest=0, highest=1, above=True),
+    "min_p": partial(check_number, lowest=0, highest=1),
+    "repetition_penalty": partial(check_number, lowest=1e-3, highest=1e3),
+    "presence_penalty": partial(check_number, lowest=-1e6, highest=1e6),
+    "frequency_penalty": partial(check_number, lowest=-1e6, highest=1e6),
+    "seed": partial(check_integer, lowest=0, highest=2**64 - 1),
+}
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    stated = {name: generation_config[name] for name in CHECKS if generation_config.get(name) is not None}
+    temperature = stated.get("temperature", 1.0) if generation_config.get("do_sample") else 0.0
+    return {"max_new_tokens": DEFAULT_NEW_TOKENS} | stated | {"temperature": temperature}
+
+
+def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
+    """Checks every option, and returns the numeric ones that are set for each prompt."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise ValueError(f"{name} is not an option: {suggestion(name, Options.__annotations__)}")
+    if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop"))):
+        raise ValueError(f"stop={options['stop']!r} must hold strings that are not empty; for ids use stop_token_ids")
+    if not isinstance(options.get("chat_template_kwargs") or {}, Mapping):
+        raise ValueError(f"chat_template_kwargs={options['chat_template_kwargs']!r} must be a mapping")
+    settings: list[dict[str, Any]] = [{} for _ in range(prompts)]
+    for name, check in CHECKS.items():
+        given = options.get(name)
+        values = as_list(given) if np.ndim(given) else (as_list(given) or [None]) * prompts
+        if len(values) != prompts:
+            raise ValueError(f"{name} has {len(values)} values for {prompts} prompts: give one, or one for each")
+        for setting, value in zip(settings, values, strict=True):
+            if (value := defaults.get(name) if value is None else value) is not None:
+                setting[name] = check(name, value)
+    return settings
+
+
+def as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [] if value is None else list(value) if isinstance(value, list | tuple | set | range) else [value]

@@ -1,0 +1,1 @@
+"""The five mesh axes, and the collectives that are placed by hand."""
