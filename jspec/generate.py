@@ -37,12 +37,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     settings = flags.pick(values, flags.GENERATION)
     options.per_prompt(settings, {}, 1)  # a setting out of range should not have to wait for the model to load
 
-    from jspec.llm import LLM, PromptError
+    from jspec.llm import LLM
 
     llm = LLM(**flags.pick(values, flags.MODEL))
     shown = command.printable if sys.stdout.isatty() else str
     totals = Totals()
-    try:
+    with command.locating(entries):
         if "prompt" in values and not values.get("json"):
             stream = llm.stream(values["prompt"], **settings)
             for piece in stream:
@@ -55,8 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
                 print(json.dumps(result.to_dict()) if values.get("json") else shown(text), flush=True)
                 totals.add(result)
-    except PromptError as error:
-        raise ValueError(f"{entries[error.index].where}: {error.cause}") from error
     print(totals, file=sys.stderr)
 
 

@@ -19,7 +19,7 @@ from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
 from jspec.preparation import prepare
 from jspec.result import Result, Stats
-from jspec.text.prompts import Prompt, as_prompts, encode
+from jspec.text.prompts import Prompt, PromptError, as_prompts, encode
 from jspec.text.transcript import Transcript
 from jspec.validation import check_choice, check_integer
 
@@ -28,17 +28,6 @@ log = logging.getLogger("jspec")
 # How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
 STREAM_SECONDS = 0.03
 BATCH_SECONDS = 0.25
-
-
-class PromptError(ValueError):
-    """One prompt of several is unusable."""
-
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(index, cause)
-        self.index, self.cause = index, cause
-
-    def __str__(self) -> str:
-        return f"prompt {self.index}: {self.cause}"
 
 
 class LLM:
@@ -92,14 +81,16 @@ class LLM:
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
         self.batch_size = batch_size or (8 if placement.device.platform == "cpu" else 32) * placement.size("data")
-        self._engine = Engine(self.target, self.drafter, verify, progress.step)
+        self.engine = Engine(self.target, self.drafter, verify, progress.step)
 
         self.tokenizer = load_tokenizer(config.source) if config.source and has_tokenizer(config.source) else None
         checkpoint = Checkpoint(config.source) if config.source else None
         generation = checkpoint.json("generation_config.json") if checkpoint else {}
         self._defaults = model_defaults(generation)
         stated = [generation.get("eos_token_id"), checkpoint and checkpoint.config.get("eos_token_id")]
-        self.eos_token_ids = next(filter(None, map(as_list, [*stated, getattr(self.tokenizer, "eos_token_id", None)])), [])
+        self.eos_token_ids = next(
+            filter(None, map(as_list, [*stated, getattr(self.tokenizer, "eos_token_id", None)])), []
+        )
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
         """One `Result` for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
@@ -136,6 +127,12 @@ class LLM:
             raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
         return Stream(self._run(self._jobs(prompts, options), options, STREAM_SECONDS))
 
+    def warm_up(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> None:
+        """Compiles what `generate` would need for these arguments, so that it starts at once."""
+        jobs = self._jobs(as_prompts(prompts), options)
+        if jobs:
+            self.engine.compile(self.engine.shape(jobs, self.batch_size))
+
     def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
         """Checks everything, so that a mistake is reported before any work starts."""
         settings = per_prompt(options, self._defaults, len(prompts))
@@ -148,7 +145,7 @@ class LLM:
         if filters and options.get("temperature") is None and not self._defaults["temperature"]:
             log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
 
-        jobs, verifier = [], self._engine.verifier
+        jobs, verifier = [], self.engine.verifier
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
                 ids = self._encode(prompt, options)
@@ -164,7 +161,10 @@ class LLM:
 
     def _encode(self, prompt: Any, options: Options) -> list[int]:
         raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
-        ids, vocab = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options), self.target.config.vocab
+        ids, vocab = (
+            encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options),
+            self.target.config.vocab,
+        )
         if len(ids) > self.max_length:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
         if outside := [token for token in ids if not 0 <= token < vocab]:
@@ -175,7 +175,7 @@ class LLM:
         """Yields a prompt's index, its new text, and its result if that was the last of it."""
         transcripts: dict[int, Transcript] = {}
         warned = False
-        for advanced in self._engine.run(jobs, self.batch_size, seconds) if jobs else ():
+        for advanced in self.engine.run(jobs, self.batch_size, seconds) if jobs else ():
             for index in advanced:
                 job = jobs[index]
                 if job.target_nan:

@@ -1,5 +1,28 @@
 import os
+import tempfile
+
+import pytest
 
 # Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# The models here are tiny, so nearly all of the time goes into compiling them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+CACHE = tempfile.TemporaryDirectory()
+os.environ["JSPEC_CACHE"] = CACHE.name
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compilations():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    import jax
+
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    from tests.helpers import write_chat_model
+
+    return write_chat_model(tmp_path_factory.mktemp("chat"))

@@ -72,7 +72,9 @@ def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
     check_names(set(weights), set(tensors), owner)
     for name, weight in weights.items():
         if tensors[name].shape != weight.shape:
-            raise ValueError(f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}")
+            raise ValueError(
+                f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}"
+            )
 
     with progress.step(f"Loading {owner}", len(weights)) as advance:
 

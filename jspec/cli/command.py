@@ -1,15 +1,18 @@
 """Runs a command: flags over a preset, results on stdout, and a user's mistake as one line with exit status 2."""
 
 import argparse
+import contextlib
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli.presets import read_preset
+from jspec.cli.prompt_files import Entry
+from jspec.text.prompts import PromptError
 from jspec.validation import suggestion
 
 Values = dict[str, Any]
@@ -45,6 +48,15 @@ class Parser(argparse.ArgumentParser):
         if values.get("model") is None:
             raise ValueError(f"the preset {name} names no model: add --model")
         return values
+
+
+@contextlib.contextmanager
+def locating(entries: Sequence[Entry]) -> Iterator[None]:
+    """Names a bad prompt by its file and line."""
+    try:
+        yield
+    except PromptError as error:
+        raise ValueError(f"{entries[error.index].where}: {error.cause}") from error
 
 
 def run(main: Callable[[], None]) -> None:

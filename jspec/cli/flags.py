@@ -23,7 +23,9 @@ def json_object(text: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"enable_thinking": false}}') from None
+        raise argparse.ArgumentTypeError(
+            f'{text!r} is not a JSON object such as {{"enable_thinking": false}}'
+        ) from None
 
 
 def _flag(kind: Any, metavar: str, description: str, **more: Any) -> dict[str, Any]:

@@ -52,7 +52,11 @@ def _entries(name: str) -> list[tuple[str, Any, int]]:
         if not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{name} must hold lines such as `model: NAME`")
         return [
-            ("_".join(str(k.value).lower().replace("-", " ").split()), loader.construct_document(v), k.start_mark.line + 1)
+            (
+                "_".join(str(k.value).lower().replace("-", " ").split()),
+                loader.construct_document(v),
+                k.start_mark.line + 1,
+            )
             for k, v in root.value
         ]
     except yaml.YAMLError as error:
@@ -75,4 +79,6 @@ def _convert(action: argparse.Action, value: Any) -> Any:
             raise ValueError("give one number or one quoted string")
         return convert(str(int(item) if isinstance(item, float) and item.is_integer() and convert is not str else item))
 
-    return [one(item) for item in (value if isinstance(value, list) else [value])] if action.nargs == "+" else one(value)
+    return (
+        [one(item) for item in (value if isinstance(value, list) else [value])] if action.nargs == "+" else one(value)
+    )

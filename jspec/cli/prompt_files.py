@@ -27,7 +27,9 @@ def read_prompts(path: str) -> list[Entry]:
     elif suffix in (".csv", ".tsv") or _prompt_column(text.lstrip().partition("\n")[0]):
         entries = _from_table(text, path)
     else:
-        entries = [Entry(f"{path}, line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+        entries = [
+            Entry(f"{path}, line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()
+        ]
     if not entries:
         raise ValueError(f"{path} holds no prompts")
     return entries
@@ -68,7 +70,9 @@ def _prompt_of(value: Any, where: str) -> Any:
     if isinstance(value, dict):
         present = [key for key in value if key.strip().lower() in KEYS and value[key] is not None]
         if len(present) != 1:
-            found = f"has both {present[0]} and {present[1]}" if present else f"has only {', '.join(value) or 'no keys'}"
+            found = (
+                f"has both {present[0]} and {present[1]}" if present else f"has only {', '.join(value) or 'no keys'}"
+            )
             raise ValueError(f"{where}: the record {found}, but needs exactly one of {', '.join(KEYS)}")
         value = value[present[0]]
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -103,7 +107,9 @@ def _from_table(text: str, path: str) -> list[Entry]:
         raise ValueError(f"{path} needs a header with exactly one column named prompt")
     column, entries = names.index("prompt"), []
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    rows = csv.reader(io.StringIO("\n".join(lines[header_line:])), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = csv.reader(
+        io.StringIO("\n".join(lines[header_line:])), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     where = f"{path}, line {header_line + 1}"
     try:
         for row in rows:

@@ -1,8 +1,9 @@
 """The host's side of decoding: keeps the rows full, and reports each prompt's tokens as they come."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,7 @@ class Engine:
         self.target, self.drafter, self.verifier = target, drafter, verifier
         self.models = programs.Models(target, drafter)
         self.shards = target.placement.size("data")
+        self.seconds: dict[str, float] = defaultdict(float)  # "compile", "prefill" and "decode", over all runs
         self._announce = announce
         self._compiled: dict[Shape, tuple[Callable[..., State], ...]] = {}
 
@@ -116,16 +118,21 @@ class Engine:
         advance = programs.advance.lower(self.models, state, np.zeros(shape.rows, bool), count, count, self.verifier)
         return allocate, admit, advance
 
+    def compile(self, shape: Shape) -> tuple[Callable[..., State], ...]:
+        if shape not in self._compiled:
+            began = time.perf_counter()
+            with self._announce("Compiling"), ThreadPoolExecutor() as pool:
+                self._compiled[shape] = tuple(pool.map(lambda program: program.compile(), self.lower(shape)))
+            self.seconds["compile"] += time.perf_counter() - began
+        return self._compiled[shape]
+
     def run(self, jobs: Sequence[Job], batch_size: int, report_seconds: float) -> Iterator[list[int]]:
         """Decodes the jobs, and about every `report_seconds` yields the indices of those that have advanced.
 
         The state lives in this generator alone, so abandoning it leaves the engine as it was.
         """
         shape, began = self.shape(jobs, batch_size), time.perf_counter()
-        if shape not in self._compiled:
-            with self._announce("Compiling"):
-                self._compiled[shape] = tuple(program.compile() for program in self.lower(shape))
-        allocate, admit, advance = self._compiled[shape]
+        allocate, admit, advance = self.compile(shape)
         compile_seconds = time.perf_counter() - began
 
         state = allocate(self.models, shape.request([IDLE] * shape.rows))
@@ -140,16 +147,18 @@ class Engine:
                 request = shape.request([IDLE if row is None else jobs[running[row]] for row in rows])
                 local_rows = np.array([-1 if row is None else row % per_shard for row in rows], np.int32)
                 state = jax.block_until_ready(admit(self.models, state, request, local_rows))
-                advanced = list(admitted.values())
+                advanced, seconds = list(admitted.values()), time.perf_counter() - began
+                self.seconds["prefill"] += seconds
                 for row in advanced:
                     jobs[running[row]].compile_seconds = compile_seconds
-                    jobs[running[row]].prefill_seconds = time.perf_counter() - began
+                    jobs[running[row]].prefill_seconds = seconds
             else:
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
                 min_active = np.int32(len(running) if waiting else 1)
                 state = jax.block_until_ready(advance(self.models, state, cancelled, np.int32(rounds), min_active))
                 advanced, seconds = list(running), time.perf_counter() - began
+                self.seconds["decode"] += seconds
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
                 rounds = max(1, min(2 * rounds, int(rounds * report_seconds / seconds), 1024))

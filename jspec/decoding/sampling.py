@@ -40,7 +40,7 @@ class Sampling:
     @property
     def penalised(self) -> Array:
         penalties = jnp.array([self.repetition_penalty, self.presence_penalty, self.frequency_penalty])
-        return (penalties.T != jnp.array([1, 0, 0])).any(-1)
+        return (jnp.array([1, 0, 0]) != penalties.T).any(-1)
 
 
 def _columns(sampling: Sampling) -> Sampling:

@@ -84,4 +84,6 @@ class Vanilla(Drafter):
 
 def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:
     """Models that share a tokenizer may still pad their tables to different sizes."""
-    return jnp.pad(logits[..., :vocab], ((0, 0), (0, 0), (0, max(0, vocab - logits.shape[-1]))), constant_values=-jnp.inf)
+    return jnp.pad(
+        logits[..., :vocab], ((0, 0), (0, 0), (0, max(0, vocab - logits.shape[-1]))), constant_values=-jnp.inf
+    )

@@ -32,7 +32,11 @@ class View(NamedTuple):
 
 class Attention(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike, inputs: int | None = None) -> None:
-        inputs, queries, keys = inputs or config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+        inputs, queries, keys = (
+            inputs or config.width,
+            config.heads * config.head_dim,
+            config.kv_heads * config.head_dim,
+        )
         self.head_dim, self.dtype = config.head_dim, jnp.dtype(dtype)
         self.q_proj = Linear(inputs, queries, dtype, ("heads", "width"), bias=config.qkv_bias)
         self.k_proj = Linear(inputs, keys, dtype, ("kv_heads", "width"), bias=config.qkv_bias)

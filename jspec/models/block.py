@@ -27,7 +27,9 @@ class Block:
     def causal(cls, start: Int[Array, " rows"], width: int) -> "Block":
         return cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool))
 
-    def within(self, window: ArrayLike | None) -> tuple[Bool[Array, "rows width keys"], Int[Array, "rows width"] | None]:
+    def within(
+        self, window: ArrayLike | None
+    ) -> tuple[Bool[Array, "rows width keys"], Int[Array, "rows width"] | None]:
         """The mask, and the first position that each token sees. Windows count positions, not slots."""
         if window is None:
             return self.mask, None

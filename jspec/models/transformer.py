@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -31,6 +33,10 @@ class Layer(Module):
         attended, entries = self.self_attn(normed, view, placement)
         x = x + attended
         return x + self.mlp(self.post_attention_layernorm(x), placement), entries
+
+
+# Layers are unrolled, which runs faster than a scan over stacked weights. This way they are still traced only once.
+_apply = jax.jit(Layer.__call__, static_argnames="placement")
 
 
 class Pass(NamedTuple):
@@ -66,12 +72,19 @@ class Transformer(Network):
         streams, entries = [self.embed(tokens.reshape(-1))], []
         for index, layer in enumerate(self.layers):
             view = View(
-                block, rotation, cache.layers[index], cache.length, scratch and scratch[index], self.config.windows[index]
+                block,
+                rotation,
+                cache.layers[index],
+                cache.length,
+                scratch and scratch[index],
+                self.config.windows[index],
             )
-            x, new = layer(streams[-1], view, self.placement)
+            x, new = _apply(layer, streams[-1], view, self.placement)
             streams.append(x)
             entries.append(new)
-        hidden = streams[-1] = self.norm(streams[-1])
+        # The barrier puts any write of the entries after every read of the cache. Without it XLA copies the cache.
+        hidden, entries = lax.optimization_barrier((self.norm(streams[-1]), entries))
+        streams[-1] = hidden
         features = jnp.concatenate([hidden[:, :0], *(streams[index] for index in feature_layers)], axis=-1)
         return Pass(*(x.reshape(*tokens.shape, x.shape[-1]) for x in (hidden, features)), tuple(entries))
 

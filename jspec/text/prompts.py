@@ -7,6 +7,17 @@ from typing import Any
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
+class PromptError(ValueError):
+    """One prompt of several is unusable."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+    def __str__(self) -> str:
+        return f"prompt {self.index}: {self.cause}"
+
+
 def as_prompts(prompts: Any) -> list[Any]:
     """A lone string, or a flat list of ids or of messages, is one prompt."""
     if isinstance(prompts, str):
@@ -30,7 +41,9 @@ def encode(
         raise ValueError("it is empty")
     if not isinstance(prompt, str) and all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in prompt):
         return [int(token) for token in prompt]
-    if not isinstance(prompt, str) and not all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt):
+    if not isinstance(prompt, str) and not all(
+        isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt
+    ):
         raise ValueError("a list must hold only whole token ids, or only messages with a 'role' and a 'content'")
     if tokenizer is None:
         raise ValueError("the model has no tokenizer, so give token ids")

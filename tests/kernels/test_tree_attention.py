@@ -65,7 +65,9 @@ def test_is_a_softmax_over_the_window_and_the_masked_block(backend, window):
     ],
 )
 def test_equals_the_definition_on_odd_shapes(backend, heads, kv_heads, head_dim, width, dtype, tolerance):
-    inputs = small((0, 1, 512, 599), heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=width, slots=600, dtype=dtype)
+    inputs = small(
+        (0, 1, 512, 599), heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=width, slots=600, dtype=dtype
+    )
     assert_same(run(backend, inputs), run(REFERENCE, inputs), tolerance)
 
 

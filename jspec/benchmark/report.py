@@ -1,0 +1,32 @@
+"""Shows a benchmark's figures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+COLUMNS = {
+    "drafter": ("drafter", "{}"),
+    "draft_tokens": ("depth", "{}"),
+    "batch_size": ("batch", "{}"),
+    "temperature": ("temp", "{:g}"),
+    "tokens_per_second": ("tokens/s", "{:.1f}"),
+    "speedup": ("vs plain", "{:.2f}x"),
+    "tokens_per_round": ("per round", "{:.2f}"),
+    "first_token_seconds": ("first token", "{:.2f} s"),
+    "compile_seconds": ("compile", "{:.0f} s"),
+}
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, (title, _) in enumerate(columns.values()):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*("" if row.get(key) is None else form.format(row[key]) for key, (_, form) in columns.items()))
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)

@@ -1,0 +1,96 @@
+"""Times several configurations in turns, so that a machine whose speed drifts treats them alike."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jspec import progress
+from jspec.checkpoints.drafter import load_drafter
+from jspec.checkpoints.model import load_model
+from jspec.llm import LLM
+from jspec.result import Result
+
+LOADING = ("dtype", "mesh", "kernels")
+
+
+@dataclass
+class Case:
+    drafter: str
+    draft_tokens: int | str
+    batch_size: int
+    temperature: float
+    llm: LLM
+    results: list[Result] = field(default_factory=list)
+    decode_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    def warm_up(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+        before = self.llm.engine.seconds["compile"]
+        self.llm.warm_up(prompts, **options)
+        self.compile_seconds += self.llm.engine.seconds["compile"] - before
+
+    def run(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+        before = self.llm.engine.seconds["decode"]
+        self.results += self.llm.generate(prompts, **{**options, "temperature": self.temperature})
+        self.decode_seconds += self.llm.engine.seconds["decode"] - before
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of decoding alone: each prompt's first token comes from prefill."""
+        return sum(max(0, len(result.tokens) - 1) for result in self.results) / max(self.decode_seconds, 1e-9)
+
+    def figures(self, plain: "Case") -> dict[str, Any]:
+        accepted = [count for result in self.results for count in result.stats.accepted]
+        rounds = max(1, len(accepted))
+        return {
+            "drafter": self.drafter,
+            "draft_tokens": self.draft_tokens,
+            "batch_size": self.batch_size,
+            "temperature": self.temperature,
+            "tokens_per_second": self.tokens_per_second,
+            "speedup": self.tokens_per_second / max(plain.tokens_per_second, 1e-9),
+            "tokens_per_round": 1 + sum(accepted) / rounds,
+            "acceptance_by_position": [
+                sum(count > position for count in accepted) / rounds
+                for position in range(self.llm.drafter.draft_tokens)
+            ],
+            "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
+            "compile_seconds": self.compile_seconds,
+        }
+
+
+def build_cases(
+    model: str,
+    drafter: Sequence[str] = (),
+    draft_tokens: Sequence[int | str] = ("auto",),
+    batch_size: Sequence[int] = (1,),
+    temperature: Sequence[float] = (0.0,),
+    **settings: Any,
+) -> list[Case]:
+    """Every combination, and plain decoding for each batch size and temperature. Each is tuned for its own pass."""
+    target = load_model(model, **{name: settings.pop(name) for name in LOADING if name in settings})
+    loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
+    cases = []
+    for rows, (name, depth) in itertools.product(batch_size, [("none", 0), *itertools.product(loaded, draft_tokens)]):
+        size: Any = depth or "auto"
+        llm = LLM(target, loaded.get(name), draft_tokens=size, batch_size=rows, **settings)
+        cases += [Case(name, depth, rows, degree, llm) for degree in temperature]
+    return cases
+
+
+def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:
+    """Full batches that cover the prompts, repeating them where there are too few."""
+    return [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]
+
+
+def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    turns = [(i, case, batch) for case in cases for i, batch in enumerate(batches(prompts, case.batch_size))]
+    for _, case, batch in turns:
+        case.warm_up(batch, options)
+    with progress.step("Measuring", len(turns)) as advance:
+        for _, case, batch in sorted(turns, key=lambda turn: (turn[1].batch_size, turn[0])):
+            case.run(batch, options)
+            advance()
+    plain = {(case.batch_size, case.temperature): case for case in cases if case.drafter == "none"}
+    return [case.figures(plain[case.batch_size, case.temperature]) for case in cases]

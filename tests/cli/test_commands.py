@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import jspec
+from jspec import bench, generate
+from jspec.cli import command, presets
+
+
+def run(module, capsys, *arguments):
+    try:
+        command.run(lambda: module.main([str(argument) for argument in arguments]))
+    except SystemExit as stop:
+        return stop.code, *capsys.readouterr()
+    return 0, *capsys.readouterr()
+
+
+def test_generate_streams_the_answer_and_one_line_of_figures(chat_model, capsys):
+    status, out, err = run(generate, capsys, "Hi", "--model", chat_model, "--max-new-tokens", 9)
+    assert (status, out) == (0, jspec.LLM(chat_model).generate("Hi", max_new_tokens=9)[0].text + "\n")
+    [figures] = err.splitlines()
+    assert figures.startswith("9 tokens")
+    assert "1.00 tokens per round" in figures, "--model alone is plain decoding"
+
+
+def test_flags_override_a_preset_and_results_come_as_json_lines(chat_model, tmp_path, capsys):
+    (tmp_path / "p.yaml").write_text(f"model: {chat_model}\nmax_new_tokens: 3\nbatch-size: 1\nlogprobs: true\n")
+    (tmp_path / "p.jsonl").write_text('{"prompt": "Hi"}\n{"tokens": [5, 6]}\n')
+    arguments = "--config", tmp_path / "p.yaml", "--prompts", tmp_path / "p.jsonl", "--json", "--max-new-tokens", 5
+    status, out, _ = run(generate, capsys, *arguments)
+    records = [json.loads(line) for line in out.splitlines()]
+    assert status == 0
+    assert [(len(r["tokens"]), len(r["logprobs"]), r["stats"]["prompt_tokens"]) for r in records] == [
+        (5, 5, 21),
+        (5, 5, 2),
+    ]
+
+    (tmp_path / "p.jsonl").write_text('{"prompt": "Hi"}\n\n{"tokens": [999]}\n')
+    status, out, err = run(generate, capsys, *arguments)
+    assert (status, out) == (2, "")
+    assert "p.jsonl, line 3: it holds the token id 999" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give either a prompt"),
+        ([""], "the prompt is empty"),
+        (["Why", "not"], "in quotes"),
+        (["Hi", "--temprature", "1"], "did you mean --temperature?"),
+        (["Hi", "--top-p", "1.5"], "top_p=1.5 is out of range"),
+        (["Hi", "--top-k", "many"], "--top-k"),
+        (["Hi", "--mesh", "data"], "data=2,tensor=4"),
+        (["Hi", "--config", "defualt"], "did you mean default?"),
+        (["Hi", "--model", "./absent"], "there is no folder ./absent"),
+        (["--prompts", "absent.txt"], "there is no file absent.txt"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(capsys, arguments, message):
+    status, out, err = run(generate, capsys, *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_the_default_preset_applies_only_without_a_model():
+    assert generate.parser().values(["Hi"])["drafter"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert "drafter" not in generate.parser().values(["Hi", "--model", "m"])
+
+
+@pytest.mark.parametrize("path", sorted(presets.folder().glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_presets_open(path):
+    for module in (generate, bench):
+        assert "/" in module.parser().values(["--config", path.stem])["model"]
+
+
+def test_a_closed_pipe_ends_quietly(chat_model):
+    arguments = [sys.executable, "-m", "jspec.generate", "Hi", "--model", chat_model]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_control_characters_never_reach_a_terminal():
+    assert command.printable("a\x1b[2J\x9b\r\n\tb") == "a\ufffd[2J\ufffd\n\tb"
+
+
+def test_bench_reports_each_case_against_plain(chat_model, capsys):
+    arguments = (
+        "--model",
+        chat_model,
+        "--drafter",
+        chat_model,
+        "--draft-tokens",
+        2,
+        "--limit",
+        1,
+        "--max-new-tokens",
+        10,
+    )
+    status, out, _ = run(bench, capsys, *arguments, "--ignore-eos", "--json")
+    plain, drafted = map(json.loads, out.splitlines())
+    assert (status, plain["drafter"], plain["speedup"], plain["tokens_per_round"]) == (0, "none", 1, 1)
+    assert (drafted["tokens_per_round"], drafted["acceptance_by_position"]) == (3, [1, 1])
+    assert drafted["speedup"] == pytest.approx(drafted["tokens_per_second"] / plain["tokens_per_second"])
+    assert "vs plain" in run(bench, capsys, *arguments)[1]

@@ -1,0 +1,82 @@
+"""Prompt files and presets as people really save them."""
+
+import pytest
+
+from jspec import generate
+from jspec.cli.prompt_files import read_prompts
+
+PROMPTS = ["Héllo, you", 'Say "hi"; twice']
+FILES = {
+    "a.jsonl": '{"prompt": "Héllo, you", "id": 1}\n\n{" Prompt": "Say \\"hi\\"; twice"}\n',
+    "a.json": '[\n "Héllo, you",\n {"PROMPT":\n "Say \\"hi\\"; twice"}\n]',
+    "json-without-a-suffix": '{"prompt": "Héllo, you"}\n{"prompt": "Say \\"hi\\"; twice"}',
+    "a.csv": 'id,prompt\n1,"Héllo, you"\n,\n2,"Say ""hi""; twice"\n',
+    "semicolons.csv": 'My prompts\n\nPrompt ;note\nHéllo, you;x\n"Say ""hi""; twice";\n',
+    "a.tsv": 'n\tprompt\n1\tHéllo, you\n2\tSay "hi"; twice\n',
+    "a.txt": '\nHéllo, you  \n\nSay "hi"; twice',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+)
+def test_every_form_gives_the_same_prompts(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_bytes(FILES[name].replace("\n", newline).encode(encoding))
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / name))] == PROMPTS
+
+
+def test_messages_tokens_and_sharegpt(tmp_path):
+    lines = ['{"messages": [{"role": "user", "content": "a"}]}', '{"conversations": [{"from": "human", "value": "a"}]}']
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, '{"tokens": [1, 2]}']))
+    messages = [{"role": "user", "content": "a"}]
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.jsonl"))] == [messages, messages, [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: this is not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"text": "b"}', "line 3: the record has only text"),
+        ("a.jsonl", b'{"prompt": "a", "tokens": [1]}', "line 1: the record has both prompt and tokens"),
+        ("a.json", b'["a",\n 7]', "line 2: 7 is not a prompt"),
+        ("a.csv", b"question\nx", "one column named prompt"),
+        ("a.csv", b"prompt\nfine\nHello, you", "line 3: there are more cells than columns"),
+        ("a.csv", b'prompt\n"open\nx', "line 2: a quote is misplaced"),
+        ("a.csv", b"id,prompt\n1,", "line 2: the prompt is empty"),
+        ("a.txt", b"ok\ncaf\xe9 au lait", "line 2: this is not UTF-8"),
+        ("a.txt", b"\n \n", "holds no prompts"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_by_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(str(tmp_path / name))
+
+
+def preset(tmp_path, text):
+    (tmp_path / "p.yaml").write_text("model: m\n" + text, encoding="utf-16")
+    return generate.parser().values(["--config", str(tmp_path / "p.yaml")])
+
+
+def test_a_preset_means_what_its_flags_would(tmp_path):
+    text = "Min-P: 1e-4\nmesh: {data: 2}\nstop: END\nraw: yes\nchat_template_kwargs: {enable_thinking: false}\nseed:\n"
+    flags = ["--model=m", "--min-p=1e-4", "--mesh=data=2", "--stop=END", "--raw"]
+    assert preset(tmp_path, text) == generate.parser().values(
+        [*flags, '--chat-template-kwargs={"enable_thinking": false}']
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature: 1", "line 2: temprature is not a setting: did you mean temperature"),
+        ("top_k: 2\ntop-k: 3", "line 3: top_k is set twice"),
+        ("top_k: 2.5", "line 2: top_k cannot be 2.5"),
+        ("version: 2", "needs a newer jspec"),
+        ("seed: [1", "not valid YAML"),
+    ],
+)
+def test_a_bad_preset_is_refused_by_its_line(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        preset(tmp_path, text)

@@ -1,0 +1,57 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jspec import disk_cache
+from jspec.models import tuning
+from tests.helpers import full_logits, random_model
+
+TOKENS = np.arange(0, 64, 7)
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    def tuned(model, form, **options):
+        monkeypatch.setattr(tuning, "SMALL_BYTES", 0)
+        monkeypatch.setattr(tuning, "fastest_form", lambda *_: form)
+        return tuning.tune(model, tokens=4, **options)
+
+    return tuned
+
+
+@pytest.mark.parametrize("form", ["rows", "columns", 16, 64])
+def test_every_form_computes_the_same(tuned, form):
+    model = random_model(vocab_size=64, tie_word_embeddings=True, attention_bias=True)
+    packed = tuned(model, form)
+    assert packed.embed_tokens.form == form
+    np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=1e-5)
+    np.testing.assert_allclose(full_logits(packed, TOKENS[:1]), full_logits(model, TOKENS)[:1], atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["rows", 16])
+def test_int8_is_close_and_no_token_changes_an_earlier_one(tuned, form):
+    model = random_model(vocab_size=64, tie_word_embeddings=True)
+    packed = tuned(model, form, int8=True)
+    assert packed.layers[0].mlp.up_proj.weight.dtype == jnp.int8
+    np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=0.2)
+    other_ending = np.array([*TOKENS[:5], 1, 2, 3, 4, 5])
+    np.testing.assert_array_equal(full_logits(packed, TOKENS)[:5], full_logits(packed, other_ending)[:5])
+
+
+@pytest.mark.parametrize("form", ["rows", 16])
+def test_consuming_frees_the_original_and_keeps_the_result(tuned, form):
+    model, expected = random_model(vocab_size=64), full_logits(random_model(vocab_size=64), TOKENS)
+    packed = tuned(model, form, consume=True)
+    np.testing.assert_allclose(full_logits(packed, TOKENS), expected, atol=1e-5)
+    assert form == "rows" or model.lm_head.weight.get_value().is_deleted()
+
+
+def test_the_form_is_measured_once_and_a_damaged_record_is_measured_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("JSPEC_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "PROBE_BYTES", 1 << 14)
+    first = tuning.fastest_form(64, 32, "float32", 2)
+    assert first in tuning.FORMS
+    monkeypatch.setattr(tuning, "_race", lambda *_: "measured again")
+    assert tuning.fastest_form(64, 32, "float32", 2) == first
+    next(disk_cache.folder().rglob("*.json")).write_text("{")
+    assert tuning.fastest_form(64, 32, "float32", 2) == "measured again"

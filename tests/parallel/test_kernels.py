@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+import pytest
+
+from jspec.checkpoints.model import choose_dtype
+from jspec.parallel.kernels import choose_backend
+from pallas_kernels import selfcheck
+from pallas_kernels.backend import XLA, Backend
+
+choose = partial(choose_backend, heads=9, kv_heads=3, head_dim=64, dtype=jnp.float32)
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: str
+    device_kind: str
+    compute_capability: str = ""
+
+
+def test_a_t4_gets_xla_and_float32_and_is_told_once(caplog):
+    t4 = Device("gpu", "Tesla T4", "7.5")
+    assert choose("auto", t4) == choose("auto", t4) == XLA
+    assert choose_dtype("auto", {"torch_dtype": "bfloat16"}, t4) == jnp.float32
+    assert [message.split(":")[0] for message in caplog.messages] == ["Using XLA", "Using float32"]
+    with pytest.raises(ValueError, match="Ampere"):
+        choose("pallas", t4)
+
+
+def test_auto_falls_back_when_the_check_fails_and_pallas_never_does(monkeypatch, caplog):
+    def compare(backend, device, **shape):
+        assert device.device_kind != "broken", "tree_attention differs"
+
+    monkeypatch.setattr(selfcheck, "compare", compare)
+    assert choose("auto", Device("gpu", "L4", "8.9")) == Backend("gpu")
+    assert choose("auto", Device("tpu", "broken")) == XLA
+    assert "tree_attention differs" in caplog.text
+    assert choose("pallas", Device("tpu", "broken")) == Backend("tpu")

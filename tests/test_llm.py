@@ -1,0 +1,148 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jspec
+from jspec.text.prompts import encode
+from tests.helpers import compilations, random_model
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm(chat_model):
+    return jspec.LLM(chat_model, chat_model, draft_tokens=4, batch_size=1)
+
+
+def test_prompts_follow_the_chat_template_with_one_bos(llm):
+    tokenizer = llm.tokenizer
+    ids = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert encode("Hi", tokenizer) == encode(MESSAGES, tokenizer) == ids
+    assert ids.count(0) == 1
+    assert tokenizer.decode(encode("Hi", tokenizer, chat_template_kwargs={"enable_thinking": False})).endswith("!")
+    assert [tokenizer.decode(encode(text, tokenizer, raw=True)) for text in ("Hi", "<s>Hi")] == ["<s>Hi"] * 2
+    forms = ["Hi", MESSAGES, ids, np.array(ids), ["Hi"], [MESSAGES], np.array([ids])]
+    assert len({tuple(r.tokens) for form in forms for r in llm.generate(form, max_new_tokens=5)}) == 1
+    assert llm.generate([]) == []
+
+
+def test_a_stream_joins_to_the_text_and_can_be_abandoned(llm):
+    options = {"max_new_tokens": 60, "ignore_eos": True}
+    next(llm.stream("Hi", **options))
+    stream, [result] = llm.stream("Hi", **options), llm.generate("Hi", **options)
+    pieces = list(stream)
+    assert len(pieces) > 1
+    assert "".join(pieces) == result.text == llm.tokenizer.decode(result.tokens, skip_special_tokens=True)
+    assert stream.result.tokens == result.tokens
+
+
+def test_a_stop_string_ends_text_ids_logprobs_rounds_and_stream(llm):
+    options = {"max_new_tokens": 200, "temperature": 3.0, "seed": 0, "ignore_eos": True, "logprobs": True}
+    [whole] = llm.generate("Hi", **options)
+    letters = [llm.tokenizer.decode([token]) for token in whole.tokens]
+    # Two ASCII tokens on either side of a round's end.
+    end = next(
+        i for i in range(6, 200, 5) if (letters[i - 1] + letters[i]).isascii() and min(whole.tokens[i - 1 : i + 1]) > 1
+    )
+    stop = letters[end - 1] + letters[end]
+    [cut] = llm.generate("Hi", stop=["never", stop], **options)
+    assert (cut.text, cut.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    assert (cut.tokens, cut.logprobs) == (whole.tokens[: end + 1], whole.logprobs[: end + 1])
+    assert cut.stats.accepted == [4] * (end // 5 + 1)
+    assert "".join(llm.stream("Hi", stop=stop, **options)) == cut.text
+
+
+def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
+    [whole] = llm.generate("Hi", max_new_tokens=7, temperature=0.8, top_k=5, seed=1, ignore_eos=True)
+    shutil.copytree(chat_model, tmp_path, dirs_exist_ok=True)
+    config = {
+        "do_sample": True,
+        "temperature": 0.8,
+        "top_k": 5,
+        "max_new_tokens": 7,
+        "eos_token_id": [1, whole.tokens[3]],
+    }
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    configured = jspec.LLM(tmp_path, tmp_path, draft_tokens=4)
+    assert configured.generate("Hi", seed=1, ignore_eos=True)[0].tokens == whole.tokens
+    [result] = configured.generate("Hi", seed=1)
+    assert (result.tokens, result.finish_reason) == (whole.tokens[:4], "stop")
+    assert "".join(configured.stream("Hi", seed=1)) == result.text == llm.tokenizer.decode(whole.tokens[:3])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("", {}, "prompt 0: it is empty"),
+        ([[1], []], {}, "prompt 1: it is empty"),
+        (["ok", "x" * 300], {}, "prompt 1: it has 319 tokens, over the limit of 256"),
+        ([1, 258], {}, "token id 258"),
+        ([1, -1], {}, "token id -1"),
+        ([1.5], {}, "whole token ids"),
+        ([{"role": "user"}], {}, "'content'"),
+        (None, {}, "NoneType"),
+        ("\ud800", {}, "Unicode"),
+        (MESSAGES, {"raw": True}, "raw=True"),
+        ("Hi", {"temperature": -1}, "temperature=-1"),
+        ("Hi", {"temperature": float("nan")}, "temperature=nan"),
+        ("Hi", {"temperature": [1, 2]}, "2 values for 1 prompts"),
+        ("Hi", {"top_p": 0}, "top_p=0"),
+        ("Hi", {"top_k": 1.5}, "top_k=1.5"),
+        ("Hi", {"min_p": 2}, "min_p=2"),
+        ("Hi", {"repetition_penalty": 0}, "repetition_penalty=0"),
+        ("Hi", {"max_new_tokens": -1}, "max_new_tokens=-1"),
+        ("Hi", {"seed": "x"}, "seed='x'"),
+        ("Hi", {"stop": [""]}, "not empty"),
+        ("Hi", {"stop_token_ids": [999]}, "stop_token_ids=999"),
+        ("Hi", {"max_tokens": 5}, "did you mean max_new_tokens"),
+    ],
+)
+def test_mistakes_are_named_before_anything_compiles(llm, prompts, options, message):
+    fresh = jspec.LLM.__new__(jspec.LLM)
+    vars(fresh).update(vars(llm), batch_size=3)
+    with compilations() as events, pytest.raises(ValueError, match=message):
+        fresh.generate(prompts, **options)
+    assert events == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"verify": "blok"},
+        {"draft_tokens": 0},
+        {"dtype": "float16"},
+        {"kernels": "triton"},
+        {"quantize": "int4"},
+        {"drafter_quantize": "int4"},
+        {"batch_size": 0},
+        {"max_length": 257},
+    ],
+)
+def test_settings_out_of_range_are_named(chat_model, options):
+    [(name, value)] = options.items()
+    with pytest.raises(ValueError, match=f"{name}={value!r}"):
+        jspec.LLM(chat_model, "ngram", **options)
+
+
+def test_a_model_without_a_tokenizer_asks_for_ids():
+    with pytest.raises(ValueError, match="no tokenizer, so give token ids"):
+        jspec.LLM(random_model()).generate("Hi")
+
+
+def test_importing_starts_no_back_end_and_help_does_not_even_import_jax():
+    script = """
+import contextlib, sys, jspec, jspec.generate, jspec.bench
+for command in (jspec.generate, jspec.bench):
+    with contextlib.suppress(SystemExit):
+        command.main(["--help"])
+assert "jax" not in sys.modules
+from jspec import *
+import jax._src.xla_bridge
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+    assert "--draft-tokens" in subprocess.check_output([sys.executable, "-c", script], text=True)
