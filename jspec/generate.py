@@ -79,8 +79,9 @@ class Totals:
         else:
             speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
             also = f"{self.results} prompts"
+        per_round = 1 + self.accepted / max(1, self.rounds)
         return (
-            f"{self.tokens} tokens, {speed:.1f} tokens/s, {1 + self.accepted / max(1, self.rounds):.2f} tokens per round"
+            f"{self.tokens} tokens, {speed:.1f} tokens/s, {per_round:.2f} tokens per round"
             f" ({also}, compiling {self.last.compile_seconds:.1f} s)"
         )
 

@@ -96,7 +96,7 @@ def next_token_law(target: Transformer, prompt: Sequence[int], sampling: Samplin
 
     @jax.jit
     def law(target: Transformer, tokens: jax.Array, length: jax.Array) -> jax.Array:
-        hidden = target(tokens, Block.causal(jnp.zeros(1, jnp.int32), tokens.shape[1]), target.empty_cache(1, 1)).hidden
+        hidden = target(tokens, Block.causal(jnp.zeros(1, jnp.int32), tokens.shape[1])).hidden
         unused = jnp.zeros((1, 2), jnp.uint32), jnp.ones(1, bool)
         context = Context(tokens, length, jnp.array([len(prompt)]), sampling.per_row(1), *unused)
         return jax.nn.softmax(context.process(target.logits(hidden[:, length - 1])))[0, 0]

@@ -82,7 +82,7 @@ def write_chat_model(folder, seed=0, **changes):
 def full_logits(model, tokens):
     """Of one sequence, in one pass without a cache."""
     block = Block.causal(jnp.zeros(1, jnp.int32), len(tokens))
-    return model.logits(model(jnp.asarray(tokens)[None], block, model.empty_cache(1, 1)).hidden)[0]
+    return model.logits(model(jnp.asarray(tokens)[None], block).hidden)[0]
 
 
 def assert_greedy(model, prompt, tokens):

@@ -12,7 +12,7 @@ Origin = Literal["sampled", "chosen"]
 
 @struct.dataclass
 class Draft:
-    """Node 0 is the last committed token, and every other node comes after its parent. Build one with `chain` or `tree`.
+    """Node 0 is the last committed token, and every other node follows its parent. Build one with `chain` or `tree`.
 
     `origin` says how the tokens arose, which decides how they can be verified without bias. `sampled`: node i + 1 was
     drawn from `logits[:, i]`. `chosen`: any other way, such as an argmax, a top-k or a lookup.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -16,6 +17,7 @@ from jspec.models.linear import Linear
 from jspec.models.rotary import Rotation
 from jspec.models.weights import Module
 from jspec.parallel.mesh import Placement
+from pallas_kernels.backend import REFERENCE
 from pallas_kernels.tree_attention import tree_attention
 
 
@@ -54,9 +56,11 @@ class Attention(Module):
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
         mask, start = view.block.within(view.window)
-        attended, _ = tree_attention(
-            queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=placement.backend
-        )
+        # With no cache there is nothing for a kernel to skip, and the definition can be differentiated.
+        backend = placement.backend if view.prefix.keys.shape[2] else REFERENCE
+        attended, _ = tree_attention(queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=backend)
+        # This puts any write of the entries after the read of the cache. Without it XLA copies the cache.
+        attended, entries = lax.optimization_barrier((attended, entries))
         partial = self.o_proj.product(attended.reshape(len(x), -1))
         return self.o_proj.add_bias(placement.sum(partial, "tensor")), entries  # each device holds some of the heads
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -58,7 +57,7 @@ class Transformer(Network):
         self,
         tokens: Int[Array, "rows tokens"],
         block: Block,
-        cache: KVCache,
+        cache: KVCache | None = None,
         *,
         scratch: tuple[Entries, ...] | None = None,
         feature_layers: tuple[int, ...] = (),
@@ -67,7 +66,9 @@ class Transformer(Network):
 
         Feature l is the stream that enters layer l, and feature `depth` is `hidden`, as in `hidden_states` of
         Hugging Face. Logits are a separate step, so that they are computed only where they are needed.
+        Without a cache the pass is differentiable.
         """
+        cache = self.empty_cache(len(tokens), 0) if cache is None else cache
         rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
         streams, entries = [self.embed(tokens.reshape(-1))], []
         for index, layer in enumerate(self.layers):
@@ -82,9 +83,7 @@ class Transformer(Network):
             x, new = _apply(layer, streams[-1], view, self.placement)
             streams.append(x)
             entries.append(new)
-        # The barrier puts any write of the entries after every read of the cache. Without it XLA copies the cache.
-        hidden, entries = lax.optimization_barrier((self.norm(streams[-1]), entries))
-        streams[-1] = hidden
+        hidden = streams[-1] = self.norm(streams[-1])
         features = jnp.concatenate([hidden[:, :0], *(streams[index] for index in feature_layers)], axis=-1)
         return Pass(*(x.reshape(*tokens.shape, x.shape[-1]) for x in (hidden, features)), tuple(entries))
 

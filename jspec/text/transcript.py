@@ -39,7 +39,7 @@ class Transcript:
 
     def take(self, final: bool) -> str:
         """The text that is new since the last call, less any ending that may yet turn out to begin a stop string."""
-        safe = self.text if final or self.stopped else self._settled
+        safe = self.text if final or self.stopped else self.text.rstrip(INCOMPLETE)
         if not (final or self.stopped):
             held = [n for stop in self._stops for n in range(1, len(stop)) if safe.endswith(stop[:n])]
             safe = safe[: len(safe) - max(held, default=0)]

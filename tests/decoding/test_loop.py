@@ -34,7 +34,6 @@ def tokens_of(results):
 def test_greedy_output_on_a_ragged_batch(llms, name):
     results = llms[name].generate(PROMPTS, max_new_tokens=[40, 1, 33, 40], logprobs=True)
     assert [len(result.tokens) for result in results] == [40, 1, 33, 40]
-    assert any(0 in result.tokens for result in results), "the id that pads the buffers is a token like any other"
     assert (results[0].stats.tokens_per_round > 1.1) == (name != "plain")
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert_greedy(llms[name].target, prompt, result.tokens)
@@ -71,6 +70,11 @@ def test_unseeded_copies_differ_and_a_self_draft_is_always_accepted(llms):
     first, second = (llms["self"].generate([[1, 2]] * 4, max_new_tokens=21, temperature=1.0, top_k=8) for _ in "12")
     assert len({tuple(tokens) for tokens in tokens_of(first + second)}) == 8
     assert all(result.stats.accepted == [4] * 4 for result in first)
+
+
+def test_the_id_that_pads_the_buffers_is_a_token_like_any_other(llms):
+    options = {"max_new_tokens": 32, "presence_penalty": 100}  # so that every id comes once
+    assert all(sorted(result.tokens) == list(range(32)) for result in llms["self"].generate(PROMPTS, **options))
 
 
 def test_every_limit_is_exact(llms):
