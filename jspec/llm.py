@@ -37,6 +37,9 @@ class LLM:
         model: a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
         drafter: None, `"ngram"`, a hub id or a folder, or a `Drafter`.
         draft_tokens: how deep a draft is. `"auto"` is the drafter's own default.
+        tree_nodes: drafts a tree of this many nodes, root included, or EAGLE-1's `"static"` tree. Unset is a chain.
+        tree_width: how many nodes each level of a tree expands, and how many children each gets.
+        confidence_threshold: drops a draft token whose confidence is lower, and those after it.
         verify: `"block"`, `"token"` or `"coupled"`. `"auto"` is coupled with a seed, and block without.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
@@ -53,6 +56,9 @@ class LLM:
         drafter: Source | Drafter | None = None,
         *,
         draft_tokens: int | Literal["auto"] = "auto",
+        tree_nodes: int | Literal["static"] | None = None,
+        tree_width: int | None = None,
+        confidence_threshold: float | None = None,
         verify: str = "auto",
         dtype: DTypeLike = "auto",
         quantize: str | None = None,
@@ -70,7 +76,12 @@ class LLM:
         self.target, self.drafter = prepare(
             model,
             drafter,
-            shape={"draft_tokens": None if draft_tokens == "auto" else draft_tokens},
+            shape={
+                "draft_tokens": None if draft_tokens == "auto" else draft_tokens,
+                "tree_nodes": tree_nodes,
+                "tree_width": tree_width,
+                "confidence_threshold": confidence_threshold,
+            },
             dtype=dtype,
             quantize=quantize,
             drafter_quantize=drafter_quantize,

@@ -71,7 +71,7 @@ def kernels_in(lines):
 
 
 def copies_of(lines, arrays):
-    """Copies and transposes as large as one of the arrays. A TPU's prefetch into its fast memory, S(1), is a read."""
+    """Copies and transposes as large as one of the arrays. A TPU's moves to and from its fast memory, S(1), aside."""
     sizes = {math.prod(x.shape) for x in arrays}
     pattern = r"%(\S+) = \(?bf16\[([\d,]+)\](\S*) (?:[^=]*? )?([\w-]+)\("
     found = [match for line in lines if (match := re.search(pattern, line))]
@@ -79,7 +79,7 @@ def copies_of(lines, arrays):
         match.string[:200]
         for match in found
         if math.prod(map(int, match[2].split(","))) in sizes
-        and "S(1)" not in match[3]
+        and not (match[4] == "copy-start" and "S(1)" in match.string.partition(" copy-start")[0])
         and (
             match[4] in ("copy", "copy-start", "transpose")
             or (match[4] == "fusion" and re.search("copy|transpose", match[1]))

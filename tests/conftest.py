@@ -6,6 +6,7 @@ import pytest
 # Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each test worker compiles on its own
 # The models here are tiny, so nearly all of the time goes into compiling them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 CACHE = tempfile.TemporaryDirectory()

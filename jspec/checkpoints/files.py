@@ -21,7 +21,7 @@ SMALL_FILES = [
     "vocab.json",
     "merges.txt",
 ]
-WEIGHT_FILES = ["model.safetensors"]
+WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 Source = str | os.PathLike[str]
 

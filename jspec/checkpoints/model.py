@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
-from jspec.checkpoints.tensors import Stored, fill, open_tensors
+from jspec.checkpoints.stored import Stored
+from jspec.checkpoints.tensors import fill, open_tensors
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.parallel.kernels import choose_backend, predates_ampere

@@ -1,9 +1,8 @@
 """Reads tensors one at a time, strictly, straight into their shards."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from jspec import progress
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.pickles import open_pickle
+from jspec.checkpoints.stored import Index, Stored
 from jspec.models.weights import Net, map_weights, named_weights
 
 # Buffers that old versions of transformers saved, and that follow from the config.
@@ -27,24 +28,11 @@ SAFETENSORS_TYPES = {
     "BOOL": np.bool_,
 }
 
-Index = tuple[slice, ...]
-
-
-class Stored(NamedTuple):
-    """A tensor that has not been read yet."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[Index], np.ndarray]
-
-    def whole(self) -> np.ndarray:
-        return self.read((slice(None),) * len(self.shape))
-
 
 def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in checkpoint.weight_files():
-        tensors |= _open_safetensors(path, checkpoint.name)
+        tensors |= (_open_safetensors if path.suffix == ".safetensors" else open_pickle)(path, checkpoint.name)
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(LEFTOVERS)}
 
 

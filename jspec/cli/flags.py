@@ -3,13 +3,14 @@
 import argparse
 import json
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 
-def number_or_auto(text: str) -> int | str:
-    if text != "auto" and not text.lstrip("-").isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'auto'")
-    return text if text == "auto" else int(text)
+def number_or(word: str, text: str) -> int | str:
+    if text != word and not text.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor {word!r}")
+    return text if text == word else int(text)
 
 
 def mesh(text: str) -> dict[str, int]:
@@ -39,7 +40,10 @@ def switch(description: str) -> dict[str, Any]:
 MODEL = {
     "model": _flag(str, "ID|DIR", "the target: a Hugging Face id or a folder"),
     "drafter": _flag(str, "ID|DIR", "a checkpoint, 'ngram', or 'none' for plain decoding"),
-    "draft_tokens": _flag(number_or_auto, "N|auto", "the depth of a draft"),
+    "draft_tokens": _flag(partial(number_or, "auto"), "N|auto", "the depth of a draft"),
+    "tree_nodes": _flag(partial(number_or, "static"), "N|static", "draft a tree of N nodes, root included"),
+    "tree_width": _flag(int, "K", "the branching of a tree"),
+    "confidence_threshold": _flag(float, "C", "drop draft tokens of a lower confidence"),
     "verify": _flag(str, "RULE", "auto, block, token or coupled"),
     "dtype": _flag(str, "TYPE", "auto, float32 or bfloat16"),
     "quantize": _flag(str, "int8", "quantise the target, which changes its output slightly"),

@@ -1,6 +1,7 @@
 """What the loop asks of a drafter."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -12,9 +13,11 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network
-from jspec.validation import check_integer
+from jspec.validation import check_integer, check_number
 
 MAX_DEPTH = 64
+MAX_NODES = 256
+MAX_WIDTH = 64
 
 
 @struct.dataclass
@@ -32,9 +35,15 @@ class Chunk:
     prefill: bool = struct.field(pytree_node=False)
 
 
-def check_shape(*, draft_tokens: int | None) -> None:
-    if draft_tokens is not None:
-        check_integer("draft_tokens", draft_tokens, 1, MAX_DEPTH)
+def check_shape(**shape: Any) -> dict[str, Any]:
+    """Checks the options that shape a draft, and returns those that are set."""
+    checks: dict[str, Callable[[str, Any], Any]] = {
+        "draft_tokens": partial(check_integer, lowest=1, highest=MAX_DEPTH),
+        "tree_nodes": lambda name, value: value if value == "static" else check_integer(name, value, 2, MAX_NODES),
+        "tree_width": partial(check_integer, lowest=1, highest=MAX_WIDTH),
+        "confidence_threshold": partial(check_number, lowest=0, highest=1),
+    }
+    return {name: checks[name](name, value) for name, value in shape.items() if value is not None}
 
 
 def static(default: Any) -> Any:
@@ -50,6 +59,8 @@ class Drafter(struct.PyTreeNode):
     """
 
     draft_tokens: int = static(0)
+    # A node whose confidence is lower is dropped, with everything below it.
+    confidence_threshold: float | None = struct.field(default=None, kw_only=True)
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
@@ -73,9 +84,14 @@ class Drafter(struct.PyTreeNode):
         """Drafts from `context.root`. The loop ignores nodes below `depth`, so they need not be computed."""
         return Draft.chain(context.root, jnp.zeros((len(context.lengths), 0), jnp.int32)), memory
 
-    def resized(self, *, draft_tokens: int | None = None) -> Self:
-        check_shape(draft_tokens=draft_tokens)
-        return self if draft_tokens is None else self.replace(draft_tokens=draft_tokens)
+    def resized(self, **shape: Any) -> Self:
+        """Takes `draft_tokens`, `tree_nodes`, `tree_width` and `confidence_threshold`. None changes nothing."""
+        shape = check_shape(**shape)
+        for name in shape.keys() - vars(self).keys():
+            raise ValueError(
+                f"{name} needs a drafter with a distribution to search, and {type(self).__name__} has none"
+            )
+        return self.replace(**shape)
 
     def map_networks(self, function: Callable[[Network], Network]) -> Self:
         def is_network(node: object) -> bool:

@@ -40,7 +40,7 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
     with jax.named_scope("draft"):
         draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
         drafter_nan = draft.not_numbers().any(1)
-        draft = _trusted(draft, drafter, context.root, target.config.vocab)
+        draft = _confident(_trusted(draft, drafter, context.root, target.config.vocab), drafter)
 
     with jax.named_scope("score"):
         depths = draft.depths()
@@ -74,6 +74,14 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
 def _select(x: Array, path: Array | None) -> Array:
     """A chain is its own path, and needs no copy."""
     return x if path is None else x[jnp.arange(len(x))[:, None], path]
+
+
+def _confident(draft: Draft, drafter: Drafter) -> Draft:
+    if drafter.confidence_threshold is None:
+        return draft
+    if draft.confidences is None:
+        raise ValueError(f"confidence_threshold needs confidences, and {type(drafter).__name__} gives none")
+    return draft.keep(draft.confidences >= drafter.confidence_threshold)
 
 
 def _trusted(draft: Draft, drafter: Drafter, root: Array, vocab: int) -> Draft:

@@ -1,42 +1,69 @@
-"""Grows a draft level by level, for any drafter that can say what follows a node."""
+"""Grows a draft level by level, as a chain or a tree, for any drafter that can say what follows a node."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.models.block import Block
+from jspec.decoding.drafter import Drafter, check_shape, static
+from jspec.drafters.frontier import Expand, Frontier, Guess
+from jspec.drafters.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
 
 
-class Guess(NamedTuple):
-    """What follows each node of a frontier, over the target's vocabulary."""
+class GrowingDrafter(Drafter):
+    """A drafter that has a distribution: it samples a chain, or with `tree_nodes` searches for a tree."""
 
-    logits: Float[Array, "rows width vocab"]
-    confidences: Float[Array, "rows width"] | None = None  # by default, the likeliest token's probability
+    tree_nodes: int | Literal["static"] | None = static(None)
+    tree_width: int | None = static(None)
 
+    default_width: ClassVar[int] = 10
 
-class Frontier(NamedTuple):
-    """The nodes at one depth whose children are wanted. Expanded nodes are numbered level by level."""
+    @property
+    def tree_depth(self) -> int:
+        """The depth of a tree when none is asked for."""
+        return self.draft_tokens
 
-    depth: Int[Array, ""]
-    tokens: Int[Array, "rows width"]
-    parents: Int[Array, "rows width"]  # places in the frontier before
-    ancestors: Bool[Array, "rows width expanded"]  # itself included
+    @property
+    def width(self) -> int:
+        """How many nodes each level expands."""
+        if self.tree_nodes is None or self.tree_nodes == "static":
+            return 1 if self.tree_nodes is None else STATIC_WIDTH
+        return min(self.tree_width or self.default_width, self.tree_nodes - 1)
 
-    def block(self, root_positions: Int[Array, " rows"]) -> Block:
-        """For a network that keeps the expanded nodes' keys and values in a scratch area."""
-        _, width, expanded = self.ancestors.shape
-        root = root_positions[:, None]
-        positions = jnp.broadcast_to(root + self.depth, self.tokens.shape)
-        return Block(positions, self.ancestors, root + 1 + jnp.arange(expanded) // width, (self.depth - 1) * width)
+    @property
+    def expanded(self) -> int:
+        """How many nodes a round expands, the root aside."""
+        return (self.draft_tokens - 1) * self.width
 
+    @property
+    def nodes(self) -> int:
+        if self.tree_nodes == "static":
+            return 1 + sum(len(node) <= self.draft_tokens for node in STATIC_TREE)
+        return min(self.tree_nodes or self.draft_tokens + 1, 1 + self.width + self.expanded * self.width)
 
-Expand = Callable[[Any, Frontier], tuple[Guess, Any]]
+    def resized(self, **shape: Any) -> Self:
+        shape = check_shape(**shape)
+        nodes = shape.get("tree_nodes", self.tree_nodes)
+        if "tree_width" in shape and not isinstance(nodes, int):
+            raise ValueError(f"tree_width={shape['tree_width']} shapes a dynamic tree: give a number as tree_nodes too")
+        if nodes is not None:
+            wanted = shape.get("draft_tokens", self.draft_tokens if self.tree_nodes else self.tree_depth)
+            shape["draft_tokens"] = min(wanted, len(STATIC_TREE[-1]) if nodes == "static" else nodes - 1)
+        return self.replace(**shape)
+
+    def grow(
+        self, context: Context, depth: Int[Array, ""], first: Guess, expand: Expand, carry: Any
+    ) -> tuple[Draft, Any]:
+        """`first` is what follows the root. `expand(carry, frontier)` says what follows later nodes."""
+        if self.tree_nodes is None:
+            return grow_chain(context, self.draft_tokens, depth, first, expand, carry)
+        shape: dict[str, Any] = {"levels": self.draft_tokens, "width": self.width, "nodes": self.nodes}
+        template = STATIC_TREE if self.tree_nodes == "static" else None
+        return grow_tree(context, first, expand, carry, depth=depth, template=template, **shape)
 
 
 def grow_chain(
@@ -66,3 +93,9 @@ def grow_chain(
 
 def top_probability(logits: Float[Array, "*nodes vocab"]) -> Float[Array, "*nodes"]:
     return 1 / jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
+
+
+def last_or(x: Float[Array, "rows tokens width"], count: Int[Array, " rows"], otherwise: Array) -> Array:
+    """The last of each row's first `count` vectors, as [rows, 1, width], or `otherwise` where there is none."""
+    count = count[:, None, None]
+    return jnp.where(count > 0, jnp.take_along_axis(x, count - 1, axis=1, mode="clip"), otherwise)

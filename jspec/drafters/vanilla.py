@@ -1,6 +1,6 @@
 """Speculative decoding as first published (Leviathan et al., 2023; Chen et al., 2023): a smaller model drafts."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,9 +8,10 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, Drafter, static
+from jspec.decoding.drafter import Chunk, static
 from jspec.decoding.state import put
-from jspec.drafters.growth import Frontier, Guess, grow_chain
+from jspec.drafters.frontier import Frontier, Guess
+from jspec.drafters.growth import GrowingDrafter, last_or
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.transformer import Transformer
@@ -28,9 +29,11 @@ class Memory(NamedTuple):
         return Memory(self.cache.append(entries, count), written)
 
 
-class Vanilla(Drafter):
+class Vanilla(GrowingDrafter):
     model: Transformer
-    draft_tokens: int = static(3)
+    draft_tokens: int = static(4)
+
+    default_width: ClassVar[int] = 4  # each level is a pass of a whole model
 
     def start(self, target: Transformer, rows: int, slots: int) -> Memory:
         return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, slots), jnp.int32))
@@ -52,9 +55,8 @@ class Vanilla(Drafter):
             out = self.model(frontier.tokens, frontier.block(context.lengths - 1), cache, scratch=scratch)
             return guess(out.hidden), out.entries
 
-        expanded = self.draft_tokens - 1
-        draft, scratch = grow_chain(context, self.draft_tokens, depth, guess(hidden), expand, cache.scratch(expanded))
-        if expanded:
+        draft, scratch = self.grow(context, depth, guess(hidden), expand, cache.scratch(self.expanded))
+        if self.expanded and not draft.branches:  # whatever is accepted of a chain is then cached already
             memory = memory.append(draft.tokens[:, 1:-1], scratch, draft.valid[:, 2:].sum(1))
         return draft, memory
 
@@ -63,8 +65,8 @@ class Vanilla(Drafter):
         return memory.append(tokens, out.entries, count), out.hidden
 
     def _catch_up(self, memory: Memory, context: Context) -> tuple[Memory, Float[Array, "rows 1 width"]]:
-        """Forgets rejected drafts and reads up to the root: two tokens at most, after a chain of its own."""
-        width = 2
+        """Forgets rejected drafts and reads up to the root, which after a draft of its own takes one pass."""
+        width = 2 if self.tree_nodes is None else self.draft_tokens + 1
         agreed = jnp.where(memory.tokens == context.tokens, memory.tokens.shape[1], jnp.arange(memory.tokens.shape[1]))
         length = jnp.minimum(agreed.min(1), jnp.minimum(memory.cache.length, context.lengths - 1))
 
@@ -75,8 +77,7 @@ class Vanilla(Drafter):
             memory, last = carry
             count = jnp.minimum(context.lengths - memory.cache.length, width)
             memory, hidden = self._read(memory, context.read(memory.cache.length, width), count)
-            newest = jnp.take_along_axis(hidden, count[:, None, None] - 1, axis=1, mode="clip")
-            return memory, jnp.where(count[:, None, None] > 0, newest, last)
+            return memory, last_or(hidden, count, last)
 
         nothing = jnp.zeros((len(length), 1, self.model.config.layer.width), jnp.float32)
         return lax.while_loop(behind, read, (memory._replace(cache=memory.cache.replace(length=length)), nothing))

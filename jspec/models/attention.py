@@ -58,7 +58,9 @@ class Attention(Module):
         mask, start = view.block.within(view.window)
         # With no cache there is nothing for a kernel to skip, and the definition can be differentiated.
         backend = placement.backend if view.prefix.keys.shape[2] else REFERENCE
-        attended, _ = tree_attention(queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=backend)
+        attended, _ = tree_attention(
+            queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=backend
+        )
         # This puts any write of the entries after the read of the cache. Without it XLA copies the cache.
         attended, entries = lax.optimization_barrier((attended, entries))
         partial = self.o_proj.product(attended.reshape(len(x), -1))

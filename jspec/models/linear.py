@@ -17,6 +17,7 @@ class Linear(Module):
     def __init__(
         self, inputs: int, outputs: int, dtype: DTypeLike, dims: Dims = ("outputs", "inputs"), *, bias: bool = False
     ) -> None:
+        self.outputs = outputs
         self.weight = weight((outputs, inputs), dims, dtype)
         self.bias = nnx.data(weight((outputs,), dims[:1], dtype) if bias else None)
 

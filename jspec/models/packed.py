@@ -51,12 +51,13 @@ def pack(matrix: Array, form: Form, int8: bool) -> tuple[Array, Array | None]:
 
 
 class PackedLinear(Linear):
-    def __init__(self, matrix: nnx.Param, bias: nnx.Param | None, form: Form, int8: bool) -> None:
+    def __init__(self, original: Linear, form: Form, int8: bool) -> None:
+        matrix = original.weight
         packed, scale = pack(matrix[...], form, int8)
-        self.form = form
+        self.outputs, self.form = original.outputs, form
         self.weight = nnx.Param(packed, dims=(*matrix.dims, "panel")[: packed.ndim])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
-        self.bias = nnx.data(bias)
+        self.bias = nnx.data(original.bias)
 
     def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         matrix, flat = self.weight[...], x.reshape(-1, x.shape[-1])

@@ -14,6 +14,7 @@ from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear, Table
+from jspec.models.vocabulary import embed, project
 from jspec.models.weights import Module, Network
 from jspec.parallel.mesh import Placement
 
@@ -88,11 +89,14 @@ class Transformer(Network):
         return Pass(*(x.reshape(*tokens.shape, x.shape[-1]) for x in (hidden, features)), tuple(entries))
 
     def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
-        return self.embed_tokens.lookup(tokens)
+        return embed(self.embed_tokens, tokens, self.placement)
 
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return head(hidden)
+        return project(self.head, hidden, self.placement)
+
+    @property
+    def head(self) -> Linear:
+        return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def empty_cache(self, rows: int, slots: int) -> KVCache:
         return KVCache.empty(self.config.layer, len(self.layers), rows, slots, self.dtype, self.placement)

@@ -52,7 +52,7 @@ def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
         original = node.weight[...]
         outputs = network.sharding(node.weight).shard_shape(original.shape)[0]
         fitting = "rows" if isinstance(form, int) and outputs % form else form
-        packed = jax.block_until_ready(PackedLinear(node.weight, node.bias, fitting, int8))
+        packed = jax.block_until_ready(PackedLinear(node, fitting, int8))
         if consume and packed.weight[...] is not original:
             original.delete()
         return packed

@@ -1,5 +1,6 @@
 """Accelerators that are not there. The real compilers can build for them, given the `compilers` extra."""
 
+import functools
 import os
 import re
 
@@ -20,6 +21,7 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description
 CHIP_BYTES = {"v4": 32 << 30, "v5e": 16 << 30, "v5p": 95 << 30, "v6e": 32 << 30, "h100": 79 << 30}
 
 
+@functools.cache
 def absent_devices(name: str) -> list[jax.Device]:
     """The devices of a TPU slice such as `v5e:4x4`, or of some GPUs such as `h100:8`."""
     chip, _, shape = name.partition(":")

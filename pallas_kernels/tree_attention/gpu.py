@@ -56,7 +56,7 @@ def _kernel(
     share = pl.cdiv(jnp.maximum(highest - lowest, 0), splits)
     start = lowest + split * share
     running = lax.fori_loop(start, jnp.minimum(start + share, highest), absorb_cache_tile, Running.empty(queries.shape))
-    block_tiles = jnp.where(real & (split == splits - 1), block_keys.shape[0] // block_tile, 0)
+    block_tiles = (real & (split == splits - 1)).astype(jnp.int32) * (block_keys.shape[0] // block_tile)
     output[...], log_sum[...] = lax.fori_loop(0, block_tiles, absorb_block_tile, running).result()
 
 

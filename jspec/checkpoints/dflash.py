@@ -1,0 +1,83 @@
+"""DFlash and DSpark checkpoints in the z-lab, SpecForge, speculators and DeepSpec formats."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
+from jspec.checkpoints.features import Tensors, load_network, network_settings, refuse_unknown_keys
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.model import blaming
+from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
+from jspec.drafters.dspark import DSpark, DSparkConfig, DSparkNetwork
+from jspec.models.transformer import Transformer
+from jspec.validation import check_choice, check_integer
+
+HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
+SECTION_KEYS = ("target_layer_ids", "mask_token_id", "block_size", "projector_type", *HEAD_KEYS, *TRAINING_KEYS)
+
+
+def read_dflash(checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> DFlash:
+    with blaming(checkpoint):
+        network = dflash_network(checkpoint.config, tensors, target)
+    deepspec = not {"dflash_config", "speculators_model_type"} & checkpoint.config.keys()
+    return block_drafter(load_network(network, tensors, checkpoint.name, target, frozen_copies=deepspec))
+
+
+def dflash_network(raw: Raw, names: Collection[str], target: Transformer) -> DFlashNetwork:
+    """The network that a config and its tensors' names describe, without values."""
+    config = _config(raw, names, target)
+    if isinstance(config, DSparkConfig):
+        return DSparkNetwork(config, target.dtype, target.placement)
+    return DFlashNetwork(config, target.dtype, target.placement)
+
+
+def block_drafter(network: DFlashNetwork) -> DFlash:
+    depth = network.config.proposals
+    return (
+        DSpark(network, draft_tokens=depth)
+        if isinstance(network, DSparkNetwork)
+        else DFlash(network, draft_tokens=depth)
+    )
+
+
+def _config(raw: Raw, names: Collection[str], target: Transformer) -> DFlashConfig:
+    layers = with_defaults(raw.get("transformer_layer_config", raw) | {"is_causal": None})
+    if "speculators_model_type" in raw:
+        streams = raw.get("aux_hidden_state_layer_ids") or []
+        predicts_next = raw.get("sample_from_anchor", raw["speculators_model_type"] == "dspark")
+    else:
+        if any(windows(layers)):
+            raise ValueError("sliding_window is implemented only for DFlash drafters in the speculators format")
+        section = raw.get("dflash_config") or {}
+        refuse_other_values(section, {"projector_type": "dspark"})
+        refuse_unknown_keys(section, "dflash_config", SECTION_KEYS)
+        predicts_next = "dflash_config" not in raw or section.get("projector_type") == "dspark"
+        raw = raw | section
+        outputs = raw.get("target_layer_ids") or spread_layers(size(raw, "num_hidden_layers"), target.config.depth)
+        streams = [layer + 1 for layer in outputs]
+
+    settings = network_settings(raw, layers, streams, names, target)
+    settings |= {
+        "layer": replace(settings["layer"], qk_norm=True),  # Qwen3's layer, whatever the target is
+        "block_size": check_integer("block_size", raw.get("block_size"), 2 - predicts_next, 64),
+        "mask_token": check_integer("mask_token_id", raw.get("mask_token_id"), 0, settings["vocab"] - 1),
+        "predicts_next": bool(predicts_next),
+        "windows": windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else windows(layers),
+        "causal_windows": not raw.get("sliding_window_non_causal"),
+    }
+    rank, confident = check_integer("markov_rank", raw.get("markov_rank") or 0, 0), raw.get("enable_confidence_head")
+    if not rank and not confident:
+        return DFlashConfig(**settings)
+    head = raw.get("markov_head_type") or "vanilla"
+    check_choice("markov_head_type", head, ("vanilla", "gated", "rnn"))
+    with_token = rank and raw.get("confidence_head_with_markov", True)
+    reads = None if not confident else "hidden+token" if with_token else "hidden"
+    return DSparkConfig(**settings, rank=rank, head=head, confidence=reads)  # type: ignore[arg-type]
+
+
+def spread_layers(count: int, target_depth: int) -> list[int]:
+    """The layers whose outputs a z-lab drafter reads when its config names none."""
+    if count == 1:
+        return [target_depth // 2]
+    return [round(1 + index * (target_depth - 4) / (count - 1)) for index in range(count)]

@@ -1,0 +1,98 @@
+"""What the readers of EAGLE and DFlash checkpoints share: the config of the network, and its fit to the target."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from jspec.checkpoints.config import Raw, layer_config, rotary_config, size
+from jspec.checkpoints.stored import Stored
+from jspec.checkpoints.tensors import fill
+from jspec.drafters.network import DraftNetwork
+from jspec.models.linear import Linear
+from jspec.models.transformer import Transformer
+
+Net = TypeVar("Net", bound=DraftNetwork)
+Tensors = dict[str, Stored]
+
+
+def another_target(cause: str) -> ValueError:
+    return ValueError(f"this drafter was made for another target: {cause}")
+
+
+def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collection[str], target: Transformer) -> Raw:
+    """The fields of a `NetworkConfig`. `raw` is the whole config, and `layer` its part that describes the layers."""
+    config, width, vocab = target.config, size(layer, "hidden_size"), size(layer, "vocab_size")
+    feature_width, draft_vocab = size(raw, "target_hidden_size", width), size(raw, "draft_vocab_size", vocab)
+    for key, made_for, actual in (
+        ("hidden size", feature_width, config.layer.width),
+        ("vocabulary size", vocab, config.vocab),
+        ("number of layers", size(raw, "num_target_layers", config.depth), config.depth),
+    ):
+        if made_for != actual:
+            raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
+    if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.depth for stream in streams):
+        raise another_target(
+            f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {config.depth}"
+        )
+    if draft_vocab > vocab:
+        raise ValueError(f"draft_vocab_size ({draft_vocab}) is larger than vocab_size ({vocab})")
+    return {
+        "layer": layer_config(layer),
+        "depth": size(layer, "num_hidden_layers"),
+        "rotary": rotary_config(layer),
+        "vocab": vocab,
+        "draft_vocab": draft_vocab,
+        "feature_layers": tuple(streams),
+        "feature_width": feature_width,
+        # What cannot be borrowed is required, so that its absence is an error.
+        "own_embedding": "embed_tokens.weight" in names or width != feature_width,
+        "own_head": "lm_head.weight" in names or width != feature_width or draft_vocab != vocab,
+    }
+
+
+def refuse_unknown_keys(section: Raw, name: str, known: Collection[str]) -> None:
+    if unknown := [key for key, value in section.items() if key not in known and value not in (None, False)]:
+        raise ValueError(f"{name}.{unknown[0]} belongs to a variant that is not implemented")
+
+
+def load_network(network: Net, tensors: Tensors, owner: str, target: Transformer, *, frozen_copies: bool) -> Net:
+    """`frozen_copies` says that the format stores the target's own embedding, which then tells which target it was."""
+    tensors = dict(tensors)
+    _check_vocabulary_map(tensors, network.config.vocab, network.config.draft_vocab, owner)
+    network = fill(network, tensors, owner)
+    if frozen_copies and network.embed_tokens is not None:
+        likeness = _likeness(network.embed_tokens, target.embed_tokens)
+        if likeness < 0.5:  # fine-tuning a target leaves this near 1
+            raise ValueError(
+                f"{owner}: {another_target(f'its copy of the embedding has a cosine of {likeness:.2f} with this one')}"
+            )
+    # Borrowing instead saves two of the drafter's largest matrices.
+    pairs = {"embed_tokens": (network.embed_tokens, target.embed_tokens), "lm_head": (network.lm_head, target.head)}
+    return network.replace(**{name: None for name, (own, theirs) in pairs.items() if _same(own, theirs)})
+
+
+def _same(own: Linear | None, theirs: Linear) -> bool:
+    return own is not None and bool(jnp.array_equal(own.weight[...], theirs.weight[...]))
+
+
+def _likeness(own: Linear, theirs: Linear) -> float:
+    ids = np.linspace(0, own.outputs - 1, 256, dtype=np.int32)
+    a, b = own.lookup(ids), theirs.lookup(ids)
+    return float((a * b).sum() / jnp.sqrt((a * a).sum() * (b * b).sum()))
+
+
+def _check_vocabulary_map(tensors: Tensors, vocab: int, draft_vocab: int, owner: str) -> None:
+    """`d2t` holds offsets, and `t2d` marks the same ids. Only the first is kept, and only if it is not the identity."""
+    members = tensors.pop("t2d", None)
+    offsets = tensors.get("d2t") if draft_vocab < vocab else tensors.pop("d2t", None)
+    if offsets is None:
+        return
+    if offsets.shape != (draft_vocab,) or offsets.dtype.kind != "i":
+        raise ValueError(f"d2t of {owner} must be {draft_vocab} integers, not {offsets.shape} of {offsets.dtype}")
+    ids = np.arange(draft_vocab) + offsets.whole()
+    if ids[0] < 0 or ids[-1] >= vocab or (np.diff(ids) <= 0).any():
+        raise ValueError(f"d2t of {owner} is damaged: j + d2t[j] must rise with j, and stay below {vocab}")
+    if members is not None and draft_vocab < vocab and not np.array_equal(np.flatnonzero(members.whole()), ids):
+        raise ValueError(f"t2d of {owner} does not mark the ids that d2t gives: one of them is damaged")

@@ -1,0 +1,77 @@
+"""What the networks of EAGLE and DFlash share: they read the target's features and may borrow its vocabulary."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jspec.models.attention import View
+from jspec.models.block import Block
+from jspec.models.cache import Entries, KVCache
+from jspec.models.config import LayerConfig
+from jspec.models.linear import Linear, Table
+from jspec.models.rotary import Rotary
+from jspec.models.transformer import Transformer
+from jspec.models.vocabulary import embed, project
+from jspec.models.weights import Network
+from jspec.parallel.mesh import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    layer: LayerConfig
+    depth: int
+    rotary: Rotary  # the drafter's own, whatever the target uses
+    vocab: int
+    draft_vocab: int  # below `vocab`, the head covers only the frequent tokens
+    feature_layers: tuple[int, ...]
+    feature_width: int  # of each stream
+    own_embedding: bool = False
+    own_head: bool = False
+
+
+class Offsets(nnx.Variable):
+    """Integers, which are not trained."""
+
+
+class DraftNetwork(Network):
+    config: NetworkConfig
+
+    def __init__(self, config: NetworkConfig, dtype: DTypeLike, placement: Placement) -> None:
+        self.config, self.dtype, self.placement = config, jnp.dtype(dtype), placement
+        width, dims = config.layer.width, ("vocab", "width")
+        self.embed_tokens = nnx.data(Table(width, config.vocab, dtype, dims) if config.own_embedding else None)
+        self.lm_head = nnx.data(Linear(width, config.draft_vocab, dtype, dims) if config.own_head else None)
+        # Draft id j stands for target id j + d2t[j].
+        offsets = Offsets(jax.ShapeDtypeStruct((config.draft_vocab,), jnp.int32), dims=("ids",))
+        self.d2t = nnx.data(offsets if config.draft_vocab < config.vocab else None)
+
+    def embed(self, target: Transformer, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
+        return target.embed(tokens) if self.embed_tokens is None else embed(self.embed_tokens, tokens, self.placement)
+
+    def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
+        return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.placement)
+
+    def target_ids(self) -> Int[Array, " draft_vocab"]:
+        return jnp.arange(self.config.draft_vocab) + (0 if self.d2t is None else self.d2t[...])
+
+    def widen(self, logits: Float[Array, "*tokens draft_vocab"]) -> Float[Array, "*tokens vocab"]:
+        """From the draft vocabulary to the target's, where every other token has probability 0."""
+        if self.d2t is None:
+            return logits
+        size = self.config.draft_vocab
+        source = jnp.full(self.config.vocab, size).at[self.target_ids()].set(jnp.arange(size))
+        return jnp.take(logits, source, axis=-1, mode="fill", fill_value=-jnp.inf)
+
+    def empty_cache(self, rows: int, slots: int) -> KVCache:
+        return KVCache.empty(self.config.layer, self.config.depth, rows, slots, self.dtype, self.placement)
+
+    def views(self, block: Block, cache: KVCache, scratch: tuple[Entries, ...] | None = None) -> list[View]:
+        rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
+        return [
+            View(block, rotation, prefix, cache.length, scratch[index] if scratch else None)
+            for index, prefix in enumerate(cache.layers)
+        ]
