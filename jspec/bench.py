@@ -2,16 +2,19 @@
 
   python -m jspec.bench
   python -m jspec.bench --model M --drafter D1 D2 --draft-tokens 3 5 --batch-size 1 8
+  python -m jspec.bench --plan v5e:4x4 --model M --mesh data=2,tensor=8
 
-Every combination of the drafters, depths, batch sizes and temperatures is measured.
+Every combination of the drafters, depths, batch sizes and temperatures is measured. --plan runs nothing: from
+configs alone, it compiles the loop for a slice, and prints the memory and the communication that it would take.
 """
 
 import json
+import os
 from collections.abc import Sequence
 
 from jspec import options
 from jspec.benchmark.prompts import PROMPTS
-from jspec.cli import command, flags
+from jspec.cli import command, flags, processes
 from jspec.cli.prompt_files import Entry, read_prompts
 from jspec.validation import check_integer
 
@@ -22,14 +25,32 @@ def parser() -> command.Parser:
     parser = command.Parser("bench", __doc__)
     parser.add_argument("--prompts", metavar="FILE", help="in place of the built-in prompts")
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--plan", metavar="SLICE", help="such as v5e:4x4 or h100:8; caches hold --max-length tokens")
     parser.add_argument("--json", **flags.switch("print one line of JSON for each case, in place of the table"))
     flags.add(parser, "model and drafters", flags.MODEL, SWEPT)
     flags.add(parser, "generation (64 greedy tokens by default)", flags.GENERATION, SWEPT)
+    flags.add(parser, "several hosts (run the same command on each)", flags.HOSTS)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
+    (_plan if "plan" in values else _measure)(values)
+
+
+def _plan(values: command.Values) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a plan must not claim this machine's accelerator
+
+    from jspec.benchmark import plan, report
+
+    for figures in plan.plans(values["plan"], **flags.pick(values, flags.MODEL)):
+        if values.get("json"):
+            print(json.dumps(figures), flush=True)
+        else:
+            report.print_plan(figures)
+
+
+def _measure(values: command.Values) -> None:
     entries = (
         read_prompts(values["prompts"]) if "prompts" in values else [Entry("a built-in prompt", p) for p in PROMPTS]
     )
@@ -41,15 +62,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from jspec.benchmark import report, sweep
 
-    cases = sweep.build_cases(**flags.pick(values, [*flags.MODEL, *SWEPT]))
-    prompts = [entry.prompt for entry in entries]
-    with command.locating(entries):
-        cases[0].llm.results(prompts, **settings)  # checks the prompts, and runs nothing
-    rows = sweep.measure(cases, prompts, settings)
-    if values.get("json"):
-        print("\n".join(map(json.dumps, rows)))
-    else:
-        report.print_table(rows)
+    with processes.joined(values):
+        cases = sweep.build_cases(**flags.pick(values, [*flags.MODEL, *SWEPT]))
+        prompts = [entry.prompt for entry in entries]
+        with command.locating(entries):
+            cases[0].llm.results(prompts, **settings)  # checks the prompts, and runs nothing
+        rows = sweep.measure(cases, prompts, settings)
+        if values.get("json"):
+            print("\n".join(map(json.dumps, rows)))
+        else:
+            report.print_table(rows)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,14 @@ import json
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from jspec import options
-from jspec.cli import command, flags
+from jspec.cli import command, flags, processes
 from jspec.cli.prompt_files import Entry, read_prompts
-from jspec.result import Result
+from jspec.result import Result, imbalance
 
 
 def parser() -> command.Parser:
@@ -24,6 +27,7 @@ def parser() -> command.Parser:
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     flags.add(parser, "model and drafter", flags.MODEL)
     flags.add(parser, "generation (defaults come from the model, else greedy)", flags.GENERATION)
+    flags.add(parser, "several hosts (run the same command on each)", flags.HOSTS)
     return parser
 
 
@@ -34,11 +38,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if values.get("prompt") == "":
         raise ValueError("the prompt is empty")
     entries = read_prompts(values["prompts"]) if "prompts" in values else [Entry("the prompt", values["prompt"])]
-    settings = flags.pick(values, flags.GENERATION)
-    options.per_prompt(settings, {}, 1)  # a setting out of range should not have to wait for the model to load
+    # A setting out of range should not have to wait for the model to load.
+    options.per_prompt(flags.pick(values, flags.GENERATION), {}, 1)
+    with processes.joined(values) as first:
+        totals = _answer(entries, values)
+        if first:
+            print(totals, file=sys.stderr)
 
+
+def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
     from jspec.llm import LLM
 
+    settings = flags.pick(values, flags.GENERATION)
     llm = LLM(**flags.pick(values, flags.MODEL))
     shown = command.printable if sys.stdout.isatty() else str
     totals = Totals()
@@ -55,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
                 print(json.dumps(result.to_dict()) if values.get("json") else shown(text), flush=True)
                 totals.add(result)
-    print(totals, file=sys.stderr)
+    return totals
 
 
 class Totals:
@@ -64,6 +75,7 @@ class Totals:
     def __init__(self) -> None:
         self.began = time.perf_counter()
         self.results = self.tokens = self.rounds = self.accepted = 0
+        self.expert_load: Any = 0
 
     def add(self, result: Result) -> None:
         self.last = result.stats
@@ -71,6 +83,7 @@ class Totals:
         self.tokens += len(result.tokens)
         self.rounds += len(result.stats.accepted)
         self.accepted += sum(result.stats.accepted)
+        self.expert_load += np.array(result.stats.expert_load or 0)
 
     def __str__(self) -> str:
         if self.results == 1:
@@ -79,6 +92,8 @@ class Totals:
         else:
             speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
             also = f"{self.results} prompts"
+        if np.ndim(self.expert_load):
+            also += f", busiest expert {imbalance(self.expert_load):.1f}x the mean"
         per_round = 1 + self.accepted / max(1, self.rounds)
         return (
             f"{self.tokens} tokens, {speed:.1f} tokens/s, {per_round:.2f} tokens per round"

@@ -17,6 +17,7 @@ from jspec.decoding.sampling import Sampling
 from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
+from jspec.parallel import hosts
 from jspec.preparation import prepare
 from jspec.result import Result, Stats
 from jspec.text.prompts import Prompt, PromptError, as_prompts, encode
@@ -91,7 +92,7 @@ class LLM:
         )
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
-        self.batch_size = batch_size or (8 if placement.device.platform == "cpu" else 32) * placement.size("data")
+        self.batch_size = batch_size or (8 if placement.device.platform == "cpu" else 32) * placement.row_shards
         self.engine = Engine(self.target, self.drafter, verify, progress.step)
 
         self.tokenizer = load_tokenizer(config.source) if config.source and has_tokenizer(config.source) else None
@@ -157,6 +158,7 @@ class LLM:
             log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
 
         jobs, verifier = [], self.engine.verifier
+        entropy = hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
                 ids = self._encode(prompt, options)
@@ -164,8 +166,12 @@ class LLM:
                 raise PromptError(index, str(error)) from error
             seed, new_tokens = setting.pop("seed", None), setting.pop("max_new_tokens")
             # A prompt with a seed of its own gets the stream that it would get alone.
-            stream = 0 if np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
-            key = np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(2).tolist()
+            stream = 0 if seed is not None and np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
+            key = (
+                np.random.SeedSequence(entropy if seed is None else seed, spawn_key=(stream,))
+                .generate_state(2)
+                .tolist()
+            )
             coupled = verifier == "coupled" or (verifier == "auto" and seed is not None)
             jobs.append(Job(ids, min(len(ids) + new_tokens, self.max_length), Sampling(**setting), stops, key, coupled))
         return jobs
@@ -239,5 +245,7 @@ def _result(job: Job, transcript: Transcript, with_logprobs: bool) -> Result:
         tokens=job.tokens[:count],
         finish_reason="stop" if job.stopped or transcript.stopped else "length",
         logprobs=job.logprobs[:count] if with_logprobs else None,
-        stats=Stats(accepted, len(job.prompt), job.compile_seconds, job.prefill_seconds, job.decode_seconds),
+        stats=Stats(
+            accepted, len(job.prompt), job.compile_seconds, job.prefill_seconds, job.decode_seconds, job.expert_load
+        ),
     )

@@ -1,5 +1,6 @@
 """From `LLM`'s arguments to a target and a drafter that are loaded, placed and tuned."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,12 @@ from jax.typing import DTypeLike
 from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.files import Checkpoint, Source
-from jspec.checkpoints.model import choose_dtype, load_model, place
+from jspec.checkpoints.layout import as_drafter, moved
+from jspec.checkpoints.model import choose_dtype, load_model, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.models.transformer import Transformer
 from jspec.models.tuning import tune
-from jspec.parallel.mesh import make_mesh
+from jspec.models.weights import Net
 from jspec.validation import check_choice
 
 
@@ -43,7 +45,11 @@ def prepare(
     if drafter is None or drafter == "none":
         ready = Drafter()
     else:
-        ready = drafter.resized(**shape) if isinstance(drafter, Drafter) else load_drafter(drafter, target, **shape)
+        ready = (
+            _follow(drafter, target).resized(**shape)
+            if isinstance(drafter, Drafter)
+            else load_drafter(drafter, target, **shape)
+        )
 
     narrow_cpu = target.placement.device.platform == "cpu" and target.dtype == jnp.bfloat16
     int8 = drafter_quantize == "int8" or (drafter_quantize == "auto" and narrow_cpu)
@@ -58,8 +64,28 @@ def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None,
     placement = model.placement
     if dtype != "auto" and choose_dtype(dtype, {}, placement.device) != model.dtype:
         raise ValueError(f"dtype={dtype!r}, but the model was loaded in {model.dtype}: give dtype to load_model")
-    if mesh is not None and make_mesh(mesh).shape != placement.mesh.shape:
-        raise ValueError(f"mesh={mesh!r}, but the model was loaded on another: give mesh to load_model")
-    if kernels == "auto":
+    devices = placement.mesh if mesh is None else mesh_for(model.config, mesh)
+    if kernels == "auto" and devices == placement.mesh:
         return model
-    return model.replace(placement=place(model.config.layer, model.dtype, placement.mesh, kernels))
+    return _move(model, model.replace(placement=place(model.config.layer, model.dtype, devices, kernels)))
+
+
+def _follow(drafter: Drafter, target: Transformer) -> Drafter:
+    """Puts a drafter that the caller loaded on the target's devices, with its kernels."""
+    return drafter.map_networks(
+        lambda old: _move(old, as_drafter(old.replace(placement=target.placement)), drafter=True)
+    )
+
+
+def _move(old: Net, new: Net, *, drafter: bool = False) -> Net:
+    if old.placement.mesh.size == 1 and old.placement.mesh != new.placement.mesh:
+        return moved(new)
+    if old.placement.mesh != new.placement.mesh or (
+        drafter and max(map(old.placement.size, ("pipeline", "expert"))) > 1
+    ):
+        raise ValueError(
+            "these weights are already split another way: load them again, with load_model or load_drafter"
+        )
+    if old.placement.backend == new.placement.backend:
+        return old
+    return old.replace(placement=dataclasses.replace(old.placement, backend=new.placement.backend))

@@ -3,6 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -12,6 +15,8 @@ class Stats:
     compile_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    # For a mixture of experts: how many of this prompt's tokens and draft nodes each expert of each layer ran.
+    expert_load: list[list[int]] | None = None
 
     @property
     def tokens_per_round(self) -> float:
@@ -31,3 +36,9 @@ class Result:
         fields = asdict(self)
         fields["stats"]["tokens_per_round"] = self.stats.tokens_per_round
         return fields
+
+
+def imbalance(expert_load: ArrayLike) -> float:
+    """The load of a layer's busiest expert over that layer's mean, averaged over the layers. An even routing gives 1."""
+    load = np.asarray(expert_load)
+    return float((load.max(1) / np.maximum(load.mean(1), 1e-9)).mean())

@@ -3,10 +3,10 @@
 import math
 import re
 
-import jax
 import jax.numpy as jnp
 
 from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.layout import abstract
 from jspec.decoding.engine import Engine, Shape
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
@@ -30,58 +30,40 @@ def qwen3(width, mlp, heads, layers, tied):
 QWEN3_8B = qwen3(4096, 12288, 32, 36, False)
 QWEN3_4B = qwen3(2560, 9728, 32, 36, True)
 QWEN3_06B = qwen3(1024, 3072, 16, 28, True)
+LLAMA_70B = qwen3(8192, 28672, 64, 80, False) | {"model_type": "llama", "vocab_size": 128_256}
+QWEN3_30B_A3B = qwen3(2048, 6144, 32, 48, False) | {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def abstract_model(raw, topology, mesh=None):
     placement = Placement(make_mesh(mesh, absent_devices(topology)), Backend("gpu" if "h100" in topology else "tpu"))
-    return Transformer(transformer_config(raw), jnp.bfloat16, placement).abstract()
+    return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 
 
-def compile_programs(target, drafter, rows, slots, which=("admit", "advance")):
-    with jax.sharding.use_abstract_mesh(target.placement.mesh.abstract_mesh):
-        programs = dict(
-            zip(
-                ("allocate", "admit", "advance"),
-                Engine(target, drafter, "auto").lower(Shape(rows, slots, 16)),
-                strict=True,
-            )
-        )
-        return [programs[name].compile() for name in which]
+def compile_program(name, target, drafter, rows, slots):
+    programs = Engine(target, drafter, "auto").lower(Shape(rows, slots, 16))
+    return programs[("allocate", "admit", "advance").index(name)].compile()
 
 
-def loop_lines(text):
-    """The instructions that run on their own in a round: those of the entry's loop and all that it calls, unfused."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL))
-    entry = bodies[re.search(r"^ENTRY %(\S+)", text, re.MULTILINE)[1]]
-    [loop] = re.findall(r" while\(.*body=%([\w.-]+)", entry)
-    waiting, seen, lines = [loop], {loop}, []
-    while waiting:
-        for line in bodies[waiting.pop()].splitlines():
-            lines.append(line)
-            called = set() if " fusion(" in line else (set(re.findall(r"%([\w.-]+)", line)) & bodies.keys()) - seen
-            seen |= called
-            waiting += called
-    return lines
-
-
-def kernels_in(lines):
-    calls = [line for line in lines if re.search(r'custom_call_target="[^"]*(tpu_custom_call|triton)', line)]
+def kernels_in(instructions):
+    calls = [i for i in instructions if re.search(r'custom_call_target="[^"]*(tpu_custom_call|triton)', i.attributes)]
     names = ("tree_attention", "block_verify_normalise", "block_verify_residual")
-    return {name: sum(name in call for call in calls) for name in names}
+    return {name: sum(name in call.attributes for call in calls) for name in names}
 
 
-def copies_of(lines, arrays):
-    """Copies and transposes as large as one of the arrays. A TPU's moves to and from its fast memory, S(1), aside."""
-    sizes = {math.prod(x.shape) for x in arrays}
-    pattern = r"%(\S+) = \(?bf16\[([\d,]+)\](\S*) (?:[^=]*? )?([\w-]+)\("
-    found = [match for line in lines if (match := re.search(pattern, line))]
-    return [
-        match.string[:200]
-        for match in found
-        if math.prod(map(int, match[2].split(","))) in sizes
-        and not (match[4] == "copy-start" and "S(1)" in match.string.partition(" copy-start")[0])
-        and (
-            match[4] in ("copy", "copy-start", "transpose")
-            or (match[4] == "fusion" and re.search("copy|transpose", match[1]))
-        )
-    ]
+def copies_of(instructions, shapes):
+    """Copies and transposes of one of the sizes. A TPU's moves to and from its fast memory, S(1), aside."""
+    large = {("bf16", math.prod(shape)) for shape in shapes}
+
+    def copies(i):
+        if i.opcode == "fusion":
+            return re.search("copy|transpose", i.name)
+        return i.opcode in ("copy", "transpose") or (i.opcode == "copy-start" and "S(1)" not in i.shape)
+
+    return [i for i in instructions if copies(i) and i.arrays[0] in large]

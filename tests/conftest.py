@@ -9,6 +9,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each test worker compiles on its own
 # The models here are tiny, so nearly all of the time goes into compiling them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["JAX_NUM_CPU_DEVICES"] = "32"
 CACHE = tempfile.TemporaryDirectory()
 os.environ["JSPEC_CACHE"] = CACHE.name
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from safetensors.numpy import load_file, save_file
 
 from jspec import Draft, Drafter
 from jspec.checkpoints.config import transformer_config
-from jspec.decoding.drafter import static
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
 from jspec.models.weights import initialise, map_weights, named_weights
@@ -99,7 +99,7 @@ def random_prompts(*lengths, vocab=32):
 
 class Constant(Drafter):
     token: int = 3
-    draft_tokens: int = static(2)
+    draft_tokens: int = struct.field(default=2, kw_only=True, pytree_node=False)
 
     def propose(self, target, memory, context, depth):
         return Draft.chain(context.root, jnp.full((len(context.root), self.draft_tokens), self.token)), memory

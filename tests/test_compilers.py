@@ -1,33 +1,48 @@
 """The whole loop at real sizes, through the real TPU and GPU compilers. Nothing runs."""
 
+import json
+import subprocess
+import sys
+
 import jax
 import pytest
 
+from jspec.benchmark.hlo import Program
 from jspec.checkpoints import dflash, eagle
+from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.eagle import Eagle
+from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.parallel.topology import CHIP_BYTES
 from tests import compiling
-from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_programs
+from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program
 
 pytestmark = pytest.mark.compilers
 
 
-def check_loop(target, drafter, topology, rows, slots, attention_calls, verifications=1, **options):
-    programs = compile_programs(target, drafter, rows, slots, **options)
-    for program in programs:
-        memory = program.memory_analysis()
-        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CHIP_BYTES[topology.split(":")[0]]
-    open(f"/tmp/v/{topology}-{rows}.txt", "w").write(programs[-1].as_text())
-    lines = compiling.loop_lines(programs[-1].as_text())
-    kernels = compiling.kernels_in(lines)
+def everything(program):
+    return [instruction for computation in program.computations.values() for instruction in computation.values()]
+
+
+def fitting(name, target, drafter, topology, rows, slots):
+    program = compile_program(name, target, drafter, rows, slots)
+    memory = program.memory_analysis()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CHIP_BYTES[topology.split(":")[0]]
+    return Program(program.as_text())
+
+
+def check_loop(target, drafter, topology, rows, slots, attention_calls, verifications=1):
+    program = fitting("advance", target, drafter, topology, rows, slots)
+    instructions = [instruction for instruction, *_ in program.round()]
+    kernels = compiling.kernels_in(instructions)
     assert kernels.pop("tree_attention") >= attention_calls  # a compiler may unroll the drafter's loop
     assert list(kernels.values()) == [verifications] * 2
-    matrices = [x for x in jax.tree.leaves((target, drafter)) if x.ndim > 1]
-    cache = jax.eval_shape(lambda: target.empty_cache(rows, slots).layers)
-    assert compiling.copies_of(lines, matrices + jax.tree.leaves(cache)) == []
+    matrices = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves((target, drafter)) if x.ndim > 1]
+    cache = jax.eval_shape(lambda: target.empty_cache(rows // target.placement.row_shards, slots).layers[0].keys)
+    assert compiling.copies_of(instructions, [*matrices, cache.shape]) == []
+    return program
 
 
 @pytest.mark.parametrize(
@@ -46,13 +61,17 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1, "num_hidden_layers": 2}
     model = abstract_model(QWEN3_06B | shape | window, topology)
     check_loop(model, Vanilla(model), topology, rows=1, slots=2304, attention_calls=6)
+    assert compiling.kernels_in(everything(fitting("admit", model, Vanilla(model), topology, 1, 2304)))[
+        "tree_attention"
+    ]
 
 
 def test_the_search_for_copies_finds_one():
     sharding = abstract_model(QWEN3_06B, "v5e:2x2").norm.weight.get_value().sharding
     x = jax.ShapeDtypeStruct((16384, 16384), "bfloat16", sharding=sharding)
     swap = jax.jit(lambda a, b, n: jax.lax.fori_loop(0, n, lambda _, pair: pair[::-1], (a, b)))
-    assert compiling.copies_of(compiling.loop_lines(swap.lower(x, x, 3).compile().as_text()), [x])
+    program = Program(swap.lower(x, x, 3).compile().as_text())
+    assert compiling.copies_of([instruction for instruction, *_ in program.round()], [x.shape])
 
 
 DEEPSPEC = {"target_layer_ids": [1, 9, 17, 25, 33], "num_target_layers": 36}
@@ -75,8 +94,59 @@ PUBLISHED = {
 def test_each_method_at_its_published_size(method, topology):
     build, changes, shape = PUBLISHED[method]
     target = abstract_model(QWEN3_4B, topology)
-    network = build(QWEN3_4B | changes, {}, target).abstract()
+    network = abstract(as_drafter(build(QWEN3_4B | changes, {}, target)))
     drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**shape)
     attention_calls = 36 + (2 if method.startswith("eagle") else 5)
     sampled = method in ("eagle3", "dspark")
-    check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled), which=("advance",))
+    check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))
+
+
+@pytest.mark.parametrize(
+    ("model", "topology", "mesh"),
+    [
+        (compiling.LLAMA_70B, "v5e:4x4", {"pipeline": 4, "tensor": 4}),
+        (compiling.QWEN3_30B_A3B, "v6e:2x4", {"pipeline": 4, "expert": 2}),
+    ],
+    ids=["llama-70b", "qwen3-30b-a3b"],
+)
+def test_large_models_compile_for_slices_that_they_fit(model, topology, mesh):
+    target, layers = abstract_model(model, topology, mesh), model["num_hidden_layers"] // 4
+    check_loop(target, NGram(), topology, 8, 5120, attention_calls=layers, verifications=0)
+    fitting("admit", target, NGram(), topology, 8, 5120)
+
+
+@pytest.mark.parametrize(("axis", "compute"), [("tensor", "dot_general"), ("context", "tree_attention")])
+def test_the_rings_of_prefill_compute_while_they_transfer(axis, compute):
+    target = abstract_model(QWEN3_8B | {"num_hidden_layers": 1}, "v5e:2x2", {axis: 4})
+    overlapped = []
+    for computation in fitting("admit", target, NGram(), "v5e:2x2", 1, 5120).computations.values():
+        schedule = list(computation.values())
+        for end, done in enumerate(schedule):
+            # Inside a ring's loop. Only attention's last hop home is outside one.
+            if done.opcode == "collective-permute-done" and f"/while/body/over_{axis}/" in done.attributes:
+                between = schedule[list(computation).index(done.operands[0]) : end]
+                work = [i for i in between if i.opcode in ("fusion", "custom-call", "convolution")]
+                overlapped.append(any(compute in i.attribute(r'op_name="(.*?)"') for i in work))
+    assert len(overlapped) >= 3
+    assert all(overlapped)
+
+
+def test_a_plan_needs_only_configs(tmp_path):
+    small = QWEN3_06B | {"num_hidden_layers": 2, "dtype": "bfloat16"}
+    for name, config in {
+        "target": small,
+        "drafter": small | {"num_hidden_layers": 1, "ttt_length": 3, "target_layer_ids": [0]},
+    }.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    arguments = ["--plan", "v5e:2x2", "--model", "target", "--drafter", "drafter", "--mesh", "tensor=2,pipeline=2"]
+    command = [sys.executable, "-m", "jspec.bench", *arguments, "--batch-size", "1", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    plan = json.loads(done.stdout)
+    layer = 1024 * (2 * 2048 + 2 * 1024 + 3 * 3072)
+    assert plan["target_bytes"] == pytest.approx(2 * (151_936 * 1024 + layer) / 2, rel=1e-3)
+    assert plan["fits"]
+    # Four nodes of float32: the embedding, then two ticks of one layer with two reductions.
+    expected = {"phase": "score", "axis": "tensor", "kind": "all-reduce", "count": 5, "bytes": 5 * 4 * 1024 * 4}
+    assert expected in plan["collectives"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 COLUMNS = {
@@ -30,3 +31,22 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[s
     if not console.is_terminal:
         console.width = 200
     console.print(table)
+
+
+def print_plan(plan: Mapping[str, Any]) -> None:
+    print(
+        "{topology}, mesh {mesh}, drafter {drafter}: {rows} rows of {max_length} tokens, {nodes} nodes a round".format(
+            **plan
+        )
+    )
+    parts = {"target": plan["target_bytes"], "drafter": plan["drafter_bytes"], "caches": plan["state_bytes"]}
+    parts["the rest"] = plan["bytes"] - sum(parts.values())
+    verdict = "fits" if plan["fits"] else "does not fit"
+    print(f"On each chip, {decimal(plan['bytes'])} of {decimal(plan['chip_bytes'])}: it {verdict}.")
+    print(", ".join(f"{name} {decimal(size)}" for name, size in parts.items()) + "\n")
+    columns = {"phase": "phase", "axis": "axis", "kind": "collective", "count": "per round", "size": "from each chip"}
+    rows = [row | {"size": decimal(row["bytes"])} for row in plan["collectives"]]
+    if rows:
+        print_table(rows, {key: (title, "{}") for key, title in columns.items()})
+    else:
+        print("A round has no collectives.")

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.model import load_model
@@ -43,6 +45,7 @@ class Case:
     def figures(self, plain: "Case") -> dict[str, Any]:
         accepted = [count for result in self.results for count in result.stats.accepted]
         rounds = max(1, len(accepted))
+        loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
         return {
             "drafter": self.drafter,
             "draft_tokens": self.draft_tokens,
@@ -57,6 +60,7 @@ class Case:
             ],
             "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
             "compile_seconds": self.compile_seconds,
+            "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
         }
 
 

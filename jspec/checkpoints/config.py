@@ -1,26 +1,14 @@
 """From a Hugging Face `config.json` to our configs. A key that would change the maths is honoured or refused."""
 
 import math
-from typing import Any
 
+from jspec.checkpoints.families import FAMILIES, Raw, respelt
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.rotary import Rotary
 from jspec.validation import check_integer, check_number
 
-Raw = dict[str, Any]
-
-# What transformers assumes when a key is absent.
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}
-FAMILIES: dict[str, Raw] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
-
 # The one value of each key that is implemented. Null counts as absent.
 FIXED: Raw = {
-    "hidden_act": "silu",
     "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
     "quantization_config": None,
@@ -31,7 +19,14 @@ FIXED: Raw = {
     "attention_chunk_size": None,
     "use_bidirectional_attention": False,
     "is_causal": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
 }
+
+ACTIVATIONS = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 
 ROTARY_KEYS = {
     "default": set(),
@@ -45,27 +40,31 @@ COMMON_ROTARY_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max
 def transformer_config(raw: Raw, source: str | None = None) -> TransformerConfig:
     raw = with_defaults(raw)
     architecture = (raw.get("architectures") or ["ForCausalLM"])[0]
-    if not architecture.endswith("ForCausalLM"):
+    if not architecture.endswith(("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")):
         raise ValueError(f"the architecture {architecture} is not a causal language model")
-    rotary = rotary_config(raw)
-    extended = int(rotary.factor * rotary.original_positions) if rotary.scaling == "yarn" else 0
+    layer, gemma = layer_config(raw), raw["model_type"] == "gemma3_text"
+    rotary = None if raw["model_type"] == "gpt2" else rotary_config(raw)
+    extended = int(rotary.factor * rotary.original_positions) if rotary and rotary.scaling == "yarn" else 0
     return TransformerConfig(
-        layer=layer_config(raw),
+        layer=layer,
         vocab=size(raw, "vocab_size"),
         max_positions=max(size(raw, "max_position_embeddings"), extended),
         windows=windows(raw),
         rotary=rotary,
+        window_rotary=rotary_config(raw | raw["window_rope"]) if gemma else None,
+        embedding_scale=math.sqrt(layer.width) if gemma else 1.0,
         tied=bool(raw.get("tie_word_embeddings")),
         source=source,
     )
 
 
 def with_defaults(raw: Raw) -> Raw:
-    family = raw.get("model_type")
-    if family not in FAMILIES:
-        raise ValueError(f"model_type {family!r} is not supported: jspec runs {', '.join(FAMILIES)}")
+    """In Llama's spelling, with what transformers assumes for absent keys."""
+    if raw.get("model_type") not in FAMILIES:
+        raise ValueError(f"model_type {raw.get('model_type')!r} is not supported: jspec runs {', '.join(FAMILIES)}")
+    raw = respelt(raw)
     refuse_other_values(raw, FIXED)
-    return FAMILIES[family] | raw
+    return raw
 
 
 def refuse_other_values(raw: Raw, implemented: Raw) -> None:
@@ -86,18 +85,35 @@ def layer_config(raw: Raw) -> LayerConfig:
     kv_heads, bias = size(raw, "num_key_value_heads", heads), bool(raw.get("attention_bias"))
     if heads % kv_heads:
         raise ValueError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
-    return LayerConfig(
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=size(raw, "head_dim", width // heads),
-        mlp_width=size(raw, "intermediate_size"),
-        norm_eps=check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0),
-        qk_norm=family == "qwen3",
-        qkv_bias=bias or family == "qwen2",
-        output_bias=bias and family != "qwen2",
-        mlp_bias=bool(raw.get("mlp_bias")),
-    )
+    activation = raw.get("hidden_act") or "silu"
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"the config sets hidden_act to {activation!r}, which is not implemented")
+    common: Raw = {
+        "width": width,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": size(raw, "head_dim", width // heads),
+        "mlp_width": size(raw, "intermediate_size"),
+        "norm_eps": check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0),
+        "activation": ACTIVATIONS[activation],
+        "qkv_bias": bias,
+        "output_bias": bias,
+        "mlp_bias": bool(raw.get("mlp_bias")),
+        "qk_norm": family in ("qwen3", "qwen3_moe", "gemma3_text"),
+    }
+    match family:
+        case "qwen2":
+            common |= {"qkv_bias": True, "output_bias": False}
+        case "gpt2":
+            common |= {"norm": "layer", "gated": False}
+        case "gemma3_text":
+            scale = check_number("query_pre_attn_scalar", raw["query_pre_attn_scalar"], 0, above=True) ** -0.5
+            common |= {"norm": "rms+1", "output_norms": True, "attention_scale": scale}
+        case "mixtral" | "qwen3_moe":
+            experts = size(raw, "num_local_experts")
+            per_token = check_integer("num_experts_per_tok", raw["num_experts_per_tok"], 1, experts)
+            common |= {"experts": experts, "experts_per_token": per_token, "renormalise_routes": raw["norm_topk_prob"]}
+    return LayerConfig(**common)
 
 
 def windows(raw: Raw) -> tuple[int | None, ...]:

@@ -1,20 +1,23 @@
 """Loads a drafter, whose method and format are recognised from its files."""
 
+from collections.abc import Collection
 from typing import Literal
 
-from jspec.checkpoints.config import with_defaults
-from jspec.checkpoints.dflash import read_dflash
-from jspec.checkpoints.eagle import read_eagle1, read_eagle3
+from jspec.checkpoints.config import Raw, with_defaults
+from jspec.checkpoints.dflash import block_drafter, dflash_network, read_dflash
+from jspec.checkpoints.eagle import chain_depth, eagle1_network, eagle3_network, read_eagle1, read_eagle3
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.checkpoints.model import blaming, read_config, read_model
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
+from jspec.drafters.eagle import Eagle
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 
-SPECULATORS = {"eagle3": read_eagle3, "dflash": read_dflash, "dspark": read_dflash}
+SPECULATORS = {"eagle3": "eagle3", "dflash": "block", "dspark": "block"}
 
 
 def load_drafter(
@@ -37,7 +40,37 @@ def load_drafter(
 
 
 def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
-    """`architectures` cannot tell EAGLE-1, EAGLE-3 and a plain Llama apart, so the tensors have the last word."""
+    _refuse_variants(checkpoint)
+    check_same_tokenizer(target.config.source, checkpoint.folder, checkpoint.name)
+    tensors = open_tensors(checkpoint)
+    method = _method(checkpoint.config, tensors)
+    if method == "vanilla":
+        return Vanilla(read_model(checkpoint, _draft_model(checkpoint, target)))
+    return {"eagle1": read_eagle1, "eagle3": read_eagle3, "block": read_dflash}[method](checkpoint, tensors, target)
+
+
+def abstract_drafter(source: Source, target: Transformer) -> Drafter:
+    """A drafter's shapes, from its config alone. A model of one layer is taken for EAGLE-1."""
+    if source == "ngram":
+        return NGram()
+    checkpoint = Checkpoint(source)
+    _refuse_variants(checkpoint)
+    raw = checkpoint.config
+    method = _method(raw, ["fc.weight"] if raw.get("num_hidden_layers") == 1 else [])
+    if method == "vanilla":
+        return Vanilla(abstract(_draft_model(checkpoint, target)))
+    with blaming(checkpoint):
+        build = {"eagle1": eagle1_network, "eagle3": eagle3_network, "block": dflash_network}[method]
+        network = abstract(as_drafter(build(raw, (), target)))
+        return block_drafter(network) if method == "block" else Eagle(network, draft_tokens=chain_depth(raw))
+
+
+def _draft_model(checkpoint: Checkpoint, target: Transformer) -> Transformer:
+    return as_drafter(Transformer(read_config(checkpoint), target.dtype, target.placement))
+
+
+def _refuse_variants(checkpoint: Checkpoint) -> None:
+    """Before any weights are downloaded."""
     raw = checkpoint.config
     with blaming(checkpoint):
         kind = raw.get("speculators_model_type")
@@ -46,15 +79,15 @@ def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
         if "DFlash2DraftModel" in (raw.get("architectures") or ()):
             raise ValueError("DFlash 2 (DFlash2DraftModel) is not implemented")
         with_defaults({"model_type": "llama"} | raw.get("transformer_layer_config", raw) | {"is_causal": None})
-    check_same_tokenizer(target.config.source, checkpoint.folder, checkpoint.name)
 
-    tensors = open_tensors(checkpoint)
-    if kind is not None:
-        return SPECULATORS[kind](checkpoint, tensors, target)
+
+def _method(raw: Raw, names: Collection[str]) -> str:
+    """`architectures` cannot tell EAGLE-1, EAGLE-3 and a plain Llama apart, so the tensors have the last word."""
+    if kind := raw.get("speculators_model_type"):
+        return SPECULATORS[kind]
     if {"dflash_config", "markov_rank"} & raw.keys():
-        return read_dflash(checkpoint, tensors, target)
-    if "draft_vocab_size" in raw or any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in tensors):
-        return read_eagle3(checkpoint, tensors, target)
-    if "fc.weight" in tensors:
-        return read_eagle1(checkpoint, tensors, target)
-    return Vanilla(read_model(checkpoint, read_config(checkpoint), target.dtype, target.placement))
+        return "block"
+    fuses = any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in names)
+    if fuses or {"draft_vocab_size", "ttt_length"} & raw.keys():
+        return "eagle3"
+    return "eagle1" if "fc.weight" in names else "vanilla"

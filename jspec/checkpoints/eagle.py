@@ -28,10 +28,14 @@ def read_eagle3(checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -
     tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
     with blaming(checkpoint):
         network = eagle3_network(raw, tensors, target)
-        proposals = (raw.get("speculators_config") or {}).get("proposal_methods") or [{}]
-        depth = size(raw, "ttt_length", proposals[0].get("speculative_tokens") or Eagle.draft_tokens)
+        depth = chain_depth(raw)
     deepspec = "target_layer_ids" in raw
     return Eagle(load_network(network, tensors, checkpoint.name, target, frozen_copies=deepspec), draft_tokens=depth)
+
+
+def chain_depth(raw: Raw) -> int:
+    proposals = (raw.get("speculators_config") or {}).get("proposal_methods") or [{}]
+    return size(raw, "ttt_length", proposals[0].get("speculative_tokens") or Eagle.draft_tokens)
 
 
 def eagle1_network(raw: Raw, names: Collection[str], target: Transformer) -> Eagle1Network:
@@ -46,8 +50,8 @@ def eagle1_network(raw: Raw, names: Collection[str], target: Transformer) -> Eag
 def eagle3_network(raw: Raw, names: Collection[str], target: Transformer) -> Eagle3Network:
     layers = _layers(raw.get("transformer_layer_config", raw))
     settings = network_settings(raw, layers, _streams(raw, target.config.depth), names, target)
-    config = EagleConfig(**settings | {"own_head": True}, **{flag: bool(raw.get(flag)) for flag in VARIANTS})
-    return Eagle3Network(config, target.dtype, target.placement)
+    settings.update({flag: bool(raw.get(flag)) for flag in VARIANTS}, own_head=True)
+    return Eagle3Network(EagleConfig(**settings), target.dtype, target.placement)
 
 
 def _layers(raw: Raw) -> Raw:

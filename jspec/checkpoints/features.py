@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.config import Raw, layer_config, rotary_config, size
+from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.tensors import fill
 from jspec.drafters.network import DraftNetwork
@@ -23,6 +24,8 @@ def another_target(cause: str) -> ValueError:
 
 def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collection[str], target: Transformer) -> Raw:
     """The fields of a `NetworkConfig`. `raw` is the whole config, and `layer` its part that describes the layers."""
+    if layer["model_type"] not in ("llama", "mistral", "qwen2", "qwen3"):
+        raise ValueError(f"a drafter made of {layer['model_type']} layers is not implemented")
     config, width, vocab = target.config, size(layer, "hidden_size"), size(layer, "vocab_size")
     feature_width, draft_vocab = size(raw, "target_hidden_size", width), size(raw, "draft_vocab_size", vocab)
     for key, made_for, actual in (
@@ -61,7 +64,7 @@ def load_network(network: Net, tensors: Tensors, owner: str, target: Transformer
     """`frozen_copies` says that the format stores the target's own embedding, which then tells which target it was."""
     tensors = dict(tensors)
     _check_vocabulary_map(tensors, network.config.vocab, network.config.draft_vocab, owner)
-    network = fill(network, tensors, owner)
+    network = fill(as_drafter(network), tensors, owner)
     if frozen_copies and network.embed_tokens is not None:
         likeness = _likeness(network.embed_tokens, target.embed_tokens)
         if likeness < 0.5:  # fine-tuning a target leaves this near 1
@@ -78,7 +81,7 @@ def _same(own: Linear | None, theirs: Linear) -> bool:
 
 
 def _likeness(own: Linear, theirs: Linear) -> float:
-    ids = np.linspace(0, own.outputs - 1, 256, dtype=np.int32)
+    ids = jnp.linspace(0, own.outputs - 1, 256, dtype=jnp.int32)
     a, b = own.lookup(ids), theirs.lookup(ids)
     return float((a * b).sum() / jnp.sqrt((a * a).sum() * (b * b).sum()))
 

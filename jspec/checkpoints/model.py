@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from jax.typing import DTypeLike
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.names import canonical_names
 from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.tensors import fill, open_tensors
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
+from jspec.parallel.fit import check_mesh
 from jspec.parallel.kernels import choose_backend, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.validation import check_choice
@@ -32,9 +34,9 @@ def load_model(
     """
     checkpoint = Checkpoint(source)
     config = read_config(checkpoint)
-    devices = make_mesh(mesh)
+    devices = mesh_for(config, mesh)
     chosen = choose_dtype(dtype, checkpoint.config, devices.devices.flat[0])
-    return read_model(checkpoint, config, chosen, place(config.layer, chosen, devices, kernels))
+    return read_model(checkpoint, Transformer(config, chosen, place(config.layer, chosen, devices, kernels)))
 
 
 @contextlib.contextmanager
@@ -53,9 +55,19 @@ def read_config(checkpoint: Checkpoint) -> TransformerConfig:
         return transformer_config(checkpoint.config, str(checkpoint.folder))
 
 
+def mesh_for(
+    config: TransformerConfig, sizes: Mapping[str, int] | None, devices: Sequence[jax.Device] | None = None
+) -> jax.sharding.Mesh:
+    """With several processes and no sizes, each device takes its own rows."""
+    devices, several = devices or jax.devices(), jax.process_count() > 1
+    sizes = {"data": len(devices)} if sizes is None and several else sizes
+    check_mesh(sizes, config.layer.divisible(config.depth), len(devices), use_all=several)
+    return make_mesh(sizes, devices)
+
+
 def place(layer: LayerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh, kernels: str) -> Placement:
     heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
-    return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=dtype))
+    return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=jnp.dtype(dtype)))
 
 
 def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) -> np.dtype:
@@ -69,13 +81,13 @@ def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) 
     return jnp.dtype(name)
 
 
-def read_model(
-    checkpoint: Checkpoint, config: TransformerConfig, dtype: DTypeLike, placement: Placement
-) -> Transformer:
-    tensors = {name.removeprefix("model."): tensor for name, tensor in open_tensors(checkpoint).items()}
-    if config.tied and "lm_head.weight" in tensors:
+def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
+    stored = open_tensors(checkpoint)
+    with blaming(checkpoint):
+        tensors = canonical_names(stored, checkpoint.config["model_type"], empty.config)
+    if empty.config.tied and "lm_head.weight" in tensors:
         _drop_tied_copy(tensors, checkpoint.name)
-    return fill(Transformer(config, dtype, placement), tensors, checkpoint.name)
+    return fill(empty, tensors, checkpoint.name)
 
 
 def _drop_tied_copy(tensors: dict[str, Stored], owner: str) -> None:

@@ -1,6 +1,7 @@
-"""A tensor that has not been read yet."""
+"""Tensors that have not been read yet, and views of them that read no more than is asked for."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,3 +16,42 @@ class Stored(NamedTuple):
 
     def whole(self) -> np.ndarray:
         return self.read((slice(None),) * len(self.shape))
+
+    def transposed(self) -> "Stored":
+        return Stored(self.shape[::-1], self.dtype, lambda index: self.read(index[::-1]).T)
+
+    def split(self, parts: int, axis: int = 0) -> list["Stored"]:
+        size = self.shape[axis] // parts
+
+        def part(first: int) -> Stored:
+            def read(index: Index) -> np.ndarray:
+                start, stop, _ = index[axis].indices(size)
+                return self.read((*index[:axis], slice(first + start, first + stop), *index[axis + 1 :]))
+
+            return Stored((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.dtype, read)
+
+        return [part(number * size) for number in range(parts)]
+
+
+def in_memory(array: np.ndarray) -> Stored:
+    return Stored(array.shape, array.dtype, array.__getitem__)
+
+
+def joined(parts: Sequence[Stored]) -> Stored:
+    """Along the first axis. A read touches only the parts that it needs."""
+    edges = np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()
+
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(edges[-1])
+        spans = [slice(max(start, low) - low, min(stop, high) - low) for low, high in itertools.pairwise(edges)]
+        return np.concatenate([p.read((s, *index[1:])) for p, s in zip(parts, spans, strict=True) if s.start < s.stop])
+
+    return Stored((edges[-1], *parts[0].shape[1:]), parts[0].dtype, read)
+
+
+def stacked(parts: Sequence[Stored]) -> Stored:
+    return Stored(
+        (len(parts), *parts[0].shape),
+        parts[0].dtype,
+        lambda index: np.stack([p.read(index[1:]) for p in parts[index[0]]]),
+    )

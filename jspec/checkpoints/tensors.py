@@ -4,17 +4,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from safetensors import SafetensorError, safe_open
 
-from jspec import progress
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.layout import distribute
 from jspec.checkpoints.pickles import open_pickle
 from jspec.checkpoints.stored import Index, Stored
-from jspec.models.weights import Net, map_weights, named_weights
+from jspec.models.weights import Net, named_weights
 
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = ("rotary_emb.inv_freq",)
@@ -63,17 +61,7 @@ def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
             raise ValueError(
                 f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}"
             )
-
-    with progress.step(f"Loading {owner}", len(weights)) as advance:
-
-        def load(name: str, weight: nnx.Variable) -> jax.Array:
-            def shard(index: Any) -> np.ndarray:
-                return tensors[name].read(index).astype(weight.dtype, copy=False)
-
-            advance()
-            return jax.block_until_ready(jax.make_array_from_callback(weight.shape, network.sharding(weight), shard))
-
-        return map_weights(load, network)
+    return distribute(network, tensors, f"Loading {owner}")
 
 
 def check_names(expected: set[str], found: set[str], owner: str) -> None:

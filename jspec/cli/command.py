@@ -76,8 +76,12 @@ def run(main: Callable[[], None]) -> None:
     except (ValueError, OSError) as error:
         if os.environ.get("JSPEC_TRACEBACK"):
             raise
-        print("error:", printable(" ".join(str(error).split())), file=sys.stderr)
+        report(str(error))
         sys.exit(2)
+
+
+def report(error: str) -> None:
+    print("error:", printable(" ".join(error.split())), file=sys.stderr)
 
 
 def printable(text: str) -> str:

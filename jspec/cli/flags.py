@@ -70,6 +70,11 @@ GENERATION = {
     "raw": switch("skip the chat template"),
     "chat_template_kwargs": _flag(json_object, "JSON", 'such as {"enable_thinking": false}'),
 }
+HOSTS = {
+    "coordinator": _flag(str, "HOST:PORT", "the address of process 0, or 'auto' to ask a TPU pod or a cluster"),
+    "num_processes": _flag(int, "N", "how many there are"),
+    "process_id": _flag(int, "I", "which this is, from 0"),
+}
 
 
 def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Any], several: Collection[str] = ()) -> None:

@@ -16,6 +16,7 @@ from jspec.decoding.sampling import Sampling
 from jspec.decoding.state import Request
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
+from pallas_kernels.backend import round_up
 
 
 @struct.dataclass
@@ -105,4 +106,6 @@ def _decode(
     by_row = target.placement.spec(("rows",))
     specs = (*weight_specs((target, drafter)), by_row)
     sharded = jax.shard_map(on_device, mesh=target.placement.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
-    return sharded(target, drafter, request)
+    # Copies of the first rows fill up the last shard.
+    filled = jnp.arange(round_up(rows, target.placement.row_shards)) % rows
+    return jax.tree.map(lambda x: x[:rows], sharded(target, drafter, jax.tree.map(lambda x: x[filled], request)))

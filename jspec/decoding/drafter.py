@@ -46,11 +46,6 @@ def check_shape(**shape: Any) -> dict[str, Any]:
     return {name: checks[name](name, value) for name, value in shape.items() if value is not None}
 
 
-def static(default: Any) -> Any:
-    """A field that fixes a shape, so that changing it compiles again."""
-    return struct.field(pytree_node=False, default=default, kw_only=True)
-
-
 class Drafter(struct.PyTreeNode):
     """Three pure functions over a memory of the drafter's own. A subclass is a frozen dataclass and a pytree.
 
@@ -58,7 +53,7 @@ class Drafter(struct.PyTreeNode):
     that borrow its embedding or its head. This base class drafts nothing, which is plain decoding.
     """
 
-    draft_tokens: int = static(0)
+    draft_tokens: int = struct.field(default=0, kw_only=True, pytree_node=False)
     # A node whose confidence is lower is dropped, with everything below it.
     confidence_threshold: float | None = struct.field(default=None, kw_only=True)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jspec.decoding import programs
 from jspec.decoding.context import Context
@@ -18,6 +19,7 @@ from jspec.decoding.prefill import spare_slots
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.state import Request, State
 from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
 
 SMALLEST_BUCKET = 256
 
@@ -40,6 +42,7 @@ class Job:
     stopped: bool = False
     target_nan: bool = False
     drafter_nan: bool = False
+    expert_load: list[list[int]] | None = None
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -92,10 +95,10 @@ class Engine:
     ) -> None:
         self.target, self.drafter, self.verifier = target, drafter, verifier
         self.models = programs.Models(target, drafter)
-        self.shards = target.placement.size("data")
+        self.shards = target.placement.row_shards
         self.seconds: dict[str, float] = defaultdict(float)  # "compile", "prefill" and "decode", over all runs
         self._announce = announce
-        self._compiled: dict[Shape, tuple[Callable[..., State], ...]] = {}
+        self._compiled: dict[Shape, tuple[jax.stages.Compiled, ...]] = {}
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
         return Shape(
@@ -106,19 +109,21 @@ class Engine:
 
     def lower(self, shape: Shape) -> tuple[jax.stages.Lowered, ...]:
         """The programs that allocate, admit and advance. Abstract weights will do."""
-        allocate = programs.allocate.lower(self.models, shape.request([IDLE] * shape.rows))
-        mesh = self.target.placement.mesh
-        state = jax.tree.map(
-            lambda x, spec: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec)),
-            allocate.out_info,
-            allocate.out_info.specs(),
-        )
-        request, count = shape.request([IDLE] * self.shards), np.int32(0)
-        admit = programs.admit.lower(self.models, state, request, np.zeros(self.shards, np.int32))
-        advance = programs.advance.lower(self.models, state, np.zeros(shape.rows, bool), count, count, self.verifier)
+        mesh, by_row = self.target.placement.mesh, self.target.placement.spec(("rows",))
+
+        def placed(x: Any, spec: PartitionSpec = by_row) -> Any:
+            return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)), x)
+
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
+            allocate = programs.allocate.lower(self.models, placed(shape.request([IDLE] * shape.rows)))
+            state = jax.tree.map(placed, allocate.out_info, allocate.out_info.specs())
+            request, rows = placed((shape.request([IDLE] * self.shards), np.zeros(self.shards, np.int32)))
+            admit = programs.admit.lower(self.models, state, request, rows)
+            cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
+            advance = programs.advance.lower(self.models, state, cancelled, count, count, self.verifier)
         return allocate, admit, advance
 
-    def compile(self, shape: Shape) -> tuple[Callable[..., State], ...]:
+    def compile(self, shape: Shape) -> tuple[jax.stages.Compiled, ...]:
         if shape not in self._compiled:
             began = time.perf_counter()
             with self._announce("Compiling"), ThreadPoolExecutor() as pool:
@@ -135,7 +140,7 @@ class Engine:
         allocate, admit, advance = self.compile(shape)
         compile_seconds = time.perf_counter() - began
 
-        state = allocate(self.models, shape.request([IDLE] * shape.rows))
+        state = allocate(self.models, self._by_row(shape.request([IDLE] * shape.rows)))
         waiting = deque(range(len(jobs)))
         running: dict[int, int] = {}  # row to job
         rounds = 1
@@ -146,7 +151,7 @@ class Engine:
                 rows = [admitted.get(shard) for shard in range(self.shards)]
                 request = shape.request([IDLE if row is None else jobs[running[row]] for row in rows])
                 local_rows = np.array([-1 if row is None else row % per_shard for row in rows], np.int32)
-                state = jax.block_until_ready(admit(self.models, state, request, local_rows))
+                state = jax.block_until_ready(admit(self.models, state, *self._by_row((request, local_rows))))
                 advanced, seconds = list(admitted.values()), time.perf_counter() - began
                 self.seconds["prefill"] += seconds
                 for row in advanced:
@@ -155,19 +160,22 @@ class Engine:
             else:
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
-                min_active = np.int32(len(running) if waiting else 1)
-                state = jax.block_until_ready(advance(self.models, state, cancelled, np.int32(rounds), min_active))
+                limits = np.int32(rounds), np.int32(len(running) if waiting else 1)
+                state = jax.block_until_ready(advance(self.models, state, self._by_row(cancelled), *limits))
                 advanced, seconds = list(running), time.perf_counter() - began
                 self.seconds["decode"] += seconds
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
-                rounds = max(1, min(2 * rounds, int(rounds * report_seconds / seconds), 1024))
+                rounds = int(hosts.agree(np.clip(rounds * report_seconds / seconds, 1, min(2 * rounds, 1024))))
             _read(state, {row: jobs[running[row]] for row in advanced})
             yield [running[row] for row in advanced]
             running = {row: index for row, index in running.items() if not jobs[index].done}
 
+    def _by_row(self, tree: Any) -> Any:
+        return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))
+
     def _assign(self, waiting: deque[int], running: dict[int, int], rows: int) -> dict[int, int]:
-        """Gives waiting jobs free rows, at most one on each data shard. Returns the row of each such shard."""
+        """Gives waiting jobs free rows, at most one on each shard. Returns the row of each such shard."""
         admitted: dict[int, int] = {}
         for row in range(rows):
             shard = row * self.shards // rows
@@ -177,7 +185,7 @@ class Engine:
 
 
 def _read(state: State, jobs: dict[int, Job]) -> None:
-    tokens, lengths, record = jax.device_get((state.context.tokens, state.context.lengths, state.record))
+    tokens, lengths, record = hosts.to_host((state.context.tokens, state.context.lengths, state.record))
     for row, job in jobs.items():
         new = slice(len(job.prompt) + len(job.tokens), lengths[row])
         job.tokens += tokens[row, new].tolist()
@@ -185,3 +193,5 @@ def _read(state: State, jobs: dict[int, Job]) -> None:
         job.accepted += record.accepted[row, len(job.accepted) : record.rounds[row]].tolist()
         job.done, job.stopped = bool(record.done[row]), bool(record.stopped[row])
         job.target_nan, job.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
+        if record.expert_load is not None:
+            job.expert_load = record.expert_load[row].tolist()

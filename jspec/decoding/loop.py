@@ -23,7 +23,7 @@ def run(
 
     def unfinished(carry: tuple[Array, State]) -> Array:
         done_rounds, state = carry
-        active = target.placement.sum((~state.record.done).sum(), "data")  # all that data shards ever exchange
+        active = target.placement.over_rows((~state.record.done).sum())  # all that data shards ever exchange
         return (done_rounds < rounds) & (active >= min_active)
 
     def body(carry: tuple[Array, State]) -> tuple[Array, State]:
@@ -57,7 +57,7 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
         along_path = partial(_select, path=path if draft.branches else None)
         consumed = along_path(draft.tokens)
         emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(token)
-        record = record.replace(
+        record = record.count_routes(out.routes, draft.valid & active[:, None]).replace(
             accepted=put(record.accepted, record.rounds[:, None], accepted[:, None], active[:, None]),
             rounds=record.rounds + active,
             drafter_nan=record.drafter_nan | (active & drafter_nan),

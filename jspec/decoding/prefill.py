@@ -11,42 +11,53 @@ from jspec.decoding.state import Request, State, log_probability
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
+from pallas_kernels.backend import round_up
 
 
 def chunk_size(target: Transformer) -> int:
     """The fewest tokens that keep the device's arithmetic busy. More would only add padding and memory."""
-    return 32 if target.placement.device.platform == "cpu" else 256
+    placement = target.placement
+    on_one_device = 32 if placement.device.platform == "cpu" else 256
+    return on_one_device * placement.size("context") * min(placement.size("pipeline"), 4)
 
 
 def spare_slots(target: Transformer, drafter: Drafter) -> int:
     """How far past a row's limit a chunk or a draft may write."""
-    return max(chunk_size(target), drafter.draft_tokens + 1)
+    return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
 @jax.named_scope("prefill")
 def prefill(target: Transformer, drafter: Drafter, request: Request, longest: Int[Array, ""] | int) -> State:
     """No prompt is longer than `longest`."""
-    width = chunk_size(target)
+    placement, width = target.placement, chunk_size(target)
+    if isinstance(longest, int):
+        width = min(width, round_up(longest, placement.size("context")))
     rows, prompt_lengths = len(request.max_lengths), request.context.lengths
 
     def read_chunk(_: Array, state: State) -> State:
         start, context = state.cache.length, state.context
         count = jnp.minimum(prompt_lengths - start, width)
         tokens = context.read(start, width)
-        out = target(tokens, Block.causal(start, width), state.cache, feature_layers=drafter.feature_layers)
+        block = Block.causal(start, width).replace(prefill=True)
+        out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
         ending = (count > 0) & (start + count == prompt_lengths)
 
         def first_token() -> tuple[Array, Array]:
             logits = target.logits(jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip"))
             nothing = Draft.chain(context.root, tokens[:, :0])
-            token = verify(nothing, logits, context, "coupled", target.placement.backend).token[:, None]
+            token = verify(nothing, logits, context, "coupled", placement.backend).token[:, None]
             return token, log_probability(logits, token)
 
         unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
-        state = state.commit(*lax.cond(ending.any(), first_token, lambda: unused), ending.astype(jnp.int32))
+        state = state.replace(record=state.record.count_routes(out.routes, jnp.arange(width) < count[:, None]))
+        # All devices take the same branch, because the head has collectives.
+        state = state.commit(
+            *lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused), ending.astype(jnp.int32)
+        )
         chunk = Chunk(tokens, state.context.read(start + 1, width), out.features, start, count, prefill=True)
         return state.replace(
-            cache=state.cache.append(out.entries, count), memory=drafter.observe(target, state.memory, chunk)
+            cache=state.cache.append(out.entries, count, striped=block.is_striped(placement)),
+            memory=drafter.observe(target, state.memory, chunk),
         )
 
     return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, request))

@@ -60,10 +60,10 @@ def allocate(models: Models, idle: Request) -> State:
 
 @partial(jax.jit, donate_argnames="state")
 def admit(models: Models, state: State, request: Request, rows: Int[Array, " shards"]) -> State:
-    """Prefills one prompt on each data shard, and puts it into that shard's row `rows[shard]` unless that is -1."""
+    """Prefills one prompt on each shard of the rows, into that shard's row `rows[shard]` unless that is -1."""
 
     def on_device(target: Transformer, drafter: Drafter, state: State, request: Request, rows: Array) -> State:
-        fresh = prefill(target, drafter, request, request.context.lengths.max())
+        fresh = prefill(target, drafter, request, target.placement.over_rows(request.context.lengths.max(), "max"))
 
         def insert(old: Array, new: Array) -> Array:
             row = jnp.maximum(rows[0], 0)

@@ -33,6 +33,13 @@ class Record:
     stopped: Bool[Array, " rows"]  # by a stop token
     target_nan: Bool[Array, " rows"]
     drafter_nan: Bool[Array, " rows"]
+    expert_load: Int[Array, "rows layers experts"] | None
+
+    def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "Record":
+        if self.expert_load is None:
+            return self
+        hits = (routes[..., None] == jnp.arange(self.expert_load.shape[2])) & real[:, :, None, None, None]
+        return self.replace(expert_load=self.expert_load + hits.sum((1, 3)))
 
 
 @struct.dataclass
@@ -49,7 +56,7 @@ class State:
     @classmethod
     def empty(cls, target: Transformer, drafter: Drafter, request: Request) -> "State":
         rows, slots = request.context.tokens.shape
-        no = jnp.zeros(rows, bool)
+        no, experts = jnp.zeros(rows, bool), target.config.layer.experts
         record = Record(
             logprobs=jnp.zeros((rows, slots), jnp.float32),
             accepted=jnp.zeros((rows, slots), jnp.int32),
@@ -58,6 +65,7 @@ class State:
             stopped=no,
             target_nan=no,
             drafter_nan=no,
+            expert_load=jnp.zeros((rows, target.config.depth, experts), jnp.int32) if experts else None,
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
         return cls(request.context, request.max_lengths, request.stop_tokens, record, cache, memory)

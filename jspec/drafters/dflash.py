@@ -71,7 +71,7 @@ class DFlashNetwork(DraftNetwork):
         for layer, view, window in zip(self.layers, views, config.windows, strict=True):
             causal = window is not None and config.causal_windows
             block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
-            x, _ = layer(x, view._replace(block=block, window=window and window + 1), self.placement)
+            x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.placement)
         return self.norm(x).reshape(len(root), size, -1)[:, -config.proposals :]
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from flax import nnx
+from flax import nnx, struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, static
+from jspec.decoding.drafter import Chunk
 from jspec.drafters.frontier import Frontier, Guess
 from jspec.drafters.growth import GrowingDrafter, last_or
 from jspec.drafters.network import DraftNetwork, NetworkConfig
@@ -57,7 +57,7 @@ class Eagle1Network(DraftNetwork):
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, tuple[Entries, ...]]:
         x, entries = self.fc(jnp.concatenate([embedded, hidden], axis=-1)).reshape(-1, hidden.shape[-1]), []
         for layer, view in zip(self.layers, views, strict=True):
-            x, new = layer(x, view, self.placement)
+            x, new, _ = layer(x, view, self.placement)
             entries.append(new)
         return x.reshape(hidden.shape), tuple(entries)
 
@@ -75,13 +75,15 @@ class FusionLayer(Module):
         self.post_attention_layernorm = Norm(config.layer, dtype)
         self.mlp = MLP(config.layer, dtype)
 
-    def __call__(self, both: Float[Array, "tokens 2*width"], view: View, placement: Placement) -> tuple[Array, Entries]:
+    def __call__(
+        self, both: Float[Array, "tokens 2*width"], view: View, placement: Placement
+    ) -> tuple[Array, Entries, None]:
         embedded, hidden = jnp.split(both, 2, axis=-1)
         normed = self.hidden_norm(hidden)
         joined = jnp.concatenate([self.input_layernorm(embedded), normed], axis=-1)
         attended, entries = self.self_attn(joined, view, placement)
         x = (normed if self.norm_before_residual else hidden) + attended
-        return x + self.mlp(self.post_attention_layernorm(x), placement), entries
+        return x + self.mlp(self.post_attention_layernorm(x), placement), entries, None
 
 
 class Eagle3Network(DraftNetwork):
@@ -111,7 +113,7 @@ class Eagle3Network(DraftNetwork):
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, tuple[Entries, ...]]:
         x, entries = jnp.concatenate([embedded, hidden], axis=-1).reshape(-1, 2 * hidden.shape[-1]), []
         for layer, view in zip(self.layers, views, strict=True):
-            x, new = layer(x, view, self.placement)
+            x, new, _ = layer(x, view, self.placement)
             entries.append(new)
         return (self.norm(x) if self.config.norm_output else x).reshape(hidden.shape), tuple(entries)
 
@@ -128,7 +130,7 @@ class Memory(NamedTuple):
 
 class Eagle(GrowingDrafter):
     network: Eagle1Network | Eagle3Network
-    draft_tokens: int = static(4)
+    draft_tokens: int = struct.field(default=4, kw_only=True, pytree_node=False)
 
     @property
     def feature_layers(self) -> tuple[int, ...]:

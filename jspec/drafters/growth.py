@@ -4,12 +4,13 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Drafter, check_shape, static
+from jspec.decoding.drafter import Drafter, check_shape
 from jspec.drafters.frontier import Expand, Frontier, Guess
 from jspec.drafters.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
 
@@ -17,8 +18,8 @@ from jspec.drafters.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
 class GrowingDrafter(Drafter):
     """A drafter that has a distribution: it samples a chain, or with `tree_nodes` searches for a tree."""
 
-    tree_nodes: int | Literal["static"] | None = static(None)
-    tree_width: int | None = static(None)
+    tree_nodes: int | Literal["static"] | None = struct.field(default=None, kw_only=True, pytree_node=False)
+    tree_width: int | None = struct.field(default=None, kw_only=True, pytree_node=False)
 
     default_width: ClassVar[int] = 10
 

@@ -3,18 +3,19 @@
 from typing import Any
 
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Drafter, static
+from jspec.decoding.drafter import Drafter
 from jspec.models.transformer import Transformer
 
 LONGEST_MATCH = 8
 
 
 class NGram(Drafter):
-    draft_tokens: int = static(3)
+    draft_tokens: int = struct.field(default=3, kw_only=True, pytree_node=False)
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         tokens, matched = look_up(context, self.draft_tokens)

@@ -3,12 +3,13 @@
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, static
+from jspec.decoding.drafter import Chunk
 from jspec.decoding.state import put
 from jspec.drafters.frontier import Frontier, Guess
 from jspec.drafters.growth import GrowingDrafter, last_or
@@ -31,7 +32,7 @@ class Memory(NamedTuple):
 
 class Vanilla(GrowingDrafter):
     model: Transformer
-    draft_tokens: int = static(4)
+    draft_tokens: int = struct.field(default=4, kw_only=True, pytree_node=False)
 
     default_width: ClassVar[int] = 4  # each level is a pass of a whole model
 

@@ -1,5 +1,6 @@
 """Grouped-query attention: the one layer that knows which row a token belongs to."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +17,9 @@ from jspec.models.layers import Norm
 from jspec.models.linear import Linear
 from jspec.models.rotary import Rotation
 from jspec.models.weights import Module
+from jspec.parallel.context import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.mesh import Placement
-from pallas_kernels.backend import REFERENCE
+from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.tree_attention import tree_attention
 
 
@@ -25,7 +27,7 @@ class View(NamedTuple):
     """What the tokens of a pass can see in one layer."""
 
     block: Block
-    rotation: Rotation
+    rotation: Rotation | None
     prefix: Entries
     length: Int[Array, " rows"]
     scratch: Entries | None = None
@@ -34,12 +36,9 @@ class View(NamedTuple):
 
 class Attention(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike, inputs: int | None = None) -> None:
-        inputs, queries, keys = (
-            inputs or config.width,
-            config.heads * config.head_dim,
-            config.kv_heads * config.head_dim,
-        )
-        self.head_dim, self.dtype = config.head_dim, jnp.dtype(dtype)
+        inputs = inputs or config.width
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.head_dim, self.scale, self.dtype = config.head_dim, config.attention_scale, jnp.dtype(dtype)
         self.q_proj = Linear(inputs, queries, dtype, ("heads", "width"), bias=config.qkv_bias)
         self.k_proj = Linear(inputs, keys, dtype, ("kv_heads", "width"), bias=config.qkv_bias)
         self.v_proj = Linear(inputs, keys, dtype, ("kv_heads", "width"), bias=config.qkv_bias)
@@ -51,25 +50,46 @@ class Attention(Module):
         self, x: Float[Array, "tokens inputs"], view: View, placement: Placement
     ) -> tuple[Float[Array, "tokens width"], Entries]:
         """Also returns the block's entries. The caller commits those that it wants to keep."""
-        queries = view.rotation(self._heads(self.q_proj(x), self.q_norm))
-        entries = self.entries(x, view.rotation, rows=len(view.length))
+        q, k, v = fan_out(lambda x: (self.q_proj(x), self.k_proj(x), self.v_proj(x)), x.astype(self.dtype), placement)
+        queries, entries = (
+            self._heads(q, self.q_norm, view.rotation),
+            self._entries(k, v, view.rotation, len(view.length)),
+        )
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
-        mask, start = view.block.within(view.window)
-        # With no cache there is nothing for a kernel to skip, and the definition can be differentiated.
-        backend = placement.backend if view.prefix.keys.shape[2] else REFERENCE
-        attended, _ = tree_attention(
-            queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=backend
-        )
-        # This puts any write of the entries after the read of the cache. Without it XLA copies the cache.
-        attended, entries = lax.optimization_barrier((attended, entries))
-        partial = self.o_proj.product(attended.reshape(len(x), -1))
-        return self.o_proj.add_bias(placement.sum(partial, "tensor")), entries  # each device holds some of the heads
+        # The barrier puts any write of the entries after the read of the cache. Without it XLA copies the cache.
+        attended, entries = lax.optimization_barrier((self._attend(queries, entries, view, placement), entries))
+        return self.o_proj.add_bias(fan_in(self.o_proj.product, attended.reshape(len(q), -1), placement)), entries
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation, rows: int) -> Entries:
-        keys, values = rotation(self._heads(self.k_proj(x), self.k_norm)), self._heads(self.v_proj(x), None)
-        return Entries(*(rearrange(a.astype(self.dtype), "(r w) k d -> r k w d", r=rows) for a in (keys, values)))
+        """Keys and values alone, for inputs that ask nothing."""
+        return self._entries(self.k_proj(x), self.v_proj(x), rotation, rows)
 
-    def _heads(self, x: Array, norm: Norm | None) -> Float[Array, "tokens heads head_dim"]:
+    def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
+        mask, start = view.block.within(view.window)
+        shards, here = placement.size("context"), placement.index("context")
+        attend = partial(tree_attention, stride=shards, offset=here, first_row=view.block.first_row, scale=self.scale)
+
+        def on(queries: Array, mask: Array, start: Array | None) -> Partial:
+            return attend(
+                queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=placement.backend
+            )
+
+        if not view.block.is_striped(placement):
+            # Every shard has the block's entries, and only one may count them.
+            return merge_shards(on(queries, mask & (here == 0), start), placement)
+
+        def from_owner(queries: Array, owner: ArrayLike) -> Partial:
+            theirs = partial(stripe, axis=1, owner=owner, placement=placement)
+            return on(queries, theirs(stripe(mask, 2, here, placement)), None if start is None else theirs(start))
+
+        return ring_attention(from_owner, queries, placement)
+
+    def _entries(self, k: Array, v: Array, rotation: Rotation | None, rows: int) -> Entries:
+        both = self._heads(k, self.k_norm, rotation), self._heads(v, None, None)
+        return Entries(*(rearrange(x, "(r w) k d -> r k w d", r=rows) for x in both))
+
+    def _heads(self, x: Array, norm: Norm | None, rotation: Rotation | None) -> Float[Array, "tokens heads head_dim"]:
         x = x.reshape(len(x), -1, self.head_dim)
-        return x if norm is None else norm(x)
+        x = x if norm is None else norm(x)
+        return (x if rotation is None else rotation(x)).astype(self.dtype)

@@ -5,6 +5,8 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from jspec.parallel.mesh import Placement
+
 
 @struct.dataclass
 class Block:
@@ -18,6 +20,9 @@ class Block:
     mask: Bool[Array, "rows width keys"]
     key_positions: Int[Array, "rows keys"]
     scratch_slot: ArrayLike = 0
+    first_row: ArrayLike = 0  # in the cache, for a micro-batch
+    # A chunk of a prompt is long enough for devices to share out its tokens. It starts on context shard 0.
+    prefill: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def tree(cls, positions: Int[Array, "rows width"], mask: Bool[Array, "*rows width width"]) -> "Block":
@@ -26,6 +31,10 @@ class Block:
     @classmethod
     def causal(cls, start: Int[Array, " rows"], width: int) -> "Block":
         return cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool))
+
+    def is_striped(self, placement: Placement) -> bool:
+        """Whether each context shard runs, and returns the entries of, only the positions that it will cache."""
+        return self.prefill and placement.size("context") > 1
 
     def within(
         self, window: ArrayLike | None

@@ -1,8 +1,10 @@
 """What tells one model family from another."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from jspec.models.rotary import Rotary
+from jspec.parallel.fit import Divisible
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +15,23 @@ class LayerConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    mlp_width: int
+    mlp_width: int  # of each expert, if there are any
+    norm: Literal["rms", "rms+1", "layer"] = "rms"  # Gemma stores its scales less 1
     norm_eps: float = 1e-6
+    output_norms: bool = False  # on what attention and the MLP add to the stream
     qk_norm: bool = False
+    attention_scale: float | None = None
+    activation: Literal["silu", "gelu"] = "silu"
+    gated: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    experts: int = 0
+    experts_per_token: int = 0
+    renormalise_routes: bool = True
+
+    def divisible(self, layers: int) -> Divisible:
+        return Divisible(layers, self.heads, self.kv_heads, self.mlp_width, self.experts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +41,9 @@ class TransformerConfig:
     max_positions: int
     # For each layer, how many positions a token sees, its own included. None is all of them.
     windows: tuple[int | None, ...]
-    rotary: Rotary = field(default_factory=Rotary)
+    rotary: Rotary | None = field(default_factory=Rotary)  # None: positions are learned
+    window_rotary: Rotary | None = None  # for the layers that have a window, if theirs differs
+    embedding_scale: float = 1.0
     tied: bool = False
     # Where the tokenizer is. It is left out of comparisons, so that other weights of this shape compile nothing.
     source: str | None = field(default=None, compare=False)

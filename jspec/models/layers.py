@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -10,24 +11,43 @@ from jspec.models.config import LayerConfig
 from jspec.models.linear import Linear
 from jspec.models.weights import Module, weight
 from jspec.parallel.mesh import Placement
+from jspec.parallel.tensor import fan_in, fan_out
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}  # GELU in its tanh form
 
 
 class Norm(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike, width: int | None = None) -> None:
-        self.eps = config.norm_eps
+        self.kind, self.eps = config.norm, config.norm_eps
         self.weight = weight((width or config.width,), ("width",), dtype)
+        self.bias = nnx.data(weight(self.weight.shape, ("width",), dtype) if self.kind == "layer" else None)
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        x = x.astype(jnp.float32)
-        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.weight[...]
+        x, scale = x.astype(jnp.float32), self.weight[...].astype(jnp.float32)
+        if self.kind == "layer":
+            x -= x.mean(-1, keepdims=True)
+        x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * (
+            scale + 1 if self.kind == "rms+1" else scale
+        )
+        return x if self.bias is None else x + self.bias[...]
 
 
 class MLP(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike) -> None:
-        self.gate_proj = Linear(config.width, config.mlp_width, dtype, ("mlp", "width"), bias=config.mlp_bias)
-        self.up_proj = Linear(config.width, config.mlp_width, dtype, ("mlp", "width"), bias=config.mlp_bias)
+        def widening() -> Linear:
+            return Linear(config.width, config.mlp_width, dtype, ("mlp", "width"), bias=config.mlp_bias)
+
+        self.activation, self.dtype = config.activation, jnp.dtype(dtype)
+        self.gate_proj = nnx.data(widening() if config.gated else None)
+        self.up_proj = widening()
         self.down_proj = Linear(config.mlp_width, config.width, dtype, ("width", "mlp"), bias=config.mlp_bias)
 
     def __call__(self, x: Float[Array, "tokens width"], placement: Placement) -> Float[Array, "tokens width"]:
-        partial = self.down_proj.product(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
-        return self.down_proj.add_bias(placement.sum(partial, "tensor"))  # each device holds some of the channels
+        def widen(x: Array) -> Array:
+            activate = ACTIVATIONS[self.activation]
+            return (
+                activate(self.up_proj(x)) if self.gate_proj is None else activate(self.gate_proj(x)) * self.up_proj(x)
+            )
+
+        hidden = fan_out(widen, x.astype(self.dtype), placement)
+        return self.down_proj.add_bias(fan_in(self.down_proj.product, hidden, placement))

@@ -11,13 +11,19 @@ from jspec.parallel.mesh import Dims
 from pallas_kernels.backend import precision_for
 
 
-class Linear(Module):
+def product(
+    x: Float[Array, "*tokens inputs"], matrix: Float[Array, "outputs inputs"]
+) -> Float[Array, "*tokens outputs"]:
     """Activations are float32 between layers, and are rounded to the weight's type only for the product."""
+    contraction = (((x.ndim - 1,), (1,)), ((), ()))
+    return lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
 
+
+class Linear(Module):
     def __init__(
         self, inputs: int, outputs: int, dtype: DTypeLike, dims: Dims = ("outputs", "inputs"), *, bias: bool = False
     ) -> None:
-        self.outputs = outputs
+        self.outputs = outputs  # before any padding or splitting
         self.weight = weight((outputs, inputs), dims, dtype)
         self.bias = nnx.data(weight((outputs,), dims[:1], dtype) if bias else None)
 
@@ -25,9 +31,7 @@ class Linear(Module):
         return self.add_bias(self.product(x))
 
     def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        matrix = self.weight[...]
-        contraction = (((x.ndim - 1,), (1,)), ((), ()))
-        return lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
+        return product(x, self.weight[...])
 
     def add_bias(self, y: Float[Array, "*tokens outputs"]) -> Float[Array, "*tokens outputs"]:
         """Apart from the product, because partial products are summed over devices in between."""

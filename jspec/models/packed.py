@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.models.linear import Linear
+from jspec.parallel.mesh import Placement
 from pallas_kernels.backend import precision_for
 
 # `rows` is x @ W.T and `columns` is W @ x.T. A number P stores W in panels, [outputs / P, inputs, P].
@@ -51,13 +52,16 @@ def pack(matrix: Array, form: Form, int8: bool) -> tuple[Array, Array | None]:
 
 
 class PackedLinear(Linear):
-    def __init__(self, original: Linear, form: Form, int8: bool) -> None:
+    def __init__(self, original: Linear, form: Form, int8: bool, placement: Placement) -> None:
         matrix = original.weight
         packed, scale = pack(matrix[...], form, int8)
         self.outputs, self.form = original.outputs, form
         self.weight = nnx.Param(packed, dims=(*matrix.dims, "panel")[: packed.ndim])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
         self.bias = nnx.data(original.bias)
+        for new in (self.weight, self.scale):
+            if new is not None:
+                new.set_value(jax.device_put(new.get_value(), placement.sharding(new.dims)))
 
     def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         matrix, flat = self.weight[...], x.reshape(-1, x.shape[-1])

@@ -1,38 +1,56 @@
 """The decoder-only transformer."""
 
+import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.attention import Attention, View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.experts import Experts
 from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear, Table
+from jspec.models.rotary import Rotation
+from jspec.models.stages import Stage, through_stages
 from jspec.models.vocabulary import embed, project
 from jspec.models.weights import Module, Network
+from jspec.parallel.context import stripe, unstripe
 from jspec.parallel.mesh import Placement
+from jspec.parallel.tensor import all_tokens, own_tokens
+from pallas_kernels.backend import REFERENCE
+
+NO_WINDOW = 1 << 30
 
 
 class Layer(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike, *, input_norm: bool = True) -> None:
         self.input_layernorm = nnx.data(Norm(config, dtype) if input_norm else None)
         self.self_attn = Attention(config, dtype)
+        self.attention_output_norm = nnx.data(Norm(config, dtype) if config.output_norms else None)
         self.post_attention_layernorm = Norm(config, dtype)
-        self.mlp = MLP(config, dtype)
+        self.mlp = Experts(config, dtype) if config.experts else MLP(config, dtype)
+        self.mlp_output_norm = nnx.data(Norm(config, dtype) if config.output_norms else None)
 
     def __call__(
         self, x: Float[Array, "tokens width"], view: View, placement: Placement
-    ) -> tuple[Float[Array, "tokens width"], Entries]:
-        normed = x if self.input_layernorm is None else self.input_layernorm(x)
-        attended, entries = self.self_attn(normed, view, placement)
-        x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x), placement), entries
+    ) -> tuple[Float[Array, "tokens width"], Entries, Int[Array, "tokens k"] | None]:
+        """The stream, the block's entries, and each token's experts if there are any."""
+
+        def normed(norm: Norm | None, x: Array) -> Array:
+            return x if norm is None else norm(x)
+
+        attended, entries = self.self_attn(normed(self.input_layernorm, x), view, placement)
+        x = x + normed(self.attention_output_norm, attended)
+        y = self.post_attention_layernorm(x)
+        y, routes = self.mlp(y, placement) if isinstance(self.mlp, Experts) else (self.mlp(y, placement), None)
+        return x + normed(self.mlp_output_norm, y), entries, routes
 
 
 # Layers are unrolled, which runs faster than a scan over stacked weights. This way they are still traced only once.
@@ -42,14 +60,21 @@ _apply = jax.jit(Layer.__call__, static_argnames="placement")
 class Pass(NamedTuple):
     hidden: Float[Array, "rows tokens width"]  # after the final norm: what the head reads
     features: Float[Array, "rows tokens features"]
+    routes: Int[Array, "rows tokens layers k"]  # each token's experts
     entries: tuple[Entries, ...]
 
 
 class Transformer(Network):
+    """On a pipeline of S stages, `layers[j]` holds layer j of every stage, joined along each weight's first axis."""
+
+    config: TransformerConfig
+
     def __init__(self, config: TransformerConfig, dtype: DTypeLike, placement: Placement) -> None:
         self.config, self.dtype, self.placement = config, jnp.dtype(dtype), placement
-        vocabulary = (config.layer.width, config.vocab, dtype, ("vocab", "width"))
+        width = config.layer.width
+        vocabulary = (width, config.vocab, dtype, ("vocab", "width"))
         self.embed_tokens = Linear(*vocabulary) if config.tied else Table(*vocabulary)
+        self.embed_positions = nnx.data(None if config.rotary else Table(width, config.max_positions, dtype))
         self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.depth)])
         self.norm = Norm(config.layer, dtype)
         self.lm_head = nnx.data(None if config.tied else Linear(*vocabulary))
@@ -63,33 +88,89 @@ class Transformer(Network):
         scratch: tuple[Entries, ...] | None = None,
         feature_layers: tuple[int, ...] = (),
     ) -> Pass:
-        """Runs a block of tokens after the cached prefix, which it leaves as it is.
+        """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
 
         Feature l is the stream that enters layer l, and feature `depth` is `hidden`, as in `hidden_states` of
         Hugging Face. Logits are a separate step, so that they are computed only where they are needed.
-        Without a cache the pass is differentiable.
         """
-        cache = self.empty_cache(len(tokens), 0) if cache is None else cache
-        rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
-        streams, entries = [self.embed(tokens.reshape(-1))], []
-        for index, layer in enumerate(self.layers):
-            view = View(
-                block,
-                rotation,
-                cache.layers[index],
-                cache.length,
-                scratch and scratch[index],
-                self.config.windows[index],
-            )
-            x, new = _apply(layer, streams[-1], view, self.placement)
+        placement, depth = self.placement, self.config.depth
+        if cache is None:
+            cache, placement = self.empty_cache(len(tokens), 0), dataclasses.replace(placement, backend=REFERENCE)
+        x = self.embed(self._own(tokens, block))
+        if self.embed_positions is not None:
+            x += self.embed_positions.lookup(self._own(block.positions, block))
+
+        wanted = sorted({*feature_layers, depth})
+        run = partial(self._run_stage, wanted=wanted, placement=placement)
+        out = (
+            run(x, block, cache, scratch)
+            if placement.size("pipeline") == 1
+            else through_stages(run, x, block, cache, placement)
+        )
+        streams, routes = out.streams, out.routes
+        if block.is_striped(placement):
+            streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
+
+        hidden = self.norm(streams[:, :, -1])
+        features = [hidden if layer == depth else streams[:, :, wanted.index(layer)] for layer in feature_layers]
+        return Pass(hidden, jnp.concatenate([hidden[..., :0], *features], axis=-1), routes, out.entries)
+
+    def _run_stage(
+        self,
+        x: Float[Array, "rows tokens width"],
+        block: Block,
+        cache: KVCache,
+        scratch: tuple[Entries, ...] | None,
+        *,
+        wanted: list[int],
+        placement: Placement,
+    ) -> Stage:
+        """This device's layers. Without a pipeline, that is all of them."""
+        rows, tokens, width = x.shape
+        devices, count = placement.size("tensor"), len(self.layers)
+        placement = dataclasses.replace(
+            placement, split_tokens=block.prefill and devices > 1 and rows * tokens % devices == 0
+        )
+        streams, entries, routes = [own_tokens(x.reshape(-1, width), placement)], [], []
+        for index, (layer, (window, rotation)) in enumerate(zip(self.layers, self._ranges(block), strict=True)):
+            view = View(block, rotation, cache.layers[index], cache.length, scratch[index] if scratch else None, window)
+            x, new, chosen = _apply(layer, streams[-1], view, placement)
             streams.append(x)
             entries.append(new)
-        hidden = streams[-1] = self.norm(streams[-1])
-        features = jnp.concatenate([hidden[:, :0], *(streams[index] for index in feature_layers)], axis=-1)
-        return Pass(*(x.reshape(*tokens.shape, x.shape[-1]) for x in (hidden, features)), tuple(entries))
+            routes.append(jnp.zeros((rows * tokens, 0), jnp.int32) if chosen is None else chosen)
+
+        def held(stream: int) -> Array:
+            stage = max(0, stream - 1) // count
+            return jnp.where(placement.index("pipeline") == stage, streams[stream - stage * count], 0)
+
+        flat = (
+            all_tokens(x, placement),
+            all_tokens(jnp.stack([held(s) for s in wanted], 1), placement),
+            jnp.stack(routes, 1),
+        )
+        output, kept, chosen = (y.reshape(rows, tokens, *y.shape[1:]) for y in flat)
+        return Stage(output, kept, chosen, tuple(entries))
+
+    def _ranges(self, block: Block) -> list[tuple[ArrayLike | None, Rotation | None]]:
+        """Each layer's window and rotation. Where the stages differ in them, they are chosen at run time."""
+        config, count, positions = self.config, len(self.layers), self._own(block.positions, block)
+        full = config.rotary.at(positions, config.layer.head_dim) if config.rotary else None
+        windowed = config.window_rotary.at(positions, config.layer.head_dim) if config.window_rotary else full
+
+        def of_layer(windows: tuple[int | None, ...]) -> tuple[ArrayLike | None, Rotation | None]:
+            if len(set(windows)) == 1:
+                return windows[0], full if windows[0] is None else windowed
+            window = jnp.array([size or NO_WINDOW for size in windows])[self.placement.index("pipeline")]
+            return window, jax.tree.map(partial(jnp.where, window == NO_WINDOW), full, windowed)
+
+        return [of_layer(config.windows[index::count]) for index in range(count)]
+
+    def _own(self, x: Int[Array, "rows tokens"], block: Block) -> Array:
+        placement = self.placement
+        return stripe(x, 1, placement.index("context"), placement) if block.is_striped(placement) else x
 
     def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
-        return embed(self.embed_tokens, tokens, self.placement)
+        return embed(self.embed_tokens, tokens, self.placement) * self.config.embedding_scale
 
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         return project(self.head, hidden, self.placement)

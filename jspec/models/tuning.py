@@ -28,7 +28,12 @@ def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False
     """Tunes for passes of `tokens` tokens. `consume` frees each original as it goes, so memory never holds both."""
     matrices = [node.weight for node in jax.tree.leaves(network, is_leaf=_multiplied) if _multiplied(node)]
     form: Form = "rows"
-    if network.placement.device.platform == "cpu" and sum(m.nbytes for m in matrices) > SMALL_BYTES:
+    # Several processes could measure different forms, and they must all hold the same.
+    if (
+        network.placement.device.platform == "cpu"
+        and jax.process_count() == 1
+        and sum(m.nbytes for m in matrices) > SMALL_BYTES
+    ):
         typical = sorted(matrices, key=lambda m: (m.size, m.shape))[len(matrices) * 3 // 4]
         form = fastest_form(*typical.shape, "int8" if int8 else typical.dtype.name, tokens)
     elif not int8:
@@ -52,7 +57,7 @@ def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
         original = node.weight[...]
         outputs = network.sharding(node.weight).shard_shape(original.shape)[0]
         fitting = "rows" if isinstance(form, int) and outputs % form else form
-        packed = jax.block_until_ready(PackedLinear(node, fitting, int8))
+        packed = jax.block_until_ready(PackedLinear(node, fitting, int8, network.placement))
         if consume and packed.weight[...] is not original:
             original.delete()
         return packed

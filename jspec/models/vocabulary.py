@@ -17,4 +17,6 @@ def embed(table: Linear, tokens: Int[Array, "*tokens"], placement: Placement) ->
 
 
 def project(head: Linear, hidden: Float[Array, "*tokens width"], placement: Placement) -> Float[Array, "*tokens vocab"]:
-    return placement.gather(head(hidden), "tensor", -1)[..., : head.outputs]
+    # Gathered along a new first axis: along the vocabulary, the TPU compiler would pad each logit to a whole tile.
+    shares = placement.gather(head(hidden)[None], "tensor", 0)
+    return jnp.concatenate(list(shares), axis=-1)[..., : head.outputs]

@@ -35,11 +35,7 @@ class Network(Module):
         return map_weights(lambda _, weight: self.placement.spec(weight.dims), self)
 
     def sharding(self, weight: nnx.Variable) -> NamedSharding:
-        return NamedSharding(self.placement.mesh, self.placement.spec(weight.dims))
-
-    def abstract(self) -> Self:
-        """Shapes with their shardings: enough to compile against."""
-        return map_weights(lambda _, w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=self.sharding(w)), self)
+        return self.placement.sharding(weight.dims)
 
 
 def weight(shape: tuple[int, ...], dims: Dims, dtype: DTypeLike) -> nnx.Param:

@@ -28,6 +28,8 @@ def absent_devices(name: str) -> list[jax.Device]:
     if chip not in CHIP_BYTES or not re.fullmatch(r"[1-9]\d*" if chip == "h100" else r"\d+x\d+(x\d+)?", shape):
         raise ValueError(f"{name!r} is no topology: write v5e:4x4 or h100:8, with a chip from {', '.join(CHIP_BYTES)}")
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would ask a cloud's metadata service where it runs
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # and without these two, complain that it cannot tell
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     try:
         if chip == "h100":
             return topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{shape}").devices

@@ -49,3 +49,15 @@ def test_a_tied_matrix_is_stored_once_and_the_model_is_differentiable():
     gradients = named_weights(jax.grad(lambda m: jnp.square(full_logits(m, np.arange(5))).sum())(model))
     assert "lm_head.weight" not in gradients
     assert all(0 < np.abs(gradient[...]).max() < np.inf for gradient in gradients.values())
+
+
+def test_gemma_in_the_old_spelling_and_inside_a_multimodal_checkpoint(tmp_path):
+    new, tensors, expected = make.load("gemma3")
+    full, sliding = (dict(new["rope_parameters"][kind]) for kind in ("full_attention", "sliding_attention"))
+    old = {key: value for key, value in new.items() if key not in ("rope_parameters", "layer_types", "architectures")}
+    old |= {"rope_theta": full.pop("rope_theta"), "rope_scaling": full, "rope_local_base_freq": sliding["rope_theta"]}
+    old["sliding_window_pattern"] = new["layer_types"].index("full_attention") + 1
+    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": old}
+    tensors = {f"language_model.{name}": x for name, x in tensors.items()} | {"vision_tower.weight": np.ones(1)}
+    model = jspec.load_model(write_checkpoint(tmp_path, config, tensors))
+    np.testing.assert_allclose(full_logits(model, make.TOKENS), expected, atol=1e-4, rtol=0)

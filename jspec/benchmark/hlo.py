@@ -1,0 +1,126 @@
+"""Reads the text of a compiled program: what runs in a round, how often, and which of it is communication."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)")
+CALLS = re.compile(r"(?:body|condition|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{.*?\}|\S+)")
+NAME = re.compile(r"%([\w.-]+)")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    shape: str
+    opcode: str
+    arguments: str
+    attributes: str = field(repr=False)
+
+    @cached_property
+    def operands(self) -> list[str]:
+        return NAME.findall(self.arguments)
+
+    @property
+    def arrays(self) -> list[tuple[str, int]]:
+        """The type and the number of elements of each result."""
+        found = re.findall(r"(\w+)\[([\d,]*)\]", self.shape)
+        return [(kind, math.prod(map(int, filter(None, dims.split(","))))) for kind, dims in found]
+
+    @property
+    def bytes(self) -> int:
+        return sum(size * int((re.findall(r"\d+", kind) or [8])[0]) // 8 for kind, size in self.arrays)
+
+    def attribute(self, pattern: str) -> str:
+        return match[1] if (match := re.search(pattern, self.attributes)) else ""
+
+
+Computation = dict[str, Instruction]
+
+
+class Collective(NamedTuple):
+    phase: str  # draft, score, verify or commit, as the loop names them
+    axis: str
+    kind: str
+    count: int
+    bytes: int  # that one device puts in, each time
+
+
+class Frame(NamedTuple):
+    """A computation, and the instruction that runs it."""
+
+    computation: Computation
+    caller: "tuple[Instruction, Frame] | None" = None
+
+    def constant(self, name: str) -> int | None:
+        """An integer's value, or the one that it has on entering its loop, if the text says."""
+        source = self.computation[name]
+        if source.opcode == "constant":
+            return int(source.arguments) if source.arguments.isdecimal() else None
+        if source.opcode in ("copy", "bitcast"):
+            return self.constant(source.operands[0])
+        if source.opcode != "get-tuple-element" or self.computation[source.operands[0]].opcode != "parameter":
+            return None
+        if self.caller is None or self.caller[0].opcode != "while":
+            return None
+        loop, outer = self.caller
+        initial = outer.computation[loop.operands[0]]
+        index = int(source.attribute(r"index=(\d+)"))
+        return outer.constant(initial.operands[index]) if initial.opcode == "tuple" else None
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, Computation] = {}
+        for entry, name, body in re.findall(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL):
+            matches = filter(None, map(INSTRUCTION.match, body.splitlines()))
+            self.computations[name] = {match[1]: Instruction(*match.groups()) for match in matches}
+            if entry:
+                self.entry = Frame(self.computations[name])
+
+    def called(self, instruction: Instruction) -> list[Computation]:
+        return [self.computations[name] for name in NAME.findall(" ".join(CALLS.findall(instruction.attributes)))]
+
+    def round(self, *, fused: bool = False) -> Iterator[tuple[Instruction, Frame, int]]:
+        """Each instruction of one turn of the entry's one loop, with how often it runs. `fused` looks into fusions.
+
+        An inner loop whose length depends on the data is counted once.
+        """
+        [loop] = (i for i in self.entry.computation.values() if i.opcode == "while")
+
+        def walk(caller: Instruction, outer: Frame, count: int) -> Iterator[tuple[Instruction, Frame, int]]:
+            for frame in (Frame(computation, (caller, outer)) for computation in self.called(caller)):
+                for instruction in frame.computation.values():
+                    yield instruction, frame, count
+                    if fused or instruction.opcode != "fusion":
+                        turns = self._turns(instruction, frame) if instruction.opcode == "while" else 1
+                        yield from walk(instruction, frame, count * turns)
+
+        return walk(loop, self.entry, 1)
+
+    def _turns(self, loop: Instruction, outer: Frame) -> int:
+        if known := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        condition = Frame(self.computations[loop.attribute(r"condition=%([\w.-]+)")], (loop, outer))
+        *_, test = condition.computation.values()
+        if test.opcode != "compare" or "direction=LT" not in test.attributes:
+            return 1
+        start, end = map(condition.constant, test.operands)
+        return 1 if start is None or end is None else end - start
+
+    def collectives(self) -> list[Collective]:
+        found, seen = [], set()
+        for instruction, frame, count in self.round(fused=True):
+            kind = instruction.opcode.removesuffix("-start")
+            # A TPU spreads a collective over the fusions that overlap it, and repeats it in each.
+            chain = instruction.attribute(r'chain_id="?(\d+)')
+            if kind in COLLECTIVES and not (chain and chain in seen):
+                seen.add(chain)
+                phase = instruction.attribute(r"/(draft|score|verify|commit|prefill)/") or "loop"
+                size = sum(frame.computation[name].bytes for name in instruction.operands)
+                found.append(Collective(phase, instruction.attribute(r"/over_(\w+)") or "?", kind, count, size))
+        return found

@@ -1,0 +1,98 @@
+"""What the loop would take on a slice that is not there: the real compiler's figures, from configs alone."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jspec import progress
+from jspec.benchmark.hlo import Program
+from jspec.checkpoints.drafter import abstract_drafter
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.layout import abstract
+from jspec.checkpoints.model import choose_dtype, mesh_for, read_config
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.engine import Engine, Job
+from jspec.models.transformer import Transformer
+from jspec.parallel.fit import describe
+from jspec.parallel.mesh import Placement
+from jspec.parallel.topology import CHIP_BYTES, absent_devices
+from jspec.validation import check_choice, check_integer
+from pallas_kernels.backend import XLA, Backend
+
+DEFAULT_LENGTH = 4096
+
+
+def abstract_target(
+    topology: str, model: str, mesh: Mapping[str, int] | None = None, dtype: str = "auto", kernels: str = "auto"
+) -> Transformer:
+    check_choice("kernels", kernels, ("auto", "xla", "pallas"))
+    checkpoint, devices = Checkpoint(model), absent_devices(topology)
+    config = read_config(checkpoint)
+    backend = XLA if kernels == "xla" else Backend("tpu" if devices[0].platform == "tpu" else "gpu")
+    placement = Placement(mesh_for(config, mesh, devices), backend)
+    return abstract(Transformer(config, choose_dtype(dtype, checkpoint.config, devices[0]), placement))
+
+
+def plans(
+    topology: str,
+    model: str,
+    drafter: Sequence[str] = ("none",),
+    draft_tokens: Sequence[int | str] = ("auto",),
+    batch_size: Sequence[int] = (1,),
+    *,
+    mesh: Mapping[str, int] | None = None,
+    dtype: str = "auto",
+    kernels: str = "auto",
+    max_length: int | None = None,
+    verify: str = "auto",
+    quantize: str | None = None,
+    drafter_quantize: str | None = None,
+    **shape: Any,
+) -> Iterator[dict[str, Any]]:
+    """One plan for each combination of the drafters, depths and batch sizes."""
+    if "int8" in (quantize, drafter_quantize):
+        raise ValueError("a plan is for weights that are not quantised: leave out the quantize flags")
+    target = abstract_target(topology, model, mesh, dtype, kernels)
+    limit = target.config.max_positions
+    length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)
+    for name, depth, rows in itertools.product(drafter, draft_tokens, batch_size):
+        size = {"draft_tokens": None if depth == "auto" else depth, **shape}
+        ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
+        figures = plan(Engine(target, ready, verify, progress.step), check_integer("batch_size", rows, 1), length)
+        chip = CHIP_BYTES[topology.partition(":")[0]]
+        yield {"topology": topology, "drafter": name, **figures, "chip_bytes": chip, "fits": figures["bytes"] <= chip}
+
+
+def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
+    """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
+    shape = engine.shape([Job([0], length)] * rows, rows)
+    _, admit, advance = engine.compile(shape)
+    usage = [program.memory_analysis() for program in (admit, advance)]
+    total = max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
+    counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    for *group, count, size in Program(advance.as_text()).collectives():
+        counts[tuple(group)] += count
+        sizes[tuple(group)] += count * size
+    return {
+        "mesh": describe(engine.target.placement.mesh.shape),
+        "rows": shape.rows,
+        "max_length": length,
+        "nodes": engine.drafter.nodes,
+        "target_bytes": device_bytes(engine.target),
+        "drafter_bytes": device_bytes(engine.drafter),
+        "state_bytes": usage[1].alias_size_in_bytes,
+        "bytes": total,
+        "collectives": [
+            dict(zip(("phase", "axis", "kind"), group, strict=True), count=counts[group], bytes=sizes[group])
+            for group in sorted(counts)
+        ],
+    }
+
+
+def device_bytes(tree: Any) -> int:
+    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "sharding")]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)

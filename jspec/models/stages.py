@@ -1,0 +1,64 @@
+"""Cuts a pass into micro-batches for the pipeline, and puts the results together again."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jspec.models.block import Block
+from jspec.models.cache import Entries, KVCache
+from jspec.parallel.mesh import Placement
+from jspec.parallel.pipeline import micro_batches, run_pipeline
+
+
+class Stage(NamedTuple):
+    """What one device's layers make of some tokens."""
+
+    output: Float[Array, "rows tokens width"]
+    streams: Float[Array, "rows tokens wanted width"]  # those asked for; zero if another stage holds them
+    routes: Int[Array, "rows tokens layers k"]
+    entries: tuple[Entries, ...]
+
+
+RunStage = Callable[[Array, Block, KVCache, tuple[Entries, ...] | None], Stage]
+
+
+def through_stages(
+    run: RunStage, x: Float[Array, "rows tokens width"], block: Block, cache: KVCache, placement: Placement
+) -> Stage:
+    """Micro-batches are groups of rows or, when the rows are few, consecutive runs of tokens.
+
+    A run of tokens sees the runs before it through the scratch area. That is valid for prompts and trees alike,
+    because no token attends to a later one.
+    """
+    rows, tokens, _ = x.shape
+    by_rows, by_tokens = (micro_batches(size, rows * tokens, placement) for size in (rows, tokens))
+    axis, count = (0, by_rows) if by_rows >= by_tokens else (1, by_tokens)
+    size = x.shape[axis] // count
+
+    def stage(x: Array, index: ArrayLike, whole: Stage) -> tuple[Array, Stage]:
+        def part(array: Array) -> Array:
+            extent = array.shape[axis] // count
+            return lax.dynamic_slice_in_dim(array, index * extent, extent, axis)
+
+        def insert(old: Any, new: Any) -> Any:
+            return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index * size, axis), old, new)
+
+        own = block.replace(positions=part(block.positions), mask=part(block.mask))
+        if axis == 0:
+            own = own.replace(key_positions=part(block.key_positions), first_row=index * size)
+            out = run(x, own, cache.replace(length=part(cache.length)), None)
+            return out.output, insert(whole, out)
+        out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)
+        return out.output, Stage(*insert(whole[:-1], out[:-1]), out.entries)
+
+    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, x, block, cache, None))
+    whole = run_pipeline(stage, jnp.stack(jnp.split(x, count, axis)), empty, placement)
+    # Each stream comes from the one stage that holds it.
+    streams = placement.sum(whole.streams, "pipeline")
+    routes = placement.gather(whole.routes, "pipeline", 2) if whole.routes.size else whole.routes
+    return whole._replace(streams=streams, routes=routes)

@@ -1,0 +1,48 @@
+"""Several processes, each of which runs the same program on the same prompts with its own devices."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Sharding
+
+from jspec.parallel.mesh import Tree
+from jspec.validation import check_integer
+
+HEARTBEAT_SECONDS = 30  # how long the others outlive a process that has died
+
+
+def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
+    """`coordinator="auto"` asks the cluster, such as a TPU pod. Nothing else ever looks for one."""
+    if coordinator == "auto":
+        options: dict[str, Any] = {}
+    elif (coordinator, num_processes, process_id) == (None, None, None):
+        return
+    elif coordinator is None or num_processes is None or process_id is None:
+        raise ValueError("give all of --coordinator, --num-processes and --process-id, or just --coordinator auto")
+    else:
+        host, _, port = coordinator.rpartition(":")
+        if not host or not port.isdecimal():
+            raise ValueError(f"coordinator={coordinator!r} must be HOST:PORT, or 'auto'")
+        check_integer("process_id", process_id, 0, check_integer("num_processes", num_processes, 1) - 1)
+        options = {"coordinator_address": coordinator, "cluster_detection_method": "deactivate"}
+        if host in ("localhost", "127.0.0.1", "[::1]"):  # jax would listen on every interface
+            options["coordinator_bind_address"] = coordinator
+    jax.distributed.initialize(
+        num_processes=num_processes, process_id=process_id, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **options
+    )
+
+
+def to_devices(tree: Tree, sharding: Sharding) -> Tree:
+    """Host arrays, of which every process has the same, as arrays on the mesh."""
+    return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
+
+
+def to_host(tree: Tree) -> Tree:
+    return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+
+def agree(value: np.ndarray) -> np.ndarray:
+    """Process 0's value. Whatever comes from a clock or from entropy must go through here."""
+    return value if jax.process_count() == 1 else np.asarray(multihost_utils.broadcast_one_to_all(value))

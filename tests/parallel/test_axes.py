@@ -1,0 +1,90 @@
+"""Every mesh gives what one device gives. The devices are simulated."""
+
+import pytest
+
+import jspec
+from jspec.checkpoints.model import load_model
+from tests.helpers import assert_greedy, random_prompts, write_checkpoint
+from tests.parallel.meshes import ALL_FIVE, PROMPTS, assert_same_as_one_device, moe
+from tests.parity import make
+
+slow = pytest.mark.slow
+
+
+@slow
+@pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
+@pytest.mark.parametrize(("axis", "size"), [("data", 2), ("tensor", 4), ("pipeline", 2), ("expert", 4), ("context", 3)])
+def test_each_axis_alone(axis, size, tree):
+    assert_same_as_one_device(moe(), "eagle3", tree, {axis: size})
+
+
+@pytest.mark.parametrize(
+    ("method", "tree"),
+    [
+        ("eagle3", True),
+        *(pytest.param(method, False, marks=slow) for method in ("ngram", "vanilla", "eagle3", "dspark")),
+        *(pytest.param(method, True, marks=slow) for method in ("vanilla", "eagle1", "dflash")),
+    ],
+)
+def test_all_five_together(method, tree):
+    assert_same_as_one_device(moe(), method, tree, ALL_FIVE)
+
+
+@slow
+@pytest.mark.parametrize("method", ["vanilla", "dspark"])
+def test_a_large_drafter_is_split_too(method, monkeypatch):
+    monkeypatch.setattr("jspec.checkpoints.layout.SMALLEST_SPLIT_LAYER_BYTES", 0)
+    assert_same_as_one_device(moe(), method, False, {"tensor": 2, "context": 2})
+
+
+def test_any_number_of_prompts_and_settings_on_any_data_axis():
+    settings = {"max_new_tokens": 9, "seed": 1}
+    temperatures = [0, 0.7, 1.3, 0, 0.7, 1.3, 0]
+    one = jspec.LLM(moe(), "ngram").generate(PROMPTS[:7], temperature=temperatures, **settings)
+    assert_greedy(moe(), PROMPTS[3], one[3].tokens)
+    llm = jspec.LLM(moe(), "ngram", mesh={"data": 3, "expert": 2}, batch_size=4)
+    for count in (1, 7):
+        many = llm.generate(PROMPTS[:count], temperature=temperatures[:count], **settings)
+        assert [(r.tokens, r.stats.expert_load) for r in many] == [(r.tokens, r.stats.expert_load) for r in one[:count]]
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        ("gemma3", {"pipeline": 2, "tensor": 2, "context": 2}),
+        pytest.param("gpt2", {"pipeline": 2, "tensor": 2, "context": 2}, marks=slow),
+        pytest.param("mixtral", {"expert": 2, "tensor": 2}, marks=slow),
+    ],
+)
+def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
+    folder = write_checkpoint(tmp_path, *make.load(name)[:2])
+    prompts = random_prompts(3, 20, 9)
+    for prompt, result in zip(
+        prompts,
+        jspec.LLM(folder, "ngram", mesh=mesh).generate(prompts, max_new_tokens=12, ignore_eos=True),
+        strict=True,
+    ):
+        assert_greedy(load_model(folder), prompt, result.tokens)
+
+
+@slow
+def test_the_kernels_run_on_shards_and_micro_batches():
+    llm = jspec.LLM(moe(), "ngram", mesh={"pipeline": 2, "context": 2}, kernels="pallas")
+    for prompt, result in zip(PROMPTS[:2], llm.generate(PROMPTS[:2], max_new_tokens=4), strict=True):
+        assert_greedy(moe(), prompt, result.tokens)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        ({"data": 64}, "takes 64 devices, and there are 32. data=32 would work"),
+        ({"tensor": 8}, "tensor=8 does not divide the model's 4 attention heads. data=2,tensor=4 would work"),
+        ({"pipeline": 3}, "pipeline=3 does not divide the model's 2 layers. data=3 would work"),
+        ({"expert": 8}, "expert=8 does not divide the model's 4 experts. data=2,expert=4 would work"),
+        ({"tenser": 2}, "did you mean tensor"),
+        ({"data": 0}, "data=0 is out of range"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused_with_one_that_would(mesh, message):
+    with pytest.raises(ValueError, match=message):
+        jspec.LLM(moe(), mesh=mesh)

@@ -1,0 +1,105 @@
+"""The sharding is real: what each device holds, sends and computes."""
+
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec
+
+from jspec.benchmark.hlo import Program
+from jspec.benchmark.plan import device_bytes
+from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.layout import abstract
+from jspec.decoding.engine import Engine, Shape
+from jspec.drafters.ngram import NGram
+from jspec.models.transformer import Transformer
+from jspec.parallel.context import stripe
+from jspec.parallel.mesh import Placement, make_mesh
+from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule, ticks
+from tests.compiling import compile_program
+from tests.helpers import TINY
+from tests.parallel.meshes import MOE, drafter_for, moe, on_mesh
+
+ROWS, SLOTS = 4, 1024
+# The weights are much larger than anything that a round may send.
+WIDE = TINY | MOE | {"hidden_size": 256, "moe_intermediate_size": 256, "num_key_value_heads": 4, "vocab_size": 64}
+
+
+def placed(mesh, **changes):
+    return abstract(Transformer(transformer_config(WIDE | changes), jnp.float32, Placement(make_mesh(mesh))))
+
+
+def held(mesh):
+    target = placed(mesh, num_hidden_layers=4)
+    cache = Engine(target, NGram(), "auto").lower(Shape(ROWS, SLOTS, 1))[0].compile()
+    return np.array([device_bytes(target), cache.memory_analysis().output_size_in_bytes])
+
+
+@pytest.mark.parametrize("axis", ["data", "tensor", "pipeline", "expert", "context"])
+def test_each_axis_divides_the_weights_or_the_cache(axis):
+    (weights, cache), (fewer_weights, less_cache) = held({axis: 2}), held({axis: 4})
+    assert less_cache < 0.52 * cache
+    if axis in ("data", "context"):
+        assert fewer_weights == weights
+    else:  # the expert axis leaves attention whole
+        assert fewer_weights < (0.7 if axis == "expert" else 0.55) * weights
+
+
+def test_a_small_drafter_is_replicated_and_its_cache_follows_the_context():
+    _, drafter = on_mesh(moe(), drafter_for(moe(), "eagle3"), {"tensor": 2, "context": 2}, tree=False)
+    assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(drafter))
+    assert drafter.network.empty_cache(1, 64).layers[0].keys.shape == (1, 2, 32, 8)
+
+
+FINISHED = {("rows", "all-reduce"): 1}
+ROUND = {
+    "data": FINISHED,
+    "tensor": {("tensor", "all-reduce"): 1 + 2 * 2, ("tensor", "all-gather"): 1},  # and the embedding; the logits
+    "pipeline": {("pipeline", "collective-permute"): 5, ("pipeline", "all-reduce"): 1, ("pipeline", "all-gather"): 1},
+    "expert": FINISHED | {("expert", "all-to-all"): 3 * 2},  # tokens, their routes, and the results
+    "context": {("context", "all-gather"): 2},
+}
+
+
+@pytest.mark.parametrize("axis", ROUND)
+def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(axis):
+    program = Program(compile_program("advance", placed({axis: 2}), NGram(), ROWS, SLOTS).as_text())
+    counts = Counter()
+    for collective in program.collectives():
+        counts[collective.axis, collective.kind] += collective.count
+        assert collective.bytes <= ROWS * 4 * (256 + 4) * 4, "the size of the nodes' activations"
+    assert counts == ROUND[axis]
+
+
+@pytest.mark.parametrize(("stages", "parts"), [(2, 1), (2, 4), (4, 4), (4, 16)])
+def test_the_pipelines_idle_share(stages, parts):
+    placement, ran = Placement(make_mesh({"pipeline": stages})), []
+
+    def stage(x, index, kept):
+        jax.debug.callback(lambda: ran.append(1))
+        return x + 1, kept.at[index].add(x + 1)
+
+    def on_device(inputs):
+        return run_pipeline(stage, inputs, jnp.zeros(parts), placement)[None]
+
+    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec("pipeline"), "check_vma": False}
+    kept = np.asarray(jax.jit(jax.shard_map(on_device, mesh=placement.mesh, **specs))(10.0 * jnp.arange(parts)))
+    jax.effects_barrier()
+    # Every stage saw every part once, straight from the stage before.
+    np.testing.assert_array_equal(kept, 10 * np.arange(parts) + np.arange(1, stages + 1)[:, None])
+    busy = schedule(np.arange(ticks(stages, parts))[:, None], np.arange(stages), parts)[1]
+    assert (busy.size, busy.sum()) == (len(ran), kept.size)
+    assert 1 - busy.mean() == pytest.approx((stages - 1) / (parts + stages - 1))
+
+
+def test_a_pass_is_cut_only_while_the_parts_stay_large():
+    placement = Placement(make_mesh({"pipeline": 2}))
+    assert [micro_batches(rows, 2 * rows, placement) for rows in (1, 4, 7, 64)] == [1, 2, 1, 8]
+
+
+def test_context_shards_are_even_at_every_length():
+    placement = Placement(make_mesh({"context": 3}))
+    positions = np.array([stripe(jnp.arange(30), 0, owner, placement) for owner in range(3)])
+    assert all(np.ptp((positions < length).sum(1)) <= 1 for length in range(31))

@@ -1,0 +1,70 @@
+"""Two real processes on loopback, with two simulated devices each."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import jspec
+from jspec.parallel import hosts
+
+
+@contextlib.contextmanager
+def two_processes(*arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
+    command = [sys.executable, "-m", "jspec.generate", *map(str, arguments), *cluster]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}}
+    processes = [subprocess.Popen([*command, str(index)], text=True, **options) for index in range(2)]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["data=2,tensor=2", "pipeline=2,context=2"])
+def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
+    prompts = ["Hi", "Tell me a story", "Why?"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    settings = "--max-new-tokens", 12, "--temperature", 1, "--seed", 3, "--json", "--mesh", mesh
+    with two_processes(
+        "--model", chat_model, "--drafter", chat_model, "--prompts", tmp_path / "prompts.txt", *settings
+    ) as both:
+        (out, err), (nothing, _) = (process.communicate(timeout=300) for process in both)
+    assert [process.returncode for process in both] == [0, 0], err
+    expected = jspec.LLM(chat_model).generate(prompts, max_new_tokens=12, temperature=1, seed=3)
+    assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
+    assert nothing == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_is_killed_the_other_ends_with_an_error(chat_model, tmp_path, victim):
+    (tmp_path / "prompts.txt").write_text("Hi\n" * 10_000)
+    with two_processes("--model", chat_model, "--prompts", tmp_path / "prompts.txt", "--json", "--ignore-eos") as both:
+        assert json.loads(both[0].stdout.readline())["tokens"]
+        both[victim].kill()
+        _, err = both[1 - victim].communicate(timeout=4 * hosts.HEARTBEAT_SECONDS)
+    assert both[1 - victim].returncode != 0
+    assert "another process has ended" in err or "Terminating process" in err  # jax's own watchdog may be first
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_processes": 2}, "give all of"),
+        ({"coordinator": "localhost", "num_processes": 2, "process_id": 0}, "HOST:PORT"),
+        ({"coordinator": "localhost:1234", "num_processes": 2, "process_id": 2}, "process_id=2 is out of range"),
+    ],
+)
+def test_bad_settings_are_refused_before_connecting(settings, message):
+    with pytest.raises(ValueError, match=message):
+        hosts.connect(**settings)
