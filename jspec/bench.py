@@ -11,6 +11,7 @@ configs alone, it compiles the loop for a slice, and prints the memory and the c
 import json
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from jspec import options
 from jspec.benchmark.prompts import PROMPTS
@@ -55,7 +56,7 @@ def _measure(values: command.Values) -> None:
         read_prompts(values["prompts"]) if "prompts" in values else [Entry("a built-in prompt", p) for p in PROMPTS]
     )
     entries = entries[: check_integer("limit", values.get("limit", len(entries)), 1)]
-    settings = {"max_new_tokens": 64} | flags.pick(values, flags.GENERATION.keys() - SWEPT)
+    settings: Any = {"max_new_tokens": 64} | flags.pick(values, flags.GENERATION.keys() - SWEPT)
     check_integer("max_new_tokens", settings["max_new_tokens"], 2)
     for temperature in values.get("temperature", [0]):
         options.per_prompt(settings | {"temperature": temperature}, {}, 1)

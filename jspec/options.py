@@ -59,7 +59,7 @@ def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts:
         raise ValueError(f"chat_template_kwargs={options['chat_template_kwargs']!r} must be a mapping")
     settings: list[dict[str, Any]] = [{} for _ in range(prompts)]
     for name, check in CHECKS.items():
-        given = options.get(name)
+        given: Any = options.get(name)
         values = as_list(given) if np.ndim(given) else (as_list(given) or [None]) * prompts
         if len(values) != prompts:
             raise ValueError(f"{name} has {len(values)} values for {prompts} prompts: give one, or one for each")

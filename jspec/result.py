@@ -39,6 +39,6 @@ class Result:
 
 
 def imbalance(expert_load: ArrayLike) -> float:
-    """The load of a layer's busiest expert over that layer's mean, averaged over the layers. An even routing gives 1."""
+    """The load of a layer's busiest expert over the mean, averaged over the layers. An even routing gives 1."""
     load = np.asarray(expert_load)
     return float((load.max(1) / np.maximum(load.mean(1), 1e-9)).mean())

@@ -131,7 +131,7 @@ def check_law(samples: np.ndarray, law: Law) -> float:
     rare = table[:, 1] < SMALLEST_CELL
     observed, expected = np.vstack([table[~rare], table[rare].sum(0)]).T
     statistic = ((observed - expected) ** 2 / np.maximum(expected, SMALLEST_CELL)).sum()
-    p_value = float(chi2.sf(statistic, max(1, (~rare).sum())))
+    p_value = float(chi2.sf(statistic, max(1, int((~rare).sum()))))
     if not p_value > FALSE_ALARMS:
         distance = np.abs(observed - expected).sum() / 2 / len(samples)
         raise AssertionError(f"the samples are biased: total variation {distance:.3f}, p-value {p_value:.1e}")

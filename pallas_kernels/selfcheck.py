@@ -59,7 +59,7 @@ def compare(
     attention = attention_inputs(
         [0, 77, 600], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=5, slots=640, dtype=dtype
     )
-    cases = [
+    cases: list[tuple[Any, Any, float]] = [
         (tree_attention, attention, 1e-4 if dtype == jnp.float32 else 2e-2),
         (block_verify, verification_inputs(rows=8, nodes=4, vocab=20_000), 0.0),
     ]

@@ -46,7 +46,7 @@ class Collective(NamedTuple):
     phase: str  # draft, score, verify or commit, as the loop names them
     axis: str
     kind: str
-    count: int
+    times: int
     bytes: int  # that one device puts in, each time
 
 

@@ -71,10 +71,10 @@ def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
     """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
     shape = engine.shape([Job([0], length)] * rows, rows)
     _, admit, advance = engine.compile(shape)
-    usage = [program.memory_analysis() for program in (admit, advance)]
+    usage: list[Any] = [program.memory_analysis() for program in (admit, advance)]
     total = max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
     counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-    for *group, count, size in Program(advance.as_text()).collectives():
+    for *group, count, size in Program(advance.as_text() or "").collectives():
         counts[tuple(group)] += count
         sizes[tuple(group)] += count * size
     return {

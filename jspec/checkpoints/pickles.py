@@ -11,7 +11,7 @@ import numpy as np
 
 from jspec.checkpoints.stored import Index, Stored
 
-STORAGE_TYPES = {
+STORAGE_TYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,

@@ -16,7 +16,7 @@ from jspec.models.weights import Net, named_weights
 
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = ("rotary_emb.inv_freq",)
-SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,

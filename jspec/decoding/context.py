@@ -22,8 +22,7 @@ class Purpose(enum.IntEnum):
     RESIDUAL = 3
 
 
-@struct.dataclass
-class Context:
+class Context(struct.PyTreeNode):
     """Row r has committed `tokens[r, :lengths[r]]`, prompt included. The last of them is the next draft's root.
 
     A draft node is described by its depth (the root's is 0) and its path: the draft tokens that lead to it, its own

@@ -19,8 +19,7 @@ from jspec.models.weights import weight_specs
 from pallas_kernels.backend import round_up
 
 
-@struct.dataclass
-class Decoded:
+class Decoded(struct.PyTreeNode):
     """Row r generated `tokens[r, :lengths[r]]`, and accepted `accepted[r, :rounds[r]]` draft tokens in its rounds.
 
     A pure function cannot raise, so a row whose target produced NaN ends there with `failed` set.

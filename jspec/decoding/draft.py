@@ -4,14 +4,13 @@ from typing import Literal
 
 import jax.numpy as jnp
 from flax import struct
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 Origin = Literal["sampled", "chosen"]
 
 
-@struct.dataclass
-class Draft:
+class Draft(struct.PyTreeNode):
     """Node 0 is the last committed token, and every other node follows its parent. Build one with `chain` or `tree`.
 
     `origin` says how the tokens arose, which decides how they can be verified without bias. `sampled`: node i + 1 was
@@ -61,7 +60,7 @@ class Draft:
     ) -> "Draft":
         """`tokens[:, i]` becomes node i + 1, and `parents` are node numbers. No node may be deeper than `depth`."""
 
-        def with_root(x: ArrayLike, value: ArrayLike, dtype: type) -> Array:
+        def with_root(x: ArrayLike, value: ArrayLike, dtype: DTypeLike) -> Array:
             first = jnp.broadcast_to(jnp.asarray(value, dtype), root.shape)[:, None]
             return jnp.concatenate([first, jnp.broadcast_to(jnp.asarray(x, dtype), tokens.shape)], axis=1)
 

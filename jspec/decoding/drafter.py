@@ -20,8 +20,7 @@ MAX_NODES = 256
 MAX_WIDTH = 64
 
 
-@struct.dataclass
-class Chunk:
+class Chunk(struct.PyTreeNode):
     """Tokens that the target has consumed for good: row r's first `count[r]`, at positions from `start[r]` on.
 
     `next_tokens` are the committed tokens one position later, so they end with the next draft's root.

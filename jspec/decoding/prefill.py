@@ -51,9 +51,8 @@ def prefill(target: Transformer, drafter: Drafter, request: Request, longest: In
         unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
         state = state.replace(record=state.record.count_routes(out.routes, jnp.arange(width) < count[:, None]))
         # All devices take the same branch, because the head has collectives.
-        state = state.commit(
-            *lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused), ending.astype(jnp.int32)
-        )
+        token, logprob = lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused)
+        state = state.commit(token, logprob, ending.astype(jnp.int32))
         chunk = Chunk(tokens, state.context.read(start + 1, width), out.features, start, count, prefill=True)
         return state.replace(
             cache=state.cache.append(out.entries, count, striped=block.is_striped(placement)),

@@ -8,8 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 
-@struct.dataclass
-class Sampling:
+class Sampling(struct.PyTreeNode):
     """How to choose tokens. Each setting is one value or one for each row, and changing it compiles nothing.
 
     They apply in this order, as in transformers: penalties, temperature, top-k, top-p, min-p. The defaults are

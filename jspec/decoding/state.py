@@ -13,8 +13,7 @@ from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
 
 
-@struct.dataclass
-class Request:
+class Request(struct.PyTreeNode):
     """Prompts, and when to stop. No stop token is negative, so -1 pads them."""
 
     context: Context
@@ -22,8 +21,7 @@ class Request:
     stop_tokens: Int[Array, "rows stops"]
 
 
-@struct.dataclass
-class Record:
+class Record(struct.PyTreeNode):
     """How each row has fared."""
 
     logprobs: Float[Array, "rows slots"]  # beside `Context.tokens`
@@ -42,8 +40,7 @@ class Record:
         return self.replace(expert_load=self.expert_load + hits.sum((1, 3)))
 
 
-@struct.dataclass
-class State:
+class State(struct.PyTreeNode):
     """The cache of a row that is not done holds every committed token but the last. A done row's output is frozen."""
 
     context: Context

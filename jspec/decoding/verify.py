@@ -59,8 +59,8 @@ def match(draft: Draft, logits: Array, context: Context, noisy: Bool[Array, " ro
 def reject(draft: Draft, logits: Array, context: Context, rule: Rule, backend: Backend) -> Verdict:
     """Rejection sampling of a sampled chain, which accepts more than matching but ties the text to the draft."""
     assert draft.logits is not None
-    uniforms = draw_each(jax.random.uniform, context.key(Purpose.ACCEPT, [0]), draft.depth)[:, 0]
-    gumbels = draw_each(jax.random.gumbel, context.key(Purpose.RESIDUAL, [0]), logits.shape[-1])[:, 0]
+    uniforms = draw_each(jax.random.uniform, context.key(Purpose.ACCEPT, jnp.arange(1)), draft.depth)[:, 0]
+    gumbels = draw_each(jax.random.gumbel, context.key(Purpose.RESIDUAL, jnp.arange(1)), logits.shape[-1])[:, 0]
     tokens, lengths = draft.tokens[:, 1:], draft.valid[:, 1:].sum(1)
     return Verdict(*block_verify(logits, draft.logits, tokens, lengths, uniforms, gumbels, rule=rule, backend=backend))
 

@@ -8,8 +8,7 @@ from jaxtyping import Array, Bool, Int
 from jspec.parallel.mesh import Placement
 
 
-@struct.dataclass
-class Block:
+class Block(struct.PyTreeNode):
     """Each token sees its row's cached prefix, and those of the block's keys that `mask` allows.
 
     The keys are the tokens' own, unless a drafter is growing a tree. Then they are a scratch area that holds the

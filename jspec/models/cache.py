@@ -29,8 +29,7 @@ class Entries(NamedTuple):
 Layers = tuple[Entries, ...]
 
 
-@struct.dataclass
-class KVCache:
+class KVCache(struct.PyTreeNode):
     """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing.
 
     Layers are separate arrays, because a kernel given a slice of a stack would get a copy.

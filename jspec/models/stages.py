@@ -54,7 +54,7 @@ def through_stages(
             out = run(x, own, cache.replace(length=part(cache.length)), None)
             return out.output, insert(whole, out)
         out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)
-        return out.output, Stage(*insert(whole[:-1], out[:-1]), out.entries)
+        return out.output, Stage._make([*insert(whole[:-1], out[:-1]), out.entries])
 
     empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, x, block, cache, None))
     whole = run_pipeline(stage, jnp.stack(jnp.split(x, count, axis)), empty, placement)

@@ -35,7 +35,8 @@ def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False
         and sum(m.nbytes for m in matrices) > SMALL_BYTES
     ):
         typical = sorted(matrices, key=lambda m: (m.size, m.shape))[len(matrices) * 3 // 4]
-        form = fastest_form(*typical.shape, "int8" if int8 else typical.dtype.name, tokens)
+        outputs, inputs = typical.shape
+        form = fastest_form(outputs, inputs, "int8" if int8 else typical.dtype.name, tokens)
     elif not int8:
         return network
     if consume:

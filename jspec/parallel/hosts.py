@@ -29,6 +29,7 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
         options = {"coordinator_address": coordinator, "cluster_detection_method": "deactivate"}
         if host in ("localhost", "127.0.0.1", "[::1]"):  # jax would listen on every interface
             options["coordinator_bind_address"] = coordinator
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which nothing here polls
     jax.distributed.initialize(
         num_processes=num_processes, process_id=process_id, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **options
     )

@@ -43,8 +43,10 @@ def test_each_axis_divides_the_weights_or_the_cache(axis):
     assert less_cache < 0.52 * cache
     if axis in ("data", "context"):
         assert fewer_weights == weights
-    else:  # the expert axis leaves attention whole
-        assert fewer_weights < (0.7 if axis == "expert" else 0.55) * weights
+    elif axis == "expert":  # of each layer's two experts, one goes; attention stays whole
+        assert weights - fewer_weights == 4 * 3 * 256 * 256 * 4
+    else:
+        assert fewer_weights < 0.55 * weights
 
 
 def test_a_small_drafter_is_replicated_and_its_cache_follows_the_context():
@@ -68,7 +70,7 @@ def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(ax
     program = Program(compile_program("advance", placed({axis: 2}), NGram(), ROWS, SLOTS).as_text())
     counts = Counter()
     for collective in program.collectives():
-        counts[collective.axis, collective.kind] += collective.count
+        counts[collective.axis, collective.kind] += collective.times
         assert collective.bytes <= ROWS * 4 * (256 + 4) * 4, "the size of the nodes' activations"
     assert counts == ROUND[axis]
 

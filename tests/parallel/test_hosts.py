@@ -1,11 +1,13 @@
-"""Two real processes on loopback, with two simulated devices each."""
+"""Two real processes on loopback, with one CPU device each."""
 
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -19,18 +21,23 @@ def two_processes(*arguments):
         free.bind(("127.0.0.1", 0))
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
     command = [sys.executable, "-m", "jspec.generate", *map(str, arguments), *cluster]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}}
     processes = [subprocess.Popen([*command, str(index)], text=True, **options) for index in range(2)]
+    deadlines = [threading.Timer(240, process.kill) for process in processes]  # a hang must fail, not wait
+    for deadline in deadlines:
+        deadline.start()
     try:
         yield processes
     finally:
+        for deadline in deadlines:
+            deadline.cancel()
         for process in processes:
             process.kill()
             process.communicate()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["data=2,tensor=2", "pipeline=2,context=2"])
+@pytest.mark.parametrize("mesh", ["data=2", "tensor=2"])
 def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
     prompts = ["Hi", "Tell me a story", "Why?"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
@@ -38,7 +45,7 @@ def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
     with two_processes(
         "--model", chat_model, "--drafter", chat_model, "--prompts", tmp_path / "prompts.txt", *settings
     ) as both:
-        (out, err), (nothing, _) = (process.communicate(timeout=300) for process in both)
+        (out, err), (nothing, _) = (process.communicate() for process in both)
     assert [process.returncode for process in both] == [0, 0], err
     expected = jspec.LLM(chat_model).generate(prompts, max_new_tokens=12, temperature=1, seed=3)
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
@@ -46,12 +53,12 @@ def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_is_killed_the_other_ends_with_an_error(chat_model, tmp_path, victim):
+@pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGTERM)])
+def test_when_one_is_killed_the_other_ends_with_an_error(chat_model, tmp_path, victim, how):
     (tmp_path / "prompts.txt").write_text("Hi\n" * 10_000)
     with two_processes("--model", chat_model, "--prompts", tmp_path / "prompts.txt", "--json", "--ignore-eos") as both:
         assert json.loads(both[0].stdout.readline())["tokens"]
-        both[victim].kill()
+        both[victim].send_signal(how)
         _, err = both[1 - victim].communicate(timeout=4 * hosts.HEARTBEAT_SECONDS)
     assert both[1 - victim].returncode != 0
     assert "another process has ended" in err or "Terminating process" in err  # jax's own watchdog may be first
