@@ -13,7 +13,7 @@ import jax
 import jspec
 from jspec.benchmark.prompts import PROMPTS
 from jspec.benchmark.report import print_table
-from jspec.cli.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
 Contender = Callable[[list[int], int], tuple[int, float]]  # gives the tokens after the first, and their seconds

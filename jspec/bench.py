@@ -16,7 +16,7 @@ from typing import Any
 from jspec import options
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags, processes
-from jspec.cli.prompt_files import Entry, read_prompts
+from jspec.text.prompt_files import Entry, read_prompts
 from jspec.validation import check_integer
 
 SWEPT = ("drafter", "draft_tokens", "batch_size", "temperature")

@@ -16,8 +16,8 @@ import numpy as np
 
 from jspec import options
 from jspec.cli import command, flags, processes
-from jspec.cli.prompt_files import Entry, read_prompts
 from jspec.result import Result, imbalance
+from jspec.text.prompt_files import Entry, read_prompts
 
 
 def parser() -> command.Parser:

@@ -1,10 +1,14 @@
 """Shows that slow steps are under way: on a terminal or in a notebook, and never in a log or a pipe."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+_SHOWING = threading.Lock()
 
 
 def is_watched() -> bool:
@@ -15,10 +19,26 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def step(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function to call once for each of the `total` parts."""
-    if not is_watched():
-        yield lambda: None
+    with _bar(description, total) as update:
+        yield lambda: update(advance=1)
+
+
+@contextlib.contextmanager
+def share(description: str) -> Iterator[Callable[[float, str], None]]:
+    """Yields a function to call with the share that is done, and a remark."""
+    with _bar(description, 1) as update:
+        yield lambda done, remark: update(completed=done, description=f"{description}: {remark}")
+
+
+@contextlib.contextmanager
+def _bar(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """A bar inside another is not shown."""
+    if not is_watched() or not _SHOWING.acquire(blocking=False):
+        yield lambda **_: None
         return
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(description, total=total)
-        yield lambda: progress.advance(task)
+    try:
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+            yield functools.partial(progress.update, progress.add_task(description, total=total))
+    finally:
+        _SHOWING.release()

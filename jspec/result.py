@@ -1,5 +1,6 @@
 """What generation returns."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -36,6 +37,13 @@ class Result:
         fields = asdict(self)
         fields["stats"]["tokens_per_round"] = self.stats.tokens_per_round
         return fields
+
+
+def acceptance(results: Iterable[Result], depth: int) -> dict[str, Any]:
+    """Over all the rounds of several results."""
+    accepted = [count for result in results for count in result.stats.accepted]
+    shares = [sum(count > position for count in accepted) / max(1, len(accepted)) for position in range(depth)]
+    return {"tokens_per_round": 1 + sum(shares), "acceptance_by_position": shares}
 
 
 def imbalance(expert_load: ArrayLike) -> float:

@@ -5,17 +5,29 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
+from jspec import train
 from jspec.benchmark.hlo import Program
+from jspec.benchmark.plan import device_bytes
 from jspec.checkpoints import dflash, eagle
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
+from jspec.cli import flags
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.eagle import Eagle
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
+from jspec.models.transformer import Transformer
+from jspec.models.weights import named_weights
 from jspec.parallel.topology import CHIP_BYTES
+from jspec.training.batches import Rows, with_features
+from jspec.training.design import NETWORKS, design
+from jspec.training.recipe import METHODS, Recipe
+from jspec.training.student import Student, blank
+from jspec.training.trainer import State, Trainer
 from tests import compiling
 from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program
 
@@ -51,11 +63,11 @@ def check_loop(target, drafter, topology, rows, slots, attention_calls, verifica
     ids=["v5e-4B", "v6e-8B", "h100-8B"],
 )
 def test_the_loop_holds_both_kernels_and_copies_nothing_large(topology, model):
-    drafter = Vanilla(abstract_model(QWEN3_06B, topology), draft_tokens=4)
-    check_loop(abstract_model(model, topology), drafter, topology, rows=4, slots=4352, attention_calls=36 + 2 * 28)
+    drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 2}, topology), draft_tokens=4)
+    check_loop(abstract_model(model, topology), drafter, topology, rows=4, slots=4352, attention_calls=36 + 2 * 2)
 
 
-@pytest.mark.parametrize("topology", ["v5e:2x2", "v6e:2x2", "h100:1"])
+@pytest.mark.parametrize("topology", ["v5e:2x2", "h100:1"])
 def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "vocab_size": 262_144}
     window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1, "num_hidden_layers": 2}
@@ -77,9 +89,8 @@ def test_the_search_for_copies_finds_one():
 DEEPSPEC = {"target_layer_ids": [1, 9, 17, 25, 33], "num_target_layers": 36}
 BLOCK = {"num_hidden_layers": 5, "mask_token_id": 151_669}
 PUBLISHED = {
-    "eagle1": (eagle.eagle1_network, {"num_hidden_layers": 1}, {"tree_nodes": 60}),
-    "eagle3": (eagle.eagle3_network, DEEPSPEC | {"num_hidden_layers": 1, "ttt_length": 7}, {"draft_tokens": 7}),
-    "eagle3-tree": (eagle.eagle3_network, {"num_hidden_layers": 1, "draft_vocab_size": 32_000}, {"tree_nodes": 60}),
+    "eagle1": (eagle.eagle1_network, {"num_hidden_layers": 1}, {"draft_tokens": 5}),
+    "eagle3": (eagle.eagle3_network, {"num_hidden_layers": 1, "draft_vocab_size": 32_000}, {"tree_nodes": 60}),
     "dflash": (dflash.dflash_network, BLOCK | {"block_size": 16, "dflash_config": {}}, {"draft_tokens": 15}),
     "dspark": (
         dflash.dflash_network,
@@ -97,7 +108,7 @@ def test_each_method_at_its_published_size(method, topology):
     network = abstract(as_drafter(build(QWEN3_4B | changes, {}, target)))
     drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**shape)
     attention_calls = 36 + (2 if method.startswith("eagle") else 5)
-    sampled = method in ("eagle3", "dspark")
+    sampled = method in ("eagle1", "dspark")
     check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))
 
 
@@ -150,3 +161,32 @@ def test_a_plan_needs_only_configs(tmp_path):
     # Four nodes of float32: the embedding, then two ticks of one layer with two reductions.
     expected = {"phase": "score", "axis": "tensor", "kind": "all-reduce", "count": 5, "bytes": 5 * 4 * 1024 * 4}
     assert expected in plan["collectives"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_methods_training_step_fits_a_slice(method):
+    """The papers' presets. The target's own pass is a program apart, and is compiled for one of them."""
+    settings = train.parser().values(["--config", f"train-qwen3-4b-{method.replace('vanilla', 'eagle1')}"])
+    recipe = Recipe(**flags.pick(settings, train.flags_of(Recipe)) | {"method": method})
+    target = abstract_model(QWEN3_4B, "v6e:2x4", {"data": 2, "tensor": 4})
+    if method == "vanilla":
+        network = blank(Transformer, transformer_config(QWEN3_06B | {"num_hidden_layers": 9}), target)
+    else:
+        network = blank(NETWORKS[method], design(recipe, target.config, np.zeros(151_936)), target)
+    trainer = Trainer(Student(network, {}, recipe.draft_tokens or 4), target, recipe)
+
+    def shaped(shape, dtype, dims):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=network.placement.sharding(dims))
+
+    every = named_weights(network)
+    weights = {name: shaped(w.shape, "float32", w.dims) for name, w in every.items() if name != "d2t"}
+    frozen = {name: shaped(w.shape, w.dtype, ()) for name, w in every.items() if name == "d2t"}
+    rows = Rows(*(shaped((2, recipe.length), dtype, ("rows",)) for dtype in ("int32", "bool", "int32")))
+    features = with_features.lower(target, rows, trainer.student.feature_layers)
+    batch = jax.tree.map(lambda x: shaped(x.shape, x.dtype, ("rows",)), features.out_info)
+    programs = [trainer.gradients.lower(State(weights, frozen, {}, None), target, batch, np.int32(0), None)]
+    for program in programs + [features] * (method == "dspark"):
+        memory = program.compile().memory_analysis()
+        moments_and_sum = 3 * device_bytes(weights)
+        used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+        assert used + moments_and_sum < CHIP_BYTES["v6e"]

@@ -11,7 +11,7 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.model import load_model
 from jspec.llm import LLM
-from jspec.result import Result
+from jspec.result import Result, acceptance
 
 LOADING = ("dtype", "mesh", "kernels")
 
@@ -43,8 +43,6 @@ class Case:
         return sum(max(0, len(result.tokens) - 1) for result in self.results) / max(self.decode_seconds, 1e-9)
 
     def figures(self, plain: "Case") -> dict[str, Any]:
-        accepted = [count for result in self.results for count in result.stats.accepted]
-        rounds = max(1, len(accepted))
         loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
         return {
             "drafter": self.drafter,
@@ -53,11 +51,7 @@ class Case:
             "temperature": self.temperature,
             "tokens_per_second": self.tokens_per_second,
             "speedup": self.tokens_per_second / max(plain.tokens_per_second, 1e-9),
-            "tokens_per_round": 1 + sum(accepted) / rounds,
-            "acceptance_by_position": [
-                sum(count > position for count in accepted) / rounds
-                for position in range(self.llm.drafter.draft_tokens)
-            ],
+            **acceptance(self.results, self.llm.drafter.draft_tokens),
             "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
             "compile_seconds": self.compile_seconds,
             "expert_load": np.sum(loads, axis=0).tolist() if loads else None,

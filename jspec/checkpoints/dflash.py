@@ -3,15 +3,18 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
 from jspec.checkpoints.features import Tensors, load_network, network_settings, refuse_unknown_keys
-from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.files import CALIBRATION, Checkpoint
 from jspec.checkpoints.model import blaming
 from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
 from jspec.drafters.dspark import DSpark, DSparkConfig, DSparkNetwork
 from jspec.models.transformer import Transformer
-from jspec.validation import check_choice, check_integer
+from jspec.validation import check_choice, check_integer, check_number
 
+CALIBRATION_VERSION = 1
 HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
 TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
 SECTION_KEYS = ("target_layer_ids", "mask_token_id", "block_size", "projector_type", *HEAD_KEYS, *TRAINING_KEYS)
@@ -21,7 +24,20 @@ def read_dflash(checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -
     with blaming(checkpoint):
         network = dflash_network(checkpoint.config, tensors, target)
     deepspec = not {"dflash_config", "speculators_model_type"} & checkpoint.config.keys()
-    return block_drafter(load_network(network, tensors, checkpoint.name, target, frozen_copies=deepspec))
+    drafter = block_drafter(load_network(network, tensors, checkpoint.name, target, frozen_copies=deepspec))
+    if isinstance(drafter, DSpark) and (calibration := checkpoint.json(CALIBRATION)):
+        return drafter.replace(temperatures=_temperatures(calibration, drafter.draft_tokens, checkpoint.name))
+    return drafter
+
+
+def _temperatures(calibration: Raw, proposals: int, owner: str) -> np.ndarray:
+    version, values = calibration.get("version"), calibration.get("temperatures")
+    if version != CALIBRATION_VERSION:
+        raise ValueError(f"{CALIBRATION} of {owner} has version {version!r}, and jspec reads {CALIBRATION_VERSION}")
+    if not isinstance(values, list) or len(values) > proposals:
+        raise ValueError(f"{CALIBRATION} of {owner} must list at most {proposals} temperatures")
+    checked = [check_number(f"a temperature of {owner}", value, 0, above=True) for value in values]
+    return np.array(checked + [1] * (proposals - len(values)), np.float32)
 
 
 def dflash_network(raw: Raw, names: Collection[str], target: Transformer) -> DFlashNetwork:

@@ -8,7 +8,9 @@ from typing import Any
 
 from jspec import progress
 
+CALIBRATION = "jspec_calibration.json"  # ours: no published format has a place for DSpark's temperatures
 SMALL_FILES = [
+    CALIBRATION,
     "config.json",
     "generation_config.json",
     "*.index.json",

@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -54,6 +55,22 @@ def moved(network: Net) -> Net:
     """Puts canonical weights where the network's placement now says."""
     tensors = {name: in_memory(np.asarray(weight[...])) for name, weight in named_weights(network).items()}
     return distribute(network, tensors, "Splitting the weights")
+
+
+def to_layout(value: jax.Array, placed: nnx.Variable, kv_heads: int) -> jax.Array:
+    """As `distribute` does for the tensor axis, but with a gradient."""
+    if value.shape == placed.shape:
+        return value
+    if placed.dims[0] == "vocab":
+        return jnp.pad(value, ((0, placed.shape[0] - len(value)), (0, 0)))
+    copies = placed.shape[0] // len(value)
+    return jnp.repeat(value.reshape(kv_heads, -1), copies, axis=0).reshape(placed.shape)
+
+
+def from_layout(value: np.ndarray, canonical: nnx.Variable, kv_heads: int) -> np.ndarray:
+    if value.shape == canonical.shape or canonical.dims[0] == "vocab":
+        return value[: canonical.shape[0]]
+    return value.reshape(kv_heads, len(value) // canonical.shape[0], -1)[:, 0].reshape(canonical.shape)
 
 
 def _arrange(network: Any, tensors: dict[str, Stored]) -> tuple[Any, dict[str, Stored]]:

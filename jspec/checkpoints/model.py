@@ -1,6 +1,7 @@
 """Loads a language model from a Hugging Face checkpoint."""
 
 import contextlib
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -82,12 +83,26 @@ def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) 
 
 
 def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
+    return fill(empty, canonical_tensors(checkpoint, empty.config), checkpoint.name)
+
+
+def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict[str, Stored]:
     stored = open_tensors(checkpoint)
     with blaming(checkpoint):
-        tensors = canonical_names(stored, checkpoint.config["model_type"], empty.config)
-    if empty.config.tied and "lm_head.weight" in tensors:
+        tensors = canonical_names(stored, checkpoint.config["model_type"], config)
+    if config.tied and "lm_head.weight" in tensors:
         _drop_tied_copy(tensors, checkpoint.name)
-    return fill(empty, tensors, checkpoint.name)
+    return tensors
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Tells a model from its fine-tunes, wherever it is kept, by a corner of each tensor. Runs and data store it."""
+    read_config(checkpoint)  # refuses an unsupported model before its weights are downloaded
+    digest = hashlib.sha256()
+    for name, tensor in sorted(open_tensors(checkpoint).items()):
+        corner = tensor.read(tuple(slice(0, min(size, 16)) for size in tensor.shape))
+        digest.update(f"{name}{tensor.shape}".encode() + np.asarray(corner, "<f4").tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _drop_tied_copy(tensors: dict[str, Stored], owner: str) -> None:

@@ -1,6 +1,9 @@
-"""Each family's tensors under our names, which are Llama's."""
+"""Each family's tensors under our names, which are Llama's, and back."""
 
 import re
+from typing import Any
+
+import numpy as np
 
 from jspec.checkpoints.stored import Stored, stacked
 from jspec.models.config import TransformerConfig
@@ -39,7 +42,26 @@ def canonical_names(tensors: Tensors, family: str, config: TransformerConfig) ->
     return _experts(_renamed(tensors, MIXTRAL), config) if config.layer.experts else tensors
 
 
-def _renamed(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
+def published_names(values: dict[str, np.ndarray], family: str) -> dict[str, np.ndarray]:
+    """The inverse of `canonical_names`."""
+    values = dict(values)
+    for name in [name for name, value in values.items() if value.ndim == 3]:
+        prefix, _, matrix = name.rpartition(".")
+        values |= {f"{prefix}.experts.{expert}.{matrix}.weight": x for expert, x in enumerate(values.pop(name))}
+    if family == "gpt2":
+        for name in [name for name in values if ".q_proj." in name]:
+            fused = np.concatenate([values.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"])
+            values[name.replace("self_attn.q_proj", "attn.c_attn")] = fused
+        values = {re.sub(r"^layers\.", "h.", n): x.T if n.startswith("layers.") else x for n, x in values.items()}
+        values = {re.sub(r"^norm\.", "ln_f.", name): value for name, value in values.items()}
+    theirs = {"gpt2": GPT2, "gemma3_text": GEMMA, "mixtral": MIXTRAL}.get(family, {})
+    inverse = {ours: name for name, ours in reversed(theirs.items()) if ours not in ("", "norm.")}
+    values = _renamed(values, {".mlp.router": ".mlp.gate.weight"} | inverse)
+    root = "transformer." if family == "gpt2" else "model."
+    return {name if name == "lm_head.weight" else root + name: value for name, value in values.items()}
+
+
+def _renamed(tensors: dict[str, Any], replacements: dict[str, str]) -> dict[str, Any]:
     for old, new in replacements.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return tensors

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli.presets import read_preset
-from jspec.cli.prompt_files import Entry
+from jspec.text.prompt_files import Entry
 from jspec.text.prompts import PromptError
 from jspec.validation import suggestion
 
@@ -21,7 +21,7 @@ Values = dict[str, Any]
 class Parser(argparse.ArgumentParser):
     """Flags that are not given are left out, so that defaults live in the library alone."""
 
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, default_preset: str | None = "default") -> None:
         super().__init__(
             prog=f"python -m jspec.{command}",
             usage="%(prog)s [options]",
@@ -30,23 +30,24 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
+        self.default_preset = default_preset
         self.add_argument("--config", metavar="NAME|FILE", help="a YAML preset, which flags override")
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
     def values(self, arguments: Sequence[str] | None) -> Values:
-        """Without `--model` or `--config`, the preset is `default`."""
+        """Without `--model` or `--config`, the preset is the default one."""
         namespace, unknown = self.parse_known_args(arguments)
         for word in sorted(unknown, key=lambda word: not word.startswith("-")):
             if word.startswith("-"):
                 raise ValueError(f"{word} is not a flag: {suggestion(word.split('=')[0], self._option_string_actions)}")
             raise ValueError(f"did not expect {word!r}: put a prompt in quotes")
         flags = vars(namespace)
-        name = flags.pop("config", None if "model" in flags else "default")
+        name = flags.pop("config", None if "model" in flags else self.default_preset)
         values = ({} if name is None else read_preset(name, self._actions)) | flags
         if values.get("model") is None:
-            raise ValueError(f"the preset {name} names no model: add --model")
+            raise ValueError(f"the preset {name} names no model: add --model" if name else "name a model, with --model")
         return values
 
 
@@ -57,6 +58,25 @@ def locating(entries: Sequence[Entry]) -> Iterator[None]:
         yield
     except PromptError as error:
         raise ValueError(f"{entries[error.index].where}: {error.cause}") from error
+
+
+@contextlib.contextmanager
+def logging_at(level: int) -> Iterator[None]:
+    """Shows the library's messages on stderr, wherever a progress bar has redirected that."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            print(printable(record.getMessage()), file=sys.stderr)
+
+    logger = logging.getLogger("jspec")
+    before = logger.level, logger.propagate, logger.handlers
+    logger.propagate, logger.handlers = False, [Handler()]
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before[0])
+        logger.propagate, logger.handlers = before[1:]
 
 
 def run(main: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from jspec.cli import flags
-from jspec.cli.textfile import read_text
+from jspec.text.textfile import read_text
 from jspec.validation import suggestion
 
 VERSION = 1

@@ -1,6 +1,8 @@
 """Decoding as one pure function of arrays."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +53,22 @@ def decode(
     Each row draws its own stream from `key`. `verify="auto"` gives sampled chains block verification; with
     `"coupled"`, the key gives the same tokens with any drafter or none. Only `stop_token_ids` stop a row early.
     """
+    return decode_and_report(target, drafter, tokens, lengths, key, sampling, max_new_tokens, stop_token_ids, verify)[0]
+
+
+def decode_and_report(
+    target: Transformer,
+    drafter: Drafter | None,
+    tokens: ArrayLike,
+    lengths: ArrayLike,
+    key: jax.Array,
+    sampling: Sampling | None,
+    max_new_tokens: int,
+    stop_token_ids: Any,
+    verify: str,
+    report: Callable[[Any], Any] | None = None,
+) -> tuple[Decoded, Any]:
+    """Also returns the arrays, by row, that `report` takes from the drafter's last memory."""
     tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
     if tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         raise ValueError(f"tokens must be [rows, width] and lengths [rows], not {tokens.shape} and {lengths.shape}")
@@ -59,10 +77,10 @@ def decode(
     drafter = Drafter() if drafter is None else drafter
     sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
-    return _decode(target, drafter, tokens, lengths, key, sampling, stops, max_new_tokens, verify)
+    return _decode(target, drafter, tokens, lengths, key, sampling, stops, max_new_tokens, verify, report)
 
 
-@partial(jax.jit, static_argnames=("max_new_tokens", "verifier"))
+@partial(jax.jit, static_argnames=("max_new_tokens", "verifier", "report"))
 def _decode(
     target: Transformer,
     drafter: Drafter,
@@ -73,7 +91,8 @@ def _decode(
     stops: Array,
     max_new_tokens: int,
     verifier: str,
-) -> Decoded:
+    report: Callable[[Any], Any] | None,
+) -> tuple[Decoded, Any]:
     rows, width = tokens.shape
     lengths = lengths.clip(1, width)
     context = Context(
@@ -87,7 +106,7 @@ def _decode(
     max_lengths = jnp.minimum(lengths + max_new_tokens, target.config.max_positions)
     request = Request(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
-    def on_device(target: Transformer, drafter: Drafter, request: Request) -> Decoded:
+    def on_device(target: Transformer, drafter: Drafter, request: Request) -> tuple[Decoded, Any]:
         state = run(target, drafter, prefill(target, drafter, request, width), verifier, rounds=max_new_tokens)
         context, record = state.context, state.record
         count = context.lengths - context.prompt_lengths
@@ -98,9 +117,10 @@ def _decode(
             return jnp.where(step < count[:, None], generated, 0)
 
         accepted = record.accepted[:, :max_new_tokens]
-        return Decoded(
+        decoded = Decoded(
             new(context.tokens), count, new(record.logprobs), accepted, record.rounds, record.stopped, record.target_nan
         )
+        return decoded, report and report(state.memory)
 
     by_row = target.placement.spec(("rows",))
     specs = (*weight_specs((target, drafter)), by_row)

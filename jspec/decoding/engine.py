@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jspec import host_memory
 from jspec.decoding import programs
 from jspec.decoding.context import Context
 from jspec.decoding.drafter import Drafter
@@ -126,8 +127,11 @@ class Engine:
     def compile(self, shape: Shape) -> tuple[jax.stages.Compiled, ...]:
         if shape not in self._compiled:
             began = time.perf_counter()
-            with self._announce("Compiling"), ThreadPoolExecutor() as pool:
-                self._compiled[shape] = tuple(pool.map(lambda program: program.compile(), self.lower(shape)))
+            # Where the weights share the host's memory with the compiler: one at a time, and the largest first.
+            workers = 1 if self.target.placement.device.platform == "cpu" else None
+            with self._announce("Compiling"), ThreadPoolExecutor(workers) as pool:
+                self._compiled[shape] = tuple(pool.map(_compile, self.lower(shape)[::-1]))[::-1]
+            host_memory.release()
             self.seconds["compile"] += time.perf_counter() - began
         return self._compiled[shape]
 
@@ -182,6 +186,11 @@ class Engine:
             if waiting and row not in running and shard not in admitted:
                 running[row], admitted[shard] = waiting.popleft(), row
         return admitted
+
+
+def _compile(program: jax.stages.Lowered) -> jax.stages.Compiled:
+    host_memory.release()
+    return program.compile()
 
 
 def _read(state: State, jobs: dict[int, Job]) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
@@ -88,6 +88,7 @@ class DSparkNetwork(DFlashNetwork):
 
 class DSpark(DFlash):
     network: DSparkNetwork
+    temperatures: Float[ArrayLike, " proposals"] | None = None  # calibrate the logits of the confidences
 
     default_width: ClassVar[int] = 10
 
@@ -101,9 +102,10 @@ class DSpark(DFlash):
         def guess(slot: Array | int, previous: Array, state: Array) -> tuple[Guess, Array]:
             h, logits = (lax.dynamic_slice_in_dim(x, slot, 1, 1) for x in (hidden, base))
             bias, confidence, state = network.step(jnp.repeat(h, previous.shape[1], axis=1), previous, state)
-            return Guess(
-                network.widen(logits + bias), None if confidence is None else jax.nn.sigmoid(confidence)
-            ), state
+            if confidence is not None:
+                temperature = 1 if self.temperatures is None else jnp.asarray(self.temperatures)[slot]
+                confidence = jax.nn.sigmoid(confidence / temperature)
+            return Guess(network.widen(logits + bias), confidence), state
 
         def expand(states: Array, frontier: Frontier) -> tuple[Guess, Array]:
             return guess(frontier.depth, frontier.tokens, frontier.inherit(states))

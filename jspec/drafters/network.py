@@ -58,12 +58,16 @@ class DraftNetwork(Network):
     def target_ids(self) -> Int[Array, " draft_vocab"]:
         return jnp.arange(self.config.draft_vocab) + (0 if self.d2t is None else self.d2t[...])
 
+    def draft_ids(self, tokens: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
+        """`draft_vocab` for a token that has none."""
+        size = self.config.draft_vocab
+        return jnp.full(self.config.vocab, size).at[self.target_ids()].set(jnp.arange(size))[tokens]
+
     def widen(self, logits: Float[Array, "*tokens draft_vocab"]) -> Float[Array, "*tokens vocab"]:
         """From the draft vocabulary to the target's, where every other token has probability 0."""
         if self.d2t is None:
             return logits
-        size = self.config.draft_vocab
-        source = jnp.full(self.config.vocab, size).at[self.target_ids()].set(jnp.arange(size))
+        source = self.draft_ids(jnp.arange(self.config.vocab))
         return jnp.take(logits, source, axis=-1, mode="fill", fill_value=-jnp.inf)
 
     def empty_cache(self, rows: int, slots: int) -> KVCache:

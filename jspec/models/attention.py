@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.block import Block
-from jspec.models.cache import Entries
+from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
 from jspec.models.linear import Linear
@@ -20,7 +20,7 @@ from jspec.models.weights import Module
 from jspec.parallel.context import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.mesh import Placement
 from jspec.parallel.tensor import fan_in, fan_out
-from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention import merge, tree_attention
 
 
 class View(NamedTuple):
@@ -28,7 +28,7 @@ class View(NamedTuple):
 
     block: Block
     rotation: Rotation | None
-    prefix: Entries
+    prefix: Entries | SharedPrefix
     length: Int[Array, " rows"]
     scratch: Entries | None = None
     window: ArrayLike | None = None
@@ -67,13 +67,13 @@ class Attention(Module):
 
     def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
         mask, start = view.block.within(view.window)
+        if isinstance(prefix := view.prefix, SharedPrefix):
+            return self._attend_shared(queries, entries, mask, prefix, start, view.length)
         shards, here = placement.size("context"), placement.index("context")
         attend = partial(tree_attention, stride=shards, offset=here, first_row=view.block.first_row, scale=self.scale)
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
-            return attend(
-                queries, *entries, mask, *view.prefix, view.length, window_start=start, backend=placement.backend
-            )
+            return attend(queries, *entries, mask, *prefix, view.length, window_start=start, backend=placement.backend)
 
         if not view.block.is_striped(placement):
             # Every shard has the block's entries, and only one may count them.
@@ -84,6 +84,21 @@ class Attention(Module):
             return on(queries, theirs(stripe(mask, 2, here, placement)), None if start is None else theirs(start))
 
         return ring_attention(from_owner, queries, placement)
+
+    def _attend_shared(
+        self, queries: Array, own: Entries, mask: Array, prefix: SharedPrefix, start: Array | None, length: Array
+    ) -> Array:
+        """Two softmaxes, merged: over a row's own block, and over its sequence, which is not repeated for each row."""
+
+        def over(entries: Entries, mask: Array) -> Partial:
+            nothing, lengths = entries.keys[:, :, :0], jnp.zeros(len(mask), jnp.int32)
+            return tree_attention(queries, *entries, mask, nothing, nothing, lengths, scale=self.scale)
+
+        sequences, _, slots, _ = prefix.entries.keys.shape
+        first = jnp.maximum(prefix.first[:, None], jnp.zeros(mask.shape[:2], jnp.int32) if start is None else start)
+        visible = (jnp.arange(slots) >= first[..., None]) & (jnp.arange(slots) < length[:, None, None])
+        parts = over(own, mask), over(prefix.entries, visible.reshape(sequences, -1, slots))
+        return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
     def _entries(self, k: Array, v: Array, rotation: Rotation | None, rows: int) -> Entries:
         both = self._heads(k, self.k_norm, rotation), self._heads(v, None, None)

@@ -26,6 +26,13 @@ class Entries(NamedTuple):
         return jax.tree.map(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, slot, 2), self, new)
 
 
+class SharedPrefix(NamedTuple):
+    """In training, many rows draft from one sequence. Each sees its entries from `first` up to the row's length."""
+
+    entries: Entries  # of each sequence, whose rows are consecutive
+    first: Int[Array, " rows"]
+
+
 Layers = tuple[Entries, ...]
 
 

@@ -4,6 +4,7 @@ On a CPU, the form of a product decides whether XLA runs it at memory speed, and
 processor, the type and the version of jax. `tuning` measures which to use.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -21,7 +22,15 @@ from pallas_kernels.backend import precision_for
 Form = Literal["rows", "columns"] | int
 
 
-def multiply(x: Array, matrix: Array, form: Form) -> Array:
+# Each panel needs its own copy of x. A large matrix is held in pieces, which share one small set of copies.
+PIECE_ELEMENTS = 4 << 20
+
+
+def multiply(x: Array, pieces: Sequence[Array], form: Form) -> Array:
+    return jnp.concatenate([_multiply(x, piece, form) for piece in pieces], axis=-1)
+
+
+def _multiply(x: Array, matrix: Array, form: Form) -> Array:
     accumulator = jnp.int32 if matrix.dtype == jnp.int8 else jnp.float32
     einsum = partial(jnp.einsum, precision=precision_for(matrix.dtype), preferred_element_type=accumulator)
     tokens = len(x)
@@ -43,36 +52,41 @@ def to_int8(x: Array) -> tuple[Array, Array]:
     return jnp.round(x / scale).astype(jnp.int8), scale
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def pack(matrix: Array, form: Form, int8: bool) -> tuple[Array, Array | None]:
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def pack(matrix: Array, form: Form, int8: bool, whole: bool = False) -> tuple[list[Array], Array | None]:
     matrix, scale = to_int8(matrix) if int8 else (matrix, None)
+    count = 1
     if isinstance(form, int):
         matrix = matrix.reshape(-1, form, matrix.shape[1]).swapaxes(1, 2)
-    return matrix, None if scale is None else scale[:, 0]
+        count = max(n for n in range(1, max(1, matrix.size // PIECE_ELEMENTS) + 1) if len(matrix) % n == 0)
+    return jnp.split(matrix, 1 if whole else count), None if scale is None else scale[:, 0]
 
 
 class PackedLinear(Linear):
     def __init__(self, original: Linear, form: Form, int8: bool, placement: Placement) -> None:
         matrix = original.weight
-        packed, scale = pack(matrix[...], form, int8)
+        pieces, scale = pack(matrix[...], form, int8, placement.mesh.size > 1)
         self.outputs, self.form = original.outputs, form
-        self.weight = nnx.Param(packed, dims=(*matrix.dims, "panel")[: packed.ndim])
+        self.pieces = nnx.List([nnx.Param(x, dims=(*matrix.dims, "panel")[: x.ndim]) for x in pieces])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
         self.bias = nnx.data(original.bias)
-        for new in (self.weight, self.scale):
+        for new in (*self.pieces, self.scale):
             if new is not None:
                 new.set_value(jax.device_put(new.get_value(), placement.sharding(new.dims)))
 
     def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        matrix, flat = self.weight[...], x.reshape(-1, x.shape[-1])
+        pieces, flat = [piece[...] for piece in self.pieces], x.reshape(-1, x.shape[-1])
         if self.scale is None:
-            y = multiply(flat.astype(matrix.dtype), matrix, self.form)
+            y = multiply(flat.astype(pieces[0].dtype), pieces, self.form)
         else:
             integers, token_scale = to_int8(flat)
-            y = multiply(integers, matrix, self.form) * token_scale * self.scale[...]
+            y = multiply(integers, pieces, self.form) * token_scale * self.scale[...]
         return y.reshape(*x.shape[:-1], -1)
 
     def lookup(self, ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens inputs"]:
-        index = (ids // self.form, slice(None), ids % self.form) if isinstance(self.form, int) else ids
-        rows = self.weight[...].at[index].get(mode="clip").astype(jnp.float32)
+        size = self.pieces[0].shape[0] * (self.form if isinstance(self.form, int) else 1)
+        which, row = jnp.divmod(ids.clip(0, size * len(self.pieces) - 1), size)
+        index = (row // self.form, slice(None), row % self.form) if isinstance(self.form, int) else row
+        candidates = jnp.stack([piece[...].at[index].get(mode="clip") for piece in self.pieces], axis=-2)
+        rows = jnp.take_along_axis(candidates, which[..., None, None], axis=-2)[..., 0, :].astype(jnp.float32)
         return rows if self.scale is None else rows * self.scale[...].at[ids].get(mode="clip")[..., None]

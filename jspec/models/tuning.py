@@ -59,7 +59,7 @@ def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
         outputs = network.sharding(node.weight).shard_shape(original.shape)[0]
         fitting = "rows" if isinstance(form, int) and outputs % form else form
         packed = jax.block_until_ready(PackedLinear(node, fitting, int8, network.placement))
-        if consume and packed.weight[...] is not original:
+        if consume and packed.pieces[0][...] is not original:
             original.delete()
         return packed
 
@@ -91,7 +91,7 @@ def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
     return min(FORMS, key=best.__getitem__)
 
 
-def _one_pass(x: jax.Array, matrices: list[jax.Array], form: Form) -> jax.Array:
+def _one_pass(x: jax.Array, matrices: list[list[jax.Array]], form: Form) -> jax.Array:
     """Products that wait for one another inside a loop, as a model's do."""
 
     def step(_: int, x: jax.Array) -> jax.Array:

@@ -47,3 +47,8 @@ def to_host(tree: Tree) -> Tree:
 def agree(value: np.ndarray) -> np.ndarray:
     """Process 0's value. Whatever comes from a clock or from entropy must go through here."""
     return value if jax.process_count() == 1 else np.asarray(multihost_utils.broadcast_one_to_all(value))
+
+
+def meet() -> None:
+    """Waits until every process is here."""
+    agree(np.zeros((), np.int32))

@@ -1,5 +1,8 @@
 """The definition: one masked softmax over every slot and the block. Differentiable."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -7,8 +10,15 @@ from pallas_kernels.backend import precision_for
 from pallas_kernels.tree_attention.operands import Attended, Operands
 from pallas_kernels.tree_attention.softmax import LOWEST
 
+MOST_KEPT_SCORES = 1 << 25  # beyond this, a gradient computes them again
+
 
 def attend(x: Operands, scale: float) -> Attended:
+    scores = math.prod(x.queries.shape[:3]) * (x.keys.shape[2] + x.block_keys.shape[2])
+    return (jax.checkpoint(_attend, static_argnums=1) if scores > MOST_KEPT_SCORES else _attend)(x, scale)
+
+
+def _attend(x: Operands, scale: float) -> Attended:
     slot = jnp.arange(x.keys.shape[2])
     held = slot < x.end[:, None]
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import jspec
-from jspec import bench, generate
+from jspec import bench, generate, train
 from jspec.cli import command, presets
 
 
@@ -71,7 +71,7 @@ def test_the_default_preset_applies_only_without_a_model():
 
 @pytest.mark.parametrize("path", sorted(presets.folder().glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_presets_open(path):
-    for module in (generate, bench):
+    for module in (train,) if path.stem.startswith("train") else (generate, bench):
         assert "/" in module.parser().values(["--config", path.stem])["model"]
 
 

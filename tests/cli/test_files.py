@@ -3,7 +3,7 @@
 import pytest
 
 from jspec import generate
-from jspec.cli.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 PROMPTS = ["Héllo, you", 'Say "hi"; twice']
 FILES = {

@@ -13,6 +13,7 @@ TOKENS = np.arange(0, 64, 7)
 def tuned(monkeypatch):
     def tuned(model, form, **options):
         monkeypatch.setattr(tuning, "SMALL_BYTES", 0)
+        monkeypatch.setattr("jspec.models.packed.PIECE_ELEMENTS", 512)
         monkeypatch.setattr(tuning, "fastest_form", lambda *_: form)
         return tuning.tune(model, tokens=4, **options)
 
@@ -23,7 +24,7 @@ def tuned(monkeypatch):
 def test_every_form_computes_the_same(tuned, form):
     model = random_model(vocab_size=64, tie_word_embeddings=True, attention_bias=True)
     packed = tuned(model, form)
-    assert packed.embed_tokens.form == form
+    assert (packed.embed_tokens.form, len(packed.embed_tokens.pieces)) == (form, 4 if form == 16 else 1)
     np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=1e-5)
     np.testing.assert_allclose(full_logits(packed, TOKENS[:1]), full_logits(model, TOKENS)[:1], atol=1e-5)
 
@@ -32,7 +33,7 @@ def test_every_form_computes_the_same(tuned, form):
 def test_int8_is_close_and_no_token_changes_an_earlier_one(tuned, form):
     model = random_model(vocab_size=64, tie_word_embeddings=True)
     packed = tuned(model, form, int8=True)
-    assert packed.layers[0].mlp.up_proj.weight.dtype == jnp.int8
+    assert packed.layers[0].mlp.up_proj.pieces[0].dtype == jnp.int8
     np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=0.2)
     other_ending = np.array([*TOKENS[:5], 1, 2, 3, 4, 5])
     np.testing.assert_array_equal(full_logits(packed, TOKENS)[:5], full_logits(packed, other_ending)[:5])

@@ -4,10 +4,11 @@ import csv
 import io
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jspec.cli.textfile import read_text
+from jspec.text.textfile import read_text
 
 KEYS = ("prompt", "messages", "tokens", "conversations")
 ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
@@ -19,11 +20,15 @@ class Entry(NamedTuple):
     prompt: Any
 
 
-def read_prompts(path: str) -> list[Entry]:
+class Text(str):
+    """From a record's `text`: something to learn from as it is, and no prompt."""
+
+
+def read_prompts(path: str, keys: Sequence[str] = KEYS) -> list[Entry]:
     text, suffix = read_text(path), Path(path).suffix.lower()
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text)
     if suffix in (".jsonl", ".json", ".ndjson") or (suffix not in (".csv", ".tsv") and looks_like_json):
-        entries = _from_json(text, path)
+        entries = _from_json(text, path, keys)
     elif suffix in (".csv", ".tsv") or _prompt_column(text.lstrip().partition("\n")[0]):
         entries = _from_table(text, path)
     else:
@@ -35,12 +40,12 @@ def read_prompts(path: str) -> list[Entry]:
     return entries
 
 
-def _from_json(text: str, path: str) -> list[Entry]:
+def _from_json(text: str, path: str, keys: Sequence[str]) -> list[Entry]:
     """A sequence of JSON values, on one line each or not. A file that is one array stands for its items."""
     values = _json_values(text, path, 0, len(text), r"\s*")
     if len(values) == 1 and isinstance(whole := values[0][1], list) and not _is_one_prompt(whole):
         values = _json_values(text, path, text.index("[") + 1, text.rindex("]"), r"[\s,]*")
-    return [Entry(where, _prompt_of(value, where)) for where, value in values]
+    return [Entry(where, _prompt_of(value, where, keys)) for where, value in values]
 
 
 def _json_values(text: str, path: str, at: int, end: int, separator: str) -> list[tuple[str, Any]]:
@@ -66,15 +71,18 @@ def _lowered(record: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in record.items()}
 
 
-def _prompt_of(value: Any, where: str) -> Any:
+def _prompt_of(value: Any, where: str, keys: Sequence[str]) -> Any:
     if isinstance(value, dict):
-        present = [key for key in value if key.strip().lower() in KEYS and value[key] is not None]
+        present = [key for key in value if key.strip().lower() in keys and value[key] is not None]
+        present = [key for key in present if key.strip().lower() != "text"] or present
         if len(present) != 1:
             found = (
                 f"has both {present[0]} and {present[1]}" if present else f"has only {', '.join(value) or 'no keys'}"
             )
-            raise ValueError(f"{where}: the record {found}, but needs exactly one of {', '.join(KEYS)}")
+            raise ValueError(f"{where}: the record {found}, but needs exactly one of {', '.join(keys)}")
         value = value[present[0]]
+        if present[0].strip().lower() == "text" and isinstance(value, str):
+            value = Text(value)
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         return [_message(item, where) for item in value]
     if not isinstance(value, str | list) or not value:

@@ -1,0 +1,62 @@
+"""Trains a drafter for a model, which `--drafter DIR` then uses.
+
+  python -m jspec.train --method dspark --model M --out DIR
+  python -m jspec.train --method eagle3 --model M --prompts FILE --out DIR --minutes 30
+  python -m jspec.train --config train-smoke --out DIR
+
+Run the same command again to resume.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from jspec.cli import command, flags, processes
+from jspec.training.recipe import DataRecipe, Recipe
+
+LOADING = ("dtype", "mesh", "kernels")
+
+
+def flags_of(recipe: Any) -> dict[str, Any]:
+    forms: dict[type, dict[str, Any]] = {
+        int: {"type": int, "metavar": "N"},
+        float: {"type": float, "metavar": "X"},
+        str: {"type": str},
+        list: {"type": int, "metavar": "N", "nargs": "+"},
+        dict: {"type": flags.json_object, "metavar": "JSON"},
+    }
+    return {
+        setting.name: forms[setting.metadata["type"]]
+        | {"help": setting.metadata["help"] + ("" if setting.default is None else f" ({setting.default})")}
+        for setting in fields(recipe)
+    }
+
+
+def parser() -> command.Parser:
+    parser = command.Parser("train", __doc__, default_preset=None)
+    parser.add_argument("--out", metavar="DIR", help="where the drafter, its checkpoints and its log go")
+    flags.add(parser, "target", {name: flags.MODEL[name] for name in ("model", *LOADING)})
+    flags.add(parser, "drafter and training", flags_of(Recipe))
+    flags.add(parser, "data", flags_of(DataRecipe))
+    flags.add(parser, "several hosts (run the same command on each, with a shared --out)", flags.HOSTS)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    values = parser().values(arguments)
+    recipe, data = (
+        Recipe(**flags.pick(values, flags_of(Recipe))),
+        DataRecipe(**flags.pick(values, flags_of(DataRecipe))),
+    )
+    if not values.get("out"):
+        raise ValueError("say where the drafter goes, with --out DIR")
+    with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):
+        from jspec.training.run import train
+
+        print(json.dumps(train(values["model"], values["out"], recipe, data, **flags.pick(values, LOADING))))
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,50 @@
+"""Training drafts from many positions of a row at once. Each such anchor is the root of one round of decoding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
+
+from jspec.models.cache import Entries, KVCache, SharedPrefix
+from jspec.parallel.mesh import Placement
+from jspec.training.batches import Rows
+
+
+class Anchors(NamedTuple):
+    """The anchors of all rows, in one list. Proposal k, from 0, is for the token at the anchor's position + 1 + k."""
+
+    positions: Int[Array, "rows count"]
+    first: Int[Array, " anchors"]
+    valid: Bool[Array, "anchors depth"]  # until a label is unsupervised, or in another document
+
+    @classmethod
+    def at(cls, rows: Rows, positions: Int[Array, "rows count"], depth: int) -> "Anchors":
+        steps = jnp.arange(depth + 1)
+        first = _take(rows.first, positions, steps)
+        good = _take(rows.supervised, positions, steps) & (first == first[:, :1])
+        good &= (positions.reshape(-1, 1) + steps < rows.tokens.shape[1]) & (positions.reshape(-1, 1) > first)
+        return cls(positions, first[:, 0], jnp.cumprod(good, axis=1)[:, 1:] > 0)
+
+    @classmethod
+    def draw(cls, rows: Rows, keys: Array, count: int, depth: int) -> "Anchors":
+        """Uniformly among those with something to learn. Where they are too few, the rest are invalid."""
+        everywhere = jnp.broadcast_to(jnp.arange(rows.tokens.shape[1]), rows.tokens.shape)
+        eligible = cls.at(rows, everywhere, 1).valid.reshape(everywhere.shape)
+        luck = jax.vmap(lambda key: jax.random.uniform(key, everywhere.shape[1:]))(keys)
+        return cls.at(rows, jnp.sort(jnp.argsort(luck - eligible)[:, :count]), depth)
+
+    def take(self, x: Array, offsets: ArrayLike) -> Array:
+        """From [rows, length, ...] to [anchors, *offsets, ...]."""
+        return _take(x, self.positions, offsets)
+
+    def cache(self, layers: tuple[Entries, ...], placement: Placement) -> KVCache:
+        """As decoding would have it: each anchor sees the entries of its document that are strictly before it."""
+        prefixes = tuple(SharedPrefix(entries, self.first) for entries in layers)
+        return KVCache(prefixes, self.positions.reshape(-1), placement)  # type: ignore[arg-type]
+
+
+def _take(x: Array, positions: Array, offsets: ArrayLike) -> Array:
+    taken = jax.vmap(lambda row, where: row.at[jnp.add.outer(where, jnp.asarray(offsets))].get(mode="clip"))
+    return jax.lax.collapse(taken(x, positions), 0, 2)

@@ -1,0 +1,95 @@
+"""Packs documents into rows, and serves the rows in a fixed order with the frozen target's features."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec import host_memory
+from jspec.models.block import Block
+from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
+from jspec.training.corpus import Document
+
+OPEN_ROWS = 64  # how many rows packing tries to fill at once
+
+
+class Rows(NamedTuple):
+    tokens: Int[Array, "rows length"]
+    supervised: Bool[Array, "rows length"]
+    first: Int[Array, "rows length"]  # where the position's document starts
+
+    def block(self) -> Block:
+        """Causal within each document, whose positions start from 0."""
+        index = jnp.arange(self.tokens.shape[1])
+        return Block.tree(index - self.first, (index <= index[:, None]) & (index >= self.first[..., None]))
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    features: Float[Array, "rows length features"]
+    hidden: Float[Array, "rows length width"]  # what the target's head reads: its logits are never stored
+
+
+def pack(documents: Sequence[Document], length: int) -> Rows:
+    """First fit. A longer document is cut, and each padding token is a document of its own."""
+    rows: list[list[Document]] = []
+    room: list[int] = []
+    for document in documents:
+        size = min(length, len(document.tokens))
+        row = next((row for row in range(max(0, len(rows) - OPEN_ROWS), len(rows)) if room[row] >= size), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room.append(length)
+        rows[row].append(document)
+        room[row] -= size
+
+    tokens, supervised = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+    first = np.tile(np.arange(length, dtype=np.int32), (len(rows), 1))
+    for row, members in enumerate(rows):
+        start = 0
+        for document in members:
+            span = row, slice(start, start + len(document.tokens))
+            tokens[span], supervised[span], first[span] = document.tokens[:length], document.supervised[:length], start
+            start += len(document.tokens)
+    return Rows(tokens, supervised, first)  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnames="layers")
+def with_features(target: Transformer, rows: Rows, layers: tuple[int, ...]) -> Batch:
+    def on_device(target: Transformer, rows: Rows) -> Batch:
+        out = target(rows.tokens, rows.block(), feature_layers=layers)
+        return Batch(rows, out.features.astype(target.dtype), out.hidden.astype(target.dtype))
+
+    mesh, by_row = target.placement.mesh, target.placement.spec(("rows",))
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(target.specs(), by_row), out_specs=by_row, check_vma=False)
+    return mapped(target, rows)
+
+
+class Batches:
+    """Batch n depends on n and the seed alone. Features stay in memory, as many rows' as half of it holds."""
+
+    def __init__(self, target: Transformer, rows: Rows, layers: tuple[int, ...], size: int, seed: int) -> None:
+        self.target, self.rows, self.layers, self.size, self.seed = target, rows, layers, size, seed
+        self.count, length = rows.tokens.shape
+        row_bytes = length * (len(layers) + 1) * target.config.layer.width * target.dtype.itemsize
+        self._room = host_memory.free_bytes() // 2 // row_bytes if jax.process_count() == 1 else 0
+        self._kept: dict[int, Batch] = {}
+        self._order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(self.count))
+
+    def __getitem__(self, number: int) -> Batch:
+        places = (divmod(place, self.count) for place in range(number * self.size, (number + 1) * self.size))
+        chosen = [int(self._order(epoch)[index]) for epoch, index in places]
+        sharding = self.target.placement.sharding(("rows",))
+        if all(row in self._kept for row in chosen):
+            return hosts.to_devices(jax.tree.map(lambda *x: np.stack(x), *(self._kept[r] for r in chosen)), sharding)
+        rows = hosts.to_devices(jax.tree.map(lambda x: x[chosen], self.rows), sharding)
+        batch = with_features(self.target, rows, self.layers)
+        if len(self._kept) < self._room:
+            on_host = jax.device_get(batch)
+            self._kept |= {row: jax.tree.map(lambda x, i=index: x[i], on_host) for index, row in enumerate(chosen)}
+        return batch

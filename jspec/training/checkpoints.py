@@ -1,0 +1,98 @@
+"""A run's folder: what the run is, and its last two checkpoints. Orbax renames one into place only once it is whole."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jspec.checkpoints.writing import write_whole
+from jspec.parallel import hosts
+from jspec.training.trainer import State
+
+log = logging.getLogger("jspec")
+
+FORMAT, VERSION = "jspec-run", 1
+
+
+class Position(NamedTuple):
+    step: int = 0
+    seconds: float = 0.0
+
+
+def claim(out: Path, identity: dict[str, Any]) -> None:
+    """Marks the folder as this run's. One that holds another run, or anything else, is refused and left as it is."""
+    path, identity = out / "run.json", json.loads(json.dumps(identity))
+    recorded: dict[str, Any] = {}
+    if path.is_file():
+        try:
+            recorded = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise ValueError(f"{path} is damaged, so the run cannot be checked: use another --out") from None
+        if (recorded.get("format"), recorded.get("version")) != (FORMAT, VERSION):
+            raise ValueError(f"{path} is not a run of version {VERSION}, which this jspec reads: use another --out")
+    elif any(
+        (out / name).exists() for name in ("config.json", "model.safetensors", "README.md", "checkpoints", "log.jsonl")
+    ):
+        raise FileExistsError(f"{out} holds files that training would overwrite: use another --out")
+    for name in identity if _saved(out) or (out / "model.safetensors").exists() else ():
+        if recorded.get(name, identity[name]) != identity[name]:
+            what = f"another {name}" if name in ("target", "data") else f"{name}={recorded[name]!r}"
+            raise ValueError(f"the run in {out} was started with {what}: resume it as it was, or use another --out")
+    hosts.meet()
+    if jax.process_index() == 0:
+        out.mkdir(parents=True, exist_ok=True)
+        write_whole(path, json.dumps(recorded | {"format": FORMAT, "version": VERSION} | identity, indent=2).encode())
+
+
+def save(out: Path, state: State, position: Position) -> None:
+    folder = (out / "checkpoints" / str(position.step)).resolve()
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder, _tree(state, position), force=True)
+    except Exception as error:  # the storage library reports a full disk as whatever it likes
+        for partial in folder.parent.glob(f"{folder.name}.*"):
+            shutil.rmtree(partial, ignore_errors=True)
+        cause = str(error).partition("[source locations")[0]
+        raise OSError(f"could not save a checkpoint in {out}; the earlier ones are intact ({cause})") from error
+    if jax.process_index() == 0:
+        kept = [path for path in _saved(out) if int(path.name) <= position.step][:2]
+        for old in (out / "checkpoints").iterdir():
+            if old not in kept and old.name.partition(".")[0].isdecimal():
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def restore(out: Path, like: State) -> tuple[State, Position]:
+    """The newest checkpoint that can be read, or `like` if there is none."""
+    for folder in (saved := _saved(out)):
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                tree = checkpointer.restore(folder.resolve(), _tree(like, Position()))
+        except Exception as error:
+            log.warning("Skipping %s, which cannot be read (%s).", folder, type(error).__name__)
+            continue
+        leaves = [tree[_name(path)] for path, _ in jax.tree.leaves_with_path(like)]
+        return jax.tree.unflatten(jax.tree.structure(like), leaves), Position(int(folder.name), float(tree["seconds"]))
+    if saved:
+        raise OSError(f"no checkpoint in {out} can be read: delete {out / 'checkpoints'} to start again")
+    return like, Position()
+
+
+def _saved(out: Path) -> list[Path]:
+    folders = [path for path in out.glob("checkpoints/*") if path.name.isdecimal()]
+    return sorted(folders, key=lambda path: -int(path.name))
+
+
+def _tree(state: State, position: Position) -> dict[str, Any]:
+    """Flat, under names of our own, so that the format does not follow the optimiser library's classes."""
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(state)} | {"seconds": np.float64(position.seconds)}
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "-".join(
+        jax.tree_util.keystr((key,), simple=True) for key in path if not isinstance(key, jax.tree_util.SequenceKey)
+    )

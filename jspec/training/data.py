@@ -1,0 +1,100 @@
+"""Makes the corpus, or finds it made: the target answers the prompts itself, through the decoding loop."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import progress
+from jspec.llm import LLM
+from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
+from jspec.text.prompt_files import Entry
+from jspec.training.corpus import Corpus, Document
+from jspec.training.recipe import DataRecipe
+from jspec.training.sources import Source, own_prompts, tokenize
+
+log = logging.getLogger("jspec")
+
+OWN_PROMPTS = 2000
+BATCHES_AT_ONCE = 8  # of the model's own prompts, so that answers are saved before all of them are written
+
+
+def load_corpus(
+    path: Path, target: Transformer, identity: str, entries: Sequence[Entry], recipe: DataRecipe, length: int
+) -> Corpus:
+    """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them."""
+    digest = hashlib.sha256(repr([entry.prompt for entry in entries]).encode()).hexdigest()[:16]
+    names = ("samples", "max_new_tokens", "temperature", "chat_template_kwargs")
+    header = {"target": identity, "vocab": target.config.vocab, "prompts": digest if entries else "its own"}
+    header |= {name: getattr(recipe, name) for name in names}
+
+    writes = jax.process_index() == 0
+    corpus = Corpus.open(path, writes=writes) if path.is_file() and path.stat().st_size else None
+    hosts.meet()  # before the one that writes changes what the others find
+    if corpus is not None:
+        as_it_is = corpus.complete and recipe.data and not entries
+        for name in ("target",) if as_it_is else header:
+            if corpus.header.get(name) != header[name]:
+                other = "another target" if name == "target" else f"other {name} ({corpus.header.get(name)})"
+                raise ValueError(f"{path} was made with {other}: delete it, or name another file with --data")
+        if corpus.complete:
+            return corpus
+
+    rows = recipe.data_batch_size or 32 * target.placement.row_shards
+    llm = LLM(target, batch_size=rows, max_length=length)
+    sources = tokenize(entries, llm.tokenizer, target.config.vocab, length, recipe.chat_template_kwargs or {})
+    if too_long := sum(isinstance(source, list) and not _has_room(source, llm) for source in sources):
+        log.warning("%d prompts leave no room for an answer within length=%d, and are left out.", too_long, length)
+    # Shuffled, so that a limit on samples or on time leaves every part of the file represented.
+    sources = [sources[index] for index in np.random.default_rng(0).permutation(len(sources))][: recipe.samples]
+    if not sources and not getattr(llm.tokenizer, "chat_template", None):
+        raise ValueError("only a chat model can write its own prompts: give --prompts or --text")
+    corpus = corpus or Corpus.create(path, header, writes=writes)
+    _fill(corpus, llm, sources, recipe)
+    return corpus
+
+
+def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecipe) -> None:
+    total, began = len(sources) or recipe.samples or OWN_PROMPTS, time.monotonic() - corpus.seconds
+
+    def documents() -> Iterator[Document | None]:
+        if sources:
+            yield from _answered(llm, sources[corpus.consumed :], corpus.consumed, recipe)
+            return
+        size = BATCHES_AT_ONCE * llm.batch_size
+        for start in range(corpus.consumed, total, size):
+            seeds = range(total + start, total + min(total, start + size))
+            yield from _answered(llm, list(own_prompts(llm, seeds, recipe.chat_template_kwargs or {})), start, recipe)
+
+    with progress.step("Answering prompts", total - corpus.consumed) as advance:
+        for consumed, document in enumerate(documents(), corpus.consumed + 1):
+            seconds = float(hosts.agree(np.float32(time.monotonic() - began)))
+            if document is not None:
+                corpus.append(document, consumed, seconds)
+            advance()
+            if recipe.data_minutes is not None and seconds > 60 * recipe.data_minutes:
+                break
+    corpus.finish()
+
+
+def _answered(llm: LLM, sources: Sequence[Source | None], first: int, recipe: DataRecipe) -> Iterator[Document | None]:
+    """One item for each source. A prompt's seed is its number, so a resumed run gives it the same answer."""
+    prompts = {seed: s for seed, s in enumerate(sources, first) if isinstance(s, list) and _has_room(s, llm)}
+    settings: Any = {"max_new_tokens": recipe.max_new_tokens, "temperature": recipe.temperature, "seed": list(prompts)}
+    results = llm.results(list(prompts.values()), **settings)
+    for seed, source in enumerate(sources, first):
+        if seed in prompts:
+            tokens = np.array(prompts[seed] + next(results).tokens)
+            yield Document(tokens, [(len(prompts[seed]), len(tokens))])
+        else:
+            yield source if isinstance(source, Document) else None
+
+
+def _has_room(prompt: list[int], llm: LLM) -> bool:
+    return len(prompt) + 2 <= llm.max_length

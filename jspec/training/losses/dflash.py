@@ -1,0 +1,37 @@
+"""DFlash: a masked block at every anchor, with a cross-entropy that decays along the block."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jspec.drafters.dflash import DFlashNetwork
+from jspec.models.transformer import Transformer
+from jspec.training.anchors import Anchors
+from jspec.training.batches import Batch
+from jspec.training.recipe import Recipe
+from jspec.training.vocabulary import chunked, cross_entropy
+
+
+def blocks(
+    network: DFlashNetwork, target: Transformer, batch: Batch, anchors: Anchors
+) -> Float[Array, "anchors depth width"]:
+    entries = network.inject(batch.features, jnp.zeros(len(batch.features), jnp.int32))
+    hidden = network(target, anchors.take(batch.rows.tokens, 0), anchors.cache(entries, network.placement))
+    return hidden[:, : anchors.valid.shape[1]]
+
+
+def labels_and_weights(
+    network: DFlashNetwork, batch: Batch, anchors: Anchors, decay: float
+) -> tuple[Int[Array, "anchors depth"], Float[Array, "anchors depth"]]:
+    steps = jnp.arange(anchors.valid.shape[1])
+    return network.draft_ids(anchors.take(batch.rows.tokens, steps + 1)), anchors.valid * jnp.exp(-steps / decay)
+
+
+def loss(
+    network: DFlashNetwork, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
+) -> dict[str, Array]:
+    hidden, vocab = blocks(network, target, batch, anchors), network.config.draft_vocab
+    labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)
+    losses = chunked(
+        lambda h, ids: cross_entropy(ids, network.head(target, h)), labels.shape[1] * vocab, hidden, labels
+    )
+    return {"loss": (weights * (labels < vocab) * losses).sum(), "weight": weights.sum()}

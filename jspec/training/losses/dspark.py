@@ -1,0 +1,62 @@
+"""DSpark: cross-entropy, the L1 distance to the target, and the confidence in 1 - L1 / 2, which is the acceptance."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.drafters.dspark import DSparkNetwork
+from jspec.models.transformer import Transformer
+from jspec.training.anchors import Anchors
+from jspec.training.batches import Batch
+from jspec.training.losses.dflash import blocks, labels_and_weights
+from jspec.training.recipe import Recipe
+from jspec.training.vocabulary import chunked, cross_entropy, teacher
+
+WEIGHTS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
+
+
+def teacher_forced(
+    network: DSparkNetwork,
+    target: Transformer,
+    hidden: Float[Array, "anchors depth width"],
+    previous: Int[Array, "anchors depth"],
+) -> tuple[Float[Array, "anchors depth draft_vocab"], Float[Array, "anchors depth"]]:
+    """Each proposal's logits and the logit of its confidence, given the data's token before it."""
+    state = jnp.zeros((len(hidden), network.config.rank))
+    if network.config.head == "rnn":
+        steps = []
+        for k in range(hidden.shape[1]):
+            *step, state = network.step(hidden[:, k], previous[:, k], state)
+            steps.append(step)
+        bias, confidence = jax.tree.map(lambda *x: jnp.stack(x, 1), *steps)
+    else:
+        bias, confidence, _ = network.step(hidden, previous, state)
+    return network.head(target, hidden) + bias, confidence
+
+
+def loss(
+    network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
+) -> dict[str, Array]:
+    vocab, steps, distribution = (
+        network.config.draft_vocab,
+        jnp.arange(anchors.valid.shape[1]),
+        teacher(target, network),
+    )
+    labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)
+
+    def terms(hidden: Array, previous: Array, labels: Array, target_hidden: Array) -> dict[str, Array]:
+        logits, confidence = teacher_forced(network, target, hidden, previous)
+        distance, draftable = jnp.abs(jax.nn.softmax(logits) - distribution(target_hidden)).sum(-1), labels < vocab
+        acceptance = lax.stop_gradient(draftable * (1 - distance / 2).clip(0, 1))
+        return {
+            "cross_entropy": draftable * cross_entropy(labels, logits),
+            "distance": draftable * distance,
+            "confidence": optax.sigmoid_binary_cross_entropy(confidence, acceptance),
+        }
+
+    inputs = blocks(network, target, batch, anchors), anchors.take(batch.rows.tokens, steps), labels
+    each = chunked(terms, len(steps) * vocab, *inputs, anchors.take(batch.hidden, steps))
+    sums = {name: (weights * term).sum() for name, term in each.items()}
+    return {"loss": sum(WEIGHTS[name] * sums[name] for name in sums), **sums, "weight": weights.sum()}  # type: ignore[dict-item]

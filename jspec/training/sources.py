@@ -1,0 +1,75 @@
+"""Where training sequences come from: prompts that the target answers, finished conversations, and plain text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jspec.llm import LLM
+from jspec.text.prompt_files import KEYS, Entry, Text, read_prompts
+from jspec.text.prompts import encode
+from jspec.text.textfile import read_text
+from jspec.training.corpus import Document
+from jspec.training.recipe import DataRecipe
+
+Source = list[int] | Document  # a prompt, or a sequence that needs no answer
+LONGEST_OWN_PROMPT = 128
+PLACEHOLDER = "\ue000"
+
+
+def read_entries(recipe: DataRecipe) -> list[Entry]:
+    entries = read_prompts(recipe.prompts, keys=(*KEYS, "text")) if recipe.prompts else []
+    if recipe.text:
+        if not (text := read_text(recipe.text)).strip():
+            raise ValueError(f"{recipe.text} holds no text")
+        entries.append(Entry(recipe.text, Text(text)))
+    return entries
+
+
+def tokenize(
+    entries: Sequence[Entry], tokenizer: Any, vocab: int, length: int, options: dict[str, Any]
+) -> list[Source]:
+    sources: list[Source] = []
+    for where, prompt in entries:
+        try:
+            ids = encode(prompt, tokenizer, raw=isinstance(prompt, Text), chat_template_kwargs=options)
+            if outside := [token for token in ids if not 0 <= token < vocab]:
+                raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
+            if isinstance(prompt, Text):
+                pieces = (np.array(ids[start : start + length]) for start in range(0, len(ids) - 1, length))
+                sources += [Document(piece, [(1, len(piece))]) for piece in pieces]
+            elif isinstance(prompt[-1], dict) and prompt[-1]["role"] == "assistant":
+                sources.append(_conversation(prompt, tokenizer, options))
+            else:
+                sources.append(ids)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from error
+    return sources
+
+
+def _conversation(messages: list[dict[str, Any]], tokenizer: Any, options: dict[str, Any]) -> Document:
+    """An assistant's turn is what it adds to the prompt for it. Templates may rewrite earlier turns, so compare."""
+
+    def rendered(count: int, prompting: bool) -> list[int]:
+        return encode(messages[:count], tokenizer, chat_template_kwargs=options | {"add_generation_prompt": prompting})
+
+    def shared(ids: list[int]) -> int:
+        return next((i for i, (a, b) in enumerate(zip(ids, whole, strict=False)) if a != b), min(len(ids), len(whole)))
+
+    whole = rendered(len(messages), False)
+    turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    spans = [(shared(rendered(index, True)), shared(rendered(index + 1, False))) for index in turns]
+    if not (answers := [(start, end) for start, end in spans if 0 < start < end]):
+        raise ValueError("the conversation has no answer after a prompt")
+    return Document(np.array(whole), answers)
+
+
+def own_prompts(llm: LLM, seeds: Sequence[int], options: dict[str, Any]) -> Iterator[list[int] | None]:
+    """A chat model continues its template's empty user turn (Xu et al., 2024). None where it did not stop."""
+    tokenizer = llm.tokenizer
+    turn = tokenizer.apply_chat_template([{"role": "user", "content": PLACEHOLDER}], tokenize=False, **options)
+    opening = tokenizer(turn.partition(PLACEHOLDER)[0], add_special_tokens=False)["input_ids"]
+    settings: Any = {"max_new_tokens": LONGEST_OWN_PROMPT, "temperature": 1.0, "top_k": 0, "top_p": 0.95, "seed": seeds}
+    for result in llm.results([opening] * len(seeds), **settings):
+        usable = result.finish_reason == "stop" and result.text.strip()
+        yield encode(result.text.strip(), tokenizer, chat_template_kwargs=options) if usable else None

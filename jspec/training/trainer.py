@@ -1,0 +1,135 @@
+"""One update, for every method and on any mesh.
+
+Weights are trained in float32 and in the canonical layout, so a checkpoint does not depend on the mesh.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from jspec.checkpoints.layout import abstract, to_layout
+from jspec.drafters.dflash import DFlashNetwork
+from jspec.models.transformer import Transformer
+from jspec.models.weights import map_weights, named_weights
+from jspec.parallel import hosts
+from jspec.training.anchors import Anchors
+from jspec.training.batches import Batch
+from jspec.training.losses import LOSSES
+from jspec.training.recipe import Recipe
+from jspec.training.student import Student
+
+Arrays = dict[str, Array]
+BETAS = {"b1": 0.9, "b2": 0.95}
+
+
+class State(NamedTuple):
+    weights: Arrays
+    frozen: Arrays
+    gains: Arrays  # a weight that has one is trained divided by it
+    optimiser: Any
+
+
+def learning_rate(recipe: Recipe, before: float, after: float) -> float:
+    """For the update that takes the run from one share of its length to another."""
+    if after < recipe.warmup:
+        return recipe.learning_rate * after / recipe.warmup
+    decayed = max(0, before - recipe.warmup) / (1 - recipe.warmup)
+    return recipe.learning_rate * (1 + math.cos(math.pi * min(1, decayed))) / 2
+
+
+class Trainer:
+    def __init__(self, student: Student, target: Transformer, recipe: Recipe) -> None:
+        self.student, self.target, self.recipe = student, target, recipe
+        self.placed = abstract(student.network)
+        self.optimiser = optax.chain(
+            optax.clip_by_global_norm(recipe.clip),
+            optax.scale_by_adam(**BETAS),
+            optax.add_decayed_weights(recipe.weight_decay, partial(jax.tree.map, lambda x: x.ndim > 1)),
+        )
+        self.gradients = jax.jit(self._gradients, donate_argnames="so_far")
+        self.update = jax.jit(self._update, donate_argnames="state")
+        self.network = jax.jit(self._network)
+
+    def start(self, gains: dict[str, np.ndarray]) -> State:
+        network, placed, everywhere = (
+            self.student.network,
+            named_weights(self.placed),
+            self.target.placement.sharding(()),
+        )
+        weights, frozen = {}, {}
+        for name, value in self.student.values.items():
+            sharding = network.sharding(placed[name]) if placed[name].shape == value.shape else everywhere
+            if self.student.is_frozen(name):
+                frozen[name] = hosts.to_devices(value.astype(placed[name].dtype), sharding)
+            else:
+                weights[name] = hosts.to_devices(value.astype(np.float32), sharding)
+        moments = optax.tree_map_params(
+            self.optimiser,
+            lambda _, weight: jnp.zeros_like(weight),
+            jax.eval_shape(self.optimiser.init, weights),
+            weights,
+            transform_non_params=lambda count: hosts.to_devices(np.zeros((), count.dtype), everywhere),
+        )
+        return State(weights, frozen, hosts.to_devices(gains, everywhere), moments)
+
+    def step(self, state: State, batches: Any, number: int, rate: float) -> tuple[State, dict[str, float]]:
+        """The figures are means. An update whose `gradient_norm` is not finite has changed nothing."""
+        so_far = None
+        for index in range(number * self.recipe.accumulate, (number + 1) * self.recipe.accumulate):
+            so_far = self.gradients(state, self.target, batches[index], np.int32(index), so_far)
+        state, figures = self.update(state, so_far, np.float32(rate))
+        return state, {name: float(value) for name, value in hosts.to_host(figures).items()}
+
+    def values(self, state: State) -> Arrays:
+        return state.frozen | {n: w * state.gains[n] if n in state.gains else w for n, w in state.weights.items()}
+
+    def _network(self, state: State) -> Any:
+        values, kv_heads = self.values(state), self.placed.config.layer.kv_heads
+
+        def place(name: str, weight: Any) -> Array:
+            value = to_layout(values[name].astype(weight.dtype), weight, kv_heads)
+            return jax.lax.with_sharding_constraint(value, self.placed.sharding(weight))
+
+        return map_weights(place, self.placed)
+
+    def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
+        recipe, depth, placement = self.recipe, self.student.depth, target.placement
+        rows, length = batch.rows.tokens.shape
+        count = recipe.anchors or (max(1, length // depth) if isinstance(self.placed, DFlashNetwork) else length)
+        # A row's randomness follows its place in the run, however the rows are split into batches and devices.
+        keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(recipe.seed)))(number * rows + jnp.arange(rows))
+
+        def on_device(network: Any, target: Transformer, batch: Batch, keys: Array) -> Arrays:
+            for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
+            anchors = Anchors.draw(batch.rows, for_anchors, count, depth)
+            sums = LOSSES[recipe.method](network, target, batch, anchors, for_loss, recipe)  # type: ignore[operator]
+            return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
+
+        specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2
+        mapped = jax.shard_map(
+            on_device, mesh=placement.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+        )
+
+        def loss(weights: Arrays) -> tuple[Array, Arrays]:
+            sums = mapped(self._network(state._replace(weights=weights)), target, batch, keys)
+            return sums["loss"], sums
+
+        new = jax.grad(loss, has_aux=True)(state.weights)
+        return new if so_far is None else jax.tree.map(jnp.add, so_far, new)
+
+    def _update(self, state: State, totals: tuple[Arrays, Arrays], rate: Array) -> tuple[State, Arrays]:
+        weight = totals[1]["weight"]
+        gradients, figures = jax.tree.map(lambda x: x / (weight + 1e-6), totals)
+        norm = optax.tree.norm(gradients) + 0 * figures["loss"]
+        directions, optimiser = self.optimiser.update(gradients, state.optimiser, state.weights)
+        weights = jax.tree.map(lambda w, direction: w - rate * direction, state.weights, directions)
+        sound = jnp.isfinite(norm) & (weight > 0)
+        state = jax.tree.map(partial(jnp.where, sound), state._replace(weights=weights, optimiser=optimiser), state)
+        return state, figures | {"weight": weight, "gradient_norm": norm}

@@ -1,0 +1,138 @@
+"""Whole runs: what they learn, what they write, and what they survive."""
+
+import json
+import shutil
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from safetensors.numpy import load_file
+
+import jspec
+from jspec.checkpoints.files import CALIBRATION
+from jspec.training.corpus import Corpus
+from jspec.training.recipe import DataRecipe, Recipe
+from jspec.training.run import train
+from jspec.training.trainer import Trainer
+from tests.helpers import random_prompts, write_model
+
+slow = pytest.mark.slow
+SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3, "rank": 8}
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("world")
+    write_model(folder / "target", vocab_size=64, hidden_size=64, max_position_embeddings=32)
+    (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, random_prompts(*[6] * 9, vocab=64))))
+    return folder
+
+
+def run(world, out, method="eagle3", target="target", **settings):
+    data = DataRecipe(prompts=str(world / "prompts.jsonl"), data=str(world / "data.jsonl"), max_new_tokens=17)
+    return train(world / target, out, Recipe(method, **SMALL | settings), data)
+
+
+def logged(out):
+    records = map(json.loads, (out / "log.jsonl").read_text().splitlines())
+    return [(r["step"], r["learning_rate"], r["loss"]) for r in records if "loss" in r]
+
+
+@pytest.mark.parametrize(
+    "method", ["dspark", *(pytest.param(m, marks=slow) for m in ("eagle1", "eagle3", "dflash", "vanilla"))]
+)
+def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
+    run(world, tmp_path, method, steps=400, batch_size=4, learning_rate=5e-3, layers=2 if method == "eagle1" else 1)
+    documents = Corpus.open(world / "data.jsonl").documents[1:]
+    llm = jspec.LLM(world / "target", tmp_path, draft_tokens=3)
+    results = llm.generate([document.tokens[:6] for document in documents], max_new_tokens=17)
+    assert [result.tokens for result in results] == [document.tokens[6:].tolist() for document in documents]
+    assert np.mean([accepted + 1 for result in results for accepted in result.stats.accepted[:4]]) >= 0.9 * 4
+
+    extra = {CALIBRATION} if method == "dspark" else set()
+    files = {"README.md", "checkpoints", "config.json", "log.jsonl", "log.png", "model.safetensors", "run.json"}
+    assert {path.name for path in tmp_path.iterdir()} == files | extra
+    if extra:
+        np.testing.assert_allclose(
+            llm.drafter.temperatures, json.loads((tmp_path / CALIBRATION).read_text())["temperatures"]
+        )
+
+
+@pytest.fixture(scope="module")
+def straight(world):
+    run(world, world / "straight", steps=20, draft_vocab=40)
+    return world / "straight"
+
+
+def interrupted_at(monkeypatch, step, fault):
+    real = Trainer.step
+    monkeypatch.setattr("jspec.training.run.SAVE_SECONDS", 0)
+    monkeypatch.setattr("jspec.training.run.SAVE_SHARE", np.inf)
+
+    def faulty(self, state, batches, number, rate):
+        return real(self, fault(state) if number >= step else state, batches, number, rate)
+
+    monkeypatch.setattr(Trainer, "step", faulty)
+
+
+def killed(state, monkeypatch):
+    raise KeyboardInterrupt
+
+
+def not_a_number(state, monkeypatch):
+    return state._replace(gains={name: gain * np.nan for name, gain in state.gains.items()})
+
+
+def full_disk(state, monkeypatch):
+    def save(self, folder, *_, **__):
+        folder.with_suffix(".orbax-checkpoint-tmp").mkdir()
+        raise ValueError("No space left on device")
+
+    monkeypatch.setattr(ocp.StandardCheckpointer, "save", save)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (killed, KeyboardInterrupt, None),
+        pytest.param(not_a_number, ValueError, "not finite at update 15", marks=slow),
+        pytest.param(full_disk, OSError, "earlier ones are intact.*No space left", marks=slow),
+    ],
+)
+def test_a_run_that_fails_half_way_resumes_to_the_same_weights(fault, error, message, world, straight, tmp_path):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        interrupted_at(monkeypatch, 10, lambda state: fault(state, monkeypatch))
+        with pytest.raises(error, match=message):
+            run(world, tmp_path, steps=20, draft_vocab=40)
+    assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {"9", "10"}
+    (tmp_path / "checkpoints/12.orbax-checkpoint-tmp").mkdir()
+    shutil.rmtree(shutil.copytree(tmp_path / "checkpoints/10", tmp_path / "checkpoints/11") / "ocdbt.process_0")
+
+    run(world, tmp_path, steps=20, draft_vocab=40)
+    assert logged(tmp_path) == logged(straight)
+    assert (tmp_path / "model.safetensors").read_bytes() == (straight / "model.safetensors").read_bytes()
+
+
+def test_another_run_is_refused_and_nothing_is_lost(world, straight, tmp_path):
+    write_model(world / "other", seed=1, vocab_size=64, hidden_size=64, max_position_embeddings=32)
+    before = {path: path.read_bytes() for path in world.rglob("*") if path.is_file()}
+    with pytest.raises(ValueError, match="started with another target"):
+        run(world, straight, target="other", draft_vocab=40)
+    with pytest.raises(ValueError, match="started with draft_vocab=40"):
+        run(world, straight)
+    with pytest.raises(ValueError, match=r"data\.jsonl was made with another target"):
+        run(world, tmp_path, target="other")
+    with pytest.raises(FileExistsError, match="would overwrite"):
+        run(world, world / "target")
+    assert {path: path.read_bytes() for path in world.rglob("*") if path.is_file()} == before
+
+
+@slow
+def test_a_warm_start_on_other_data_keeps_the_weights_and_the_vocabulary_map(world, straight, tmp_path):
+    (tmp_path / "other.jsonl").write_text("[1, 2]\n[3, 4]\n[5]\n")
+    recipe = Recipe("eagle3", init=str(straight), steps=1, learning_rate=0, **SMALL)
+    train(world / "target", tmp_path / "out", recipe, DataRecipe(prompts=str(tmp_path / "other.jsonl")))
+    np.testing.assert_equal(load_file(tmp_path / "out/model.safetensors"), load_file(straight / "model.safetensors"))
+    with pytest.raises(ValueError, match="not a drafter that method='dflash' can start from"):
+        run(world, tmp_path / "block", "dflash", init=str(straight))

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+from jspec.training.calibration import fit_temperatures
+from jspec.training.recipe import Recipe
+from jspec.training.trainer import learning_rate
+from tests.helpers import write_model
+from tests.training.setups import assert_close, trainer_for
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("target"), vocab_size=37)
+
+
+def gradients(*arguments, **settings):
+    trainer, batches, state = trainer_for(*arguments, **settings)
+    total = None
+    for index in range(4 // batches.size):
+        total = trainer.gradients(state, trainer.target, batches[index], np.int32(index), total)
+    return jax.tree.map(lambda x: np.asarray(x / total[1]["weight"]), total)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "mesh"),
+    [
+        ("dspark", {"draft_vocab": 21}, {"data": 2, "tensor": 4}),
+        pytest.param("eagle3", {"draft_vocab": 21}, {"data": 2, "tensor": 2, "pipeline": 2, "context": 2}, marks=slow),
+        *(pytest.param(m, {}, {"data": 2, "tensor": 2}, marks=slow) for m in ("eagle1", "dflash", "vanilla")),
+    ],
+)
+def test_gradients_on_a_mesh_and_accumulated_are_those_of_one_batch_on_one_device(
+    method, settings, mesh, folder, monkeypatch
+):
+    monkeypatch.setattr("jspec.checkpoints.layout.SMALLEST_SPLIT_LAYER_BYTES", 0)  # the drafter is split too
+    expected = gradients(method, folder, batch_size=4, **settings)
+    assert all(np.abs(gradient).max() > 1e-5 for gradient in expected[0].values())
+    assert_close(gradients(method, folder, mesh, batch_size=2, **settings), expected, 1e-5)
+
+
+def test_features_are_computed_once_for_each_row(folder, monkeypatch):
+    _, batches, _ = trainer_for("eagle3", folder)
+    first = {batches[n].rows.tokens.tobytes(): batches[n].features for n in range(batches.count)}
+    assert len(first) == batches.count
+    monkeypatch.delattr("jspec.training.batches.with_features")
+    for n in range(batches.count, 2 * batches.count):
+        np.testing.assert_array_equal(batches[n].features, first[batches[n].rows.tokens.tobytes()])
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    recipe = Recipe("eagle3", learning_rate=2, warmup=0.2)
+    rates = [learning_rate(recipe, step / 10, (step + 1) / 10) for step in (0, 1, 2, 6, 9)]
+    assert rates == pytest.approx([1, 2, 2, 1, 1 + np.cos(np.pi * 7 / 8)])
+
+
+def test_temperature_scaling_recovers_the_true_confidences():
+    random = np.random.default_rng(0)
+    logits = random.normal(1, 1.5, (20_000, 3))
+    accepted = np.cumprod(random.random(logits.shape) < 1 / (1 + np.exp(-logits)), axis=1).sum(1)
+    fit = fit_temperatures(1 / (1 + np.exp(-logits * [2, 0.5, 3])), accepted)
+    assert fit["temperatures"] == pytest.approx([2, 0.5, 3], rel=0.15)
+    assert max(fit["error_after"]) < 0.015 < min(fit["error_before"])
