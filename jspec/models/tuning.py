@@ -1,8 +1,10 @@
 """Prepares a network for inference: each matrix takes the form that a short, cached measurement finds fastest."""
 
 import math
-import time
-from functools import partial
+import statistics
+import timeit
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +21,7 @@ from jspec.models.weights import Net
 FORMS: tuple[Form, ...] = ("rows", "columns", 16, 32, 64)
 PROBE_BYTES = 128 << 20  # more than a processor's caches hold, as a model's weights are
 SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
+TURNS = 15
 
 # Several `LLM`s over one loaded model share its packed copies.
 _COPIES: WeakKeyDictionary[Any, dict[tuple[Form, bool], Any]] = WeakKeyDictionary()
@@ -74,21 +77,26 @@ def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
 
 
 def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
+    """A heat for each form alone, then a final in turns, so that a machine whose speed drifts treats both alike."""
     count = min(32, math.ceil(PROBE_BYTES / (outputs * inputs * dtype.itemsize)))
     x = jnp.ones((tokens, inputs), dtype, device=jax.local_devices(backend="cpu")[0])
-    best = dict.fromkeys(FORMS, math.inf)
     passes = {form: jax.jit(partial(_one_pass, form=form)) for form in FORMS}
-    for _ in range(3):  # in turns, so that a noisy moment does not fall on one form
-        for form in [f for f in FORMS if best[f] <= 1.5 * min(best.values())]:
-            matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form, False)[0] for _ in range(count)]
-            passes[form](x, matrices).block_until_ready()
-            for _ in range(4):
-                start = time.perf_counter()
-                passes[form](x, matrices).block_until_ready()
-                best[form] = min(best[form], time.perf_counter() - start)
-                if best[form] > 2 * min(best.values()):
-                    break
-    return min(FORMS, key=best.__getitem__)
+
+    def stopwatch(form: Form) -> Callable[[], float]:
+        matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form, False)[0] for _ in range(count)]
+        passes[form](x, matrices).block_until_ready()
+        return lambda: timeit.timeit(lambda: passes[form](x, matrices).block_until_ready(), number=1)
+
+    def heat(form: Form) -> float:
+        seconds = stopwatch(form)
+        return min(seconds() for _ in range(3))
+
+    def final(holder: Form, challenger: Form) -> Form:
+        old, new = stopwatch(holder), stopwatch(challenger)
+        return challenger if statistics.median(new() / old() for _ in range(TURNS)) < 1 else holder
+
+    heats = {form: heat(form) for form in FORMS}
+    return reduce(final, [form for form in FORMS if heats[form] <= 1.5 * min(heats.values())])
 
 
 def _one_pass(x: jax.Array, matrices: list[list[jax.Array]], form: Form) -> jax.Array:
