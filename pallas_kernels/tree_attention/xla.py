@@ -7,13 +7,16 @@ from jax import lax
 from pallas_kernels.tree_attention.operands import Attended, Operands
 from pallas_kernels.tree_attention.softmax import Running
 
-TILE = 128
+TILE, SMALLEST_TILE = 128, 16
+CPU_TILE_ELEMENTS = 1 << 18  # XLA copies a tile before it multiplies, and the copy should stay in the processor's cache
 
 
 def attend(x: Operands, scale: float) -> Attended:
     rows, kv_heads, _, head_dim = x.queries.shape
     slots = x.keys.shape[2]
     tile = min(TILE, slots)
+    if jax.default_backend() == "cpu":
+        tile = min(tile, max(SMALLEST_TILE, CPU_TILE_ELEMENTS // (rows * kv_heads * head_dim) // 16 * 16))
     # Devices without Pallas (CPUs, GPUs before Ampere) have no fast bfloat16 products either.
     queries = x.queries.astype(jnp.float32)
 
