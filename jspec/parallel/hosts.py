@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Sharding
+from numpy.typing import ArrayLike
 
-from jspec.parallel.mesh import Tree
 from jspec.validation import check_integer
 
 HEARTBEAT_SECONDS = 30  # how long the others outlive a process that has died
@@ -35,18 +35,18 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
     )
 
 
-def to_devices(tree: Tree, sharding: Sharding) -> Tree:
+def to_devices(tree: Any, sharding: Sharding) -> Any:
     """Host arrays, of which every process has the same, as arrays on the mesh."""
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
 
 
-def to_host(tree: Tree) -> Tree:
+def to_host(tree: Any) -> Any:
     return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
 
 
-def agree(value: np.ndarray) -> np.ndarray:
+def agree(value: ArrayLike) -> np.ndarray:
     """Process 0's value. Whatever comes from a clock or from entropy must go through here."""
-    return value if jax.process_count() == 1 else np.asarray(multihost_utils.broadcast_one_to_all(value))
+    return np.asarray(value if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(value))
 
 
 def meet() -> None:

@@ -66,7 +66,7 @@ def _conversation(messages: list[dict[str, Any]], tokenizer: Any, options: dict[
 
 def own_prompts(llm: LLM, seeds: Sequence[int], options: dict[str, Any]) -> Iterator[list[int] | None]:
     """A chat model continues its template's empty user turn (Xu et al., 2024). None where it did not stop."""
-    tokenizer = llm.tokenizer
+    tokenizer: Any = llm.tokenizer
     turn = tokenizer.apply_chat_template([{"role": "user", "content": PLACEHOLDER}], tokenize=False, **options)
     opening = tokenizer(turn.partition(PLACEHOLDER)[0], add_special_tokens=False)["input_ids"]
     settings: Any = {"max_new_tokens": LONGEST_OWN_PROMPT, "temperature": 1.0, "top_k": 0, "top_p": 0.95, "seed": seeds}
