@@ -57,8 +57,7 @@ class Attention(Module):
         )
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
-        # The barrier puts any write of the entries after the read of the cache. Without it XLA copies the cache.
-        attended, entries = lax.optimization_barrier((self._attend(queries, entries, view, placement), entries))
+        attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
         return self.o_proj.add_bias(fan_in(self.o_proj.product, attended.reshape(len(q), -1), placement)), entries
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation, rows: int) -> Entries:
@@ -108,3 +107,11 @@ class Attention(Module):
         x = x.reshape(len(x), -1, self.head_dim)
         x = x if norm is None else norm(x)
         return (x if rotation is None else rotation(x)).astype(self.dtype)
+
+
+def _in_order(attended: Array, entries: Entries, placement: Placement) -> tuple[Array, Entries]:
+    """Puts any write of the entries after the read of the cache. Otherwise XLA copies the cache."""
+    if placement.device.platform != "cpu":
+        return lax.optimization_barrier((attended, entries))
+    # On a CPU, jax 0.10 still copies with a barrier. It takes a real dependence, here on a test that never holds.
+    return attended, Entries(*(jnp.where(attended[0, 0, 0] > jnp.inf, 0, x) for x in entries))

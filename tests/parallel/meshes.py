@@ -72,7 +72,7 @@ class Recorder(Drafter):
         return self.inner.start(target, rows, slots), kept
 
     def observe(self, target, memory, chunk):
-        features, hidden = jnp.split(chunk.features, [-target.config.layer.width], axis=-1)
+        features, hidden = jnp.split(chunk.features, [chunk.features.shape[-1] - target.config.layer.width], axis=-1)
         step = jnp.arange(chunk.tokens.shape[1])
         logits = put(
             memory[1]["logits"], chunk.start[:, None] + step, target.logits(hidden), step < chunk.count[:, None]
