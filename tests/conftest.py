@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import version
 
 import pytest
 
@@ -8,7 +9,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each test worker compiles on its own
 # The models here are tiny, so nearly all of the time goes into compiling them.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+FLAGS = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # halves that time, and later releases do not know the flag
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 os.environ["JAX_NUM_CPU_DEVICES"] = "32"
 CACHE = tempfile.TemporaryDirectory()
 os.environ["JSPEC_CACHE"] = CACHE.name

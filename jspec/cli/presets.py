@@ -30,7 +30,7 @@ def read_preset(name: str, actions: Sequence[argparse.Action]) -> dict[str, Any]
         if key in values:
             raise ValueError(f"{where}: {key} is set twice")
         if key == "version":
-            if value != VERSION:
+            if str(value) != str(VERSION):
                 raise ValueError(f"{where}: version {value!r} needs a newer jspec; this one reads version {VERSION}")
         elif key not in known:
             raise ValueError(f"{where}: {key} is not a setting: {suggestion(key, known)}")

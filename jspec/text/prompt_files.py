@@ -75,6 +75,8 @@ def _prompt_of(value: Any, where: str, keys: Sequence[str]) -> Any:
     if isinstance(value, dict):
         present = [key for key in value if key.strip().lower() in keys and value[key] is not None]
         present = [key for key in present if key.strip().lower() != "text"] or present
+        if not present and (nulls := [key for key in value if key.strip().lower() in keys]):
+            raise ValueError(f"{where}: {nulls[0]} is null")
         if len(present) != 1:
             found = (
                 f"has both {present[0]} and {present[1]}" if present else f"has only {', '.join(value) or 'no keys'}"

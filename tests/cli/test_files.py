@@ -39,6 +39,7 @@ def test_messages_tokens_and_sharegpt(tmp_path):
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: this is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n\n{"text": "b"}', "line 3: the record has only text"),
         ("a.jsonl", b'{"prompt": "a", "tokens": [1]}', "line 1: the record has both prompt and tokens"),
+        ("a.jsonl", b'{"prompt": null, "id": 1}', "line 1: prompt is null"),
         ("a.json", b'["a",\n 7]', "line 2: 7 is not a prompt"),
         ("a.csv", b"question\nx", "one column named prompt"),
         ("a.csv", b"prompt\nfine\nHello, you", "line 3: there are more cells than columns"),
@@ -61,6 +62,7 @@ def preset(tmp_path, text):
 
 def test_a_preset_means_what_its_flags_would(tmp_path):
     text = "Min-P: 1e-4\nmesh: {data: 2}\nstop: END\nraw: yes\nchat_template_kwargs: {enable_thinking: false}\nseed:\n"
+    text += 'version: "1"'
     flags = ["--model=m", "--min-p=1e-4", "--mesh=data=2", "--stop=END", "--raw"]
     assert preset(tmp_path, text) == generate.parser().values(
         [*flags, '--chat-template-kwargs={"enable_thinking": false}']
