@@ -47,8 +47,9 @@ class Journal:
         if window := len(steps) // 30:
             left.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
         left.set(xlabel="update", title="Training loss")
-        right.plot(*self.series("tokens_per_round"), "o-", color="C1")
-        right.set(xlabel="update", title="Tokens per round on held-back prompts", ylim=(1, None))
+        steps, per_round = self.series("tokens_per_round")
+        right.plot(steps, per_round, "o-", color="C1")
+        right.set(xlabel="update", title="Tokens per round on held-back prompts", ylim=(1, 1.1 * max(per_round)))
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
         write_whole(self.out / "log.png", picture.getvalue())
 

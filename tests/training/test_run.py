@@ -42,7 +42,9 @@ def logged(out):
     "method", ["dspark", *(pytest.param(m, marks=slow) for m in ("eagle1", "eagle3", "dflash", "vanilla"))]
 )
 def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
-    run(world, tmp_path, method, steps=400, batch_size=4, learning_rate=5e-3, layers=2 if method == "eagle1" else 1)
+    # EAGLE-1 must reproduce whole features, closely enough to break a random target's near ties.
+    size = {"steps": 800, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 400, "layers": 1}
+    run(world, tmp_path, method, batch_size=4, learning_rate=5e-3, **size)
     documents = Corpus.open(world / "data.jsonl").documents[1:]
     llm = jspec.LLM(world / "target", tmp_path, draft_tokens=3)
     results = llm.generate([document.tokens[:6] for document in documents], max_new_tokens=17)
