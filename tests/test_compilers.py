@@ -163,6 +163,15 @@ def test_a_plan_needs_only_configs(tmp_path):
     assert expected in plan["collectives"]
 
 
+def test_the_identity_map_of_a_whole_vocabulary_compiles():
+    """As a scatter, it aborted the TPU compiler."""
+    target = abstract_model(QWEN3_06B, "v5e:2x2")
+    network = blank(NETWORKS["dflash"], design(Recipe("dflash"), target.config, np.zeros(151_936)), target)
+    tokens = jax.ShapeDtypeStruct((512, 15), "int32", sharding=target.placement.sharding(()))
+    assert "scatter" not in jax.jit(lambda ids: network.draft_ids(ids)).lower(tokens).compile().as_text()
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
 def test_each_methods_training_step_fits_a_slice(method):
     """The papers' presets. The target's own pass is a program apart, and is compiled for one of them."""

@@ -60,6 +60,8 @@ class DraftNetwork(Network):
 
     def draft_ids(self, tokens: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
         """`draft_vocab` for a token that has none."""
+        if self.d2t is None:  # the TPU compiler also aborts on a scatter whose indices are its values
+            return tokens
         size = self.config.draft_vocab
         return jnp.full(self.config.vocab, size).at[self.target_ids()].set(jnp.arange(size))[tokens]
 

@@ -17,7 +17,7 @@ from jspec.checkpoints.model import canonical_tensors
 from jspec.checkpoints.writing import with_layers
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.dflash import DFlashNetwork
-from jspec.drafters.eagle import Eagle
+from jspec.drafters.eagle import Eagle, Eagle3Network
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import named_weights
@@ -71,6 +71,7 @@ def blank(kind: Any, config: Any, target: Transformer) -> Any:
 def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.ndarray, seed: int) -> Values:
     """Whatever maps to or from the vocabulary starts from the target's, since most tokens are seldom seen."""
     theirs, random = canonical_tensors(checkpoint, target.config), np.random.default_rng(seed)
+    fused = isinstance(network, Eagle3Network)
 
     def read(name: str) -> np.ndarray:
         return theirs.get(name, theirs["embed_tokens.weight"]).whole().astype(np.float32)
@@ -79,7 +80,7 @@ def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.nd
         if name == "d2t":
             return (ids - np.arange(len(ids))).astype(np.int32)
         if name == "lm_head.weight":
-            return read(name)[ids]
+            return _levelled(read(name)[ids])
         if name.endswith("markov_w1.weight"):
             table = read("embed_tokens.weight")
             projected = (table - table.mean(0)) @ random.standard_normal((table.shape[1], shape[1]), np.float32)
@@ -88,11 +89,21 @@ def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.nd
             return np.zeros(shape, np.float32)
         if len(shape) == 1:
             return np.ones(shape, np.float32)
-        # What adds to the residual stream starts small.
-        scale = shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
+        # What adds to the residual stream starts small. EAGLE-3's `fc` is that stream.
+        small = name.endswith(("o_proj.weight", "down_proj.weight"))
+        scale = shape[1] ** -0.5 * (0.1 if small else 0.2 if name == "fc.weight" and fused else 1)
         return np.float32(scale) * random.standard_normal(shape, np.float32)
 
     return {name: draw(name, weight.shape) for name, weight in named_weights(network).items()}
+
+
+def _levelled(head: np.ndarray) -> np.ndarray:
+    """Centred, and with its strongest directions cut back, which would otherwise dominate every gradient."""
+    centred = head - head.mean(0)
+    variances, directions = np.linalg.eigh(centred.T @ centred)
+    strengths = np.sqrt(variances.clip(1e-12))
+    limit = 1.5 * np.median(strengths[-len(head) :])
+    return centred @ (directions * np.minimum(1, limit / strengths)) @ directions.T
 
 
 def _pruned(recipe: Recipe, checkpoint: Checkpoint, target: Transformer) -> Student:

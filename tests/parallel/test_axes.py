@@ -8,7 +8,7 @@ from tests.helpers import assert_greedy, random_prompts, write_checkpoint
 from tests.parallel.meshes import ALL_FIVE, PROMPTS, assert_same_as_one_device, moe
 from tests.parity import make
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @slow
@@ -22,8 +22,9 @@ def test_each_axis_alone(axis, size, tree):
     ("method", "tree"),
     [
         ("eagle3", True),
-        *(pytest.param(method, False, marks=slow) for method in ("ngram", "vanilla", "eagle3", "dspark")),
-        *(pytest.param(method, True, marks=slow) for method in ("vanilla", "eagle1", "dflash")),
+        *(pytest.param(method, False, marks=slow) for method in ("vanilla", "dspark")),
+        *(pytest.param(method, False, marks=exhaustive) for method in ("ngram", "eagle3")),
+        *(pytest.param(method, True, marks=exhaustive) for method in ("vanilla", "eagle1", "dflash")),
     ],
 )
 def test_all_five_together(method, tree):
