@@ -10,7 +10,8 @@ import pytest
 
 from jspec import train
 from jspec.benchmark.hlo import Program
-from jspec.benchmark.plan import device_bytes
+from jspec.benchmark.plan import device_bytes, plans
+from jspec.benchmark.report import print_plan
 from jspec.checkpoints import dflash, eagle
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
@@ -29,7 +30,7 @@ from jspec.training.recipe import METHODS, Recipe
 from jspec.training.student import Student, blank
 from jspec.training.trainer import State, Trainer
 from tests import compiling
-from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program
+from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program, qwen3
 
 pytestmark = pytest.mark.compilers
 
@@ -161,6 +162,14 @@ def test_a_plan_needs_only_configs(tmp_path):
     # Four nodes of float32: the embedding, then two ticks of one layer with two reductions.
     expected = {"phase": "score", "axis": "tensor", "kind": "all-reduce", "count": 5, "bytes": 5 * 4 * 1024 * 4}
     assert expected in plan["collectives"]
+
+
+def test_a_plan_that_the_compiler_refuses_says_that_it_does_not_fit(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(qwen3(16384, 262_144, 16, 1, True) | {"dtype": "bfloat16"}))
+    [plan] = plans("v5e:2x2", str(tmp_path))
+    assert not plan["fits"]
+    print_plan(plan)
+    assert "the weights take 30.9 GB of 17.2 GB, and the loop does not fit" in capsys.readouterr().out
 
 
 def test_the_identity_map_of_a_whole_vocabulary_compiles():

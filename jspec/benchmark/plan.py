@@ -15,7 +15,7 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import choose_dtype, mesh_for, read_config
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import Engine, Job
+from jspec.decoding.engine import DoesNotFit, Engine, Job, Shape
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
@@ -64,12 +64,28 @@ def plans(
         ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
         figures = plan(Engine(target, ready, verify, progress.step), check_integer("batch_size", rows, 1), length)
         chip = CHIP_BYTES[topology.partition(":")[0]]
-        yield {"topology": topology, "drafter": name, **figures, "chip_bytes": chip, "fits": figures["bytes"] <= chip}
+        fits = "refusal" not in figures and figures["bytes"] <= chip
+        yield {"topology": topology, "drafter": name, **figures, "chip_bytes": chip, "fits": fits}
 
 
 def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
     """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
     shape = engine.shape([Job([0], length)] * rows, rows)
+    figures = {
+        "mesh": describe(engine.target.placement.mesh.shape),
+        "rows": shape.rows,
+        "max_length": length,
+        "nodes": engine.drafter.nodes,
+        "target_bytes": device_bytes(engine.target),
+        "drafter_bytes": device_bytes(engine.drafter),
+    }
+    try:
+        return figures | _compiled_figures(engine, shape)
+    except DoesNotFit as error:
+        return figures | {"refusal": str(error)}
+
+
+def _compiled_figures(engine: Engine, shape: Shape) -> dict[str, Any]:
     _, admit, advance = engine.compile(shape)
     usage: list[Any] = [program.memory_analysis() for program in (admit, advance)]
     total = max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
@@ -78,12 +94,6 @@ def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
         counts[tuple(group)] += count
         sizes[tuple(group)] += count * size
     return {
-        "mesh": describe(engine.target.placement.mesh.shape),
-        "rows": shape.rows,
-        "max_length": length,
-        "nodes": engine.drafter.nodes,
-        "target_bytes": device_bytes(engine.target),
-        "drafter_bytes": device_bytes(engine.drafter),
         "state_bytes": usage[1].alias_size_in_bytes,
         "bytes": total,
         "collectives": [

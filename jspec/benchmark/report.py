@@ -39,6 +39,10 @@ def print_plan(plan: Mapping[str, Any]) -> None:
             **plan
         )
     )
+    if "refusal" in plan:
+        weights = decimal(plan["target_bytes"] + plan["drafter_bytes"])
+        print(f"On each chip, the weights take {weights} of {decimal(plan['chip_bytes'])}, and {plan['refusal']}")
+        return
     parts = {"target": plan["target_bytes"], "drafter": plan["drafter_bytes"], "caches": plan["state_bytes"]}
     parts["the rest"] = plan["bytes"] - sum(parts.values())
     verdict = "fits" if plan["fits"] else "does not fit"

@@ -25,6 +25,10 @@ from jspec.parallel import hosts
 SMALLEST_BUCKET = 256
 
 
+class DoesNotFit(ValueError):
+    """The compiler found that a program needs more memory than a device has."""
+
+
 @dataclass
 class Job:
     """One prompt, and what has become of it. Set `done` between two reports to end it early."""
@@ -190,7 +194,15 @@ class Engine:
 
 def _compile(program: jax.stages.Lowered) -> jax.stages.Compiled:
     host_memory.release()
-    return program.compile()
+    try:
+        return program.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise DoesNotFit(
+            "the loop does not fit in the device's memory: lower batch_size or the length, or use a mesh that splits "
+            f"the model further. The compiler says: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def _read(state: State, jobs: dict[int, Job]) -> None:

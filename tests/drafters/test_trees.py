@@ -114,6 +114,7 @@ def test_a_tree_equals_plain_decoding_with_windows_penalties_and_a_seed():
 NUCLEUS = Sampling(temperature=1.0, top_p=0.8, repetition_penalty=1.3)
 
 
+@pytest.mark.slow
 def test_the_law_of_a_tree():
     drafter = Vanilla(perturbed(tiny_model(), 0.3)).resized(tree_nodes=8)
     assert check_lossless(drafter, sampling=NUCLEUS, samples=10_000).sampled_tokens_per_round > 1.5

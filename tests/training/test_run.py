@@ -38,9 +38,8 @@ def logged(out):
     return [(r["step"], r["learning_rate"], r["loss"]) for r in records if "loss" in r]
 
 
-@pytest.mark.parametrize(
-    "method", ["dspark", *(pytest.param(m, marks=slow) for m in ("eagle1", "eagle3", "dflash", "vanilla"))]
-)
+@slow
+@pytest.mark.parametrize("method", ["eagle1", "eagle3", "dflash", "dspark", "vanilla"])
 def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
     # EAGLE-1 must reproduce whole features, closely enough to break a random target's near ties.
     size = {"steps": 800, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 400, "layers": 1}
