@@ -14,7 +14,7 @@ from jspec.training.corpus import Corpus
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
 from jspec.training.trainer import Trainer
-from tests.helpers import random_prompts, write_model
+from tests.helpers import random_prompts, read_checkpoint, write_checkpoint, write_model
 
 slow = pytest.mark.slow
 SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3, "rank": 8}
@@ -23,7 +23,11 @@ SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3, "ran
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("world")
-    write_model(folder / "target", vocab_size=64, hidden_size=64, max_position_embeddings=32)
+    config, tensors = read_checkpoint(
+        write_model(folder / "target", vocab_size=64, hidden_size=64, max_position_embeddings=32)
+    )
+    # As in a trained model, the greedy token should hold most of the mass. Otherwise soft labels barely single it out.
+    write_checkpoint(folder / "target", config, tensors | {"model.norm.weight": 6 * tensors["model.norm.weight"]})
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, random_prompts(*[6] * 9, vocab=64))))
     return folder
 
@@ -42,7 +46,7 @@ def logged(out):
 @pytest.mark.parametrize("method", ["eagle1", "eagle3", "dflash", "dspark", "vanilla"])
 def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
     # EAGLE-1 must reproduce whole features, closely enough to break a random target's near ties.
-    size = {"steps": 800, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 400, "layers": 1}
+    size = {"steps": 1000, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 600, "layers": 1}
     run(world, tmp_path, method, batch_size=4, learning_rate=5e-3, **size)
     documents = Corpus.open(world / "data.jsonl").documents[1:]
     llm = jspec.LLM(world / "target", tmp_path, draft_tokens=3)
