@@ -20,7 +20,7 @@ from jspec.options import Options, as_list, model_defaults, per_prompt
 from jspec.parallel import hosts
 from jspec.preparation import prepare
 from jspec.result import Result, Stats
-from jspec.text.prompts import Prompt, PromptError, as_prompts, encode
+from jspec.text.prompts import Prompt, PromptError, as_prompts, check_ids, encode
 from jspec.text.transcript import Transcript
 from jspec.validation import check_choice, check_integer
 
@@ -178,14 +178,10 @@ class LLM:
 
     def _encode(self, prompt: Any, options: Options) -> list[int]:
         raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
-        ids, vocab = (
-            encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options),
-            self.target.config.vocab,
-        )
+        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options)
         if len(ids) > self.max_length:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
-        if outside := [token for token in ids if not 0 <= token < vocab]:
-            raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
+        check_ids(ids, self.target.config.vocab)
         return ids
 
     def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[tuple[int, str, Result | None]]:

@@ -72,3 +72,8 @@ def _render(prompt: Any, tokenizer: Any, options: Mapping[str, Any]) -> str:
         return tokenizer.apply_chat_template(messages, tokenize=False, **defaults | dict(options))
     except Exception as error:  # templates raise what they like
         raise ValueError(f"the chat template refused it: {error}") from error
+
+
+def check_ids(ids: list[int], vocab: int) -> None:
+    if outside := [token for token in ids if not 0 <= token < vocab]:
+        raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from jspec.llm import LLM
 from jspec.text.prompt_files import KEYS, Entry, Text, read_prompts
-from jspec.text.prompts import encode
+from jspec.text.prompts import check_ids, encode
 from jspec.text.textfile import read_text
 from jspec.training.corpus import Document
 from jspec.training.recipe import DataRecipe
@@ -33,8 +33,7 @@ def tokenize(
     for where, prompt in entries:
         try:
             ids = encode(prompt, tokenizer, raw=isinstance(prompt, Text), chat_template_kwargs=options)
-            if outside := [token for token in ids if not 0 <= token < vocab]:
-                raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
+            check_ids(ids, vocab)
             if isinstance(prompt, Text):
                 pieces = (np.array(ids[start : start + length]) for start in range(0, len(ids) - 1, length))
                 sources += [Document(piece, [(1, len(piece))]) for piece in pieces]

@@ -14,7 +14,7 @@ from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import as_drafter, from_layout
 from jspec.checkpoints.model import canonical_tensors
-from jspec.checkpoints.writing import with_layers
+from jspec.checkpoints.writing import Values, with_layers
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.dflash import DFlashNetwork
 from jspec.drafters.eagle import Eagle, Eagle3Network
@@ -26,8 +26,6 @@ from jspec.training.batches import Rows
 from jspec.training.design import DEFAULT_DEPTH, NETWORKS, design, with_heads
 from jspec.training.recipe import Recipe
 from pallas_kernels.backend import REFERENCE
-
-Values = dict[str, np.ndarray]
 
 
 class Student(NamedTuple):
