@@ -30,8 +30,12 @@ def _machine() -> str:
 
 
 def keep_compilations() -> None:
-    """Turns on jax's persistent cache, unless the user has chosen a place for it."""
-    if jax.config.jax_compilation_cache_dir is None:
+    """Turns on jax's persistent cache, unless the user has chosen a place for it.
+
+    Of several processes only the first writes to it, and on a CPU a program that it loads waits for ever for the ones
+    that the others compile.
+    """
+    if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
         with contextlib.suppress(OSError):
             path = folder() / _machine() / "compiled"
             path.mkdir(parents=True, exist_ok=True)

@@ -16,12 +16,13 @@ from jspec.parallel import hosts
 
 
 @contextlib.contextmanager
-def two_processes(*arguments):
+def two_processes(*arguments, **environment):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
     command = [sys.executable, "-m", "jspec.generate", *map(str, arguments), *cluster]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | environment
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
     processes = [subprocess.Popen([*command, str(index)], text=True, **options) for index in range(2)]
     deadlines = [threading.Timer(240, process.kill) for process in processes]  # a hang must fail, not wait
     for deadline in deadlines:
@@ -42,14 +43,14 @@ def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
     prompts = ["Hi", "Tell me a story", "Why?"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
     settings = "--max-new-tokens", 12, "--temperature", 1, "--seed", 3, "--json", "--mesh", mesh
-    with two_processes(
-        "--model", chat_model, "--drafter", chat_model, "--prompts", tmp_path / "prompts.txt", *settings
-    ) as both:
+    arguments = "--model", chat_model, "--drafter", chat_model, "--prompts", tmp_path / "prompts.txt", *settings
+    with two_processes(*arguments, JSPEC_CACHE=str(tmp_path / "cache")) as both:
         (out, err), (nothing, _) = (process.communicate() for process in both)
     assert [process.returncode for process in both] == [0, 0], err
     expected = jspec.LLM(chat_model).generate(prompts, max_new_tokens=12, temperature=1, seed=3)
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
     assert nothing == ""
+    assert not list(tmp_path.glob("cache/*/compiled/*"))  # the next run would deadlock
 
 
 @pytest.mark.slow
