@@ -2,10 +2,11 @@
 
   python -m jspec.bench
   python -m jspec.bench --model M --drafter D1 D2 --draft-tokens 3 5 --batch-size 1 8
+  python -m jspec.bench --model M --drafter STUDENT --verify auto none --quality
   python -m jspec.bench --plan v5e:4x4 --model M --mesh data=2,tensor=8
 
-Every combination of the drafters, depths, batch sizes and temperatures is measured. --plan runs nothing: from
-configs alone, it compiles the loop for a slice, and prints the memory and the communication that it would take.
+Every combination of the drafters, depths, verifiers, batch sizes and temperatures is measured. --plan runs nothing:
+from configs alone, it compiles the loop for a slice, and prints the memory and the communication that it would take.
 """
 
 import json
@@ -19,13 +20,16 @@ from jspec.cli import command, flags, processes
 from jspec.text.prompt_files import Entry, read_prompts
 from jspec.validation import check_integer
 
-SWEPT = ("drafter", "draft_tokens", "batch_size", "temperature")
+SWEPT = ("drafter", "draft_tokens", "verify", "batch_size", "temperature")
 
 
 def parser() -> command.Parser:
     parser = command.Parser("bench", __doc__)
     parser.add_argument("--prompts", metavar="FILE", help="in place of the built-in prompts")
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--quality", **flags.switch("also report the text's perplexity under the model, and diversity"))
+    parser.add_argument("--judge", metavar="ID|DIR", help="the same, with the perplexity under this model")
+    parser.add_argument("--accelerator", **flags.switch("time fixed cases on random weights, with no network"))
     parser.add_argument("--plan", metavar="SLICE", help="such as v5e:4x4 or h100:8; caches hold --max-length tokens")
     parser.add_argument("--json", **flags.switch("print one line of JSON for each case, in place of the table"))
     flags.add(parser, "model and drafters", flags.MODEL, SWEPT)
@@ -36,7 +40,13 @@ def parser() -> command.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
-    (_plan if "plan" in values else _measure)(values)
+    (_plan if "plan" in values else _accelerator if values.get("accelerator") else _measure)(values)
+
+
+def _accelerator(values: command.Values) -> None:
+    from jspec.benchmark import accelerator
+
+    _show(accelerator.kforcing(**flags.pick(values, ["batch_size"])), values)
 
 
 def _plan(values: command.Values) -> None:
@@ -61,18 +71,31 @@ def _measure(values: command.Values) -> None:
     for temperature in values.get("temperature", [0]):
         options.per_prompt(settings | {"temperature": temperature}, {}, 1)
 
-    from jspec.benchmark import report, sweep
+    from jspec.benchmark import quality, sweep
+    from jspec.checkpoints.model import load_model
 
     with processes.joined(values):
-        cases = sweep.build_cases(**flags.pick(values, [*flags.MODEL, *SWEPT]))
+        loading = flags.pick(values, flags.LOADING)
+        target = load_model(values["model"], **loading)
+        judge = quality.Judge(load_model(values["judge"], **loading) if "judge" in values else target, target)
+        cases = sweep.build_cases(target, **flags.pick(values, {*flags.MODEL, *SWEPT} - {"model", *loading}))
         prompts = [entry.prompt for entry in entries]
         with command.locating(entries):
             cases[0].llm.results(prompts, **settings)  # checks the prompts, and runs nothing
         rows = sweep.measure(cases, prompts, settings)
-        if values.get("json"):
-            print("\n".join(map(json.dumps, rows)))
-        else:
-            report.print_table(rows)
+        if values.get("quality") or "judge" in values:
+            for row, case in zip(rows, cases, strict=True):
+                row |= judge.figures(case.prompts, case.results, case.llm.tokenizer, settings)
+        _show(rows, values)
+
+
+def _show(rows: list[dict[str, Any]], values: command.Values) -> None:
+    from jspec.benchmark import report
+
+    if values.get("json"):
+        print("\n".join(map(json.dumps, rows)))
+    else:
+        report.print_table(rows, report.COLUMNS | (report.QUALITY if "perplexity" in rows[0] else {}))
 
 
 if __name__ == "__main__":

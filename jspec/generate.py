@@ -78,7 +78,7 @@ class Totals:
         self.expert_load: Any = 0
 
     def add(self, result: Result) -> None:
-        self.last = result.stats
+        self.last, self.decoded = result.stats, result.decoded
         self.results += 1
         self.tokens += len(result.tokens)
         self.rounds += len(result.stats.accepted)
@@ -87,13 +87,14 @@ class Totals:
 
     def __str__(self) -> str:
         if self.results == 1:
-            speed = max(0, self.tokens - 1) / max(self.last.decode_seconds, 1e-9)
+            speed = self.decoded / max(self.last.decode_seconds, 1e-9)
             also = f"prefill {self.last.prefill_seconds:.1f} s"
         else:
             speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
             also = f"{self.results} prompts"
         if np.ndim(self.expert_load):
             also += f", busiest expert {imbalance(self.expert_load):.1f}x the mean"
+        also += ", lossy" * self.last.lossy
         per_round = 1 + self.accepted / max(1, self.rounds)
         return (
             f"{self.tokens} tokens, {speed:.1f} tokens/s, {per_round:.2f} tokens per round"

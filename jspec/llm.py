@@ -14,6 +14,7 @@ from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine, Job
 from jspec.decoding.sampling import Sampling
+from jspec.decoding.unverified import check_alone
 from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
@@ -42,6 +43,7 @@ class LLM:
         tree_width: how many nodes each level of a tree expands, and how many children each gets.
         confidence_threshold: drops a draft token whose confidence is lower, and those after it.
         verify: `"block"`, `"token"` or `"coupled"`. `"auto"` is coupled with a seed, and block without.
+            `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
         drafter_quantize: `"int8"` or None. It cannot change the output. `"auto"` is int8 for bfloat16 on a CPU.
@@ -83,6 +85,7 @@ class LLM:
                 "tree_width": tree_width,
                 "confidence_threshold": confidence_threshold,
             },
+            verify=verify,
             dtype=dtype,
             quantize=quantize,
             drafter_quantize=drafter_quantize,
@@ -99,6 +102,10 @@ class LLM:
         checkpoint = Checkpoint(config.source) if config.source else None
         generation = checkpoint.json("generation_config.json") if checkpoint else {}
         self._defaults = model_defaults(generation)
+        self.lossy = verify == "none"
+        if self.lossy:
+            log.warning("verify='none' is lossy: the text is the student's imitation of the model, and is not checked.")
+            self._defaults = model_defaults({}) | {"temperature": self.drafter.tape_temperature}
         stated = [generation.get("eos_token_id"), checkpoint and checkpoint.config.get("eos_token_id")]
         self.eos_token_ids = next(
             filter(None, map(as_list, [*stated, getattr(self.tokenizer, "eos_token_id", None)])), []
@@ -148,6 +155,7 @@ class LLM:
     def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
         """Checks everything, so that a mistake is reported before any work starts."""
         settings = per_prompt(options, self._defaults, len(prompts))
+        self._check_against_tape([*settings, {"logprobs": options.get("logprobs")}])
         if options.get("stop") and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and the model has none: use stop_token_ids")
         last_id = self.target.config.vocab - 1
@@ -176,6 +184,15 @@ class LLM:
             jobs.append(Job(ids, min(len(ids) + new_tokens, self.max_length), Sampling(**setting), stops, key, coupled))
         return jobs
 
+    def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
+        learned = self.drafter.tape_temperature
+        if self.lossy:
+            for setting in settings:
+                check_alone(setting, self.drafter)
+        elif learned is not None and any(setting.get("temperature", learned) != learned for setting in settings):
+            message = f"the student was trained for temperature={learned:g}: at another, the output is right, but slow"
+            warnings.warn(message, RuntimeWarning, 4)
+
     def _encode(self, prompt: Any, options: Options) -> list[int]:
         raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
         ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options)
@@ -193,7 +210,8 @@ class LLM:
                 job = jobs[index]
                 if job.target_nan:
                     raise ValueError(
-                        f"the model's logits for prompt {index} are NaN after {len(job.tokens) - 1} new tokens: "
+                        f"the {'student' if self.lossy else 'model'}'s logits for prompt {index} are NaN "
+                        f"after {np.isnan(job.logprobs).argmax()} new tokens: "
                         "its weights may be damaged, or need dtype='float32'"
                     )
                 if job.drafter_nan and not warned:
@@ -204,7 +222,8 @@ class LLM:
                 transcript = transcripts[index]
                 transcript.extend(job.tokens[transcript.tokens : len(job.tokens) - job.stopped])
                 job.done |= transcript.stopped
-                result = _result(job, transcripts.pop(index), bool(options.get("logprobs"))) if job.done else None
+                wanted = bool(options.get("logprobs"))
+                result = _result(job, transcripts.pop(index), wanted, self.lossy) if job.done else None
                 yield index, transcript.take(job.done), result
 
     def _decode(self, tokens: list[int]) -> str:
@@ -231,17 +250,16 @@ class Stream(Iterator[str]):
         self._updates = iter(())
 
 
-def _result(job: Job, transcript: Transcript, with_logprobs: bool) -> Result:
+def _result(job: Job, transcript: Transcript, with_logprobs: bool, lossy: bool) -> Result:
     count = transcript.tokens if transcript.stopped else len(job.tokens)
     # The device may have run on past a stop string. Those rounds are no part of this result.
-    before_round = np.cumsum([1, *(accepted + 1 for accepted in job.accepted)])[:-1]
+    before_round = np.cumsum([not lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
     accepted = job.accepted[: int((before_round < count).sum())]
+    seconds = job.compile_seconds, job.prefill_seconds, job.decode_seconds
     return Result(
         text=transcript.text,
         tokens=job.tokens[:count],
         finish_reason="stop" if job.stopped or transcript.stopped else "length",
         logprobs=job.logprobs[:count] if with_logprobs else None,
-        stats=Stats(
-            accepted, len(job.prompt), job.compile_seconds, job.prefill_seconds, job.decode_seconds, job.expert_load
-        ),
+        stats=Stats(accepted, len(job.prompt), *seconds, job.expert_load, lossy),
     )

@@ -11,8 +11,9 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import as_drafter, moved
-from jspec.checkpoints.model import choose_dtype, load_model, mesh_for, place
+from jspec.checkpoints.model import choose_dtype, empty_model, load_model, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
+from jspec.decoding.unverified import as_verified_by
 from jspec.models.transformer import Transformer
 from jspec.models.tuning import tune
 from jspec.models.weights import Net
@@ -24,6 +25,7 @@ def prepare(
     drafter: Source | Drafter | None,
     *,
     shape: dict[str, Any],
+    verify: str,
     dtype: DTypeLike,
     quantize: str | None,
     drafter_quantize: str | None,
@@ -40,6 +42,8 @@ def prepare(
 
     if isinstance(model, Transformer):
         target = _adopt(model, dtype, mesh, kernels)
+    elif verify == "none":
+        target = empty_model(Checkpoint(model), dtype, mesh, kernels)
     else:
         target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
     if drafter is None or drafter == "none":
@@ -50,12 +54,16 @@ def prepare(
             if isinstance(drafter, Drafter)
             else load_drafter(drafter, target, **shape)
         )
+    target = as_verified_by(verify, target, ready)
 
     narrow_cpu = target.placement.device.platform == "cpu" and target.dtype == jnp.bfloat16
     int8 = drafter_quantize == "int8" or (drafter_quantize == "auto" and narrow_cpu)
+    if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
+        int8 = "int8" in (quantize, drafter_quantize)
     with progress.step("Tuning"):
         owned = not isinstance(drafter, Drafter)
-        ready = ready.map_networks(lambda network: tune(network, tokens=2 * rows, int8=int8, consume=owned))
+        tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
+        ready = ready.map_networks(lambda network: tune(network, tokens=tokens, int8=int8, consume=owned))
         owned = not isinstance(model, Transformer)
         return tune(target, tokens=rows * ready.nodes, int8=quantize == "int8", consume=owned), ready
 

@@ -18,6 +18,8 @@ class Stats:
     decode_seconds: float
     # For a mixture of experts: how many of this prompt's tokens and draft nodes each expert of each layer ran.
     expert_load: list[list[int]] | None = None
+    # A K-Forcing student wrote the text alone, the first token too. A pass's last token counts as the target's own.
+    lossy: bool = False
 
     @property
     def tokens_per_round(self) -> float:
@@ -32,6 +34,11 @@ class Result:
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None  # the target's, before temperature, filters and penalties
     stats: Stats
+
+    @property
+    def decoded(self) -> int:
+        """How many of the tokens came from rounds, and not from prefill."""
+        return max(0, len(self.tokens) - (not self.stats.lossy))
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -2,6 +2,8 @@
 
   python -m jspec.train --method dspark --model M --out DIR
   python -m jspec.train --method eagle3 --model M --prompts FILE --out DIR --minutes 30
+  python -m jspec.train --method kforcing --model M --text FILE --out DIR
+  python -m jspec.train --method lm --text FILE --out DIR
   python -m jspec.train --config train-smoke --out DIR
 
 Run the same command again to resume.
@@ -15,8 +17,6 @@ from typing import Any
 
 from jspec.cli import command, flags, processes
 from jspec.training.recipe import DataRecipe, Recipe
-
-LOADING = ("dtype", "mesh", "kernels")
 
 
 def flags_of(recipe: Any) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def flags_of(recipe: Any) -> dict[str, Any]:
 def parser() -> command.Parser:
     parser = command.Parser("train", __doc__, default_preset=None)
     parser.add_argument("--out", metavar="DIR", help="where the drafter, its checkpoints and its log go")
-    flags.add(parser, "target", {name: flags.MODEL[name] for name in ("model", *LOADING)})
+    flags.add(parser, "target", {name: flags.MODEL[name] for name in ("model", *flags.LOADING)})
     flags.add(parser, "drafter and training", flags_of(Recipe))
     flags.add(parser, "data", flags_of(DataRecipe))
     flags.add(parser, "several hosts (run the same command on each, with a shared --out)", flags.HOSTS)
@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):
         from jspec.training.run import train
 
-        print(json.dumps(train(values["model"], values["out"], recipe, data, **flags.pick(values, LOADING))))
+        loading = flags.pick(values, flags.LOADING)
+        print(json.dumps(train(values.get("model"), values["out"], recipe, data, **loading)))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def qwen3(width, mlp, heads, layers, tied):
 QWEN3_8B = qwen3(4096, 12288, 32, 36, False)
 QWEN3_4B = qwen3(2560, 9728, 32, 36, True)
 QWEN3_06B = qwen3(1024, 3072, 16, 28, True)
+SMOLLM2_135M = qwen3(576, 1536, 9, 30, True) | {"model_type": "llama", "num_key_value_heads": 3, "vocab_size": 49_152}
 LLAMA_70B = qwen3(8192, 28672, 64, 80, False) | {"model_type": "llama", "vocab_size": 128_256}
 QWEN3_30B_A3B = qwen3(2048, 6144, 32, 48, False) | {
     "model_type": "qwen3_moe",

@@ -16,17 +16,19 @@ from jspec.checkpoints import dflash, eagle
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.cli import flags
+from jspec.decoding.unverified import as_verified_by
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.eagle import Eagle
+from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import named_weights
 from jspec.parallel.topology import CHIP_BYTES
-from jspec.training.batches import Rows, with_features
+from jspec.training.batches import Batch, Rows, with_features
 from jspec.training.design import NETWORKS, design
-from jspec.training.recipe import METHODS, Recipe
+from jspec.training.recipe import Recipe
 from jspec.training.student import Student, blank
 from jspec.training.trainer import State, Trainer
 from tests import compiling
@@ -181,7 +183,7 @@ def test_the_identity_map_of_a_whole_vocabulary_compiles():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*NETWORKS, "vanilla"])
 def test_each_methods_training_step_fits_a_slice(method):
     """The papers' presets. The target's own pass is a program apart, and is compiled for one of them."""
     settings = train.parser().values(["--config", f"train-qwen3-4b-{method.replace('vanilla', 'eagle1')}"])
@@ -208,3 +210,35 @@ def test_each_methods_training_step_fits_a_slice(method):
         moments_and_sum = 3 * device_bytes(weights)
         used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
         assert used + moments_and_sum < CHIP_BYTES["v6e"]
+
+
+@pytest.mark.parametrize(
+    ("k", "layers"), [(4, 1), *(pytest.param(k, 30, marks=pytest.mark.exhaustive) for k in (1, 2, 4))]
+)
+def test_each_stage_of_self_forcing_compiles(k, layers):
+    target = abstract_model(compiling.SMOLLM2_135M | {"num_hidden_layers": layers}, "v5e:2x2", {"data": 4})
+    network, teacher = (
+        blank(PushForward, PushForwardConfig(**vars(target.config), k=size), target) for size in (k, max(1, k // 2))
+    )
+    student = Student(network, {}, k, teacher=abstract(teacher) if k > 1 else None)
+    trainer = Trainer(student, target, Recipe("kforcing"))
+
+    def shaped(shape, dtype, dims=("rows",)):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=network.placement.sharding(dims))
+
+    state = State({name: shaped(w.shape, "float32", ()) for name, w in named_weights(network).items()}, {}, {}, None)
+    rows = Rows(*(shaped((4, 256), dtype) for dtype in ("int32", "bool", "int32")))
+    batch = Batch(rows, None, shaped((4, 256, 576), "bfloat16") if k == 1 else None)
+    memory = trainer.gradients.lower(state, trainer.target, batch, np.int32(0), None).compile().memory_analysis()
+    used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    assert used + 3 * device_bytes(state.weights) < CHIP_BYTES["v5e"]
+
+
+@pytest.mark.parametrize(("verify", "topology"), [("auto", "v6e:2x2"), ("none", "h100:1")])
+def test_a_student_decodes_with_the_attention_kernel(verify, topology):
+    target = abstract_model(QWEN3_06B | {"num_hidden_layers": 2}, topology)
+    network = PushForward(PushForwardConfig(**vars(target.config), k=4), target.dtype, target.placement)
+    student = KForcing(abstract(as_drafter(network)), draft_tokens=4)
+    program = Program(compile_program("advance", as_verified_by(verify, target, student), student, 4, 4352).as_text())
+    calls = compiling.kernels_in([instruction for instruction, *_ in program.round()])["tree_attention"]
+    assert calls == (2 if verify == "none" else 4)

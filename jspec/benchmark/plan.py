@@ -16,6 +16,7 @@ from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import choose_dtype, mesh_for, read_config
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import DoesNotFit, Engine, Job, Shape
+from jspec.decoding.unverified import as_verified_by
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
@@ -48,21 +49,22 @@ def plans(
     dtype: str = "auto",
     kernels: str = "auto",
     max_length: int | None = None,
-    verify: str = "auto",
+    verify: Sequence[str] = ("auto",),
     quantize: str | None = None,
     drafter_quantize: str | None = None,
     **shape: Any,
 ) -> Iterator[dict[str, Any]]:
-    """One plan for each combination of the drafters, depths and batch sizes."""
+    """One plan for each combination of the drafters, depths, verifiers and batch sizes."""
     if "int8" in (quantize, drafter_quantize):
         raise ValueError("a plan is for weights that are not quantised: leave out the quantize flags")
     target = abstract_target(topology, model, mesh, dtype, kernels)
     limit = target.config.max_positions
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)
-    for name, depth, rows in itertools.product(drafter, draft_tokens, batch_size):
+    for name, depth, rule, rows in itertools.product(drafter, draft_tokens, verify, batch_size):
         size = {"draft_tokens": None if depth == "auto" else depth, **shape}
         ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
-        figures = plan(Engine(target, ready, verify, progress.step), check_integer("batch_size", rows, 1), length)
+        engine = Engine(as_verified_by(rule, target, ready), ready, rule, progress.step)
+        figures = plan(engine, check_integer("batch_size", rows, 1), length)
         chip = CHIP_BYTES[topology.partition(":")[0]]
         fits = "refusal" not in figures and figures["bytes"] <= chip
         yield {"topology": topology, "drafter": name, **figures, "chip_bytes": chip, "fits": fits}

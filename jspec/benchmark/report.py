@@ -11,6 +11,7 @@ from rich.table import Table
 COLUMNS = {
     "drafter": ("drafter", "{}"),
     "draft_tokens": ("depth", "{}"),
+    "verify": ("verify", "{}"),
     "batch_size": ("batch", "{}"),
     "temperature": ("temp", "{:g}"),
     "tokens_per_second": ("tokens/s", "{:.1f}"),
@@ -18,6 +19,11 @@ COLUMNS = {
     "tokens_per_round": ("per round", "{:.2f}"),
     "first_token_seconds": ("first token", "{:.2f} s"),
     "compile_seconds": ("compile", "{:.0f} s"),
+}
+QUALITY = {
+    "perplexity": ("perplexity", "{:.2f}"),
+    "distinct_pairs": ("distinct pairs", "{:.1%}"),
+    "entropy": ("entropy", "{:.2f}"),
 }
 
 
@@ -31,6 +37,8 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[s
     if not console.is_terminal:
         console.width = 200
     console.print(table)
+    if any(row.get("lossy") for row in rows):
+        console.print("With verify none a student generates alone, which is lossy.")
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:

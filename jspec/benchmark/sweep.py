@@ -9,49 +9,55 @@ import numpy as np
 
 from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
-from jspec.checkpoints.model import load_model
 from jspec.llm import LLM
+from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
-
-LOADING = ("dtype", "mesh", "kernels")
 
 
 @dataclass
 class Case:
     drafter: str
     draft_tokens: int | str
+    verify: str
     batch_size: int
     temperature: float
     llm: LLM
+    prompts: list[Any] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     decode_seconds: float = 0.0
     compile_seconds: float = 0.0
 
     def warm_up(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         before = self.llm.engine.seconds["compile"]
-        self.llm.warm_up(prompts, **options)
+        self.llm.warm_up(prompts, **{**options, "temperature": self.temperature})
         self.compile_seconds += self.llm.engine.seconds["compile"] - before
 
     def run(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         before = self.llm.engine.seconds["decode"]
+        self.prompts += prompts
         self.results += self.llm.generate(prompts, **{**options, "temperature": self.temperature})
         self.decode_seconds += self.llm.engine.seconds["decode"] - before
 
     @property
     def tokens_per_second(self) -> float:
-        """Of decoding alone: each prompt's first token comes from prefill."""
-        return sum(max(0, len(result.tokens) - 1) for result in self.results) / max(self.decode_seconds, 1e-9)
+        """Of decoding alone, without the tokens that come from prefill."""
+        return sum(result.decoded for result in self.results) / max(self.decode_seconds, 1e-9)
 
     def figures(self, plain: "Case") -> dict[str, Any]:
         loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
+        passes = sum(len(result.stats.accepted) for result in self.results)  # the target's, or a lone student's
         return {
             "drafter": self.drafter,
             "draft_tokens": self.draft_tokens,
+            "verify": self.verify,
+            "lossy": self.llm.lossy,
             "batch_size": self.batch_size,
             "temperature": self.temperature,
             "tokens_per_second": self.tokens_per_second,
             "speedup": self.tokens_per_second / max(plain.tokens_per_second, 1e-9),
             **acceptance(self.results, self.llm.drafter.draft_tokens),
+            "passes": passes,
+            "tokens_per_pass": sum(result.decoded for result in self.results) / max(1, passes),
             "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
             "compile_seconds": self.compile_seconds,
             "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
@@ -59,21 +65,31 @@ class Case:
 
 
 def build_cases(
-    model: str,
+    target: Transformer,
     drafter: Sequence[str] = (),
     draft_tokens: Sequence[int | str] = ("auto",),
+    verify: Sequence[str] = ("auto",),
     batch_size: Sequence[int] = (1,),
-    temperature: Sequence[float] = (0.0,),
+    temperature: Sequence[float] | None = None,
     **settings: Any,
 ) -> list[Case]:
-    """Every combination, and plain decoding for each batch size and temperature. Each is tuned for its own pass."""
-    target = load_model(model, **{name: settings.pop(name) for name in LOADING if name in settings})
+    """Every combination, and plain decoding for each batch size and temperature. Each is tuned for its own pass.
+
+    Among several verifiers, "none" is for the K-Forcing students. The temperature is theirs by default, and else 0.
+    """
     loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
+    students = {name: x.tape_temperature for name, x in loaded.items() if x.tape_temperature is not None}
+    drafted = [
+        (name, depth, rule)
+        for name, depth, rule in itertools.product(loaded, draft_tokens, verify)
+        if rule != "none" or name in students or len(verify) == 1
+    ]
     cases = []
-    for rows, (name, depth) in itertools.product(batch_size, [("none", 0), *itertools.product(loaded, draft_tokens)]):
+    for rows, (name, depth, rule) in itertools.product(batch_size, [("none", 0, "auto"), *drafted]):
         size: Any = depth or "auto"
-        llm = LLM(target, loaded.get(name), draft_tokens=size, batch_size=rows, **settings)
-        cases += [Case(name, depth, rows, degree, llm) for degree in temperature]
+        llm = LLM(target, loaded.get(name), draft_tokens=size, verify=rule, batch_size=rows, **settings)
+        degrees = temperature or sorted(set(students.values())) or [0.0]
+        cases += [Case(name, depth, rule, rows, degree, llm) for degree in degrees]
     return cases
 
 

@@ -7,12 +7,14 @@ from jspec.checkpoints.config import Raw, with_defaults
 from jspec.checkpoints.dflash import block_drafter, dflash_network, read_dflash
 from jspec.checkpoints.eagle import chain_depth, eagle1_network, eagle3_network, read_eagle1, read_eagle3
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.kforcing import read_student, student_network
 from jspec.checkpoints.layout import abstract, as_drafter
-from jspec.checkpoints.model import blaming, read_config, read_model
+from jspec.checkpoints.model import STUDENT, blaming, read_config, read_model
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.eagle import Eagle
+from jspec.drafters.kforcing import KForcing
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
@@ -42,6 +44,8 @@ def load_drafter(
 def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
     _refuse_variants(checkpoint)
     check_same_tokenizer(target.config.source, checkpoint.folder, checkpoint.name)
+    if STUDENT in checkpoint.config:
+        return read_student(checkpoint, target)
     tensors = open_tensors(checkpoint)
     method = _method(checkpoint.config, tensors)
     if method == "vanilla":
@@ -56,6 +60,9 @@ def abstract_drafter(source: Source, target: Transformer) -> Drafter:
     checkpoint = Checkpoint(source)
     _refuse_variants(checkpoint)
     raw = checkpoint.config
+    if STUDENT in raw:
+        student = abstract(student_network(checkpoint, target))
+        return KForcing(student, draft_tokens=student.config.k)
     method = _method(raw, ["fc.weight"] if raw.get("num_hidden_layers") == 1 else [])
     if method == "vanilla":
         return Vanilla(abstract(_draft_model(checkpoint, target)))

@@ -25,6 +25,8 @@ from jspec.validation import check_choice
 
 log = logging.getLogger("jspec")
 
+STUDENT = "jspec_kforcing"  # the key of config.json that marks a K-Forcing student
+
 
 def load_model(
     source: Source, *, dtype: DTypeLike = "auto", mesh: Mapping[str, int] | None = None, kernels: str = "auto"
@@ -34,10 +36,19 @@ def load_model(
     `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16.
     """
     checkpoint = Checkpoint(source)
+    return read_model(checkpoint, empty_model(checkpoint, dtype, mesh, kernels))
+
+
+def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:
+    """From the config alone."""
+    if STUDENT in checkpoint.config:
+        raise ValueError(
+            f"{checkpoint.name} is a K-Forcing student: give it as the drafter, and its teacher as the model"
+        )
     config = read_config(checkpoint)
     devices = mesh_for(config, mesh)
     chosen = choose_dtype(dtype, checkpoint.config, devices.devices.flat[0])
-    return read_model(checkpoint, Transformer(config, chosen, place(config.layer, chosen, devices, kernels)))
+    return Transformer(config, chosen, place(config.layer, chosen, devices, kernels))
 
 
 @contextlib.contextmanager

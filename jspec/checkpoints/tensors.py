@@ -54,6 +54,11 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
 
 def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
     """Gives each weight the tensor of its name. Every name and shape is checked before anything is read."""
+    check_tensors(network, tensors, owner)
+    return distribute(network, tensors, f"Loading {owner}")
+
+
+def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:
     weights = named_weights(network)
     check_names(set(weights), set(tensors), owner)
     for name, weight in weights.items():
@@ -61,7 +66,6 @@ def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
             raise ValueError(
                 f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}"
             )
-    return distribute(network, tensors, f"Loading {owner}")
 
 
 def check_names(expected: set[str], found: set[str], owner: str) -> None:

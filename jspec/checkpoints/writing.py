@@ -156,7 +156,10 @@ def _scaling(rotary: Rotary) -> Raw | None:
 
 
 def _write(folder: Path, raw: Raw, values: Values, dtype: DTypeLike) -> None:
-    tensors = {n: np.ascontiguousarray(x, x.dtype if x.dtype.kind in "ib" else dtype) for n, x in values.items()}
+    def stored(name: str, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(x, x.dtype if x.dtype.kind in "ib" or "noise_encoder." in name else dtype)
+
+    tensors = {name: stored(name, x) for name, x in values.items()}
     write_whole(folder / "model.safetensors", save(tensors, {"format": "pt"}))
     _write_json(folder / "config.json", raw | dict.fromkeys(("dtype", "torch_dtype"), np.dtype(dtype).name))
 

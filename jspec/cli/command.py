@@ -46,8 +46,8 @@ class Parser(argparse.ArgumentParser):
         flags = vars(namespace)
         name = flags.pop("config", None if "model" in flags else self.default_preset)
         values = ({} if name is None else read_preset(name, self._actions)) | flags
-        if values.get("model") is None:
-            raise ValueError(f"the preset {name} names no model: add --model" if name else "name a model, with --model")
+        if values.get("model") is None and self.default_preset:
+            raise ValueError(f"the preset {name} names no model: add --model")
         return values
 
 

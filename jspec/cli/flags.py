@@ -44,7 +44,7 @@ MODEL = {
     "tree_nodes": _flag(partial(number_or, "static"), "N|static", "draft a tree of N nodes, root included"),
     "tree_width": _flag(int, "K", "the branching of a tree"),
     "confidence_threshold": _flag(float, "C", "drop draft tokens of a lower confidence"),
-    "verify": _flag(str, "RULE", "auto, block, token or coupled"),
+    "verify": _flag(str, "RULE", "auto, block, token, coupled, or none for a K-Forcing student alone, which is lossy"),
     "dtype": _flag(str, "TYPE", "auto, float32 or bfloat16"),
     "quantize": _flag(str, "int8", "quantise the target, which changes its output slightly"),
     "drafter_quantize": _flag(str, "int8", "auto, int8 or none; this cannot change the output"),
@@ -53,6 +53,7 @@ MODEL = {
     "kernels": _flag(str, "KIND", "auto, xla or pallas"),
     "batch_size": _flag(int, "N", "rows decoded at once"),
 }
+LOADING = ("dtype", "mesh", "kernels")  # those that `load_model` takes
 GENERATION = {
     "max_new_tokens": _flag(int, "N", "the most tokens to generate for a prompt"),
     "temperature": _flag(float, "T", "0 is greedy"),

@@ -84,6 +84,10 @@ class Context(struct.PyTreeNode):
         )
         return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
 
+    def tape(self, depths: Int[ArrayLike, " levels"]) -> Float[Array, "rows levels"]:
+        """One uniform for the children of nodes at each of these depths. A position keeps its own in every round."""
+        return draw_each(jax.random.uniform, self.key(Purpose.POSITION, depths), 1)[..., 0]
+
     def draw(
         self,
         logits: Float[Array, "rows levels vocab"],

@@ -16,6 +16,7 @@ from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.state import Request
+from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
 from pallas_kernels.backend import round_up
@@ -52,6 +53,7 @@ def decode(
 
     Each row draws its own stream from `key`. `verify="auto"` gives sampled chains block verification; with
     `"coupled"`, the key gives the same tokens with any drafter or none. Only `stop_token_ids` stop a row early.
+    `"none"` runs a K-Forcing student alone, which is lossy, and leaves `logprobs` at zero.
     """
     return decode_and_report(target, drafter, tokens, lengths, key, sampling, max_new_tokens, stop_token_ids, verify)[0]
 
@@ -75,6 +77,9 @@ def decode_and_report(
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens is {max_new_tokens}: it must be 0 or more")
     drafter = Drafter() if drafter is None else drafter
+    target = as_verified_by(verify, target, drafter)
+    if verify == "none" and sampling is not None:
+        check_alone({name: x for name, x in vars(sampling).items() if not isinstance(x, jax.core.Tracer)}, drafter)
     sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
     return _decode(target, drafter, tokens, lengths, key, sampling, stops, max_new_tokens, verify, report)

@@ -7,14 +7,15 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-Origin = Literal["sampled", "chosen"]
+Origin = Literal["sampled", "chosen", "taped"]
 
 
 class Draft(struct.PyTreeNode):
     """Node 0 is the last committed token, and every other node follows its parent. Build one with `chain` or `tree`.
 
     `origin` says how the tokens arose, which decides how they can be verified without bias. `sampled`: node i + 1 was
-    drawn from `logits[:, i]`. `chosen`: any other way, such as an argmax, a top-k or a lookup.
+    drawn from `logits[:, i]`. `taped`: they imitate inverse-CDF sampling on `Context.tape`. `chosen`: any other way,
+    such as an argmax, a top-k or a lookup.
 
     `confidences` estimate the chance that a node is accepted once its parent is. For a sampled node they must not
     depend on its own token, or dropping unconfident nodes would bias the output.

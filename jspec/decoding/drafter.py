@@ -62,6 +62,11 @@ class Drafter(struct.PyTreeNode):
         return ()
 
     @property
+    def tape_temperature(self) -> float | None:
+        """If its drafts are taped, the temperature that they imitate. Only such a drafter can run without a target."""
+        return None
+
+    @property
     def nodes(self) -> int:
         """The size of a draft, root included."""
         return self.draft_tokens + 1

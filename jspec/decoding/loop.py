@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.state import State, log_probability, put
+from jspec.decoding.state import State, log_probability
+from jspec.decoding.unverified import Absent
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
@@ -27,6 +28,8 @@ def run(
         return (done_rounds < rounds) & (active >= min_active)
 
     def body(carry: tuple[Array, State]) -> tuple[Array, State]:
+        if isinstance(target, Absent):
+            return carry[0] + 1, unverified_round(target, drafter, carry[1])
         return carry[0] + 1, one_round(target, drafter, carry[1], verifier)
 
     return lax.while_loop(unfinished, body, (jnp.int32(0), state))[1]
@@ -57,11 +60,8 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
         along_path = partial(_select, path=path if draft.branches else None)
         consumed = along_path(draft.tokens)
         emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(token)
-        record = record.count_routes(out.routes, draft.valid & active[:, None]).replace(
-            accepted=put(record.accepted, record.rounds[:, None], accepted[:, None], active[:, None]),
-            rounds=record.rounds + active,
-            drafter_nan=record.drafter_nan | (active & drafter_nan),
-        )
+        record = record.count_routes(out.routes, draft.valid & active[:, None]).count_round(accepted)
+        record = record.replace(drafter_nan=record.drafter_nan | (active & drafter_nan))
         state = state.replace(record=record).commit(emitted, log_probability(along_path(logits), emitted), accepted + 1)
         count = state.context.lengths - context.lengths
         cache = cache.append(out.entries, count, path if draft.branches else None)
@@ -69,6 +69,17 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
     with jax.named_scope("draft"):
         chunk = Chunk(consumed, emitted, along_path(out.features), start, count, prefill=False)
         return state.replace(cache=cache, memory=drafter.observe(target, memory, chunk))
+
+
+def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
+    """Commits the whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
+    with jax.named_scope("draft"):
+        draft, memory = drafter.propose(target, state.memory, state.context, jnp.int32(drafter.draft_tokens))
+
+    with jax.named_scope("commit"):
+        count = jnp.full(len(draft.tokens), draft.depth)
+        state = state.replace(record=state.record.count_round(count - 1), memory=memory)
+        return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
 
 
 def _select(x: Array, path: Array | None) -> Array:

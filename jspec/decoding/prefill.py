@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.state import Request, State, log_probability
+from jspec.decoding.unverified import Absent
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
@@ -38,6 +39,11 @@ def prefill(target: Transformer, drafter: Drafter, request: Request, longest: In
         start, context = state.cache.length, state.context
         count = jnp.minimum(prompt_lengths - start, width)
         tokens = context.read(start, width)
+        if isinstance(target, Absent):  # the drafter gives the first token too, in its first round
+            chunk = Chunk(tokens, context.read(start + 1, width), jnp.zeros((rows, width, 0)), start, count, True)
+            memory = drafter.observe(target, state.memory, chunk)
+            return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+
         block = Block.causal(start, width).replace(prefill=True)
         out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
         ending = (count > 0) & (start + count == prompt_lengths)
@@ -45,6 +51,8 @@ def prefill(target: Transformer, drafter: Drafter, request: Request, longest: In
         def first_token() -> tuple[Array, Array]:
             logits = target.logits(jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip"))
             nothing = Draft.chain(context.root, tokens[:, :0])
+            if drafter.tape_temperature is not None:
+                nothing = nothing.replace(origin="taped")
             token = verify(nothing, logits, context, "coupled", placement.backend).token[:, None]
             return token, log_probability(logits, token)
 

@@ -77,6 +77,15 @@ def shape(logits: Float[Array, "rows nodes vocab"], sampling: Sampling) -> Float
     return jnp.where(s.sampled, jnp.where(scaled < jnp.log(s.min_p), -jnp.inf, scaled), logits)
 
 
+def pick(logits: Float[Array, "*nodes vocab"], z: Float[Array, "*nodes"]) -> Int[Array, "*nodes"]:
+    """Inverse-CDF sampling: the first token, in the order of the ids, at which the cumulative mass exceeds z."""
+    mass = jnp.exp(logits - logits.max(-1, keepdims=True))
+    cumulative, ids = jnp.cumsum(mass, -1), jnp.arange(logits.shape[-1])
+    # However the sum is rounded, the token has some mass.
+    passed = (cumulative > z[..., None] * cumulative[..., -1:]) & (mass > 0)
+    return jnp.minimum(jnp.where(passed, ids, len(ids)).min(-1), jnp.where(mass > 0, ids, 0).max(-1))
+
+
 def _threshold(x: Float[Array, "*nodes vocab"], weights: Array, enough: Array) -> Float[Array, "*nodes 1"]:
     """The highest t <= 0 for which the tokens with x >= t weigh `enough`. Ties at t are all kept.
 

@@ -33,6 +33,10 @@ class Record(struct.PyTreeNode):
     drafter_nan: Bool[Array, " rows"]
     expert_load: Int[Array, "rows layers experts"] | None
 
+    def count_round(self, accepted: Int[Array, " rows"]) -> "Record":
+        written = put(self.accepted, self.rounds[:, None], accepted[:, None], ~self.done[:, None])
+        return self.replace(accepted=written, rounds=self.rounds + ~self.done)
+
     def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "Record":
         if self.expert_load is None:
             return self

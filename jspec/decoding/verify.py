@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context, Purpose, argmax, draw_each
 from jspec.decoding.draft import Draft
+from jspec.decoding.sampling import pick
 from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
-VERIFIERS = ("auto", "block", "token", "coupled")
+VERIFIERS = ("auto", "block", "token", "coupled", "none")
 
 
 class Verdict(NamedTuple):
@@ -27,7 +28,7 @@ def verify(
     _check_pairing(draft, logits.shape[-1], verifier)
     logits = context.process(logits, draft.paths())
     sampled = context.sampling.sampled
-    if draft.origin == "chosen" or verifier == "coupled":
+    if draft.origin != "sampled" or verifier == "coupled":
         return match(draft, logits, context, sampled)
     rejecting = sampled & ~context.coupled
     matched = match(draft, logits, context, sampled & context.coupled)
@@ -43,10 +44,14 @@ def match(draft: Draft, logits: Array, context: Context, noisy: Bool[Array, " ro
     """Samples at every node as plain decoding would at that position, and follows the draft while it agrees.
 
     The text is that of plain decoding with the same seed, whatever the draft. Greedy decoding is the case of no noise.
+    For a taped draft, it is that of inverse-CDF sampling on the tape.
     """
     depths = draft.depths()
 
     def sample() -> Array:
+        if draft.origin == "taped":
+            z = jnp.take_along_axis(context.tape(jnp.arange(draft.depth + 1)), depths, axis=1)
+            return jnp.where(noisy[:, None], pick(logits, z), argmax(logits))
         noise = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])
         return argmax(logits + (jnp.take_along_axis(noise, depths[..., None], axis=1) if draft.branches else noise))
 
@@ -72,6 +77,11 @@ def _check_pairing(draft: Draft, vocab: int, verifier: str) -> None:
         raise ValueError(
             "rejection sampling is biased on a tree, whose tokens are chosen and not sampled: "
             "use verify='auto' or 'coupled', or draft a chain"
+        )
+    if draft.origin == "taped" and verifier in ("block", "token"):
+        raise ValueError(
+            "rejection sampling needs the distribution of a draft, and K-Forcing has none: "
+            "use verify='auto' or 'coupled'"
         )
     if draft.origin == "sampled" and (draft.logits is None or draft.logits.shape != (*draft.tokens.shape, vocab)):
         raise ValueError(f"a sampled draft must carry the logits that it was drawn from, over all {vocab} target ids")

@@ -44,3 +44,10 @@ class Linear(Module):
 
 class Table(Linear):
     """A matrix that is only ever looked up, and so gains nothing from a faster form."""
+
+
+class Precise(Linear):
+    """A matrix that stays in float32, whatever its network is rounded or quantised to."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, jnp.float32, bias=bias)

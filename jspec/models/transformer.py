@@ -93,10 +93,22 @@ class Transformer(Network):
         Feature l is the stream that enters layer l, and feature `depth` is `hidden`, as in `hidden_states` of
         Hugging Face. Logits are a separate step, so that they are computed only where they are needed.
         """
+        x = self.embed(self._own(tokens, block))
+        return self.on_vectors(x, block, cache, scratch=scratch, feature_layers=feature_layers)
+
+    def on_vectors(
+        self,
+        x: Float[Array, "rows tokens width"],
+        block: Block,
+        cache: KVCache | None = None,
+        *,
+        scratch: tuple[Entries, ...] | None = None,
+        feature_layers: tuple[int, ...] = (),
+    ) -> Pass:
+        """The same for inputs that need not be the embeddings of tokens."""
         placement, depth = self.placement, self.config.depth
         if cache is None:
-            cache, placement = self.empty_cache(len(tokens), 0), dataclasses.replace(placement, backend=REFERENCE)
-        x = self.embed(self._own(tokens, block))
+            cache, placement = self.empty_cache(len(x), 0), dataclasses.replace(placement, backend=REFERENCE)
         if self.embed_positions is not None:
             x += self.embed_positions.lookup(self._own(block.positions, block))
 

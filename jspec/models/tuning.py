@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jspec import disk_cache
-from jspec.models.linear import Linear, Table
+from jspec.models.linear import Linear, Precise, Table
 from jspec.models.packed import Form, PackedLinear, multiply, pack
 from jspec.models.weights import Net
 
@@ -51,7 +51,7 @@ def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False
 
 
 def _multiplied(node: object) -> bool:
-    return isinstance(node, Linear) and not isinstance(node, Table | PackedLinear)
+    return isinstance(node, Linear) and not isinstance(node, Table | Precise | PackedLinear)
 
 
 def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:

@@ -77,3 +77,8 @@ def _render(prompt: Any, tokenizer: Any, options: Mapping[str, Any]) -> str:
 def check_ids(ids: list[int], vocab: int) -> None:
     if outside := [token for token in ids if not 0 <= token < vocab]:
         raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
+
+
+def shared_length(ids: Sequence[int], other: Sequence[int]) -> int:
+    """Of their common start. Text that is added may change the last tokens of what it follows."""
+    return next((i for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), min(len(ids), len(other)))

@@ -20,20 +20,22 @@ class Anchors(NamedTuple):
     valid: Bool[Array, "anchors depth"]  # until a label is unsupervised, or in another document
 
     @classmethod
-    def at(cls, rows: Rows, positions: Int[Array, "rows count"], depth: int) -> "Anchors":
+    def at(cls, rows: Rows, positions: Int[Array, "rows count"], depth: int, *, alone: bool = False) -> "Anchors":
+        """A root is a generated token. But a network that runs `alone` gives the first token too, from the prompt."""
         steps = jnp.arange(depth + 1)
         first = _take(rows.first, positions, steps)
         good = _take(rows.supervised, positions, steps) & (first == first[:, :1])
-        good &= (positions.reshape(-1, 1) + steps < rows.tokens.shape[1]) & (positions.reshape(-1, 1) > first)
+        good &= positions.reshape(-1, 1) + steps < rows.tokens.shape[1]
+        good = good | (steps == 0) if alone else good & (positions.reshape(-1, 1) > first)
         return cls(positions, first[:, 0], jnp.cumprod(good, axis=1)[:, 1:] > 0)
 
     @classmethod
-    def draw(cls, rows: Rows, keys: Array, count: int, depth: int) -> "Anchors":
+    def draw(cls, rows: Rows, keys: Array, count: int, depth: int, *, alone: bool = False) -> "Anchors":
         """Uniformly among those with something to learn. Where they are too few, the rest are invalid."""
         everywhere = jnp.broadcast_to(jnp.arange(rows.tokens.shape[1]), rows.tokens.shape)
-        eligible = cls.at(rows, everywhere, 1).valid.reshape(everywhere.shape)
+        eligible = cls.at(rows, everywhere, 1, alone=alone).valid.reshape(everywhere.shape)
         luck = jax.vmap(lambda key: jax.random.uniform(key, everywhere.shape[1:]))(keys)
-        return cls.at(rows, jnp.sort(jnp.argsort(luck - eligible)[:, :count]), depth)
+        return cls.at(rows, jnp.sort(jnp.argsort(luck - eligible)[:, :count]), depth, alone=alone)
 
     def take(self, x: Array, offsets: ArrayLike) -> Array:
         """From [rows, length, ...] to [anchors, *offsets, ...]."""

@@ -73,10 +73,11 @@ def with_features(target: Transformer, rows: Rows, layers: tuple[int, ...]) -> B
 class Batches:
     """Batch n depends on n and the seed alone. Features stay in memory, as many rows' as half of it holds."""
 
-    def __init__(self, target: Transformer, rows: Rows, layers: tuple[int, ...], size: int, seed: int) -> None:
+    def __init__(self, target: Transformer, rows: Rows, layers: tuple[int, ...] | None, size: int, seed: int) -> None:
+        """With `layers=None` the target is not run, and a batch is its rows alone."""
         self.target, self.rows, self.layers, self.size, self.seed = target, rows, layers, size, seed
         self.count, length = rows.tokens.shape
-        row_bytes = length * (len(layers) + 1) * target.config.layer.width * target.dtype.itemsize
+        row_bytes = length * (len(layers or ()) + 1) * target.config.layer.width * target.dtype.itemsize
         self._room = host_memory.free_bytes() // 2 // row_bytes if jax.process_count() == 1 else 0
         self._kept: dict[int, Batch] = {}
         self._order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(self.count))
@@ -88,6 +89,8 @@ class Batches:
         if all(row in self._kept for row in chosen):
             return hosts.to_devices(jax.tree.map(lambda *x: np.stack(x), *(self._kept[r] for r in chosen)), sharding)
         rows = hosts.to_devices(jax.tree.map(lambda x: x[chosen], self.rows), sharding)
+        if self.layers is None:
+            return Batch(rows, None, None)  # type: ignore[arg-type]
         batch = with_features(self.target, rows, self.layers)
         if len(self._kept) < self._room:
             on_host = jax.device_get(batch)

@@ -39,7 +39,7 @@ def claim(out: Path, identity: dict[str, Any]) -> None:
         (out / name).exists() for name in ("config.json", "model.safetensors", "README.md", "checkpoints", "log.jsonl")
     ):
         raise FileExistsError(f"{out} holds files that training would overwrite: use another --out")
-    for name in identity if _saved(out) or (out / "model.safetensors").exists() else ():
+    for name in identity if saved(out) or (out / "model.safetensors").exists() else ():
         if recorded.get(name, identity[name]) != identity[name]:
             what = f"another {name}" if name in ("target", "data") else f"{name}={recorded[name]!r}"
             raise ValueError(f"the run in {out} was started with {what}: resume it as it was, or use another --out")
@@ -60,7 +60,7 @@ def save(out: Path, state: State, position: Position) -> None:
         cause = str(error).partition("[source locations")[0]
         raise OSError(f"could not save a checkpoint in {out}; the earlier ones are intact ({cause})") from error
     if jax.process_index() == 0:
-        kept = [path for path in _saved(out) if int(path.name) <= position.step][:2]
+        kept = [path for path in saved(out) if int(path.name) <= position.step][:2]
         for old in (out / "checkpoints").iterdir():
             if old not in kept and old.name.partition(".")[0].isdecimal():
                 shutil.rmtree(old, ignore_errors=True)
@@ -68,7 +68,7 @@ def save(out: Path, state: State, position: Position) -> None:
 
 def restore(out: Path, like: State) -> tuple[State, Position]:
     """The newest checkpoint that can be read, or `like` if there is none."""
-    for folder in (saved := _saved(out)):
+    for folder in (folders := saved(out)):
         try:
             with ocp.StandardCheckpointer() as checkpointer:
                 tree = checkpointer.restore(folder.resolve(), _tree(like, Position()))
@@ -77,12 +77,12 @@ def restore(out: Path, like: State) -> tuple[State, Position]:
             continue
         leaves = [tree[_name(path)] for path, _ in jax.tree.leaves_with_path(like)]
         return jax.tree.unflatten(jax.tree.structure(like), leaves), Position(int(folder.name), float(tree["seconds"]))
-    if saved:
+    if folders:
         raise OSError(f"no checkpoint in {out} can be read: delete {out / 'checkpoints'} to start again")
     return like, Position()
 
 
-def _saved(out: Path) -> list[Path]:
+def saved(out: Path) -> list[Path]:
     folders = [path for path in out.glob("checkpoints/*") if path.name.isdecimal()]
     return sorted(folders, key=lambda path: -int(path.name))
 

@@ -30,9 +30,9 @@ def load_corpus(
 ) -> Corpus:
     """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them."""
     digest = hashlib.sha256(repr([entry.prompt for entry in entries]).encode()).hexdigest()[:16]
-    names = ("samples", "max_new_tokens", "temperature", "chat_template_kwargs")
+    names = ("samples", "max_new_tokens", "chat_template_kwargs")
     header = {"target": identity, "vocab": target.config.vocab, "prompts": digest if entries else "its own"}
-    header |= {name: getattr(recipe, name) for name in names}
+    header |= {name: getattr(recipe, name) for name in names} | {"temperature": recipe.temperature or 0.0}
 
     writes = jax.process_index() == 0
     corpus = Corpus.open(path, writes=writes) if path.is_file() and path.stat().st_size else None
@@ -86,7 +86,11 @@ def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecip
 def _answered(llm: LLM, sources: Sequence[Source | None], first: int, recipe: DataRecipe) -> Iterator[Document | None]:
     """One item for each source. A prompt's seed is its number, so a resumed run gives it the same answer."""
     prompts = {seed: s for seed, s in enumerate(sources, first) if isinstance(s, list) and _has_room(s, llm)}
-    settings: Any = {"max_new_tokens": recipe.max_new_tokens, "temperature": recipe.temperature, "seed": list(prompts)}
+    settings: Any = {
+        "max_new_tokens": recipe.max_new_tokens,
+        "temperature": recipe.temperature or 0,
+        "seed": list(prompts),
+    }
     results = llm.results(list(prompts.values()), **settings)
     for seed, source in enumerate(sources, first):
         if seed in prompts:

@@ -1,4 +1,4 @@
-"""What a run says about itself: a line of JSON for each update, a plot, and the model card."""
+"""What a run says about itself: a line of JSON for each update, and a plot."""
 
 import contextlib
 import io
@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import yaml
 
 from jspec.checkpoints.writing import write_whole
+
+HELD_BACK = {"tokens_per_round": "Tokens per round on held-back prompts", "perplexity": "Perplexity of held-back text"}
 
 
 class Journal:
@@ -38,6 +39,7 @@ class Journal:
         return np.array([(r["step"], r[name]) for r in self.records if r.get(name) is not None]).reshape(-1, 2).T
 
     def plot(self) -> None:
+        """The last record is an evaluation."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(9, 3.2), layout="constrained")
@@ -47,48 +49,9 @@ class Journal:
         if window := len(steps) // 30:
             left.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
         left.set(xlabel="update", title="Training loss")
-        steps, per_round = self.series("tokens_per_round")
-        right.plot(steps, per_round, "o-", color="C1")
-        right.set(xlabel="update", title="Tokens per round on held-back prompts", ylim=(1, 1.1 * max(per_round)))
+        name = next(name for name in HELD_BACK if name in self.records[-1])
+        steps, values = self.series(name)
+        right.plot(steps, values, "o-", color="C1")
+        right.set(xlabel="update", title=HELD_BACK[name], ylim=(1, 1.1 * max(values, default=1)))
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
         write_whole(self.out / "log.png", picture.getvalue())
-
-    def card(self, model: str, on_hub: bool, settings: dict[str, Any], data: str, decoding: str) -> None:
-        last = next(record for record in reversed(self.records) if "tokens_per_round" in record)
-        tags = {"library_name": "jspec", "tags": ["speculative-decoding", settings["method"]]}
-        by_position = ", ".join(f"{share:.0%}" for share in last["acceptance_by_position"])
-        text = CARD.format(
-            front=yaml.safe_dump(tags | ({"base_model": model} if on_hub else {})),
-            model=model,
-            recipe=yaml.safe_dump(
-                {name: value for name, value in settings.items() if value is not None}, sort_keys=False
-            ),
-            **{"data": data, "decoding": decoding, "by_position": by_position, "minutes": last["seconds"] / 60},
-            **{"method": settings["method"], "step": last["step"], "per_round": last["tokens_per_round"]},
-        )
-        write_whole(self.out / "README.md", text.encode())
-
-
-CARD = """---
-{front}---
-
-# A drafter for {model} ({method})
-
-It makes that model generate faster by speculative decoding, and does not change its output.
-
-    python -m jspec.generate "Hello" --model {model} --drafter THIS_FOLDER
-
-## Acceptance
-
-**{per_round:.2f} tokens per round**, the target's own included, {decoding}.
-The share of rounds that accept each position of the draft: {by_position}.
-
-![The loss, and tokens per round](log.png)
-
-## Recipe
-
-{step} updates in {minutes:.1f} minutes, on {data}.
-
-```yaml
-{recipe}```
-"""

@@ -6,9 +6,21 @@ from typing import Any
 
 from jspec.validation import check_choice, check_integer, check_number
 
-METHODS = ("eagle1", "eagle3", "dflash", "dspark", "vanilla")
+METHODS = ("eagle1", "eagle3", "dflash", "dspark", "vanilla", "kforcing", "lm")
 HEADS = ("vanilla", "gated", "rnn")
+ARCHITECTURES = ("causal", "heads")
+OBJECTIVES = ("self-forcing", "inversion", "marginals")
 DEFAULT_EPOCHS = 5
+LEARNING_RATES = {"kforcing": 1e-4}  # it starts from a whole trained model
+FUSING = ("eagle3", "dflash", "dspark")  # these choose their features, and can have a head of their own
+ONLY_FOR = {
+    "draft_vocab": FUSING,
+    "feature_layers": FUSING,
+    "architecture": ("kforcing",),
+    "objective": ("kforcing",),
+    "width": ("lm",),
+    "vocab": ("lm",),
+}
 
 
 def _setting(default: Any, kind: type, description: str, lowest: float = 1, highest: float = 2**31 - 1) -> Any:
@@ -35,7 +47,9 @@ class DataRecipe(_Checked):
     data_minutes: float | None = _setting(None, float, "stop answering prompts after this long", 0)
     data_batch_size: int | None = _setting(None, int, "prompts answered at once (32 for each data shard)")
     max_new_tokens: int = _setting(512, int, "the longest answer", 2)
-    temperature: float = _setting(0.0, float, "of the answers, and of the held-back decoding", 0, 100)
+    temperature: float | None = _setting(
+        None, float, "of the answers, the held-back decoding and a K-Forcing student (0; for K-Forcing 1)", 0, 100
+    )
     chat_template_kwargs: dict[str, Any] | None = _setting(None, dict, 'such as {"enable_thinking": false}')  # noqa: RUF009
 
 
@@ -45,12 +59,18 @@ class Recipe(_Checked):
     init: str | None = _setting(None, str, "a drafter to start from, whose shape is kept")
     seed: int = _setting(0, int, "of the first weights, the order of the data and the anchors", 0)
 
-    layers: int | None = _setting(None, int, "the drafter's depth (EAGLE 1, DFlash and DSpark 2, vanilla a quarter)")
+    layers: int | None = _setting(
+        None, int, "its depth (EAGLE 1, DFlash and DSpark 2, vanilla a quarter of the target's, K-Forcing all, lm 4)"
+    )
     feature_layers: Sequence[int] | None = _setting(None, list, "the target's hidden states that it reads", 0)
     draft_vocab: int | None = _setting(None, int, "keep only the most frequent tokens in its head", 2)
-    draft_tokens: int | None = _setting(None, int, "the depth that it is trained to draft (4)", 1, 63)
+    draft_tokens: int | None = _setting(None, int, "the depth that it is trained to draft, or K-Forcing's k (4)", 1, 63)
     head: str = _setting("vanilla", str, f"DSpark's sequential head: {', '.join(HEADS)}")
     rank: int = _setting(256, int, "of that head")
+    architecture: str = _setting("causal", str, "K-Forcing's: causal, with a token for each noise, or heads")
+    objective: str = _setting("self-forcing", str, "K-Forcing's: self-forcing, or the baseline inversion or marginals")
+    width: int | None = _setting(None, int, "of a new language model, a multiple of 64 (256)", 64, 16_384)
+    vocab: int | None = _setting(None, int, "of a new language model: bytes, and merges of them (256)", 256, 2**18)
 
     steps: int | None = _setting(None, int, "stop after this many updates")
     minutes: float | None = _setting(None, float, "stop after training for this long", 1e-6)
@@ -61,7 +81,9 @@ class Recipe(_Checked):
     batch_size: int | None = _setting(None, int, "rows at once (one for each data shard)")
     accumulate: int = _setting(1, int, "batches in an update")
     anchors: int | None = _setting(None, int, "positions of a row to draft from (all; for blocks, length / depth)")
-    learning_rate: float = _setting(1e-3, float, "the peak, between a warm-up and a cosine decay", 0, 1e3)
+    learning_rate: float = _setting(
+        None, float, "the peak, between a warm-up and a cosine decay (0.001; for K-Forcing 0.0001)", 0, 1e3
+    )
     warmup: float = _setting(0.04, float, "the warm-up's share of the run", 0, 0.99)
     weight_decay: float = _setting(0.0, float, "AdamW's, on matrices", 0, 1)
     clip: float = _setting(1.0, float, "the largest norm of a gradient", 1e-9)
@@ -76,8 +98,14 @@ class Recipe(_Checked):
             raise ValueError(f"choose a method: {', '.join(METHODS)}")
         check_choice("method", self.method, METHODS)
         check_choice("head", self.head, HEADS)
+        check_choice("architecture", self.architecture, ARCHITECTURES)
+        check_choice("objective", self.objective, OBJECTIVES)
+        if self.learning_rate is None:
+            object.__setattr__(self, "learning_rate", LEARNING_RATES.get(self.method, 1e-3))
         super().__post_init__()
-        if self.draft_vocab and self.method in ("eagle1", "vanilla"):
-            raise ValueError(f"{self.method} has no place for a reduced vocabulary: leave out draft_vocab")
-        if self.feature_layers and self.method in ("eagle1", "vanilla"):
-            raise ValueError(f"{self.method} does not choose its features: leave out feature_layers")
+        for setting in fields(self):
+            methods = ONLY_FOR.get(setting.name, METHODS)
+            if self.method not in methods and getattr(self, setting.name) != setting.default:
+                raise ValueError(f"{self.method} has no use for {setting.name}, which is for {', '.join(methods)}")
+        if self.width and self.width % 64:
+            raise ValueError(f"width={self.width} must be a multiple of 64, the size of a head")

@@ -1,11 +1,13 @@
 """A whole run: make or find the data, train, decode the held-back prompts, and save the drafter."""
 
+import contextlib
 import hashlib
 import logging
 import math
+import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,23 @@ import numpy as np
 
 from jspec import disk_cache, progress
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.kforcing import write_student
 from jspec.checkpoints.model import fingerprint, load_model
 from jspec.checkpoints.writing import write_drafter, write_model
-from jspec.llm import LLM
+from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
-from jspec.result import acceptance
-from jspec.training import calibration, checkpoints
+from jspec.training import checkpoints, held_back
 from jspec.training.batches import Batches, pack
+from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
+from jspec.training.first_weights import feature_gains, make_student
 from jspec.training.journal import Journal
-from jspec.training.recipe import DEFAULT_EPOCHS, DataRecipe, Recipe
+from jspec.training.new_model import DEFAULT_WIDTH, write_outline
+from jspec.training.recipe import DEFAULT_EPOCHS, FUSING, DataRecipe, Recipe
 from jspec.training.sources import read_entries
-from jspec.training.student import feature_gains, make_student
+from jspec.training.stages import Stage, remaining_stages
 from jspec.training.trainer import State, Trainer, learning_rate
 
 log = logging.getLogger("jspec")
@@ -35,11 +40,10 @@ log = logging.getLogger("jspec")
 ADJUSTABLE = ("steps", "minutes", "epochs", "evaluations")  # a resumed run may change these
 SAVE_SECONDS, SAVE_SHARE = 60.0, 0.05  # how often a run saves, unless that would take more of its time
 MOST_FAILURES = 5  # updates in a row that are not finite
-HELD_BACK_TOKENS = 96
 
 
 def train(
-    model: Source,
+    model: Source | None,
     out: Source,
     recipe: Recipe,
     data: DataRecipe | None = None,
@@ -48,38 +52,64 @@ def train(
     mesh: Mapping[str, int] | None = None,
     kernels: str = "auto",
 ) -> dict[str, Any]:
-    """Trains a drafter into the folder `out`, or resumes the run that is there. Returns its last figures."""
-    return Run(model, Path(out).expanduser(), recipe, data or DataRecipe(), dtype, mesh, kernels).finish()
+    """Trains a drafter into the folder `out`, or resumes the run that is there. Returns its last figures.
+
+    The method `lm` trains `model` itself, or a new model if that is None.
+    """
+    folder, data = Path(out).expanduser(), data or DataRecipe()
+    entries = read_entries(data)
+    if data.temperature is None:
+        data = replace(data, temperature=1.0 if recipe.method == "kforcing" else 0.0)
+    if not data.temperature and recipe.objective != "self-forcing":
+        raise ValueError(f"objective={recipe.objective!r} samples, so it needs a temperature above 0")
+    if recipe.method == "lm" and (recipe.init or (model is not None and (recipe.width or recipe.vocab))):
+        raise ValueError(
+            "lm trains --model further, or without it makes a new one of --width and --vocab: give no more"
+        )
+    with contextlib.ExitStack() as stack:
+        if model is None:
+            if recipe.method != "lm":
+                raise ValueError("name a model, with --model")
+            model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            recipe = replace(recipe, width=recipe.width or DEFAULT_WIDTH)
+            write_outline(model, recipe, entries)
+        checkpoint, stages = Checkpoint(model), remaining_stages(folder, recipe)
+        path = Path(data.data or folder / "data.jsonl").expanduser()
+        identity = fingerprint(checkpoint)
+        for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
+            fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
+            taped = {"temperature": data.temperature} if recipe.method == "kforcing" else {}
+            checkpoints.claim(stage.out, {"target": identity, **fixed, **taped})
+        disk_cache.keep_compilations()
+        if dtype == "auto" and jax.default_backend() == "cpu":
+            dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
+        target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
+
+        shards, length = target.placement.row_shards, min(recipe.length, target.config.max_positions)
+        if (recipe.batch_size or shards) % shards:
+            raise ValueError(f"batch_size={recipe.batch_size} must be a multiple of the mesh's {shards} data shards")
+        # A mistake in the drafter's shape should not have to wait for the data.
+        make_student(stages[0].start, checkpoint, target, pack([], length), data.temperature)
+        corpus = load_corpus(path, target, identity, entries, data, length)
+        for stage in stages:
+            figures = Run(stage, checkpoint, target, corpus, length, data.temperature).finish()
+        return figures
 
 
 class Run:
     def __init__(
-        self, model: Source, out: Path, recipe: Recipe, data: DataRecipe, dtype: str, mesh: Any, kernels: str
+        self, stage: Stage, checkpoint: Checkpoint, target: Transformer, corpus: Corpus, length: int, temperature: float
     ) -> None:
-        self.out, self.recipe, self.checkpoint = out, recipe, Checkpoint(model)
-        entries, identity = read_entries(data), fingerprint(self.checkpoint)
-        fixed = {name: value for name, value in asdict(recipe).items() if name not in ADJUSTABLE}
-        checkpoints.claim(out, {"target": identity, **fixed})
-        disk_cache.keep_compilations()
-        if dtype == "auto" and jax.default_backend() == "cpu":
-            dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
-        self.target = target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
-
-        shards, length = target.placement.row_shards, min(recipe.length, target.config.max_positions)
-        if (size := recipe.batch_size or shards) % shards:
-            raise ValueError(f"batch_size={size} must be a multiple of the mesh's {shards} data shards")
-        # A mistake in the drafter's shape should not have to wait for the data.
-        make_student(recipe, self.checkpoint, target, pack([], length))
-        self.corpus = load_corpus(
-            Path(data.data or out / "data.jsonl").expanduser(), target, identity, entries, data, length
-        )
-        self.prompts, rows = _split(self.corpus, recipe.held_back, length)
+        self.out, self.recipe, self.checkpoint, self.target = stage.out, stage.recipe, checkpoint, target
+        self.held_back, rows = held_back.split(corpus, self.recipe.held_back, length)
+        size = self.recipe.batch_size or target.placement.row_shards
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
-        checkpoints.claim(out, {"data": digest, "rows_at_once": size})
+        checkpoints.claim(self.out, {"data": digest, "rows_at_once": size})
 
-        self.student = make_student(recipe, self.checkpoint, target, rows)
-        self.batches = Batches(target, rows, self.student.feature_layers, size, recipe.seed)
-        self.trainer = Trainer(self.student, target, recipe)
+        self.student = make_student(stage.start, checkpoint, target, rows, temperature)
+        self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)
+        self.trainer = Trainer(self.student, target, self.recipe)
+        self.temperature = temperature if self.recipe.method == "kforcing" else corpus.header.get("temperature") or 0
 
     def done(self, position: Position) -> float:
         """The share of the run that is behind, by whichever of its limits is nearest."""
@@ -96,7 +126,7 @@ class Run:
         state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
         journal = Journal(self.out, position.step)
         failures, pace, save_at = 0, None, position.seconds + SAVE_SECONDS
-        with progress.share("Training") as show:
+        with progress.share(f"Training {self.out.name}") as show:
             while (before := self.done(position)) < 1:
                 rate = learning_rate(
                     recipe, before, self.done(Position(position.step + 1, position.seconds + (pace or 0)))
@@ -129,59 +159,33 @@ class Run:
         return self._publish(state, position, journal, last=True)
 
     def _gains(self) -> dict[str, np.ndarray]:
-        if self.recipe.init or self.recipe.method in ("eagle1", "vanilla"):
+        if self.recipe.init or self.recipe.method not in FUSING:
             return {}
         batch = self.batches[0]
         return {"fc.weight": hosts.to_host(feature_gains(batch.features, batch.rows.supervised))}
 
     def _publish(self, state: State, position: Position, journal: Journal, *, last: bool) -> dict[str, Any]:
-        """Decodes the held-back prompts, and writes the drafter as it now is."""
-        student, recipe, temperature = self.student, self.recipe, self.corpus.header.get("temperature") or 0
-        llm = LLM(self.target, student.drafter(self.trainer.network(state)), drafter_quantize=None, batch_size=16)
-        results = llm.generate(self.prompts, max_new_tokens=HELD_BACK_TOKENS, temperature=temperature, seed=0)
-        record = position._asdict() | acceptance(results, llm.drafter.draft_tokens)
-        fit = None
-        if last and recipe.method == "dspark":
-            settings = self.prompts, temperature, 2 * HELD_BACK_TOKENS, llm.eos_token_ids
-            fit = calibration.fit_temperatures(*calibration.observe_rounds(llm.target, llm.drafter, *settings))
-            record |= fit
+        """Evaluates on what was held back, and writes the student as it now is."""
+        student, network, dtype = self.student, self.trainer.network(state), self.target.dtype
+        if self.recipe.method == "lm":
+            record = position._asdict() | held_back.score(network, self.held_back)
+            log.info("Update %d: perplexity %.2f.", position.step, record["perplexity"])
+        else:
+            settings = self.held_back, self.temperature, last and self.recipe.method == "dspark"
+            record = position._asdict() | held_back.decode(self.target, student.drafter(network), *settings)
+            log.info("Update %d: %.2f tokens per round.", position.step, record["tokens_per_round"])
         journal.add(record)
-        log.info("Update %d: %.2f tokens per round.", position.step, record["tokens_per_round"])
 
         values = hosts.to_host(self.trainer.values(state))
         if jax.process_index() == 0:
             if student.source is not None:
-                write_model(self.out, student.source, student.network.config, values, self.target.dtype)
+                write = write_student if self.recipe.method == "kforcing" else write_model
+                write(self.out, student.source, student.network.config, values, dtype)
             else:
-                temperatures = fit and fit["temperatures"]
-                write_drafter(self.out, student.network, values, student.depth, self.checkpoint, temperatures or None)
+                temperatures = record.get("temperatures") or None
+                write_drafter(self.out, student.network, values, student.depth, self.checkpoint, temperatures)
             journal.plot()
-            data = f"{int(self.batches.rows.supervised.sum()):,} supervised tokens"
-            decoding = (
-                f"for a chain of {llm.drafter.draft_tokens} at temperature {temperature:g}, "
-                f"over up to {HELD_BACK_TOKENS} tokens for each of {len(self.prompts)} prompts held back from training"
-            )
-            journal.card(self.checkpoint.name, self.checkpoint.on_hub, asdict(recipe), data, decoding)
+            facts = {"depth": student.depth, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
+            facts |= {"held_back": len(self.held_back), "tokens": int(self.batches.rows.supervised.sum())}
+            write_card(self.out, self.checkpoint, self.recipe, record, **facts)
         return record
-
-
-def _split(corpus: Corpus, held_back: int, length: int) -> tuple[list[list[int]], Any]:
-    """The held-back prompts, at most a fifth, and the packed rows of all that is no copy of their sequences."""
-    usable = [
-        document
-        for document in corpus.documents
-        if any(end - start > 1 and start + 2 <= length for start, end in document.answers[:1])
-    ]
-    count = min(held_back, max(1, len(usable) // 5))
-    kept_out = {document.tokens.tobytes() for document in usable[:count]}
-    rest = [document for document in usable if document.tokens.tobytes() not in kept_out]
-    if not rest:
-        raise ValueError(
-            f"{corpus.path} needs two different sequences with an answer of two tokens within length={length}: "
-            "give more prompts, or raise length"
-        )
-
-    def prompt(tokens: np.ndarray, start: int) -> list[int]:
-        return tokens[: start if start > 1 else max(1, min(len(tokens), length) // 4)].tolist()  # text has no prompt
-
-    return [prompt(document.tokens, document.answers[0][0]) for document in usable[:count]], pack(rest, length)

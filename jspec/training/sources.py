@@ -7,7 +7,7 @@ import numpy as np
 
 from jspec.llm import LLM
 from jspec.text.prompt_files import KEYS, Entry, Text, read_prompts
-from jspec.text.prompts import check_ids, encode
+from jspec.text.prompts import check_ids, encode, shared_length
 from jspec.text.textfile import read_text
 from jspec.training.corpus import Document
 from jspec.training.recipe import DataRecipe
@@ -52,12 +52,9 @@ def _conversation(messages: list[dict[str, Any]], tokenizer: Any, options: dict[
     def rendered(count: int, prompting: bool) -> list[int]:
         return encode(messages[:count], tokenizer, chat_template_kwargs=options | {"add_generation_prompt": prompting})
 
-    def shared(ids: list[int]) -> int:
-        return next((i for i, (a, b) in enumerate(zip(ids, whole, strict=False)) if a != b), min(len(ids), len(whole)))
-
     whole = rendered(len(messages), False)
     turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    spans = [(shared(rendered(index, True)), shared(rendered(index + 1, False))) for index in turns]
+    spans = [(shared_length(rendered(i, True), whole), shared_length(rendered(i + 1, False), whole)) for i in turns]
     if not (answers := [(start, end) for start, end in spans if 0 < start < end]):
         raise ValueError("the conversation has no answer after a prompt")
     return Document(np.array(whole), answers)

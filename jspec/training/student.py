@@ -1,30 +1,20 @@
-"""The network that is trained, and its first weights: new ones, a smaller copy of the target, or another drafter's."""
+"""The network that is trained."""
 
 import dataclasses
-import re
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import Raw
 from jspec.checkpoints.dflash import block_drafter
-from jspec.checkpoints.drafter import load_drafter
-from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.layout import as_drafter, from_layout
-from jspec.checkpoints.model import canonical_tensors
-from jspec.checkpoints.writing import Values, with_layers
+from jspec.checkpoints.layout import as_drafter
+from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.dflash import DFlashNetwork
-from jspec.drafters.eagle import Eagle, Eagle3Network
+from jspec.drafters.eagle import Eagle
+from jspec.drafters.kforcing import KForcing, PushForward
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
-from jspec.parallel import hosts
-from jspec.training.batches import Rows
-from jspec.training.design import DEFAULT_DEPTH, NETWORKS, design, with_heads
-from jspec.training.recipe import Recipe
 from pallas_kernels.backend import REFERENCE
 
 
@@ -32,10 +22,14 @@ class Student(NamedTuple):
     network: Any  # shapes alone, in the canonical layout
     values: Values
     depth: int  # of its drafts
-    source: Raw | None = None  # a draft model's config.json
+    source: Raw | None = None  # a whole model's config.json
+    teacher: PushForward | None = None  # labels in place of the target
+    reads_target: bool = True  # whether the loss needs the target's pass over the data
 
     @property
-    def feature_layers(self) -> tuple[int, ...]:
+    def feature_layers(self) -> tuple[int, ...] | None:
+        if not self.reads_target:
+            return None
         return () if isinstance(self.network, Transformer) else self.network.config.feature_layers
 
     def is_frozen(self, name: str) -> bool:
@@ -44,20 +38,9 @@ class Student(NamedTuple):
     def drafter(self, network: Any) -> Drafter:
         if isinstance(network, DFlashNetwork):
             return block_drafter(network)
+        if isinstance(network, PushForward):
+            return KForcing(network, draft_tokens=self.depth)
         return (Vanilla if isinstance(network, Transformer) else Eagle)(network, draft_tokens=self.depth)
-
-
-def make_student(recipe: Recipe, checkpoint: Checkpoint, target: Transformer, rows: Rows) -> Student:
-    if recipe.init:
-        return _warm(recipe, checkpoint, target)
-    if recipe.method == "vanilla":
-        return _pruned(recipe, checkpoint, target)
-    vocab = target.config.vocab
-    config = design(recipe, target.config, np.bincount(rows.tokens.ravel(), minlength=vocab))
-    network = blank(NETWORKS[recipe.method], config, target)
-    frequent = np.argsort(-np.bincount(rows.tokens[rows.supervised], minlength=vocab), kind="stable")
-    values = _fresh(network, checkpoint, target, np.sort(frequent[: config.draft_vocab]), recipe.seed)
-    return Student(network, values, recipe.draft_tokens or DEFAULT_DEPTH)
 
 
 def blank(kind: Any, config: Any, target: Transformer) -> Any:
@@ -66,88 +49,9 @@ def blank(kind: Any, config: Any, target: Transformer) -> Any:
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes, backend=REFERENCE))
 
 
-def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.ndarray, seed: int) -> Values:
-    """Whatever maps to or from the vocabulary starts from the target's, since most tokens are seldom seen."""
-    theirs, random = canonical_tensors(checkpoint, target.config), np.random.default_rng(seed)
-    fused = isinstance(network, Eagle3Network)
-
-    def read(name: str) -> np.ndarray:
-        return theirs.get(name, theirs["embed_tokens.weight"]).whole().astype(np.float32)
-
-    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name == "d2t":
-            return (ids - np.arange(len(ids))).astype(np.int32)
-        if name == "lm_head.weight":
-            return _levelled(read(name)[ids])
-        if name.endswith("markov_w1.weight"):
-            table = read("embed_tokens.weight")
-            projected = (table - table.mean(0)) @ random.standard_normal((table.shape[1], shape[1]), np.float32)
-            return projected / projected.std()
-        if name.endswith(("bias", "markov_w2.weight", "confidence_head.proj.weight")):
-            return np.zeros(shape, np.float32)
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
-        # What adds to the residual stream starts small. EAGLE-3's `fc` is that stream.
-        small = name.endswith(("o_proj.weight", "down_proj.weight"))
-        scale = shape[1] ** -0.5 * (0.1 if small else 0.2 if name == "fc.weight" and fused else 1)
-        return np.float32(scale) * random.standard_normal(shape, np.float32)
-
-    return {name: draw(name, weight.shape) for name, weight in named_weights(network).items()}
-
-
-def _levelled(head: np.ndarray) -> np.ndarray:
-    """Centred, and with its strongest directions cut back, which would otherwise dominate every gradient."""
-    centred = head - head.mean(0)
-    variances, directions = np.linalg.eigh(centred.T @ centred)
-    strengths = np.sqrt(variances.clip(1e-12))
-    limit = 1.5 * np.median(strengths[-len(head) :])
-    return centred @ (directions * np.minimum(1, limit / strengths)) @ directions.T
-
-
-def _pruned(recipe: Recipe, checkpoint: Checkpoint, target: Transformer) -> Student:
-    """Evenly spaced layers of the target, with its embedding and its head."""
-    depth = target.config.depth
-    if (count := recipe.layers or max(1, depth // 4)) > depth:
-        raise ValueError(f"layers={count} is more than the target's {depth}")
-    kept = np.linspace(0, depth - 1, count).round().astype(int).tolist()
-    raw = with_layers(checkpoint.config, kept)
-    network = blank(Transformer, transformer_config(raw, target.config.source), target)
-    theirs = canonical_tensors(checkpoint, target.config)
-    origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in named_weights(network)}
-    values = {name: theirs[origin].whole() for name, origin in origins.items()}
-    return Student(network, values, recipe.draft_tokens or DEFAULT_DEPTH, raw)
-
-
-def _warm(recipe: Recipe, checkpoint: Checkpoint, target: Transformer) -> Student:
-    """The shape and the vocabulary map are the drafter's own, whatever the new data would choose."""
-    assert recipe.init is not None
-    if given := [name for name in ("layers", "feature_layers", "draft_vocab") if getattr(recipe, name)]:
-        raise ValueError(f"init keeps the shape of {recipe.init}: leave out {given[0]}")
-    drafter = load_drafter(recipe.init, target, draft_tokens=recipe.draft_tokens)
-    old: Any = drafter.model if isinstance(drafter, Vanilla) else getattr(drafter, "network", None)
-    kind = NETWORKS.get(recipe.method, Transformer)
-    if not isinstance(old, DFlashNetwork if issubclass(kind, DFlashNetwork) else kind):
-        raise ValueError(f"{recipe.init} is not a drafter that method={recipe.method!r} can start from")
-    config = old.config
-    if not isinstance(old, Transformer):  # loading drops copies of the target's own matrices
-        own = {"own_embedding": old.embed_tokens is not None, "own_head": old.lm_head is not None}
-        config = with_heads(dataclasses.replace(config, **own), recipe)
-    network = blank(kind, config, target)
-    shapes, loaded = named_weights(network), named_weights(old)
-    values = {
-        name: np.asarray(from_layout(hosts.to_host(weight[...]), shapes[name], config.layer.kv_heads))
-        for name, weight in loaded.items()
-        if name in shapes
-    }
-    if values.keys() != shapes.keys():
-        values = _fresh(network, checkpoint, target, np.arange(config.draft_vocab), recipe.seed) | values
-    source = Checkpoint(recipe.init).config if isinstance(old, Transformer) else None
-    return Student(network, values, drafter.draft_tokens, source)
-
-
-@jax.jit
-def feature_gains(features: jax.Array, supervised: jax.Array) -> jax.Array:
-    """One over each channel's size. Channels can differ a thousandfold, which no one learning rate suits."""
-    squares = jnp.where(supervised[..., None], jnp.square(features.astype(jnp.float32)), 0)
-    mean_squares = squares.sum((0, 1)) / jnp.maximum(supervised.sum(), 1)
-    return jax.lax.rsqrt(mean_squares + 1e-3 * jnp.median(mean_squares) + 1e-12)
+def random_weight(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Preserves variance, except that what adds to the residual stream starts small."""
+    if len(shape) == 1:
+        return np.full(shape, not name.endswith("bias"), np.float32)
+    scale = shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
+    return np.float32(scale) * random.standard_normal(shape, np.float32)

@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, to_layout
 from jspec.drafters.dflash import DFlashNetwork
+from jspec.drafters.kforcing import PushForward
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_weights, named_weights
 from jspec.parallel import hosts
@@ -46,7 +47,7 @@ def learning_rate(recipe: Recipe, before: float, after: float) -> float:
 
 class Trainer:
     def __init__(self, student: Student, target: Transformer, recipe: Recipe) -> None:
-        self.student, self.target, self.recipe = student, target, recipe
+        self.student, self.target, self.recipe = student, student.teacher or target, recipe
         self.placed = abstract(student.network)
         self.optimiser = optax.chain(
             optax.clip_by_global_norm(recipe.clip),
@@ -102,13 +103,14 @@ class Trainer:
     def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
         recipe, depth, placement = self.recipe, self.student.depth, target.placement
         rows, length = batch.rows.tokens.shape
-        count = recipe.anchors or (max(1, length // depth) if isinstance(self.placed, DFlashNetwork) else length)
+        in_blocks, alone = isinstance(self.placed, DFlashNetwork | PushForward), recipe.method in ("kforcing", "lm")
+        count = recipe.anchors or (max(1, length // depth) if in_blocks else length)
         # A row's randomness follows its place in the run, however the rows are split into batches and devices.
         keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(recipe.seed)))(number * rows + jnp.arange(rows))
 
         def on_device(network: Any, target: Transformer, batch: Batch, keys: Array) -> Arrays:
             for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
-            anchors = Anchors.draw(batch.rows, for_anchors, count, depth)
+            anchors = Anchors.draw(batch.rows, for_anchors, count, depth, alone=alone)
             sums = LOSSES[recipe.method](network, target, batch, anchors, for_loss, recipe)  # type: ignore[operator]
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 

@@ -7,8 +7,8 @@ import jspec
 from jspec.checkpoints.files import Checkpoint
 from jspec.training.batches import Batches, pack
 from jspec.training.corpus import Document
+from jspec.training.first_weights import make_student
 from jspec.training.recipe import Recipe
-from jspec.training.student import make_student
 from jspec.training.trainer import Trainer
 from tests.fixtures import target_folder
 

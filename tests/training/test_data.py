@@ -84,7 +84,7 @@ def test_a_bad_line_of_tokens_is_named(line, cause, tmp_path):
         (["--method", "eagle2"], "did you mean eagle"),
         (["--method", "dspark", "--steps", 0], "steps=0 is out of range"),
         (["--method", "eagle3", "--feature-layers", 1, 9], "feature_layers=9 is out of range"),
-        (["--method", "eagle1", "--draft-vocab", 9], "no place for a reduced vocabulary"),
+        (["--method", "eagle1", "--draft-vocab", 9], "eagle1 has no use for draft_vocab"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_data_is_made(arguments, message, chat_model, tmp_path, capsys):

@@ -30,6 +30,7 @@ def gradients(*arguments, **settings):
         ("dspark", {"draft_vocab": 21}, {"data": 2, "tensor": 4}),
         pytest.param("eagle3", {"draft_vocab": 21}, {"data": 2, "tensor": 2, "pipeline": 2, "context": 2}, marks=slow),
         *(pytest.param(m, {}, {"data": 2, "tensor": 2}, marks=slow) for m in ("eagle1", "dflash", "vanilla")),
+        pytest.param("kforcing", {"draft_tokens": 1}, {"data": 2, "tensor": 2}, marks=slow),
     ],
 )
 def test_gradients_on_a_mesh_and_accumulated_are_those_of_one_batch_on_one_device(

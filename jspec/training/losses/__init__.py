@@ -3,7 +3,7 @@
 It returns sums, `loss` among them, and `weight`, which divides them once the devices and batches are added up.
 """
 
-from jspec.training.losses import dflash, dspark, eagle, vanilla
+from jspec.training.losses import dflash, dspark, eagle, kforcing, lm, vanilla
 
 LOSSES = {
     "eagle1": eagle.eagle1_loss,
@@ -11,4 +11,6 @@ LOSSES = {
     "dflash": dflash.loss,
     "dspark": dspark.loss,
     "vanilla": vanilla.loss,
+    "kforcing": kforcing.loss,
+    "lm": lm.loss,
 }

@@ -1,0 +1,56 @@
+"""What lossy decoding does to the text. Perplexity rewards repetition, so diversity stands beside it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jspec.models.transformer import Transformer
+from jspec.perplexity import perplexity
+from jspec.result import Result
+from jspec.text.prompts import encode, shared_length
+
+
+class Judge:
+    """The target itself, which scores the tokens, or another model, which scores the text in tokens of its own."""
+
+    def __init__(self, model: Transformer, target: Transformer) -> None:
+        self.model, self.tokenizer = model, None
+        if model is not target:
+            if not (has_tokenizer(model.config.source) and has_tokenizer(target.config.source)):
+                raise ValueError("a judge reads text, so both it and the model need a tokenizer: use --quality alone")
+            self.tokenizer = load_tokenizer(str(model.config.source))
+
+    def figures(
+        self, prompts: Sequence[Any], results: Sequence[Result], tokenizer: Any, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        form = {name: options[name] for name in ("raw", "chat_template_kwargs") if name in options}
+        before = [encode(prompt, tokenizer, **form) for prompt in prompts]
+        whole = [ids + result.tokens for ids, result in zip(before, results, strict=True)]
+        if self.tokenizer is not None:
+            texts = tokenizer.batch_decode(before, skip_special_tokens=True)
+            before = self.tokenizer(texts)["input_ids"]
+            whole = self.tokenizer([text + r.text for text, r in zip(texts, results, strict=True)])["input_ids"]
+        starts = list(map(shared_length, before, whole))
+        words = [result.text.split() if tokenizer else result.tokens for result in results]
+        return {
+            "perplexity": perplexity(self.model, whole, starts),
+            "distinct_pairs": distinct_pairs(words),
+            "entropy": float(np.mean([entropy(result.tokens) for result in results])),
+            "sample": results[0].text,
+        }
+
+
+def distinct_pairs(samples: Sequence[Sequence[Any]]) -> float:
+    """The share of neighbouring pairs that differ, over all samples. It falls with their number, so compare alike."""
+    pairs = [pair for sample in samples for pair in pairwise(sample)]
+    return len(set(pairs)) / max(1, len(pairs))
+
+
+def entropy(tokens: Sequence[int]) -> float:
+    """Of one sample's own token frequencies, in nats."""
+    shares = np.array(list(Counter(tokens).values())) / max(1, len(tokens))
+    return float(-(shares * np.log(shares)).sum())

@@ -1,0 +1,48 @@
+"""`verify="none"`: a drafter that imitates the target's sampling runs alone. It is the one mode that is lossy."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.sampling import Sampling
+from jspec.models.config import TransformerConfig
+from jspec.models.transformer import Transformer
+from jspec.parallel.mesh import Placement
+
+
+class Absent(Transformer):
+    """Stands where the target would, with no weights, no cache and no pass."""
+
+    def __init__(self, config: TransformerConfig, dtype: DTypeLike, placement: Placement) -> None:
+        self.config = dataclasses.replace(config, layer=dataclasses.replace(config.layer, experts=0))
+        self.dtype, self.placement, self.layers = jnp.dtype(dtype), placement, nnx.List([])
+
+
+def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Transformer:
+    """The target as the loop should see it."""
+    if verifier != "none":
+        return target
+    if drafter.tape_temperature is None:
+        raise ValueError("verify='none' needs a K-Forcing student as the drafter: no other can generate alone")
+    if drafter.confidence_threshold is not None:
+        raise ValueError("verify='none' keeps every token of a pass: leave out confidence_threshold")
+    return Absent(target.config, target.dtype, target.placement)
+
+
+def check_alone(settings: Mapping[str, Any], drafter: Drafter) -> None:
+    """The student has learned one way to sample, and has no distribution to report or to reshape."""
+    if settings.get("logprobs"):
+        raise ValueError("verify='none' has no logprobs, because the model is not run: use verify='auto'")
+    learned = {name: getattr(Sampling(), name) for name in ("top_k", "top_p", "min_p")}
+    for name, value in (learned | {"temperature": drafter.tape_temperature}).items():
+        if settings.get(name) is not None and not np.allclose(settings[name], value):
+            raise ValueError(
+                f"{name}={settings[name]} is refused with verify='none', because the student was trained for "
+                f"{name}={value:g}: leave it out, or use verify='auto'"
+            )

@@ -1,0 +1,166 @@
+"""K-Forcing (Tang et al., 2026, arXiv 2606.10820): k tokens, sampled jointly, from one pass.
+
+Inverse-CDF sampling makes the next k tokens a function of the context and of k uniform noises. A push-forward model
+learns that function, so its tokens are argmaxes and all of their randomness is in the noise. Checking them with the
+target's own inverse CDF on the same noise is lossless, as in Parallel Token Prediction (arXiv 2512.21323).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jspec.decoding.context import Context, argmax
+from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.sampling import pick
+from jspec.decoding.unverified import Absent
+from jspec.drafters.growth import top_probability
+from jspec.models.block import Block
+from jspec.models.cache import Entries, KVCache
+from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.layers import Norm
+from jspec.models.linear import Linear, Precise
+from jspec.models.transformer import Transformer
+from jspec.models.vocabulary import project
+from jspec.models.weights import Module
+from jspec.parallel.mesh import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushForwardConfig(TransformerConfig):
+    k: int
+    # "causal": a token for each noise, and one head. "heads": one token for all noises, and a head for each.
+    architecture: str = "causal"
+    # "self-forcing", or a baseline: "inversion", or "marginals", which sees no noise and samples each position apart.
+    objective: str = "self-forcing"
+    temperature: float = 1.0
+
+    @property
+    def further(self) -> int:
+        """How many noises have weights of their own, after the first. At k = 1 the architectures are the same."""
+        return self.k - 1 if self.architecture == "heads" else 0
+
+
+def phi(s: Float[ArrayLike, "*values"], width: int) -> Float[Array, "*values width"]:
+    half = width // 2
+    angles = jnp.asarray(s, jnp.float32)[..., None] * np.float32(2 * np.pi * 10_000 ** (-np.arange(half) / half))
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+
+class NoiseEncoder(Module):
+    """In float32: neighbouring tokens' noises differ by less than bfloat16 can hold."""
+
+    def __init__(self, layer: LayerConfig, further: int) -> None:
+        self.width = width = layer.width
+        self.combined_proj = Precise(2 * width, width, bias=True)
+        self.further_projs = nnx.List([Precise(width, width) for _ in range(further)])
+        self.norm = Norm(replace(layer, norm="layer", norm_eps=1e-5), jnp.float32)
+        self.up_proj = Precise(width, 4 * width, bias=True)
+        self.down_proj = Precise(4 * width, width, bias=True)
+
+    def __call__(self, z: Float[Array, "rows k"], temperature: float) -> Float[Array, "rows vectors width"]:
+        noise = phi(z, self.width)
+        own = noise[:, :1] if self.further_projs else noise
+        a = self.combined_proj(jnp.concatenate([own, jnp.broadcast_to(phi(temperature, self.width), own.shape)], -1))
+        a += sum(proj(noise[:, j : j + 1]) for j, proj in enumerate(self.further_projs, 1))
+        return a + self.down_proj(jax.nn.gelu(self.up_proj(self.norm(a)), approximate=False))
+
+
+class PushForward(Transformer):
+    config: PushForwardConfig
+
+    def __init__(self, config: PushForwardConfig, dtype: DTypeLike, placement: Placement) -> None:
+        super().__init__(config, dtype, placement)
+        self.noise_encoder = NoiseEncoder(config.layer, config.further)
+        head = config.layer.width, config.vocab, dtype, ("vocab", "width")
+        self.further_heads = nnx.List([Linear(*head) for _ in range(config.further)])
+
+    def push(
+        self,
+        tokens: Int[Array, "rows width"],
+        count: Int[Array, " rows"],
+        z: Float[Array, "rows k"],
+        start: Int[Array, " rows"],
+        cache: KVCache,
+    ) -> tuple[Float[Array, "rows vectors width"], tuple[Entries, ...]]:
+        """One causal pass over each row's first `count` tokens, from position `start` on, and then its noise.
+
+        Returns the hidden states of the noise, and the entries of the tokens: those of the noise are never kept.
+        """
+        noise = self.noise_encoder(0 * z if self.config.objective == "marginals" else z, self.config.temperature)
+        width = tokens.shape[1]
+        index, count = jnp.arange(width + noise.shape[1]), count[:, None]
+        positions = start[:, None] + jnp.where(index < width, index, index - width + count)
+        mask = jnp.tri(len(index), dtype=bool) & ((index < count) | (index >= width))[:, None]
+        block = Block.tree(positions, mask | jnp.eye(len(index), dtype=bool))
+        out = self.on_vectors(jnp.concatenate([self.embed(tokens), noise], axis=1), block, cache)
+        return out.hidden[:, width:], jax.tree.map(lambda x: x[:, :, :width], out.entries)
+
+    def window_logits(self, hidden: Float[Array, "rows vectors width"]) -> Float[Array, "rows k vocab"]:
+        """They say how sure it is of each token. They are no language model's, and are never sampled from."""
+        further = [project(head, hidden, self.placement) for head in self.further_heads]
+        return jnp.concatenate([self.logits(hidden), *further], axis=1)
+
+    def choose(self, logits: Float[Array, "*slots vocab"], z: Float[Array, "*slots"]) -> Int[Array, "*slots"]:
+        return pick(logits / self.config.temperature, z) if self.config.objective == "marginals" else argmax(logits)
+
+
+class KForcing(Drafter):
+    """Its memory is the student's cache, which lacks the last round's tokens: they are read with the next noise."""
+
+    network: PushForward
+
+    @property
+    def tape_temperature(self) -> float:
+        return self.network.config.temperature
+
+    def resized(self, **shape: Any) -> Self:
+        resized, k = super().resized(**shape), self.network.config.k
+        if resized.draft_tokens > k:
+            raise ValueError(f"draft_tokens={resized.draft_tokens} is more than this student was trained for: {k}")
+        return resized
+
+    def start(self, target: Transformer, rows: int, slots: int) -> KVCache:
+        return self.network.empty_cache(rows, slots)
+
+    def observe(self, target: Transformer, memory: KVCache, chunk: Chunk) -> KVCache:
+        if not chunk.prefill:
+            return memory
+        out = self.network(chunk.tokens, Block.causal(memory.length, chunk.tokens.shape[1]), memory)
+        return memory.append(out.entries, chunk.count)
+
+    def propose(
+        self, target: Transformer, memory: KVCache, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, KVCache]:
+        network, k = self.network, self.draft_tokens
+        z = context.tape(jnp.arange(network.config.k if network.config.further else k))
+        width = k if isinstance(target, Absent) else k + 1  # the most that a round commits
+        memory = memory.replace(length=jnp.minimum(memory.length, context.lengths - 1))
+        count = context.lengths - memory.length
+        hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
+
+        logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
+        tokens = lax.cond(
+            context.sampling.penalised.any(),
+            lambda: self._penalised(logits, z, context),
+            lambda: network.choose(logits, z),
+        )
+        draft = Draft.chain(context.root, tokens, confidences=top_probability(logits))
+        return draft.replace(origin="taped"), memory.append(entries, count)
+
+    def _penalised(self, logits: Array, z: Array, context: Context) -> Int[Array, "rows k"]:
+        """In order, because a penalty counts the earlier tokens of the same pass."""
+        only_penalties = context.replace(sampling=context.sampling.replace(temperature=jnp.zeros(len(z))))
+
+        def choose(j: Array, tokens: Array) -> Array:
+            lowered = only_penalties.process(logits[:, j, None], tokens[:, None])
+            return tokens.at[:, j].set(self.network.choose(lowered[:, 0], z[:, j]))
+
+        return lax.fori_loop(0, z.shape[1], choose, jnp.full(z.shape, -1))

@@ -1,0 +1,46 @@
+"""How surprised a model is by some text."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.decoding.state import log_probability
+from jspec.models.block import Block
+from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
+from pallas_kernels.backend import round_up
+
+TOKENS_AT_ONCE = 1024  # on each data shard
+LOGITS_AT_ONCE = 128
+
+
+def perplexity(model: Transformer, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> float:
+    """Over every sequence's tokens from its start on, as far as the model's positions reach. NaN if there are none."""
+    lengths = np.minimum([len(sequence) for sequence in sequences], model.config.max_positions)
+    width = round_up(max(1, lengths.max()), 32)
+    rows = model.placement.row_shards * max(1, TOKENS_AT_ONCE // width)
+    tokens = np.zeros((round_up(len(sequences), rows), width), np.int32)
+    for row, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
+        tokens[row, :length] = sequence[:length]
+    batches = (hosts.to_devices(x, model.placement.sharding(("rows",))) for x in tokens.reshape(-1, rows, width))
+    scores = np.concatenate([hosts.to_host(_scores(model, batch)) for batch in batches])[: len(sequences)]
+    position = np.arange(1, width)
+    counted = scores[(position >= np.array(starts)[:, None]) & (position < lengths[:, None])]
+    return float(np.exp(-counted.mean(dtype=np.float64))) if counted.size else float("nan")
+
+
+@jax.jit
+def _scores(model: Transformer, tokens: Int[Array, "rows width"]) -> Float[Array, "rows width-1"]:
+    def on_device(model: Transformer, tokens: Array) -> Array:
+        hidden = model(tokens, Block.causal(jnp.zeros(len(tokens), jnp.int32), tokens.shape[1])).hidden
+        pairs = lax.collapse(hidden[:, :-1], 0, 2), tokens[:, 1:].reshape(-1)
+        scores = lax.map(lambda pair: log_probability(model.logits(pair[0]), pair[1]), pairs, batch_size=LOGITS_AT_ONCE)
+        return scores.reshape(len(tokens), -1)
+
+    mesh, by_row = model.placement.mesh, model.placement.spec(("rows",))
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(model.specs(), by_row), out_specs=by_row, check_vma=False)
+    return mapped(model, tokens)

@@ -1,0 +1,63 @@
+"""The model card: what a run made, how well it does, and its recipe."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.writing import write_whole
+from jspec.training.recipe import Recipe
+
+DRAFTER = """# A drafter for {model} ({method})
+
+It makes that model generate faster by speculative decoding, and does not change its output.
+
+    python -m jspec.generate "Hello" --model {model} --drafter THIS_FOLDER{flags}
+{also}
+## Acceptance
+
+**{tokens_per_round:.2f} tokens per round**, the target's own included, for a chain of {depth} at temperature \
+{temperature:g}, over up to {new_tokens} tokens for each of {held_back} prompts held back from training.
+The share of rounds that accept each position of the draft: {by_position}.
+"""
+ALONE = """
+With `--verify none` it generates {depth} tokens a pass without that model. That is lossy: the text is an imitation.
+"""
+MODEL = """# A language model
+
+    python -m jspec.generate "Once" --model THIS_FOLDER --temperature 1
+
+**Perplexity {perplexity:.2f}** for each token of {held_back} sequences held back from training.
+"""
+RECIPE = """
+![The loss, and the held-back evaluations](log.png)
+
+## Recipe
+
+{step} updates in {minutes:.1f} minutes, on {tokens:,} supervised tokens.
+
+```yaml
+{recipe}```
+"""
+
+
+def write_card(out: Path, target: Checkpoint, recipe: Recipe, record: dict[str, Any], **facts: Any) -> None:
+    """`record` is the last evaluation, and `facts` fill in the rest of the templates."""
+    facts |= record | {"model": target.name, "method": recipe.method, "minutes": record["seconds"] / 60}
+    settings = {name: value for name, value in asdict(recipe).items() if value is not None}
+    front = {"library_name": "jspec", "tags": ["speculative-decoding", recipe.method]}
+    if recipe.method == "lm":
+        front["tags"], body = ["text-generation"], MODEL.format(**facts)
+    else:
+        student = recipe.method == "kforcing"
+        body = DRAFTER.format(
+            flags=f" --temperature {facts['temperature']:g}" * student,
+            also=ALONE.format(**facts) * student,
+            by_position=", ".join(f"{share:.0%}" for share in record["acceptance_by_position"]),
+            **facts,
+        )
+    header = yaml.safe_dump(front | ({"base_model": target.name} if target.on_hub else {}))
+    ending = RECIPE.format(recipe=yaml.safe_dump(settings, sort_keys=False), **facts)
+    write_whole(out / "README.md", f"---\n{header}---\n\n{body}{ending}".encode())

@@ -1,0 +1,61 @@
+"""The sequences that are kept out of training, and what is measured on them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jspec.decoding.drafter import Drafter
+from jspec.llm import LLM
+from jspec.models.transformer import Transformer
+from jspec.perplexity import perplexity
+from jspec.result import acceptance
+from jspec.training import calibration
+from jspec.training.batches import Rows, pack
+from jspec.training.corpus import Corpus
+
+NEW_TOKENS = 96
+
+
+class HeldBack(NamedTuple):
+    tokens: list[int]
+    start: int  # of the first answer
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.start if self.start > 1 else max(1, len(self.tokens) // 4)]  # text has no prompt
+
+
+def split(corpus: Corpus, held_back: int, length: int) -> tuple[list[HeldBack], Rows]:
+    """The held-back sequences, at most a fifth, and the packed rows of all that is no copy of one."""
+    usable = [
+        document
+        for document in corpus.documents
+        if any(end - start > 1 and start + 2 <= length for start, end in document.answers[:1])
+    ]
+    count = min(held_back, max(1, len(usable) // 5))
+    kept_out = {document.tokens.tobytes() for document in usable[:count]}
+    rest = [document for document in usable if document.tokens.tobytes() not in kept_out]
+    if not rest:
+        raise ValueError(
+            f"{corpus.path} needs two different sequences with an answer of two tokens within length={length}: "
+            "give more prompts, or raise length"
+        )
+    return [HeldBack(x.tokens[:length].tolist(), x.answers[0][0]) for x in usable[:count]], pack(rest, length)
+
+
+def score(model: Transformer, sequences: Sequence[HeldBack]) -> dict[str, Any]:
+    return {"perplexity": perplexity(model, [x.tokens for x in sequences], [x.start for x in sequences])}
+
+
+def decode(
+    target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrate: bool
+) -> dict[str, Any]:
+    """Really decodes their prompts."""
+    llm, prompts = LLM(target, drafter, drafter_quantize=None, batch_size=16), [x.prompt for x in sequences]
+    # A student imitates the model's whole distribution, whatever filters the model's own config asks for.
+    whole: Any = {} if drafter.tape_temperature is None else {"top_k": 0, "top_p": 1, "repetition_penalty": 1}
+    results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)
+    figures = acceptance(results, llm.drafter.draft_tokens)
+    if calibrate:
+        settings = prompts, temperature, 2 * NEW_TOKENS, llm.eos_token_ids
+        figures |= calibration.fit_temperatures(*calibration.observe_rounds(llm.target, llm.drafter, *settings))
+    return figures

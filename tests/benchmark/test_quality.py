@@ -1,0 +1,29 @@
+import jax
+import numpy as np
+import pytest
+
+from jspec.benchmark import accelerator
+from jspec.benchmark.quality import distinct_pairs, entropy
+from jspec.perplexity import perplexity
+from tests.helpers import full_logits, random_model, random_prompts
+
+
+def test_perplexity_counts_each_sequence_from_its_start_to_its_end():
+    model, sequences, starts = random_model(), random_prompts(9, 40), [1, 30]
+    scores = []
+    for tokens, start in zip(sequences, starts, strict=True):
+        logprobs = np.asarray(jax.nn.log_softmax(full_logits(model, np.pad(tokens, (0, 40 - len(tokens))))))
+        scores += [logprobs[t - 1, tokens[t]] for t in range(start, len(tokens))]
+    assert perplexity(model, sequences, starts) == pytest.approx(np.exp(-np.mean(scores)), rel=1e-5)
+
+
+def test_repetition_lowers_diversity():
+    assert distinct_pairs(["abcd", "ab"]) == 3 / 4
+    assert (entropy([1, 1, 1]), entropy([1, 2, 3, 4])) == (0, pytest.approx(np.log(4)))
+
+
+@pytest.mark.slow
+def test_the_accelerators_case_at_toy_size():
+    shape = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
+    plain, alone = accelerator.kforcing(shape, batch_size=[4])
+    assert (plain["passes"], alone["passes"]) == (4 * 121, 4 * 31)
