@@ -11,7 +11,7 @@ HEADS = ("vanilla", "gated", "rnn")
 ARCHITECTURES = ("causal", "heads")
 OBJECTIVES = ("self-forcing", "inversion", "marginals")
 DEFAULT_EPOCHS = 5
-LEARNING_RATES = {"kforcing": 1e-4}  # it starts from a whole trained model
+LEARNING_RATES = {"kforcing": 1e-4}  # the paper's
 FUSING = ("eagle3", "dflash", "dspark")  # these choose their features, and can have a head of their own
 ONLY_FOR = {
     "draft_vocab": FUSING,
