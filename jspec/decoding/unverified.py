@@ -39,7 +39,7 @@ def check_alone(settings: Mapping[str, Any], drafter: Drafter) -> None:
     """The student has learned one way to sample, and has no distribution to report or to reshape."""
     if settings.get("logprobs"):
         raise ValueError("verify='none' has no logprobs, because the model is not run: use verify='auto'")
-    learned = {name: getattr(Sampling(), name) for name in ("top_k", "top_p", "min_p")}
+    learned: dict[str, Any] = {name: getattr(Sampling(), name) for name in ("top_k", "top_p", "min_p")}
     for name, value in (learned | {"temperature": drafter.tape_temperature}).items():
         if settings.get(name) is not None and not np.allclose(settings[name], value):
             raise ValueError(

@@ -1,12 +1,16 @@
 """The shape and the tokenizer of a language model that is trained from nothing."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.writing import write_model
 from jspec.models.transformer import Transformer
 from jspec.models.weights import named_weights
@@ -17,7 +21,26 @@ from jspec.training.recipe import Recipe
 DEFAULT_WIDTH, DEFAULT_LAYERS, BYTES = 256, 4, 256
 
 
-def write_outline(folder: Path, recipe: Recipe, entries: Sequence[Entry]) -> None:
+@contextlib.contextmanager
+def starting_point(
+    model: Source | None, recipe: Recipe, entries: Sequence[Entry]
+) -> Iterator[tuple[Checkpoint, Recipe]]:
+    """The model that was named, or the outline of a new one, whose recipe then has a width."""
+    if recipe.method == "lm" and recipe.init:
+        raise ValueError("lm has no use for init: to train a model further, give it as --model")
+    if model is not None:
+        if recipe.width or recipe.vocab:
+            raise ValueError("width and vocab are for a new model: leave out either them or --model")
+        yield Checkpoint(model), recipe
+        return
+    if recipe.method != "lm":
+        raise ValueError("name a model, with --model")
+    with tempfile.TemporaryDirectory() as folder:
+        _write_outline(Path(folder), recipe, entries)
+        yield Checkpoint(folder), replace(recipe, width=recipe.width or DEFAULT_WIDTH)
+
+
+def _write_outline(folder: Path, recipe: Recipe, entries: Sequence[Entry]) -> None:
     """A Llama whose weights are all zero. It stands for the target, so a run's identity rests on no random stream."""
     if not entries:
         raise ValueError("a new language model needs something to learn from: give --text FILE")

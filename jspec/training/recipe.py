@@ -109,3 +109,9 @@ class Recipe(_Checked):
                 raise ValueError(f"{self.method} has no use for {setting.name}, which is for {', '.join(methods)}")
         if self.width and self.width % 64:
             raise ValueError(f"width={self.width} must be a multiple of 64, the size of a head")
+
+    def temperature_for(self, data: DataRecipe) -> float:
+        temperature = float(self.method == "kforcing") if data.temperature is None else data.temperature
+        if not temperature and self.objective != "self-forcing":
+            raise ValueError(f"objective={self.objective!r} samples, so it needs a temperature above 0")
+        return temperature

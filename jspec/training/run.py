@@ -1,10 +1,8 @@
 """A whole run: make or find the data, train, decode the held-back prompts, and save the drafter."""
 
-import contextlib
 import hashlib
 import logging
 import math
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -29,7 +27,7 @@ from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
 from jspec.training.first_weights import feature_gains, make_student
 from jspec.training.journal import Journal
-from jspec.training.new_model import DEFAULT_WIDTH, write_outline
+from jspec.training.new_model import starting_point
 from jspec.training.recipe import DEFAULT_EPOCHS, FUSING, DataRecipe, Recipe
 from jspec.training.sources import read_entries
 from jspec.training.stages import Stage, remaining_stages
@@ -57,43 +55,27 @@ def train(
     The method `lm` trains `model` itself, or a new model if that is None.
     """
     folder, data = Path(out).expanduser(), data or DataRecipe()
-    entries = read_entries(data)
-    if data.temperature is None:
-        data = replace(data, temperature=1.0 if recipe.method == "kforcing" else 0.0)
-    if not data.temperature and recipe.objective != "self-forcing":
-        raise ValueError(f"objective={recipe.objective!r} samples, so it needs a temperature above 0")
-    if recipe.method == "lm" and (recipe.init or (model is not None and (recipe.width or recipe.vocab))):
-        raise ValueError(
-            "lm trains --model further, or without it makes a new one of --width and --vocab: give no more"
-        )
-    with contextlib.ExitStack() as stack:
-        if model is None:
-            if recipe.method != "lm":
-                raise ValueError("name a model, with --model")
-            model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            recipe = replace(recipe, width=recipe.width or DEFAULT_WIDTH)
-            write_outline(model, recipe, entries)
-        checkpoint, stages = Checkpoint(model), remaining_stages(folder, recipe)
-        path = Path(data.data or folder / "data.jsonl").expanduser()
-        identity = fingerprint(checkpoint)
+    temperature = recipe.temperature_for(data)
+    data, entries = replace(data, temperature=temperature), read_entries(data)
+    with starting_point(model, recipe, entries) as (checkpoint, recipe):
+        stages, identity = remaining_stages(folder, recipe), fingerprint(checkpoint)
         for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
-            taped = {"temperature": data.temperature} if recipe.method == "kforcing" else {}
+            taped = {"temperature": temperature} if recipe.method == "kforcing" else {}
             checkpoints.claim(stage.out, {"target": identity, **fixed, **taped})
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
-        target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
+        target = load_model(checkpoint.name, dtype=dtype, mesh=mesh, kernels=kernels)
 
         shards, length = target.placement.row_shards, min(recipe.length, target.config.max_positions)
         if (recipe.batch_size or shards) % shards:
             raise ValueError(f"batch_size={recipe.batch_size} must be a multiple of the mesh's {shards} data shards")
         # A mistake in the drafter's shape should not have to wait for the data.
-        make_student(stages[0].start, checkpoint, target, pack([], length), data.temperature)
+        make_student(stages[0].start, checkpoint, target, pack([], length), temperature)
+        path = Path(data.data or folder / "data.jsonl").expanduser()
         corpus = load_corpus(path, target, identity, entries, data, length)
-        for stage in stages:
-            figures = Run(stage, checkpoint, target, corpus, length, data.temperature).finish()
-        return figures
+        return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]
 
 
 class Run:

@@ -72,7 +72,8 @@ def test_the_default_preset_applies_only_without_a_model():
 @pytest.mark.parametrize("path", sorted(presets.folder().glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_presets_open(path):
     for module in (train,) if path.stem.startswith("train") else (generate, bench):
-        assert "/" in module.parser().values(["--config", path.stem])["model"]
+        values = module.parser().values(["--config", path.stem])
+        assert values.get("method") in ("lm", "kforcing") or "/" in values["model"]  # those two are for your own model
 
 
 def test_a_closed_pipe_ends_quietly(chat_model):

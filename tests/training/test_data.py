@@ -85,6 +85,10 @@ def test_a_bad_line_of_tokens_is_named(line, cause, tmp_path):
         (["--method", "dspark", "--steps", 0], "steps=0 is out of range"),
         (["--method", "eagle3", "--feature-layers", 1, 9], "feature_layers=9 is out of range"),
         (["--method", "eagle1", "--draft-vocab", 9], "eagle1 has no use for draft_vocab"),
+        (["--method", "eagle3", "--objective", "marginals"], "eagle3 has no use for objective"),
+        (["--method", "kforcing", "--objective", "inversion", "--temperature", 0], "a temperature above 0"),
+        (["--method", "kforcing", "--layers", 3], "layers=3 is more than the 2"),
+        (["--method", "lm", "--width", 128], "for a new model"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_data_is_made(arguments, message, chat_model, tmp_path, capsys):
