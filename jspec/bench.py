@@ -44,9 +44,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _accelerator(values: command.Values) -> None:
+    taken, preset = ("batch_size", "dtype", "kernels"), parser().values([])
+    for name, value in values.items():
+        if name not in ("accelerator", "json", *taken) and value != preset.get(name):
+            raise ValueError(f"--accelerator runs fixed cases: leave out --{name.replace('_', '-')}")
+
     from jspec.benchmark import accelerator
 
-    _show(accelerator.kforcing(**flags.pick(values, ["batch_size"])), values)
+    _show(accelerator.kforcing(**flags.pick(values, taken)), values)
 
 
 def _plan(values: command.Values) -> None:

@@ -14,7 +14,7 @@ from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine, Job
 from jspec.decoding.sampling import Sampling
-from jspec.decoding.unverified import check_alone
+from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
@@ -46,7 +46,7 @@ class LLM:
             `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
-        drafter_quantize: `"int8"` or None. It cannot change the output. `"auto"` is int8 for bfloat16 on a CPU.
+        drafter_quantize: `"int8"` or None. It cannot change checked output. `"auto"` is int8 for bfloat16 on a CPU.
         max_length: a limit on prompt and output together, below the model's own.
         mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
         kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas wherever it passes a check on the device.
@@ -185,13 +185,12 @@ class LLM:
         return jobs
 
     def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
-        learned = self.drafter.tape_temperature
-        if self.lossy:
-            for setting in settings:
+        for setting in settings if self.drafter.tape_temperature is not None else ():
+            if self.lossy:
                 check_alone(setting, self.drafter)
-        elif learned is not None and any(setting.get("temperature", learned) != learned for setting in settings):
-            message = f"the student was trained for temperature={learned:g}: at another, the output is right, but slow"
-            warnings.warn(message, RuntimeWarning, 4)
+            elif cause := unlearned(setting, self.drafter):
+                warnings.warn(f"{cause}: with another, the output is right, but slow", RuntimeWarning, 4)
+                return
 
     def _encode(self, prompt: Any, options: Options) -> list[int]:
         raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")

@@ -11,9 +11,9 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import as_drafter, moved
-from jspec.checkpoints.model import choose_dtype, empty_model, load_model, mesh_for, place
+from jspec.checkpoints.model import STUDENT, choose_dtype, empty_model, load_model, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
-from jspec.decoding.unverified import as_verified_by
+from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.models.transformer import Transformer
 from jspec.models.tuning import tune
 from jspec.models.weights import Net
@@ -38,7 +38,9 @@ def prepare(
     check_choice("quantize", quantize or "none", ("int8", "none"))
     check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "none"))
     if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
-        Checkpoint(drafter)  # a misspelt name should not have to wait for the target to load
+        config = Checkpoint(drafter).config  # a misspelt name should not have to wait for the target to load
+        if verify == "none" and STUDENT not in config:
+            raise ValueError(NEEDS_STUDENT)
 
     if isinstance(model, Transformer):
         target = _adopt(model, dtype, mesh, kernels)

@@ -20,11 +20,13 @@ LM1B = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab
 PREFIX, LENGTH = 6, 128
 
 
-def kforcing(shape: Raw = LM1B, batch_size: Sequence[int] = (1, 16, 128), k: int = 4) -> list[dict[str, Any]]:
+def kforcing(
+    shape: Raw = LM1B, k: int = 4, batch_size: Sequence[int] = (1, 16, 128), dtype: str = "auto", kernels: str = "auto"
+) -> list[dict[str, Any]]:
     """A student alone always advances by k, so its speed does not depend on what it has learned."""
     config, mesh = transformer_config(shape), make_mesh()
-    dtype = choose_dtype("auto", shape, mesh.devices.flat[0])
-    where = dtype, place(config.layer, dtype, mesh, "auto")
+    chosen = choose_dtype(dtype, shape, mesh.devices.flat[0])
+    where = chosen, place(config.layer, chosen, mesh, kernels)
     target = initialise(Transformer(config, *where), jax.random.key(0))
     network = initialise(PushForward(PushForwardConfig(**vars(config), k=k), *where), jax.random.key(1))
     student = KForcing(network, draft_tokens=k)

@@ -63,11 +63,13 @@ def plans(
     for name, depth, rule, rows in itertools.product(drafter, draft_tokens, verify, batch_size):
         size = {"draft_tokens": None if depth == "auto" else depth, **shape}
         ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
+        if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
+            continue
         engine = Engine(as_verified_by(rule, target, ready), ready, rule, progress.step)
         figures = plan(engine, check_integer("batch_size", rows, 1), length)
         chip = CHIP_BYTES[topology.partition(":")[0]]
         fits = "refusal" not in figures and figures["bytes"] <= chip
-        yield {"topology": topology, "drafter": name, **figures, "chip_bytes": chip, "fits": fits}
+        yield {"topology": topology, "drafter": name, "verify": rule, **figures, "chip_bytes": chip, "fits": fits}
 
 
 def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:

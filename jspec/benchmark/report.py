@@ -42,11 +42,8 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[s
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
-    print(
-        "{topology}, mesh {mesh}, drafter {drafter}: {rows} rows of {max_length} tokens, {nodes} nodes a round".format(
-            **plan
-        )
-    )
+    print("{topology}, mesh {mesh}, drafter {drafter}, verify {verify}:".format(**plan), end=" ")
+    print("{rows} rows of {max_length} tokens, {nodes} nodes a round".format(**plan))
     if "refusal" in plan:
         weights = decimal(plan["target_bytes"] + plan["drafter_bytes"])
         print(f"On each chip, the weights take {weights} of {decimal(plan['chip_bytes'])}, and {plan['refusal']}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from jspec import progress
 from jspec.checkpoints.drafter import load_drafter
+from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
@@ -24,19 +25,28 @@ class Case:
     llm: LLM
     prompts: list[Any] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+    passes: int = 0  # over a whole batch: the target's, or those of a student alone
     decode_seconds: float = 0.0
     compile_seconds: float = 0.0
 
     def warm_up(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         before = self.llm.engine.seconds["compile"]
-        self.llm.warm_up(prompts, **{**options, "temperature": self.temperature})
+        self.llm.warm_up(prompts, **self._options(prompts, options))
         self.compile_seconds += self.llm.engine.seconds["compile"] - before
 
     def run(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         before = self.llm.engine.seconds["decode"]
-        self.prompts += prompts
-        self.results += self.llm.generate(prompts, **{**options, "temperature": self.temperature})
+        results = self.llm.generate(prompts, **self._options(prompts, options))
         self.decode_seconds += self.llm.engine.seconds["decode"] - before
+        self.prompts += prompts
+        self.results += results
+        self.passes += max(len(result.stats.accepted) for result in results)
+
+    def _options(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Each sample has a seed of its own, or those of different batches would share their noise."""
+        seed = options.get("seed")
+        seeds = None if seed is None else [(seed + len(self.prompts) + row) % 2**64 for row in range(len(prompts))]
+        return {**options, "temperature": self.temperature, "seed": seeds}
 
     @property
     def tokens_per_second(self) -> float:
@@ -45,7 +55,6 @@ class Case:
 
     def figures(self, plain: "Case") -> dict[str, Any]:
         loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
-        passes = sum(len(result.stats.accepted) for result in self.results)  # the target's, or a lone student's
         return {
             "drafter": self.drafter,
             "draft_tokens": self.draft_tokens,
@@ -56,8 +65,8 @@ class Case:
             "tokens_per_second": self.tokens_per_second,
             "speedup": self.tokens_per_second / max(plain.tokens_per_second, 1e-9),
             **acceptance(self.results, self.llm.drafter.draft_tokens),
-            "passes": passes,
-            "tokens_per_pass": sum(result.decoded for result in self.results) / max(1, passes),
+            "passes": self.passes,
+            "tokens_per_pass": sum(result.decoded for result in self.results) / max(1, self.passes * self.batch_size),
             "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
             "compile_seconds": self.compile_seconds,
             "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
@@ -75,21 +84,20 @@ def build_cases(
 ) -> list[Case]:
     """Every combination, and plain decoding for each batch size and temperature. Each is tuned for its own pass.
 
-    Among several verifiers, "none" is for the K-Forcing students. The temperature is theirs by default, and else 0.
+    The temperature is that of the K-Forcing students by default, and else 0.
     """
     loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
-    students = {name: x.tape_temperature for name, x in loaded.items() if x.tape_temperature is not None}
-    drafted = [
-        (name, depth, rule)
-        for name, depth, rule in itertools.product(loaded, draft_tokens, verify)
-        if rule != "none" or name in students or len(verify) == 1
-    ]
-    cases = []
-    for rows, (name, depth, rule) in itertools.product(batch_size, [("none", 0, "auto"), *drafted]):
-        size: Any = depth or "auto"
-        llm = LLM(target, loaded.get(name), draft_tokens=size, verify=rule, batch_size=rows, **settings)
-        degrees = temperature or sorted(set(students.values())) or [0.0]
-        cases += [Case(name, depth, rule, rows, degree, llm) for degree in degrees]
+    learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
+    degrees, cases = temperature or sorted(learned) or [0.0], []
+    for rows, (name, depth, rule) in itertools.product(
+        batch_size, [("none", 0, "auto"), *itertools.product(loaded, draft_tokens, verify)]
+    ):
+        # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
+        possible = [x for x in degrees if rule != "none" or x == loaded[name].tape_temperature]
+        if possible or len(verify) == 1:
+            size: Any = depth or "auto"
+            llm = LLM(target, loaded.get(name), draft_tokens=size, verify=rule, batch_size=rows, **settings)
+            cases += [Case(name, depth, rule, rows, degree, llm) for degree in possible or degrees]
     return cases
 
 
@@ -99,6 +107,8 @@ def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:
 
 
 def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
+        options = {**UNSHAPED, **options}
     turns = [(i, case, batch) for case in cases for i, batch in enumerate(batches(prompts, case.batch_size))]
     for _, case, batch in turns:
         case.warm_up(batch, options)

@@ -7,6 +7,10 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+NO_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+# The model's own distribution, whatever its generation_config.json asks for. This is what K-Forcing imitates.
+UNSHAPED = NO_FILTERS | {"repetition_penalty": 1.0}
+
 
 class Sampling(struct.PyTreeNode):
     """How to choose tokens. Each setting is one value or one for each row, and changing it compiles nothing.

@@ -10,10 +10,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.sampling import Sampling
+from jspec.decoding.sampling import NO_FILTERS
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
+
+NEEDS_STUDENT = "verify='none' needs a K-Forcing student as the drafter: no other can generate alone"
 
 
 class Absent(Transformer):
@@ -29,7 +31,7 @@ def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Tran
     if verifier != "none":
         return target
     if drafter.tape_temperature is None:
-        raise ValueError("verify='none' needs a K-Forcing student as the drafter: no other can generate alone")
+        raise ValueError(NEEDS_STUDENT)
     if drafter.confidence_threshold is not None:
         raise ValueError("verify='none' keeps every token of a pass: leave out confidence_threshold")
     return Absent(target.config, target.dtype, target.placement)
@@ -39,10 +41,14 @@ def check_alone(settings: Mapping[str, Any], drafter: Drafter) -> None:
     """The student has learned one way to sample, and has no distribution to report or to reshape."""
     if settings.get("logprobs"):
         raise ValueError("verify='none' has no logprobs, because the model is not run: use verify='auto'")
-    learned: dict[str, Any] = {name: getattr(Sampling(), name) for name in ("top_k", "top_p", "min_p")}
-    for name, value in (learned | {"temperature": drafter.tape_temperature}).items():
+    if cause := unlearned(settings, drafter):
+        raise ValueError(f"{cause}, and with verify='none' has no other: leave it out, or use verify='auto'")
+
+
+def unlearned(settings: Mapping[str, Any], drafter: Drafter) -> str | None:
+    """Names a setting under which the target samples otherwise than a taped drafter does."""
+    learned: dict[str, Any] = {"temperature": drafter.tape_temperature, **NO_FILTERS}
+    for name, value in learned.items():
         if settings.get(name) is not None and not np.allclose(settings[name], value):
-            raise ValueError(
-                f"{name}={settings[name]} is refused with verify='none', because the student was trained for "
-                f"{name}={value:g}: leave it out, or use verify='auto'"
-            )
+            return f"the student was trained for {name}={value:g}"
+    return None

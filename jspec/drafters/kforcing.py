@@ -109,7 +109,7 @@ class PushForward(Transformer):
         return jnp.concatenate([self.logits(hidden), *further], axis=1)
 
     def choose(self, logits: Float[Array, "*slots vocab"], z: Float[Array, "*slots"]) -> Int[Array, "*slots"]:
-        return pick(logits / self.config.temperature, z) if self.config.objective == "marginals" else argmax(logits)
+        return pick(logits, z) if self.config.objective == "marginals" else argmax(logits)
 
 
 class KForcing(Drafter):

@@ -53,7 +53,7 @@ def write_card(out: Path, target: Checkpoint, recipe: Recipe, record: dict[str, 
     else:
         student = recipe.method == "kforcing"
         body = DRAFTER.format(
-            flags=f" --temperature {facts['temperature']:g}" * student,
+            flags=f" --temperature {facts['temperature']:g} --top-k 0 --top-p 1 --repetition-penalty 1" * student,
             also=ALONE.format(**facts) * student,
             by_position=", ".join(f"{share:.0%}" for share in record["acceptance_by_position"]),
             **facts,

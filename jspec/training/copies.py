@@ -53,6 +53,8 @@ def push_forward(recipe: Recipe, checkpoint: Checkpoint, target: Transformer, te
         earlier = fill(blank(PushForward, theirs, target), tensors, origin.name)
         values = {name: tensor.whole() for name, tensor in tensors.items()}
         teacher = earlier if recipe.objective == "self-forcing" else None
+        if teacher and theirs.objective == "marginals":
+            raise ValueError(f"{origin.name} samples its positions apart, so it has no joint law to teach")
         if teacher and theirs.temperature != temperature:
             raise ValueError(f"{origin.name} was trained for temperature={theirs.temperature:g}, and teaches no other")
     else:

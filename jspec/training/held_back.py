@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.perplexity import perplexity
@@ -51,8 +52,7 @@ def decode(
 ) -> dict[str, Any]:
     """Really decodes their prompts."""
     llm, prompts = LLM(target, drafter, drafter_quantize=None, batch_size=16), [x.prompt for x in sequences]
-    # A student imitates the model's whole distribution, whatever filters the model's own config asks for.
-    whole: Any = {} if drafter.tape_temperature is None else {"top_k": 0, "top_p": 1, "repetition_penalty": 1}
+    whole: Any = {} if drafter.tape_temperature is None else UNSHAPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)
     figures = acceptance(results, llm.drafter.draft_tokens)
     if calibrate:

@@ -26,4 +26,4 @@ def test_repetition_lowers_diversity():
 def test_the_accelerators_case_at_toy_size():
     shape = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     plain, alone = accelerator.kforcing(shape, batch_size=[4])
-    assert (plain["passes"], alone["passes"]) == (4 * 121, 4 * 31)
+    assert (plain["passes"], alone["passes"]) == (121, 31)

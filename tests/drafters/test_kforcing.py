@@ -166,6 +166,7 @@ def test_mistakes_are_refused(without_weights):
     model, student = without_weights
     for arguments, settings, message in [
         ((model, "ngram"), {"verify": "none"}, "needs a K-Forcing student"),
+        ((model, model), {"verify": "none"}, "needs a K-Forcing student"),
         ((model, student), {"verify": "none", "draft_tokens": 5}, "trained for: 4"),
         ((model, student), {"verify": "none", "confidence_threshold": 0.5}, "leave out confidence_threshold"),
         ((student,), {}, "give it as the drafter"),

@@ -83,6 +83,7 @@ def test_stages_double_and_share_the_limits(tmp_path):
         (tmp_path / "k2", 2, 10, tmp_path / "k1"),
         (tmp_path, 4, 10, tmp_path / "k2"),
     ]
+    assert sum(s.recipe.epochs for s in remaining_stages(tmp_path, Recipe("kforcing"))) == pytest.approx(5)
     with pytest.raises(ValueError, match="draft_tokens=3 is out of reach"):
         remaining_stages(tmp_path, Recipe("kforcing", draft_tokens=3))
 
@@ -113,30 +114,35 @@ def test_from_text_to_a_judged_student_through_interruptions(tmp_path, monkeypat
     figures = train(None, teacher, Recipe("lm", width=64, layers=1, steps=80, learning_rate=1e-2, **size), data)
     assert 1.25 < figures["perplexity"] < 2  # the text's own is 3 ** (3 / 13)
 
-    recipe, step, done = Recipe("kforcing", draft_tokens=2, steps=8, **size), Trainer.step, []
+    recipe, step, done = Recipe("kforcing", draft_tokens=2, steps=8, architecture="heads", **size), Trainer.step, []
 
     def interrupted(self, state, batches, number, rate):
         done.append((self.recipe.draft_tokens, number))
-        if done[-1] == (2, 2) and done.count((2, 2)) == 1:
+        if done[-1] in ((2, 0), (2, 2)) and done.count(done[-1]) == 1:
             raise KeyboardInterrupt
         return step(self, state, batches, number, rate)
 
     monkeypatch.setattr(Trainer, "step", interrupted)
     monkeypatch.setattr("jspec.training.run.SAVE_SECONDS", 0)
     monkeypatch.setattr("jspec.training.run.SAVE_SHARE", np.inf)
-    with pytest.raises(KeyboardInterrupt):
-        train(teacher, tmp_path / "first", recipe, data)
+    for _ in ("between the stages", "within one"):
+        with pytest.raises(KeyboardInterrupt):
+            train(teacher, tmp_path / "first", recipe, data)
     out = (tmp_path / "first").rename(tmp_path / "moved")
     with pytest.raises(ValueError, match="started with temperature=1"):
         train(teacher, out, recipe, DataRecipe(text=data.text, temperature=0.5))
     train(teacher, out, recipe, data)
-    assert done == [(1, 0), (1, 1), (1, 2), (1, 3), (2, 0), (2, 1), (2, 2), (2, 2), (2, 3)]
+    assert done == [(1, 0), (1, 1), (1, 2), (1, 3), (2, 0), (2, 0), (2, 1), (2, 2), (2, 2), (2, 3)]
     assert {"accuracy_2", "all_right"} <= json.loads((out / "log.jsonl").read_text().splitlines()[0]).keys()
     assert "lossy" in (out / "README.md").read_text()
+    [further] = remaining_stages(tmp_path / "further", Recipe("kforcing", init=str(out)))
+    grown = make_student(further.start, Checkpoint(teacher), jspec.load_model(teacher), pack([], 8))
+    assert (grown.network.config.k, grown.teacher.config.k) == (4, 2)
 
-    (tmp_path / "prompts.txt").write_text("cat d\nbird\n")
+    (tmp_path / "prompts.txt").write_text("cat d\n" * 8)
     arguments = "--model", teacher, "--drafter", out, "--verify", "none", "--prompts", tmp_path / "prompts.txt"
     bench.main([*map(str, arguments), "--judge", str(teacher), "--max-new-tokens", "20", "--seed", "0", "--json"])
     plain, alone = map(json.loads, capsys.readouterr().out.splitlines())
     assert (plain["tokens_per_pass"], alone["tokens_per_pass"], alone["lossy"]) == (1, 2, True)
+    assert plain["distinct_pairs"] > 1 / 8, "the samples share no noise"
     assert plain["perplexity"] < 3 < alone["perplexity"]
