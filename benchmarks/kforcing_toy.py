@@ -14,7 +14,7 @@ from jspec.training.recipe import ARCHITECTURES, OBJECTIVES
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=3000, help="updates for each student, over all of its stages")
+    parser.add_argument("--steps", type=int, default=4500, help="updates for each student, over all of its stages")
     parser.add_argument("--samples", type=int, default=100_000)
     arguments = parser.parse_args()
 
