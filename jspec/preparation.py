@@ -25,13 +25,13 @@ def prepare(
     drafter: Source | Drafter | None,
     *,
     shape: dict[str, Any],
-    verify: str,
     dtype: DTypeLike,
     quantize: str | None,
     drafter_quantize: str | None,
     mesh: Mapping[str, int] | None,
     kernels: str,
     rows: int,
+    verify: str = "auto",
 ) -> tuple[Transformer, Drafter]:
     """Weights that were loaded here are freed as they are tuned. The caller's own are left as they are."""
     check_shape(**shape)
