@@ -213,9 +213,9 @@ def test_each_methods_training_step_fits_a_slice(method):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("k", [1, 2, 4])
-def test_each_stage_of_self_forcing_compiles(k):
-    target = abstract_model(compiling.SMOLLM2_135M | {"num_hidden_layers": 1}, "v5e:2x2", {"data": 4})
+@pytest.mark.parametrize(("k", "layers"), [(1, 1), (2, 1), (4, 30)])
+def test_each_stage_of_self_forcing_compiles(k, layers):
+    target = abstract_model(compiling.SMOLLM2_135M | {"num_hidden_layers": layers}, "v5e:2x2", {"data": 4})
     network, teacher = (
         blank(PushForward, PushForwardConfig(**vars(target.config), k=size), target) for size in (k, max(1, k // 2))
     )
