@@ -104,7 +104,7 @@ class PushForward(Transformer):
         return out.hidden[:, width:], jax.tree.map(lambda x: x[:, :, :width], out.entries)
 
     def window_logits(self, hidden: Float[Array, "rows vectors width"]) -> Float[Array, "rows k vocab"]:
-        """They say how sure it is of each token. They are no language model's, and are never sampled from."""
+        """They say how sure it is of each token. Only the marginals baseline's are a distribution to sample from."""
         further = [project(head, hidden, self.placement) for head in self.further_heads]
         return jnp.concatenate([self.logits(hidden), *further], axis=1)
 

@@ -50,9 +50,10 @@ def push_forward(recipe: Recipe, checkpoint: Checkpoint, target: Transformer, te
             raise ValueError(f"init keeps the shape of {origin.name}: leave out layers")
         theirs = student_config(origin)
         tensors, raw = canonical_tensors(origin, theirs), origin.config
-        earlier = fill(blank(PushForward, theirs, target), tensors, origin.name)
+        earlier = blank(PushForward, theirs, target)
+        check_tensors(earlier, tensors, origin.name)
         values = {name: tensor.whole() for name, tensor in tensors.items()}
-        teacher = earlier if recipe.objective == "self-forcing" else None
+        teacher = fill(earlier, tensors, origin.name) if recipe.objective == "self-forcing" else None
         if teacher and theirs.objective == "marginals":
             raise ValueError(f"{origin.name} samples its positions apart, so it has no joint law to teach")
         if teacher and theirs.temperature != temperature:

@@ -110,6 +110,10 @@ class Recipe(_Checked):
         if self.width and self.width % 64:
             raise ValueError(f"width={self.width} must be a multiple of 64, the size of a head")
 
+    @property
+    def epoch_limit(self) -> float | None:
+        return self.epochs or (None if self.steps or self.minutes else DEFAULT_EPOCHS)
+
     def temperature_for(self, data: DataRecipe) -> float:
         temperature = float(self.method == "kforcing") if data.temperature is None else data.temperature
         if not temperature and self.objective != "self-forcing":

@@ -28,7 +28,7 @@ from jspec.training.data import load_corpus
 from jspec.training.first_weights import feature_gains, make_student
 from jspec.training.journal import Journal
 from jspec.training.new_model import starting_point
-from jspec.training.recipe import DEFAULT_EPOCHS, FUSING, DataRecipe, Recipe
+from jspec.training.recipe import FUSING, DataRecipe, Recipe
 from jspec.training.sources import read_entries
 from jspec.training.stages import Stage, remaining_stages
 from jspec.training.trainer import State, Trainer, learning_rate
@@ -96,7 +96,7 @@ class Run:
     def done(self, position: Position) -> float:
         """The share of the run that is behind, by whichever of its limits is nearest."""
         recipe = self.recipe
-        epochs = recipe.epochs or (math.inf if recipe.steps or recipe.minutes else DEFAULT_EPOCHS)
+        epochs = recipe.epoch_limit or math.inf
         return max(
             position.step / (recipe.steps or math.inf),
             position.seconds / 60 / (recipe.minutes or math.inf),

@@ -10,7 +10,7 @@ from jspec.checkpoints.kforcing import student_config
 from jspec.checkpoints.model import STUDENT
 from jspec.training import checkpoints
 from jspec.training.design import DEFAULT_DEPTH
-from jspec.training.recipe import DEFAULT_EPOCHS, Recipe
+from jspec.training.recipe import Recipe
 
 
 class Stage(NamedTuple):
@@ -29,11 +29,10 @@ def remaining_stages(out: Path, recipe: Recipe) -> list[Stage]:
     if (recipe.method, recipe.objective) != ("kforcing", "self-forcing"):
         return [Stage(out, recipe)]
     windows = _windows(recipe)
-    epochs = recipe.epochs or (None if recipe.steps or recipe.minutes else DEFAULT_EPOCHS)
     limits = {
         "steps": recipe.steps and math.ceil(recipe.steps / len(windows)),
         "minutes": recipe.minutes and recipe.minutes / len(windows),
-        "epochs": epochs and epochs / len(windows),
+        "epochs": recipe.epoch_limit and recipe.epoch_limit / len(windows),
     }
     folders = [*(out / f"k{k}" for k in windows[:-1]), out]
     stages = [
