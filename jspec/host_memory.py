@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import os
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def release() -> None:
@@ -12,6 +15,15 @@ def release() -> None:
 
 
 def free_bytes() -> int:
+    """Within the limit of the container, if there is one. 0 if it cannot be told."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        limit, used = (int((CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        cached = int(dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())["file"])
+        return min(limit - used + cached, _available())
+    return _available()
+
+
+def _available() -> int:
     try:
         with open("/proc/meminfo") as file:
             return next(int(line.split()[1]) << 10 for line in file if line.startswith("MemAvailable"))

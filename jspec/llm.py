@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import array
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,15 +12,17 @@ from jax.typing import DTypeLike
 from jspec import disk_cache, progress
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jspec.decoding.capacity import most_useful_rows
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import Engine, Job
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import IDLE, Job, Shape
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
 from jspec.parallel import hosts
-from jspec.preparation import prepare
+from jspec.preparation import is_scheduled, prepare
 from jspec.result import Result, Stats
 from jspec.text.prompts import Prompt, PromptError, as_prompts, check_ids, encode
 from jspec.text.transcript import Transcript
@@ -37,11 +40,11 @@ class LLM:
 
     Args:
         model: a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
-        drafter: None, `"ngram"`, a hub id or a folder, or a `Drafter`.
-        draft_tokens: how deep a draft is. `"auto"` is the drafter's own default.
+        drafter: None, `"ngram"`, a hub id or a folder, `"ngram+"` before either, or a `Drafter`.
+        draft_tokens: how deep a draft is. `"auto"` drafts and verifies in each round as much as pays on this device.
         tree_nodes: drafts a tree of this many nodes, root included, or EAGLE-1's `"static"` tree. Unset is a chain.
         tree_width: how many nodes each level of a tree expands, and how many children each gets.
-        confidence_threshold: drops a draft token whose confidence is lower, and those after it.
+        confidence_threshold: drops a draft token whose confidence is lower, and those after it, in place of `"auto"`.
         verify: `"block"`, `"token"` or `"coupled"`. `"auto"` is coupled with a seed, and block without.
             `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
@@ -51,6 +54,7 @@ class LLM:
         mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
         kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas wherever it passes a check on the device.
         batch_size: how many rows decode at once. Further prompts take the place of finished ones.
+            By default, as many as the free memory holds and the device can use.
     """
 
     def __init__(
@@ -95,8 +99,9 @@ class LLM:
         )
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
-        self.batch_size = batch_size or (8 if placement.device.platform == "cpu" else 32) * placement.row_shards
-        self.engine = Engine(self.target, self.drafter, verify, progress.step)
+        self.batch_size, self._may_shrink = batch_size or most_useful_rows(placement), batch_size is None
+        scheduled = is_scheduled(self.drafter, draft_tokens, verify)
+        self.engine = Engine(self.target, self.drafter, verify, progress.step, scheduled)
 
         self.tokenizer = load_tokenizer(config.source) if config.source and has_tokenizer(config.source) else None
         checkpoint = Checkpoint(config.source) if config.source else None
@@ -123,12 +128,12 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        jobs = self._jobs(as_prompts(prompts), options)
+        updates = self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS)
 
         def in_order() -> Iterator[Result]:
             finished: dict[int, Result] = {}
             following = 0
-            for index, _, result in self._run(jobs, options, BATCH_SECONDS):
+            for index, _, result in updates:
                 if result is not None:
                     finished[index] = result
                 while following in finished:
@@ -150,7 +155,10 @@ class LLM:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
         jobs = self._jobs(as_prompts(prompts), options)
         if jobs:
-            self.engine.compile(self.engine.shape(jobs, self.batch_size))
+            self.engine.warm_up(self._shape(jobs), jobs[0])
+
+    def _shape(self, jobs: list[Job]) -> Shape:
+        return self.engine.fitting_shape(jobs, self.batch_size, self._may_shrink)
 
     def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
         """Checks everything, so that a mistake is reported before any work starts."""
@@ -169,7 +177,7 @@ class LLM:
         entropy = hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
-                ids = self._encode(prompt, options)
+                ids = array.array("i", self._encode(prompt, options))  # compact, since thousands may wait
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
             seed, new_tokens = setting.pop("seed", None), setting.pop("max_new_tokens")
@@ -201,10 +209,21 @@ class LLM:
         return ids
 
     def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[tuple[int, str, Result | None]]:
+        """Refuses at once what cannot fit. The work waits for the first update to be asked for."""
+        # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
+        repeatable = self.engine.verifier in ("block", "token") and any(
+            seed is not None for seed in as_list(options.get("seed"))
+        )
+        reports = self.engine.run(jobs, self._shape(jobs).rows, seconds, repeatable) if jobs else ()
+        return self._updates(reports, jobs, options)
+
+    def _updates(
+        self, reports: Iterable[list[int]], jobs: list[Job], options: Options
+    ) -> Iterator[tuple[int, str, Result | None]]:
         """Yields a prompt's index, its new text, and its result if that was the last of it."""
         transcripts: dict[int, Transcript] = {}
         warned = False
-        for advanced in self.engine.run(jobs, self.batch_size, seconds) if jobs else ():
+        for advanced in reports:
             for index in advanced:
                 job = jobs[index]
                 if job.target_nan:
@@ -223,6 +242,8 @@ class LLM:
                 job.done |= transcript.stopped
                 wanted = bool(options.get("logprobs"))
                 result = _result(job, transcripts.pop(index), wanted, self.lossy) if job.done else None
+                if job.done:
+                    jobs[index] = IDLE  # so that memory does not grow with the prompts that are finished
                 yield index, transcript.take(job.done), result
 
     def _decode(self, tokens: list[int]) -> str:
@@ -253,12 +274,20 @@ def _result(job: Job, transcript: Transcript, with_logprobs: bool, lossy: bool) 
     count = transcript.tokens if transcript.stopped else len(job.tokens)
     # The device may have run on past a stop string. Those rounds are no part of this result.
     before_round = np.cumsum([not lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
-    accepted = job.accepted[: int((before_round < count).sum())]
+    rounds = int((before_round < count).sum())
     seconds = job.compile_seconds, job.prefill_seconds, job.decode_seconds
     return Result(
         text=transcript.text,
         tokens=job.tokens[:count],
         finish_reason="stop" if job.stopped or transcript.stopped else "length",
         logprobs=job.logprobs[:count] if with_logprobs else None,
-        stats=Stats(accepted, len(job.prompt), *seconds, job.expert_load, lossy),
+        stats=Stats(
+            job.accepted[:rounds],
+            len(job.prompt),
+            *seconds,
+            job.expert_load,
+            lossy,
+            job.verified[:rounds],
+            job.corrected[:rounds],
+        ),
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jspec import progress
-from jspec.checkpoints.drafter import load_drafter
+from jspec.checkpoints.drafter import load_drafter, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import as_drafter, moved
 from jspec.checkpoints.model import STUDENT, choose_dtype, empty_model, load_model, mesh_for, place
@@ -38,8 +38,9 @@ def prepare(
     check_choice("quantize", quantize or "none", ("int8", "none"))
     check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "none"))
     if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
-        config = Checkpoint(drafter).config  # a misspelt name should not have to wait for the target to load
-        if verify == "none" and STUDENT not in config:
+        source, with_lookup = split_lookup(drafter)
+        config = Checkpoint(source).config  # a misspelt name should not have to wait for the target to load
+        if verify == "none" and (with_lookup or STUDENT not in config):
             raise ValueError(NEEDS_STUDENT)
 
     if isinstance(model, Transformer):
@@ -56,6 +57,9 @@ def prepare(
             if isinstance(drafter, Drafter)
             else load_drafter(drafter, target, **shape)
         )
+    scheduled = is_scheduled(ready, shape["draft_tokens"] or "auto", verify)
+    if scheduled and not isinstance(drafter, Drafter):
+        ready = ready.with_headroom()
     target = as_verified_by(verify, target, ready)
 
     narrow_cpu = target.placement.device.platform == "cpu" and target.dtype == jnp.bfloat16
@@ -67,7 +71,14 @@ def prepare(
         tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
         ready = ready.map_networks(lambda network: tune(network, tokens=tokens, int8=int8, consume=owned))
         owned = not isinstance(model, Transformer)
-        return tune(target, tokens=rows * ready.nodes, int8=quantize == "int8", consume=owned), ready
+        tokens = rows * (min(2, ready.nodes) if scheduled else ready.nodes)
+        return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
+
+
+def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:
+    """A depth or a threshold is the caller's own schedule."""
+    by_hand = draft_tokens != "auto" or drafter.confidence_threshold is not None
+    return drafter.draft_tokens > 0 and verify != "none" and not by_hand
 
 
 def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:

@@ -1,7 +1,7 @@
 """What generation returns."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,9 @@ class Stats:
     expert_load: list[list[int]] | None = None
     # A K-Forcing student wrote the text alone, the first token too. A pass's last token counts as the target's own.
     lossy: bool = False
+    # For each round, the draft tokens that the target scored, and whether its own token took the place of one.
+    verified: list[int] = field(default_factory=list)
+    corrected: list[bool] = field(default_factory=list)
 
     @property
     def tokens_per_round(self) -> float:

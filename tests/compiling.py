@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.decoding.engine import Engine, Shape
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Shape
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices

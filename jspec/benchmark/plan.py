@@ -14,8 +14,10 @@ from jspec.checkpoints.drafter import abstract_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import choose_dtype, mesh_for, read_config
+from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import DoesNotFit, Engine, Job, Shape
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.unverified import as_verified_by
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe

@@ -1,5 +1,6 @@
 """Loads a drafter, whose method and format are recognised from its files."""
 
+import os
 from collections.abc import Collection
 from typing import Literal
 
@@ -15,6 +16,7 @@ from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.eagle import Eagle
 from jspec.drafters.kforcing import KForcing
+from jspec.drafters.lookup_first import LookupFirst
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
@@ -31,14 +33,28 @@ def load_drafter(
     tree_width: int | None = None,
     confidence_threshold: float | None = None,
 ) -> Drafter:
-    """Loads `"ngram"`, a hub id or a folder as a drafter for `target`, in its type and on its devices."""
+    """Loads `"ngram"`, a hub id or a folder as a drafter for `target`, in its type and on its devices.
+
+    `"ngram+"` before an id or a folder uses a lookup where the text has a good match, and that drafter elsewhere.
+    """
+    source, with_lookup = split_lookup(source)
     drafter = NGram() if source == "ngram" else _read(Checkpoint(source), target)
-    return drafter.resized(
+    return (LookupFirst.around(drafter) if with_lookup else drafter).resized(
         draft_tokens=draft_tokens,
         tree_nodes=tree_nodes,
         tree_width=tree_width,
         confidence_threshold=confidence_threshold,
     )
+
+
+def split_lookup(source: Source) -> tuple[Source, bool]:
+    """The source without `ngram+`, and whether it had that. A folder that really has such a name wins."""
+    if not (isinstance(source, str) and source.startswith("ngram+")) or os.path.isdir(source):
+        return source, False
+    rest = source.removeprefix("ngram+")
+    if rest in ("", "none", "ngram") or rest.startswith("ngram+"):
+        raise ValueError(f"drafter={source!r} needs a hub id or a folder after 'ngram+'; for lookup alone, use 'ngram'")
+    return rest, True
 
 
 def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
@@ -57,6 +73,9 @@ def abstract_drafter(source: Source, target: Transformer) -> Drafter:
     """A drafter's shapes, from its config alone. A model of one layer is taken for EAGLE-1."""
     if source == "ngram":
         return NGram()
+    source, with_lookup = split_lookup(source)
+    if with_lookup:
+        return LookupFirst.around(abstract_drafter(source, target))
     checkpoint = Checkpoint(source)
     _refuse_variants(checkpoint)
     raw = checkpoint.config

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jspec.decoding.confidence import Outlook
 from jspec.decoding.sampling import Sampling, penalise, shape
 
 
@@ -36,6 +37,8 @@ class Context(struct.PyTreeNode):
     keys: UInt32[Array, "rows 2"]
     # Such a row drafts with the noise that the target will sample with (Daliri et al., 2024).
     coupled: Bool[Array, " rows"]
+    # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
+    outlook: Outlook | None = None
 
     @property
     def root(self) -> Int[Array, " rows"]:
@@ -63,7 +66,7 @@ class Context(struct.PyTreeNode):
 
         return lax.cond((self.sampling.sampled | self.sampling.penalised).any(), processed, lambda: logits)
 
-    def key(self, purpose: Purpose, depths: Int[ArrayLike, " levels"]) -> Array:
+    def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> Array:
         """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""
 
         def derive(data: Array, length: Array, depth: Array) -> Array:
@@ -72,10 +75,11 @@ class Context(struct.PyTreeNode):
                 return jax.random.fold_in(key, length + depth)
             return jax.random.fold_in(jax.random.fold_in(key, length), depth)  # a row's length names its round
 
-        return jax.vmap(jax.vmap(derive, (None, None, 0)), (0, 0, None))(self.keys, self.lengths, jnp.asarray(depths))
+        depths = jnp.broadcast_to(jnp.asarray(depths), (len(self.lengths), jnp.shape(depths)[-1]))
+        return jax.vmap(jax.vmap(derive, (None, None, 0)))(self.keys, self.lengths, depths)
 
     def noise(
-        self, depths: Int[ArrayLike, " levels"], vocab: int, shared: ArrayLike = True
+        self, depths: Int[ArrayLike, "*rows levels"], vocab: int, shared: ArrayLike = True
     ) -> Float[Array, "rows levels vocab"]:
         """Gumbel noise for the children of nodes at these depths: the target's own where `shared`, zero if greedy."""
         position, fresh = (jax.random.key_data(self.key(p, depths)) for p in (Purpose.POSITION, Purpose.DRAFT))
@@ -84,7 +88,7 @@ class Context(struct.PyTreeNode):
         )
         return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
 
-    def tape(self, depths: Int[ArrayLike, " levels"]) -> Float[Array, "rows levels"]:
+    def tape(self, depths: Int[ArrayLike, "*rows levels"]) -> Float[Array, "rows levels"]:
         """One uniform for the children of nodes at each of these depths. A position keeps its own in every round."""
         return draw_each(jax.random.uniform, self.key(Purpose.POSITION, depths), 1)[..., 0]
 

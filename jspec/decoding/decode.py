@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,6 +16,7 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.sampling import Sampling
+from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
@@ -69,6 +71,7 @@ def decode_and_report(
     stop_token_ids: Any,
     verify: str,
     report: Callable[[Any], Any] | None = None,
+    scheduler: Scheduler | None = None,
 ) -> tuple[Decoded, Any]:
     """Also returns the arrays, by row, that `report` takes from the drafter's last memory."""
     tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
@@ -82,7 +85,7 @@ def decode_and_report(
         check_alone({name: x for name, x in vars(sampling).items() if not isinstance(x, jax.core.Tracer)}, drafter)
     sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
-    return _decode(target, drafter, tokens, lengths, key, sampling, stops, max_new_tokens, verify, report)
+    return _decode(target, drafter, tokens, lengths, key, sampling, stops, scheduler, max_new_tokens, verify, report)
 
 
 @partial(jax.jit, static_argnames=("max_new_tokens", "verifier", "report"))
@@ -94,6 +97,7 @@ def _decode(
     key: Array,
     sampling: Sampling,
     stops: Array,
+    scheduler: Scheduler | None,
     max_new_tokens: int,
     verifier: str,
     report: Callable[[Any], Any] | None,
@@ -111,8 +115,9 @@ def _decode(
     max_lengths = jnp.minimum(lengths + max_new_tokens, target.config.max_positions)
     request = Request(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
-    def on_device(target: Transformer, drafter: Drafter, request: Request) -> tuple[Decoded, Any]:
-        state = run(target, drafter, prefill(target, drafter, request, width), verifier, rounds=max_new_tokens)
+    def on_device(target: Transformer, drafter: Drafter, request: Request, scheduler: Any) -> tuple[Decoded, Any]:
+        state = prefill(target, drafter, request, width)
+        state, _ = run(target, drafter, state, verifier, max_new_tokens, scheduler=scheduler)
         context, record = state.context, state.record
         count = context.lengths - context.prompt_lengths
         step = jnp.arange(max_new_tokens)
@@ -128,8 +133,9 @@ def _decode(
         return decoded, report and report(state.memory)
 
     by_row = target.placement.spec(("rows",))
-    specs = (*weight_specs((target, drafter)), by_row)
+    specs = (*weight_specs((target, drafter)), by_row, PartitionSpec())
     sharded = jax.shard_map(on_device, mesh=target.placement.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
     # Copies of the first rows fill up the last shard.
     filled = jnp.arange(round_up(rows, target.placement.row_shards)) % rows
-    return jax.tree.map(lambda x: x[:rows], sharded(target, drafter, jax.tree.map(lambda x: x[filled], request)))
+    request = jax.tree.map(lambda x: x[filled], request)
+    return jax.tree.map(lambda x: x[:rows], sharded(target, drafter, request, scheduler))

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike, DTypeLike
@@ -111,6 +112,19 @@ class Draft(struct.PyTreeNode):
         wanted = (self.valid & wanted) | (jnp.arange(self.nodes) == 0)
         ancestors = self.ancestors()
         return self.replace(valid=ancestors[..., 0] & (wanted[:, None] | ~ancestors).all(-1))
+
+    def narrowed(self, nodes: int) -> "Draft":
+        """The first `nodes` nodes, once the valid ones have been moved to the front."""
+        if nodes == 1:
+            root = Draft.chain(self.tokens[:, 0], self.tokens[:, :0])
+            return root.replace(origin="taped") if self.origin == "taped" else root
+        draft = self
+        if self.branches:
+            order = jnp.argsort(~self.valid, axis=1, stable=True)
+            numbers = jnp.take_along_axis(jnp.cumsum(self.valid, axis=1) - 1, self.parents, axis=1, mode="clip")
+            draft = self.replace(parents=jnp.where(self.valid, numbers, 0).at[:, 0].set(-1))
+            draft = jax.tree.map(lambda x: jnp.take_along_axis(x, order, axis=1), draft)
+        return jax.tree.map(lambda x: x[:, :nodes], draft).replace(depth=min(self.depth, nodes - 1))
 
     def not_numbers(self) -> Bool[Array, "rows nodes"]:
         """The nodes that the drafter derived from NaN."""

@@ -18,6 +18,8 @@ from jspec.validation import check_integer, check_number
 MAX_DEPTH = 64
 MAX_NODES = 256
 MAX_WIDTH = 64
+SCHEDULED_DEPTH = 7
+CATCH_UP_WIDTH = 16  # tokens in a pass of a drafter that has sat out some rounds; a chunk of the prompt is no shorter
 
 
 class Chunk(struct.PyTreeNode):
@@ -63,8 +65,13 @@ class Drafter(struct.PyTreeNode):
 
     @property
     def tape_temperature(self) -> float | None:
-        """If its drafts are taped, the temperature that they imitate. Only such a drafter can run without a target."""
+        """If its drafts are taped, the temperature that they imitate."""
         return None
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether its drafts can stand as text, without a target."""
+        return self.tape_temperature is not None
 
     @property
     def nodes(self) -> int:
@@ -91,6 +98,10 @@ class Drafter(struct.PyTreeNode):
                 f"{name} needs a drafter with a distribution to search, and {type(self).__name__} has none"
             )
         return self.replace(**shape)
+
+    def with_headroom(self) -> Self:
+        """As deep as a scheduler might ever want it, for a drafter whose default depth is only a safe choice."""
+        return self
 
     def map_networks(self, function: Callable[[Network], Network]) -> Self:
         def is_network(node: object) -> bool:

@@ -1,93 +1,31 @@
 """The host's side of decoding: keeps the rows full, and reports each prompt's tokens as they come."""
 
+import dataclasses
+import hashlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jspec import host_memory
-from jspec.decoding import programs
-from jspec.decoding.context import Context
+from jspec import disk_cache, host_memory
+from jspec.decoding import capacity, costs, programs
+from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.jobs import IDLE, Job, Shape, bucket, read
 from jspec.decoding.prefill import spare_slots
-from jspec.decoding.sampling import Sampling
-from jspec.decoding.state import Request, State
+from jspec.decoding.scheduler import Costs, Ladder, Scheduler
+from jspec.decoding.state import State
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 
 SMALLEST_BUCKET = 256
-
-
-class DoesNotFit(ValueError):
-    """The compiler found that a program needs more memory than a device has."""
-
-
-@dataclass
-class Job:
-    """One prompt, and what has become of it. Set `done` between two reports to end it early."""
-
-    prompt: Sequence[int]
-    max_length: int
-    sampling: Sampling = field(default_factory=Sampling)
-    stop_tokens: Sequence[int] = ()
-    key: Sequence[int] = (0, 0)
-    coupled: bool = False
-
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)
-    done: bool = False
-    stopped: bool = False
-    target_nan: bool = False
-    drafter_nan: bool = False
-    expert_load: list[list[int]] | None = None
-    compile_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-
-
-IDLE = Job(prompt=[0], max_length=0)
-
-
-def bucket(size: int, smallest: int) -> int:
-    """The next power of two, so that few sizes are ever compiled."""
-    return max(smallest, 1 << (size - 1).bit_length())
-
-
-@dataclass(frozen=True)
-class Shape:
-    """All that a compilation depends on, beside the models."""
-
-    rows: int
-    slots: int
-    stops: int
-
-    def request(self, jobs: Sequence[Job]) -> Request:
-        def padded(lists: list[Sequence[int]], width: int, fill: int) -> np.ndarray:
-            return np.array([[*values, *[fill] * (width - len(values))] for values in lists], np.int32)
-
-        def column(name: str) -> np.ndarray:
-            return np.array([getattr(job.sampling, name) for job in jobs], np.int32 if name == "top_k" else np.float32)
-
-        lengths = np.array([len(job.prompt) for job in jobs], np.int32)
-        context: Any = {
-            "tokens": padded([job.prompt for job in jobs], self.slots, 0),
-            "lengths": lengths,
-            "prompt_lengths": lengths,
-            "sampling": Sampling(**{name: column(name) for name in vars(Sampling())}),
-            "keys": np.array([job.key for job in jobs], np.uint32),
-            "coupled": np.array([job.coupled for job in jobs]),
-        }
-        limits: Any = np.array([job.max_length for job in jobs], np.int32)
-        stops: Any = padded([job.stop_tokens for job in jobs], self.stops, -1)
-        return Request(Context(**context), limits, stops)
 
 
 class Engine:
@@ -97,13 +35,17 @@ class Engine:
         drafter: Drafter,
         verifier: str,
         announce: Callable[[str], AbstractContextManager] = nullcontext,
+        scheduled: bool = False,
     ) -> None:
-        self.target, self.drafter, self.verifier = target, drafter, verifier
+        self.target, self.drafter, self.verifier, self.scheduled = target, drafter, verifier, scheduled
         self.models = programs.Models(target, drafter)
         self.shards = target.placement.row_shards
         self.seconds: dict[str, float] = defaultdict(float)  # "compile", "prefill" and "decode", over all runs
         self._announce = announce
         self._compiled: dict[Shape, tuple[jax.stages.Compiled, ...]] = {}
+        self._fingerprints: dict[Shape, str] = {}
+        self._schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
+        self._row_bytes = cache(partial(capacity.row_bytes, target, drafter))
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
         return Shape(
@@ -111,6 +53,15 @@ class Engine:
             slots=bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter),
             stops=bucket(max(len(job.stop_tokens) for job in jobs), 16),
         )
+
+    def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
+        """Refuses what the free memory cannot hold."""
+        shape, tokens = self.shape(jobs, batch_size), max(job.max_length for job in jobs)
+        rows = capacity.fit_rows(shape.rows, self._row_bytes(shape.slots), self.target.placement, tokens, may_shrink)
+        return dataclasses.replace(shape, rows=rows)
+
+    def ladder(self, shape: Shape) -> Ladder:
+        return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement)
 
     def lower(self, shape: Shape) -> tuple[jax.stages.Lowered, ...]:
         """The programs that allocate, admit and advance. Abstract weights will do."""
@@ -125,7 +76,9 @@ class Engine:
             request, rows = placed((shape.request([IDLE] * self.shards), np.zeros(self.shards, np.int32)))
             admit = programs.admit.lower(self.models, state, request, rows)
             cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
-            advance = programs.advance.lower(self.models, state, cancelled, count, count, self.verifier)
+            scheduler = costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
+            arguments = cancelled, count, count, self.verifier, placed(scheduler, PartitionSpec())
+            advance = programs.advance.lower(self.models, state, *arguments)
         return allocate, admit, advance
 
     def compile(self, shape: Shape) -> tuple[jax.stages.Compiled, ...]:
@@ -134,21 +87,56 @@ class Engine:
             # Where the weights share the host's memory with the compiler: one at a time, and the largest first.
             workers = 1 if self.target.placement.device.platform == "cpu" else None
             with self._announce("Compiling"), ThreadPoolExecutor(workers) as pool:
-                self._compiled[shape] = tuple(pool.map(_compile, self.lower(shape)[::-1]))[::-1]
+                lowered = self.lower(shape)
+                self._compiled[shape] = tuple(pool.map(_compile, lowered[::-1]))[::-1]
+                if self.scheduled:
+                    self._fingerprints[shape] = hashlib.sha256(lowered[-1].as_text().encode()).hexdigest()
             host_memory.release()
             self.seconds["compile"] += time.perf_counter() - began
         return self._compiled[shape]
 
-    def run(self, jobs: Sequence[Job], batch_size: int, report_seconds: float) -> Iterator[list[int]]:
+    def costs(self, shape: Shape, like: Job) -> Costs:
+        """The cost curve of this loop on this device, for rows that sample as `like` does."""
+        self.compile(shape)
+
+        def advance(state: State, scheduler: Scheduler, rounds: int) -> State:
+            return self._advance(shape, state, np.zeros(shape.rows, bool), rounds, 1, scheduler)[0]
+
+        def measure() -> Costs:
+            with self._announce("Timing this device"):
+                sizes = shape, self.ladder(shape), self.drafter.draft_tokens, like, self.target.config.vocab
+                return costs.measure(partial(self._allocate, shape), advance, *sizes)
+
+        if jax.process_count() > 1:  # all must measure together, whatever each has stored
+            return measure()
+        device = self.target.placement.device.device_kind
+        key = f"costs of {self._fingerprints[shape]} on {device}, sampling {costs.kind_of_sampling(like)}"
+        return Costs(*disk_cache.measured(key, measure))
+
+    def warm_up(self, shape: Shape, like: Job) -> Scheduler | None:
+        """Compiles and measures whatever a run still needs. Both count as compiling."""
+        self.compile(shape)
+        key, began = (shape, costs.kind_of_sampling(like)), time.perf_counter()
+        if self.scheduled and key not in self._schedulers:
+            self._schedulers[key] = Scheduler.start(self.ladder(shape), self.costs(shape, like))
+            self.seconds["compile"] += time.perf_counter() - began
+        return self._schedulers.get(key)
+
+    def run(
+        self, jobs: Sequence[Job], batch_size: int, report_seconds: float, repeatable: bool = False
+    ) -> Iterator[list[int]]:
         """Decodes the jobs, and about every `report_seconds` yields the indices of those that have advanced.
 
-        The state lives in this generator alone, so abandoning it leaves the engine as it was.
+        The state lives in this generator alone, so abandoning it leaves the engine usable. A `repeatable` run verifies
+        whole drafts, so that nothing depends on a clock.
         """
         shape, began = self.shape(jobs, batch_size), time.perf_counter()
-        allocate, admit, advance = self.compile(shape)
-        compile_seconds = time.perf_counter() - began
+        scheduler, key = self.warm_up(shape, jobs[0]), (shape, costs.kind_of_sampling(jobs[0]))
+        if scheduler is not None and repeatable:
+            scheduler = scheduler.pin(self.drafter.draft_tokens, len(scheduler.ladder.sizes) - 1)
+        admit, compile_seconds = self.compile(shape)[1], time.perf_counter() - began
 
-        state = allocate(self.models, self._by_row(shape.request([IDLE] * shape.rows)))
+        state = self._allocate(shape, [IDLE] * shape.rows)
         waiting = deque(range(len(jobs)))
         running: dict[int, int] = {}  # row to job
         rounds = 1
@@ -168,16 +156,27 @@ class Engine:
             else:
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
-                limits = np.int32(rounds), np.int32(len(running) if waiting else 1)
-                state = jax.block_until_ready(advance(self.models, state, self._by_row(cancelled), *limits))
+                min_active = len(running) if waiting else 1
+                state, scheduler = self._advance(shape, state, cancelled, rounds, min_active, scheduler)
+                if scheduler is not None and not repeatable:
+                    self._schedulers[key] = scheduler
                 advanced, seconds = list(running), time.perf_counter() - began
                 self.seconds["decode"] += seconds
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
                 rounds = int(hosts.agree(np.clip(rounds * report_seconds / seconds, 1, min(2 * rounds, 1024))))
-            _read(state, {row: jobs[running[row]] for row in advanced})
+            read(state, {row: jobs[running[row]] for row in advanced})
             yield [running[row] for row in advanced]
             running = {row: index for row, index in running.items() if not jobs[index].done}
+
+    def _allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
+        return self.compile(shape)[0](self.models, self._by_row(shape.request(jobs)))
+
+    def _advance(
+        self, shape: Shape, state: State, cancelled: np.ndarray, rounds: int, min_active: int, scheduler: Any
+    ) -> tuple[State, Scheduler | None]:
+        arguments = self._by_row(cancelled), np.int32(rounds), np.int32(min_active), scheduler
+        return jax.block_until_ready(self.compile(shape)[2](self.models, state, *arguments))
 
     def _by_row(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))
@@ -203,16 +202,3 @@ def _compile(program: jax.stages.Lowered) -> jax.stages.Compiled:
             "the loop does not fit in the device's memory: lower batch_size or the length, or use a mesh that splits "
             f"the model further. The compiler says: {str(error).splitlines()[0]}"
         ) from error
-
-
-def _read(state: State, jobs: dict[int, Job]) -> None:
-    tokens, lengths, record = hosts.to_host((state.context.tokens, state.context.lengths, state.record))
-    for row, job in jobs.items():
-        new = slice(len(job.prompt) + len(job.tokens), lengths[row])
-        job.tokens += tokens[row, new].tolist()
-        job.logprobs += record.logprobs[row, new].tolist()
-        job.accepted += record.accepted[row, len(job.accepted) : record.rounds[row]].tolist()
-        job.done, job.stopped = bool(record.done[row]), bool(record.stopped[row])
-        job.target_nan, job.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
-        if record.expert_load is not None:
-            job.expert_load = record.expert_load[row].tolist()

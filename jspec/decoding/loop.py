@@ -1,4 +1,4 @@
-"""The one loop: draft, score, verify, commit."""
+"""The one loop, and the three kinds of round that it can repeat."""
 
 from functools import partial
 
@@ -6,69 +6,86 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
+from jspec.decoding.confidence import Outcomes
+from jspec.decoding.context import Context
+from jspec.decoding.control import when, zeros_like_result
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.state import State, log_probability
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.round import propose, settle
+from jspec.decoding.scheduler import Plan, Scheduler
+from jspec.decoding.state import State
 from jspec.decoding.unverified import Absent
-from jspec.decoding.verify import verify
-from jspec.models.block import Block
+from jspec.decoding.verify import faces_rejection
 from jspec.models.transformer import Transformer
+
+# The last draft stays in the carry, so that a round without drafting has no large array to make.
+Carry = tuple[State, Scheduler | None, Draft | None]
 
 
 def run(
-    target: Transformer, drafter: Drafter, state: State, verifier: str, rounds: ArrayLike, min_active: ArrayLike = 1
-) -> State:
+    target: Transformer,
+    drafter: Drafter,
+    state: State,
+    verifier: str,
+    rounds: ArrayLike,
+    min_active: ArrayLike = 1,
+    scheduler: Scheduler | None = None,
+) -> tuple[State, Scheduler | None]:
     """Decodes for at most `rounds` rounds, and while at least `min_active` rows are unfinished."""
 
-    def unfinished(carry: tuple[Array, State]) -> Array:
-        done_rounds, state = carry
-        active = target.placement.over_rows((~state.record.done).sum())  # all that data shards ever exchange
-        return (done_rounds < rounds) & (active >= min_active)
+    def unfinished(counted: tuple[Array, Carry]) -> Array:
+        done_rounds, (state, *_) = counted
+        return (done_rounds < rounds) & (target.placement.over_rows((~state.record.done).sum()) >= min_active)
 
-    def body(carry: tuple[Array, State]) -> tuple[Array, State]:
+    def body(counted: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        done_rounds, (state, scheduler, draft) = counted
+        if scheduler is not None and draft is not None:
+            return done_rounds + 1, scheduled_round(target, drafter, state, verifier, scheduler, draft)
         if isinstance(target, Absent):
-            return carry[0] + 1, unverified_round(target, drafter, carry[1])
-        return carry[0] + 1, one_round(target, drafter, carry[1], verifier)
+            return done_rounds + 1, (unverified_round(target, drafter, state), None, None)
+        return done_rounds + 1, (one_round(target, drafter, state, verifier), None, None)
 
-    return lax.while_loop(unfinished, body, (jnp.int32(0), state))[1]
+    blank = None
+    if scheduler is not None:
+        blank = zeros_like_result(
+            lambda: _planned_draft(target, drafter, state, scheduler.plan(state, target.placement))[1]
+        )
+    return lax.while_loop(unfinished, body, (jnp.int32(0), (state, scheduler, blank)))[1][:2]
 
 
 def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str) -> State:
-    context, record, active = state.context, state.record, ~state.record.done
-    start = context.lengths - 1
-    cache = state.cache.replace(length=jnp.where(active, start, 0))  # attention skips finished rows
+    state, draft = propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))
+    return settle(target, drafter, state, draft, verifier)
 
-    with jax.named_scope("draft"):
-        draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
-        drafter_nan = draft.not_numbers().any(1)
-        draft = _confident(_trusted(draft, drafter, context.root, target.config.vocab), drafter)
 
-    with jax.named_scope("score"):
-        depths = draft.depths()
-        block = Block.tree(start[:, None] + depths, draft.ancestors())
-        out = target(draft.tokens, block, cache, feature_layers=drafter.feature_layers)
-        logits = target.logits(out.hidden)
+def scheduled_round(
+    target: Transformer, drafter: Drafter, state: State, verifier: str, scheduler: Scheduler, draft: Draft
+) -> Carry:
+    """Drafts as deep as pays, which may be not at all, and scores the likeliest nodes in a pass of the best size."""
+    placement, ladder, before, active = target.placement, scheduler.ladder, state.context, ~state.record.done
+    plan, rejecting = scheduler.plan(state, placement), faces_rejection(draft, before, verifier)
 
-    with jax.named_scope("verify"):
-        node, token = verify(draft, logits, context, verifier, target.placement.backend)
+    def draft_and_allot(carry: tuple) -> tuple:
+        state, draft = _planned_draft(target, drafter, carry[0], plan)
+        with jax.named_scope("schedule"):
+            return state, draft, *carry[2].allot(plan, draft, active, rejecting, placement)
 
-    with jax.named_scope("commit"):
-        row = jnp.arange(len(node))
-        accepted, path = depths[row, node], draft.lineages()[row, node]
-        along_path = partial(_select, path=path if draft.branches else None)
-        consumed = along_path(draft.tokens)
-        emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(token)
-        record = record.count_routes(out.routes, draft.valid & active[:, None]).count_round(accepted)
-        record = record.replace(drafter_nan=record.drafter_nan | (active & drafter_nan))
-        state = state.replace(record=record).commit(emitted, log_probability(along_path(logits), emitted), accepted + 1)
-        count = state.context.lengths - context.lengths
-        cache = cache.append(out.entries, count, path if draft.branches else None)
+    nothing = jnp.zeros_like(draft.valid), jnp.int32(0)
+    state, draft, scheduler, chosen, index = when(plan.depth > 0, draft_and_allot, (state, draft, scheduler, *nothing))
+    draft = draft.replace(tokens=draft.tokens.at[:, 0].set(before.root))  # an old draft still serves as a root
 
-    with jax.named_scope("draft"):
-        chunk = Chunk(consumed, emitted, along_path(out.features), start, count, prefill=False)
-        return state.replace(cache=cache, memory=drafter.observe(target, memory, chunk))
+    def settle_in(size: int, state: State) -> State:
+        narrow, packing = ladder.fit(draft.keep(chosen), active, size)
+        return settle(target, drafter, state, narrow, verifier, packing)
+
+    state = lax.switch(index, [partial(settle_in, size) for size in ladder.sizes], state)
+
+    with jax.named_scope("schedule"):
+        # The text tells whether a matched node was right, even if it was not verified.
+        telling = (plan.depth > 0) & (chosen | ~rejecting[:, None])
+        return state, scheduler.after_round(plan, _outcomes(draft, telling, before, state.context), placement), draft
 
 
 def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
@@ -78,29 +95,23 @@ def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
 
     with jax.named_scope("commit"):
         count = jnp.full(len(draft.tokens), draft.depth)
-        state = state.replace(record=state.record.count_round(count - 1), memory=memory)
+        state = state.replace(record=state.record.count_round(accepted=count - 1), memory=memory)
         return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
 
 
-def _select(x: Array, path: Array | None) -> Array:
-    """A chain is its own path, and needs no copy."""
-    return x if path is None else x[jnp.arange(len(x))[:, None], path]
-
-
-def _confident(draft: Draft, drafter: Drafter) -> Draft:
-    if drafter.confidence_threshold is None:
-        return draft
+def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan) -> tuple[State, Draft]:
+    state, draft = propose(target, drafter, state, state.context.replace(outlook=plan.outlook), plan.depth)
     if draft.confidences is None:
-        raise ValueError(f"confidence_threshold needs confidences, and {type(drafter).__name__} gives none")
-    return draft.keep(draft.confidences >= drafter.confidence_threshold)
+        running = state.record.running_acceptance().astype(jnp.float32)
+        draft = draft.replace(confidences=jnp.broadcast_to(running[:, None], draft.tokens.shape))
+    return state, draft.keep(draft.depths() <= plan.depth)
 
 
-def _trusted(draft: Draft, drafter: Drafter, root: Array, vocab: int) -> Draft:
-    """Drops malformed nodes, so that a faulty drafter costs speed and never correctness."""
-    if draft.depth > drafter.draft_tokens:
-        raise ValueError(
-            f"{type(drafter).__name__} drafted to depth {draft.depth}, but its draft_tokens is {drafter.draft_tokens}"
-        )
-    ordered = (draft.parents >= 0) & (draft.parents < jnp.arange(draft.nodes))
-    draft = draft.keep(ordered & (draft.tokens >= 0) & (draft.tokens < vocab) & ~draft.not_numbers())
-    return draft.replace(tokens=jnp.where(draft.valid, draft.tokens, 0).at[:, 0].set(root))
+def _outcomes(draft: Draft, telling: Bool[Array, "rows nodes"], before: Context, after: Context) -> Outcomes:
+    assert draft.confidences is not None
+    depths = draft.depths()
+    text = jnp.take_along_axis(after.tokens, before.lengths[:, None] - 1 + depths, axis=1, mode="clip")
+    right = draft.keep(draft.tokens == text).valid
+    reached = jnp.take_along_axis(right, draft.parents, axis=1, mode="clip") & (depths > 0)
+    judged = telling & draft.valid & reached & (depths <= (after.lengths - before.lengths)[:, None])
+    return Outcomes.of(draft.confidences, judged, right)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
+from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
@@ -38,12 +39,12 @@ class Models:
         return models
 
 
-def _on_devices(function: Callable[..., State], models: Models, specs: tuple[Any, ...], state: State) -> Callable:
-    """Runs `function(target, drafter, ...)`, which returns something like `state`, on each device's share."""
+def _on_devices(function: Callable, models: Models, specs: tuple[Any, ...], out_specs: Any) -> Callable:
+    """Runs `function(target, drafter, ...)` on each device's share."""
     target, drafter = models.unpack()
     in_specs = (*weight_specs((target, drafter)), *specs)
     mapped = jax.shard_map(
-        function, mesh=target.placement.mesh, in_specs=in_specs, out_specs=state.specs(), check_vma=False
+        function, mesh=target.placement.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
     return partial(mapped, target, drafter)
 
@@ -55,7 +56,7 @@ def _by_row(models: Models) -> PartitionSpec:
 @jax.jit
 def allocate(models: Models, idle: Request) -> State:
     state = jax.eval_shape(State.empty, *models.unpack(), idle)
-    return _on_devices(State.empty, models, (_by_row(models),), state)(idle)
+    return _on_devices(State.empty, models, (_by_row(models),), state.specs())(idle)
 
 
 @partial(jax.jit, donate_argnames="state")
@@ -72,7 +73,7 @@ def admit(models: Models, state: State, request: Request, rows: Int[Array, " sha
 
         return jax.tree.map(insert, state, fresh)
 
-    return _on_devices(on_device, models, (state.specs(), *[_by_row(models)] * 2), state)(state, request, rows)
+    return _on_devices(on_device, models, (state.specs(), *[_by_row(models)] * 2), state.specs())(state, request, rows)
 
 
 @partial(jax.jit, donate_argnames="state", static_argnames="verifier")
@@ -83,12 +84,14 @@ def advance(
     rounds: Int[Array, ""],
     min_active: Int[Array, ""],
     verifier: str,
-) -> State:
+    scheduler: Scheduler | None = None,
+) -> tuple[State, Scheduler | None]:
     """Ends the cancelled rows, then runs the loop."""
 
-    def on_device(target: Transformer, drafter: Drafter, state: State, cancelled: Array, *limits: Array) -> State:
+    def on_device(target: Transformer, drafter: Drafter, state: State, cancelled: Array, *rest: Any) -> Any:
         state = state.replace(record=state.record.replace(done=state.record.done | cancelled))
-        return run(target, drafter, state, verifier, *limits)
+        return run(target, drafter, state, verifier, *rest)
 
-    specs = (state.specs(), _by_row(models), PartitionSpec(), PartitionSpec())
-    return _on_devices(on_device, models, specs, state)(state, cancelled, rounds, min_active)
+    whole = PartitionSpec()
+    mapped = _on_devices(on_device, models, (state.specs(), _by_row(models), *[whole] * 3), (state.specs(), whole))
+    return mapped(state, cancelled, rounds, min_active, scheduler)

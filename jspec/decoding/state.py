@@ -26,6 +26,8 @@ class Record(struct.PyTreeNode):
 
     logprobs: Float[Array, "rows slots"]  # beside `Context.tokens`
     accepted: Int[Array, "rows slots"]  # in each of the row's `rounds`, before a stop or a limit cut them
+    verified: Int[Array, "rows slots"]  # the draft nodes that the target scored in each
+    corrected: Bool[Array, "rows slots"]  # whether the target's own token took the place of one
     rounds: Int[Array, " rows"]
     done: Bool[Array, " rows"]
     stopped: Bool[Array, " rows"]  # by a stop token
@@ -33,9 +35,19 @@ class Record(struct.PyTreeNode):
     drafter_nan: Bool[Array, " rows"]
     expert_load: Int[Array, "rows layers experts"] | None
 
-    def count_round(self, accepted: Int[Array, " rows"]) -> "Record":
-        written = put(self.accepted, self.rounds[:, None], accepted[:, None], ~self.done[:, None])
-        return self.replace(accepted=written, rounds=self.rounds + ~self.done)
+    def count_round(self, **figures: Array) -> "Record":
+        where, active = self.rounds[:, None], ~self.done[:, None]
+        written = {name: put(getattr(self, name), where, x[:, None], active) for name, x in figures.items()}
+        return self.replace(**written, rounds=self.rounds + ~self.done)
+
+    def running_acceptance(self, rounds: int = 8) -> Float[Array, " rows"]:
+        """The share of its last verdicts that each row's drafts have won, by Laplace's rule."""
+        recent = self.rounds[:, None] - 1 - jnp.arange(rounds)
+        won, lost = (
+            (jnp.take_along_axis(x, recent, axis=1, mode="clip") * (recent >= 0)).sum(1)
+            for x in (self.accepted, self.corrected)
+        )
+        return (won + 1) / (won + lost + 2)
 
     def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "Record":
         if self.expert_load is None:
@@ -61,6 +73,8 @@ class State(struct.PyTreeNode):
         record = Record(
             logprobs=jnp.zeros((rows, slots), jnp.float32),
             accepted=jnp.zeros((rows, slots), jnp.int32),
+            verified=jnp.zeros((rows, slots), jnp.int32),
+            corrected=jnp.zeros((rows, slots), bool),
             rounds=jnp.zeros(rows, jnp.int32),
             done=request.context.lengths >= request.max_lengths,
             stopped=no,

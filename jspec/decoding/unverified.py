@@ -30,7 +30,7 @@ def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Tran
     """The target as the loop should see it."""
     if verifier != "none":
         return target
-    if drafter.tape_temperature is None:
+    if not drafter.runs_alone:
         raise ValueError(NEEDS_STUDENT)
     if drafter.confidence_threshold is not None:
         raise ValueError("verify='none' keeps every token of a pass: leave out confidence_threshold")

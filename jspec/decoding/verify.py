@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context, Purpose, argmax, draw_each
 from jspec.decoding.draft import Draft
 from jspec.decoding.sampling import pick
+from jspec.models.packing import Packing, pack, unpack
 from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
@@ -22,42 +23,61 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    draft: Draft, logits: Float[Array, "rows nodes vocab"], context: Context, verifier: str, backend: Backend
+    draft: Draft,
+    logits: Float[Array, "rows nodes vocab"],
+    context: Context,
+    verifier: str,
+    backend: Backend,
+    packing: Packing | None = None,
 ) -> Verdict:
-    """Rows that are greedy or coupled, and drafts that were not sampled, are matched. The rest face rejection."""
+    """Rows that face rejection get it. The others are matched.
+
+    With a `packing`, the logits are packed, and each place is treated as a row of one node for as long as possible.
+    """
     _check_pairing(draft, logits.shape[-1], verifier)
-    logits = context.process(logits, draft.paths())
-    sampled = context.sampling.sampled
+    owners = context if packing is None else jax.tree.map(lambda x: x[packing.sources()[0]], context)
+    logits = owners.process(logits, pack(draft.paths(), packing))
+    noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
+    matched = match(draft, unpack(choose(draft, logits, pack(draft.depths(), packing), owners, noisy), packing))
     if draft.origin != "sampled" or verifier == "coupled":
-        return match(draft, logits, context, sampled)
-    rejecting = sampled & ~context.coupled
-    matched = match(draft, logits, context, sampled & context.coupled)
+        return matched
+    rejecting = faces_rejection(draft, context, verifier)
 
     def mixed() -> Verdict:
-        rejected = reject(draft, logits, context, "token" if verifier == "token" else "block", backend)
+        rejected = reject(draft, unpack(logits, packing), context, "token" if verifier == "token" else "block", backend)
         return jax.tree.map(lambda a, b: jnp.where(rejecting, a, b), rejected, matched)
 
     return lax.cond(rejecting.any(), mixed, lambda: matched)
 
 
-def match(draft: Draft, logits: Array, context: Context, noisy: Bool[Array, " rows"]) -> Verdict:
-    """Samples at every node as plain decoding would at that position, and follows the draft while it agrees.
+def faces_rejection(draft: Draft, context: Context, verifier: str) -> Bool[Array, " rows"]:
+    """Greedy rows, coupled rows and drafts that were not sampled never do."""
+    return context.sampling.sampled & ~context.coupled & (draft.origin == "sampled" and verifier != "coupled")
 
-    The text is that of plain decoding with the same seed, whatever the draft. Greedy decoding is the case of no noise.
-    For a taped draft, it is that of inverse-CDF sampling on the tape.
+
+def choose(
+    draft: Draft, logits: Array, depths: Int[Array, "rows nodes"], context: Context, noisy: Bool[Array, " rows"]
+) -> Int[Array, "rows nodes"]:
+    """Samples at every node as plain decoding would at that position, with the same seed.
+
+    Greedy decoding is the case of no noise. For a taped draft, it is inverse-CDF sampling on the tape.
     """
-    depths = draft.depths()
 
     def sample() -> Array:
         if draft.origin == "taped":
-            z = jnp.take_along_axis(context.tape(jnp.arange(draft.depth + 1)), depths, axis=1)
-            return jnp.where(noisy[:, None], pick(logits, z), argmax(logits))
-        noise = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])
-        return argmax(logits + (jnp.take_along_axis(noise, depths[..., None], axis=1) if draft.branches else noise))
+            return jnp.where(noisy[:, None], pick(logits, context.tape(depths)), argmax(logits))
+        if depths.shape[1] <= draft.depth + 1:
+            return argmax(logits + context.noise(depths, logits.shape[-1]))
+        by_level = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])  # siblings share their noise
+        return argmax(logits + jnp.take_along_axis(by_level, depths[..., None], axis=1))
 
-    choices = lax.cond(noisy.any(), sample, lambda: argmax(logits))
+    return lax.cond(noisy.any(), sample, lambda: argmax(logits))
+
+
+def match(draft: Draft, choices: Int[Array, "rows nodes"]) -> Verdict:
+    """Follows the draft while it agrees with the target's choices, so the text does not depend on the draft."""
     agreed = draft.keep(draft.tokens == jnp.take_along_axis(choices, draft.parents, axis=1, mode="clip")).valid
-    node = argmax(jnp.where(agreed, depths, -1))
+    node = argmax(jnp.where(agreed, draft.depths(), -1))
     return Verdict(node, jnp.take_along_axis(choices, node[:, None], axis=1)[:, 0])
 
 

@@ -6,7 +6,7 @@ EAGLE-1's network with the dynamic tree of `trees`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -55,11 +55,15 @@ class Eagle1Network(DraftNetwork):
         return features
 
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, tuple[Entries, ...]]:
-        x, entries = self.fc(jnp.concatenate([embedded, hidden], axis=-1)).reshape(-1, hidden.shape[-1]), []
+        x, entries = self.attention_input(embedded, hidden).reshape(-1, hidden.shape[-1]), []
         for layer, view in zip(self.layers, views, strict=True):
             x, new, _ = layer(x, view, self.placement)
             entries.append(new)
         return x.reshape(hidden.shape), tuple(entries)
+
+    def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
+        """Of the first layer."""
+        return self.fc(jnp.concatenate([embedded, hidden], axis=-1))
 
     def logits(self, target: Transformer, output: Hidden) -> Float[Array, "rows tokens draft_vocab"]:
         return self.head(target, output)
@@ -79,11 +83,12 @@ class FusionLayer(Module):
         self, both: Float[Array, "tokens 2*width"], view: View, placement: Placement
     ) -> tuple[Array, Entries, None]:
         embedded, hidden = jnp.split(both, 2, axis=-1)
-        normed = self.hidden_norm(hidden)
-        joined = jnp.concatenate([self.input_layernorm(embedded), normed], axis=-1)
-        attended, entries = self.self_attn(joined, view, placement)
-        x = (normed if self.norm_before_residual else hidden) + attended
+        attended, entries = self.self_attn(self.join(embedded, hidden), view, placement)
+        x = (self.hidden_norm(hidden) if self.norm_before_residual else hidden) + attended
         return x + self.mlp(self.post_attention_layernorm(x), placement), entries, None
+
+    def join(self, embedded: Array, hidden: Array) -> Array:
+        return jnp.concatenate([self.input_layernorm(embedded), self.hidden_norm(hidden)], axis=-1)
 
 
 class Eagle3Network(DraftNetwork):
@@ -117,6 +122,10 @@ class Eagle3Network(DraftNetwork):
             entries.append(new)
         return (self.norm(x) if self.config.norm_output else x).reshape(hidden.shape), tuple(entries)
 
+    def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
+        """Of the first layer."""
+        return cast(FusionLayer, self.layers[0]).join(embedded, hidden)
+
     def logits(self, target: Transformer, output: Hidden) -> Float[Array, "rows tokens draft_vocab"]:
         return self.head(target, output if self.config.norm_output else self.norm(output))
 
@@ -125,7 +134,7 @@ class Memory(NamedTuple):
     """Every cached row was built from the target's true features. Drafted rows are never kept, even if accepted."""
 
     cache: KVCache
-    output: Float[Array, "rows 1 width"]  # of the last row, which holds the root
+    hidden: Float[Array, "rows 1 width"]  # the fused feature of the last row, which holds the root
 
 
 class Eagle(GrowingDrafter):
@@ -147,8 +156,14 @@ class Eagle(GrowingDrafter):
     def observe(self, target: Transformer, memory: Memory, chunk: Chunk) -> Memory:
         network, cache = self.network, memory.cache
         views = network.views(Block.causal(cache.length, chunk.tokens.shape[1]), cache)
-        outputs, entries = network(network.embed(target, chunk.next_tokens), network.fuse(chunk.features), views)
-        return Memory(cache.append(entries, chunk.count), last_or(outputs, chunk.count, memory.output))
+        embedded, hidden = network.embed(target, chunk.next_tokens), network.fuse(chunk.features)
+        if len(views) == 1:  # only keys and values are needed, so a drafter that is switched off costs little
+            x, rotation = network.attention_input(embedded, hidden), views[0].rotation
+            attention = cast(Layer, network.layers[0]).self_attn
+            entries: tuple[Entries, ...] = (attention.entries(x.reshape(-1, x.shape[-1]), rotation, len(x)),)
+        else:
+            entries = network(embedded, hidden, views)[1]
+        return Memory(cache.append(entries, chunk.count), last_or(hidden, chunk.count, memory.hidden))
 
     def propose(
         self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
@@ -165,5 +180,8 @@ class Eagle(GrowingDrafter):
             outputs, scratch = network(network.embed(target, frontier.tokens), frontier.inherit(outputs), views)
             return guess(outputs), (outputs, scratch)
 
-        carry = jnp.repeat(memory.output, self.width, axis=1), memory.cache.scratch(self.expanded)
-        return self.grow(context, depth, guess(memory.output), expand, carry)[0], memory
+        before = memory.cache.replace(length=memory.cache.length - 1)
+        views = network.views(Block.causal(before.length, 1), before)
+        output, _ = network(network.embed(target, context.root[:, None]), memory.hidden, views)
+        carry = jnp.repeat(output, self.width, axis=1), memory.cache.scratch(self.expanded)
+        return self.grow(context, depth, guess(output), expand, carry)[0], memory

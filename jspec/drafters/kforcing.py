@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.drafter import CATCH_UP_WIDTH, Chunk, Drafter
 from jspec.decoding.sampling import pick
 from jspec.decoding.unverified import Absent
 from jspec.drafters.growth import top_probability
@@ -131,10 +131,7 @@ class KForcing(Drafter):
         return self.network.empty_cache(rows, slots)
 
     def observe(self, target: Transformer, memory: KVCache, chunk: Chunk) -> KVCache:
-        if not chunk.prefill:
-            return memory
-        out = self.network(chunk.tokens, Block.causal(memory.length, chunk.tokens.shape[1]), memory)
-        return memory.append(out.entries, chunk.count)
+        return self._read(memory, chunk.tokens, chunk.count) if chunk.prefill else memory
 
     def propose(
         self, target: Transformer, memory: KVCache, context: Context, depth: Int[Array, ""]
@@ -143,6 +140,8 @@ class KForcing(Drafter):
         z = context.tape(jnp.arange(network.config.k if network.config.further else k))
         width = k if isinstance(target, Absent) else k + 1  # the most that a round commits
         memory = memory.replace(length=jnp.minimum(memory.length, context.lengths - 1))
+        if not isinstance(target, Absent):
+            memory = self._catch_up(memory, context, width)
         count = context.lengths - memory.length
         hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
 
@@ -154,6 +153,18 @@ class KForcing(Drafter):
         )
         draft = Draft.chain(context.root, tokens, confidences=top_probability(logits))
         return draft.replace(origin="taped"), memory.append(entries, count)
+
+    def _read(self, memory: KVCache, tokens: Array, count: Array) -> KVCache:
+        return memory.append(self.network(tokens, Block.causal(memory.length, tokens.shape[1]), memory).entries, count)
+
+    def _catch_up(self, memory: KVCache, context: Context, width: int) -> KVCache:
+        """After rounds that it has sat out, reads on until no row has more than `width` tokens left."""
+
+        def read(memory: KVCache) -> KVCache:
+            count = jnp.minimum(context.lengths - 1 - memory.length, CATCH_UP_WIDTH)
+            return self._read(memory, context.read(memory.length, CATCH_UP_WIDTH), count)
+
+        return lax.while_loop(lambda memory: (context.lengths - memory.length > width).any(), read, memory)
 
     def _penalised(self, logits: Array, z: Array, context: Context) -> Int[Array, "rows k"]:
         """In order, because a penalty counts the earlier tokens of the same pass."""

@@ -1,14 +1,14 @@
 """Prompt lookup (Saxena, 2023): guess that the text goes on as it did the last time that it ended this way."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Drafter
+from jspec.decoding.drafter import SCHEDULED_DEPTH, Drafter
 from jspec.models.transformer import Transformer
 
 LONGEST_MATCH = 8
@@ -17,9 +17,19 @@ LONGEST_MATCH = 8
 class NGram(Drafter):
     draft_tokens: int = struct.field(default=3, kw_only=True, pytree_node=False)
 
+    def with_headroom(self) -> Self:
+        return self.replace(draft_tokens=SCHEDULED_DEPTH)
+
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         tokens, matched = look_up(context, self.draft_tokens)
-        return Draft.chain(context.root, tokens, valid=matched[:, None] > 0), memory
+        confidences = lookup_confidences(matched, self.draft_tokens)
+        return Draft.chain(context.root, tokens, valid=matched[:, None] > 0, confidences=confidences), memory
+
+
+def lookup_confidences(matched: Int[Array, " rows"], count: int) -> Float[Array, "rows count"]:
+    """A longer match is likelier to go on, and each accepted token lengthens it."""
+    length = matched[:, None] + jnp.arange(count)
+    return length / (length + 2.5)
 
 
 def look_up(context: Context, count: int) -> tuple[Int[Array, "rows count"], Int[Array, " rows"]]:

@@ -73,7 +73,12 @@ def grow_tree(
         paths = _take(beam.paths, parents).at[:, :, level].set(tokens)
         return Beam(frontier, level * candidates + best, _take(values, best), paths), pool
 
-    def step(_: Array, state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:
+    def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
+        beam, outlook = state[0], context.outlook
+        sure = outlook is None or (outlook.chances(jnp.exp(beam.values.max(1))) >= outlook.floors).any()
+        return (beam.frontier.depth < depth) & sure
+
+    def step(state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:
         guess, carry = expand(state[2], state[0].frontier)
         return (*extend(guess, *state[:2]), carry)
 
@@ -84,7 +89,7 @@ def grow_tree(
     pool = Pool(jnp.zeros(shape, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
     beam, pool = extend(first, beam, pool)
     if levels > 1:
-        beam, pool, carry = lax.fori_loop(1, depth, step, (beam, pool, carry))
+        beam, pool, carry = lax.while_loop(worth_growing, step, (beam, pool, carry))
     return _rerank(context.root, pool, nodes, None if fixed is None else fixed[1]), carry
 
 

@@ -1,6 +1,7 @@
 """Speculative decoding as first published (Leviathan et al., 2023; Chen et al., 2023): a smaller model drafts."""
 
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk
+from jspec.decoding.drafter import CATCH_UP_WIDTH, SCHEDULED_DEPTH, Chunk
 from jspec.decoding.state import put
 from jspec.drafters.frontier import Frontier, Guess
 from jspec.drafters.growth import GrowingDrafter, last_or
@@ -35,6 +36,9 @@ class Vanilla(GrowingDrafter):
     draft_tokens: int = struct.field(default=4, kw_only=True, pytree_node=False)
 
     default_width: ClassVar[int] = 4  # each level is a pass of a whole model
+
+    def with_headroom(self) -> Self:
+        return self if self.tree_nodes else self.replace(draft_tokens=SCHEDULED_DEPTH)
 
     def start(self, target: Transformer, rows: int, slots: int) -> Memory:
         return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, slots), jnp.int32))
@@ -71,17 +75,20 @@ class Vanilla(GrowingDrafter):
         agreed = jnp.where(memory.tokens == context.tokens, memory.tokens.shape[1], jnp.arange(memory.tokens.shape[1]))
         length = jnp.minimum(agreed.min(1), jnp.minimum(memory.cache.length, context.lengths - 1))
 
-        def behind(carry: tuple[Memory, Array]) -> Array:
-            return (carry[0].cache.length < context.lengths).any()
+        def behind(tokens: int, carry: tuple[Memory, Array]) -> Array:
+            return (context.lengths - carry[0].cache.length > tokens).any()
 
-        def read(carry: tuple[Memory, Array]) -> tuple[Memory, Array]:
+        def read(width: int, carry: tuple[Memory, Array]) -> tuple[Memory, Array]:
             memory, last = carry
             count = jnp.minimum(context.lengths - memory.cache.length, width)
             memory, hidden = self._read(memory, context.read(memory.cache.length, width), count)
             return memory, last_or(hidden, count, last)
 
         nothing = jnp.zeros((len(length), 1, self.model.config.layer.width), jnp.float32)
-        return lax.while_loop(behind, read, (memory._replace(cache=memory.cache.replace(length=length)), nothing))
+        carry = memory._replace(cache=memory.cache.replace(length=length)), nothing
+        if context.outlook is not None:  # it may have sat out many rounds
+            carry = lax.while_loop(partial(behind, 3 * width), partial(read, CATCH_UP_WIDTH), carry)
+        return lax.while_loop(partial(behind, 0), partial(read, width), carry)
 
 
 def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:

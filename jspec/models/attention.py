@@ -15,6 +15,7 @@ from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
 from jspec.models.linear import Linear
+from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
 from jspec.models.weights import Module
 from jspec.parallel.context import Partial, merge_shards, ring_attention, stripe
@@ -53,14 +54,14 @@ class Attention(Module):
         q, k, v = fan_out(lambda x: (self.q_proj(x), self.k_proj(x), self.v_proj(x)), x.astype(self.dtype), placement)
         queries, entries = (
             self._heads(q, self.q_norm, view.rotation),
-            self._entries(k, v, view.rotation, len(view.length)),
+            self._entries(k, v, view.rotation, len(view.length), view.block.packing),
         )
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
         attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
         return self.o_proj.add_bias(fan_in(self.o_proj.product, attended.reshape(len(q), -1), placement)), entries
 
-    def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation, rows: int) -> Entries:
+    def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int) -> Entries:
         """Keys and values alone, for inputs that ask nothing."""
         return self._entries(self.k_proj(x), self.v_proj(x), rotation, rows)
 
@@ -70,6 +71,8 @@ class Attention(Module):
             return self._attend_shared(queries, entries, mask, prefix, start, view.length)
         shards, here = placement.size("context"), placement.index("context")
         attend = partial(tree_attention, stride=shards, offset=here, first_row=view.block.first_row, scale=self.scale)
+        if view.block.packing is not None:
+            attend = partial(attend, row_offsets=view.block.packing.offsets()[0])
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
             return attend(queries, *entries, mask, *prefix, view.length, window_start=start, backend=placement.backend)
@@ -99,8 +102,12 @@ class Attention(Module):
         parts = over(own, mask), over(prefix.entries, visible.reshape(sequences, -1, slots))
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
-    def _entries(self, k: Array, v: Array, rotation: Rotation | None, rows: int) -> Entries:
+    def _entries(
+        self, k: Array, v: Array, rotation: Rotation | None, rows: int, packing: Packing | None = None
+    ) -> Entries:
         both = self._heads(k, self.k_norm, rotation), self._heads(v, None, None)
+        if packing is not None:
+            return Entries(*(unpack(x[:, None], packing).swapaxes(1, 2) for x in both))
         return Entries(*(rearrange(x, "(r w) k d -> r k w d", r=rows) for x in both))
 
     def _heads(self, x: Array, norm: Norm | None, rotation: Rotation | None) -> Float[Array, "tokens heads head_dim"]:

@@ -5,6 +5,7 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement
 
 
@@ -22,6 +23,8 @@ class Block(struct.PyTreeNode):
     first_row: ArrayLike = 0  # in the cache, for a micro-batch
     # A chunk of a prompt is long enough for devices to share out its tokens. It starts on context shard 0.
     prefill: bool = struct.field(pytree_node=False, default=False)
+    # If set, the pass takes and returns tokens as `pack` lays them out. The block and the entries stay by row.
+    packing: Packing | None = None
 
     @classmethod
     def tree(cls, positions: Int[Array, "rows width"], mask: Bool[Array, "*rows width width"]) -> "Block":

@@ -38,7 +38,9 @@ def through_stages(
     rows, tokens, _ = x.shape
     by_rows, by_tokens = (micro_batches(size, rows * tokens, placement) for size in (rows, tokens))
     axis, count = (0, by_rows) if by_rows >= by_tokens else (1, by_tokens)
-    size = x.shape[axis] // count
+    if block.packing is not None:
+        axis, count = 0, block.packing.groups
+    size = block.positions.shape[axis] // count
 
     def stage(x: Array, index: ArrayLike, whole: Stage) -> tuple[Array, Stage]:
         def part(array: Array) -> Array:
@@ -46,11 +48,14 @@ def through_stages(
             return lax.dynamic_slice_in_dim(array, index * extent, extent, axis)
 
         def insert(old: Any, new: Any) -> Any:
-            return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index * size, axis), old, new)
+            return jax.tree.map(
+                lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index * b.shape[axis], axis), old, new
+            )
 
         own = block.replace(positions=part(block.positions), mask=part(block.mask))
         if axis == 0:
             own = own.replace(key_positions=part(block.key_positions), first_row=index * size)
+            own = own.replace(packing=jax.tree.map(part, block.packing))
             out = run(x, own, cache.replace(length=part(cache.length)), None)
             return out.output, insert(whole, out)
         out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)

@@ -17,6 +17,7 @@ from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.experts import Experts
 from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear, Table
+from jspec.models.packing import pack
 from jspec.models.rotary import Rotation
 from jspec.models.stages import Stage, through_stages
 from jspec.models.vocabulary import embed, project
@@ -110,7 +111,7 @@ class Transformer(Network):
         if cache is None:
             cache, placement = self.empty_cache(len(x), 0), dataclasses.replace(placement, backend=REFERENCE)
         if self.embed_positions is not None:
-            x += self.embed_positions.lookup(self._own(block.positions, block))
+            x += self.embed_positions.lookup(self._positions(block))
 
         wanted = sorted({*feature_layers, depth})
         run = partial(self._run_stage, wanted=wanted, placement=placement)
@@ -165,7 +166,7 @@ class Transformer(Network):
 
     def _ranges(self, block: Block) -> list[tuple[ArrayLike | None, Rotation | None]]:
         """Each layer's window and rotation. Where the stages differ in them, they are chosen at run time."""
-        config, count, positions = self.config, len(self.layers), self._own(block.positions, block)
+        config, count, positions = self.config, len(self.layers), self._positions(block)
         full = config.rotary.at(positions, config.layer.head_dim) if config.rotary else None
         windowed = config.window_rotary.at(positions, config.layer.head_dim) if config.window_rotary else full
 
@@ -176,6 +177,9 @@ class Transformer(Network):
             return window, jax.tree.map(partial(jnp.where, window == NO_WINDOW), full, windowed)
 
         return [of_layer(config.windows[index::count]) for index in range(count)]
+
+    def _positions(self, block: Block) -> Array:
+        return pack(self._own(block.positions, block), block.packing)
 
     def _own(self, x: Int[Array, "rows tokens"], block: Block) -> Array:
         placement = self.placement

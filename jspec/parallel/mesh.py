@@ -89,7 +89,7 @@ class Placement:
         with jax.named_scope(f"over_{axis}"):
             return lax.ppermute(x, axis, [(i, (i + 1) % self.size(axis)) for i in range(self.size(axis))])
 
-    def over_rows(self, x: jax.Array, reduce: str = "sum") -> jax.Array:
+    def over_rows(self, x: Tree, reduce: str = "sum") -> Tree:
         """The sum or the max over the devices that hold different rows."""
         axes = tuple(axis for axis in ROW_AXES if self.mesh.shape[axis] > 1)
         with jax.named_scope("over_rows"):

@@ -51,7 +51,8 @@ def decode(
     target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrate: bool
 ) -> dict[str, Any]:
     """Really decodes their prompts."""
-    llm, prompts = LLM(target, drafter, drafter_quantize=None, batch_size=16), [x.prompt for x in sequences]
+    llm = LLM(target, drafter, draft_tokens=drafter.draft_tokens, drafter_quantize=None, batch_size=16)
+    prompts = [x.prompt for x in sequences]
     whole: Any = {} if drafter.tape_temperature is None else UNSHAPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)
     figures = acceptance(results, llm.drafter.draft_tokens)

@@ -12,7 +12,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jspec
-from jspec.decoding.engine import Engine, Shape
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Shape
 from jspec.drafters.vanilla import Vanilla
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jspec.decoding.engine import Job, Shape
+from jspec.decoding.jobs import Job, Shape
 from jspec.drafters.ngram import look_up
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jspec import Drafter, Sampling
 from jspec.checkpoints import dflash, eagle
-from jspec.decoding.engine import Job, Shape
+from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
 from jspec.decoding.state import put
@@ -96,7 +96,7 @@ def recorded(target, method, tree, **mesh):
     jobs = [Job(p, len(p) + 20, Sampling(temperature=i % 2), key=(0, i), coupled=True) for i, p in enumerate(PROMPTS)]
 
     def on_device(target, drafter, request):
-        state = run(target, drafter, prefill(target, drafter, request, 150), "auto", 20)
+        state = run(target, drafter, prefill(target, drafter, request, 150), "auto", 20)[0]
         record, kept = state.record, state.memory[1]
         # A finished row goes on proposing, from a cache that is no longer read, while its shard's other rows run.
         live = jnp.arange(kept["confidences"].shape[1]) < state.context.lengths[:, None]

@@ -12,7 +12,8 @@ from jspec.benchmark.hlo import Program
 from jspec.benchmark.plan import device_bytes
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.decoding.engine import Engine, Shape
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Shape
 from jspec.drafters.ngram import NGram
 from jspec.models.transformer import Transformer
 from jspec.parallel.context import stripe

@@ -1,0 +1,66 @@
+"""How many rows the devices have room for, worked out from shapes before anything is allocated."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from jspec import host_memory
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.jobs import IDLE, Shape
+from jspec.decoding.state import State
+from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
+from jspec.parallel.mesh import Placement
+
+LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
+DEFAULT_SHARE = 0.7  # of the free memory; the rest is for the compiler and for what this estimate leaves out
+
+
+class DoesNotFit(ValueError):
+    """A request needs more memory than a device has."""
+
+
+def most_useful_rows(placement: Placement) -> int:
+    """Beyond this a pass is bound by arithmetic, and more rows only leave more of them idle at the end."""
+    return (16 if placement.device.platform == "cpu" else 256) * placement.row_shards
+
+
+def free_bytes(placement: Placement) -> int | None:
+    """On one device, if it can tell. Simulated devices share the host's."""
+    devices = placement.mesh.local_devices
+    if devices[0].platform == "cpu":
+        free = host_memory.free_bytes() // len(devices)
+    else:
+        reports = [device.memory_stats() or {} for device in devices]
+        free = min(report.get("bytes_limit", 0) - report.get("bytes_in_use", 0) for report in reports)
+    return int(hosts.agree(np.int32(max(0, free) >> 20))) << 20 or None
+
+
+def row_bytes(target: Transformer, drafter: Drafter, slots: int) -> int:
+    """What one more row takes on each device that holds it."""
+
+    def size(tree: Any) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    state = jax.eval_shape(lambda idle: State.empty(target, drafter, idle), Shape(1, slots, 1).request([IDLE]))
+    return size(state) + LOGIT_COPIES * 4 * drafter.nodes * target.config.vocab
+
+
+def fit_rows(wanted: int, each: int, placement: Placement, tokens: int, may_shrink: bool) -> int:
+    """The rows to decode at once. Prefill needs room for one more on each shard."""
+    free, shards = free_bytes(placement), placement.row_shards
+    if free is None:
+        return wanted
+    if may_shrink and (room := int(DEFAULT_SHARE * free) // each - 1) < wanted // shards:
+        wanted = shards << max(0, max(1, room).bit_length() - 1)  # a power of two, so that few sizes are compiled
+    if (needed := (wanted // shards + 1) * each) > free:
+        room = (free // each - 1) * shards
+        fewer = f"batch_size to {room}, or " if room > 0 else ""
+        raise DoesNotFit(
+            f"decoding {wanted} {'row' if wanted == 1 else 'rows'} of up to {tokens} tokens takes {decimal(needed)} on "
+            f"each device, and {decimal(free)} is free: lower {fewer}max_new_tokens or max_length"
+        )
+    return wanted

@@ -1,0 +1,55 @@
+"""From a drafter's confidences to chances that can be trusted, learned from what the target has lately accepted."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+KNOTS = np.linspace(0, 1, 9, dtype=np.float32)
+PRIOR = 4  # how many outcomes the drafter's own word is worth, at each knot
+FADE = 0.99  # each round, so that an old verdict on a drafter is not final
+
+
+def _weights(confidences: Array) -> Float[Array, "*nodes knots"]:
+    """Linear interpolation between the knots."""
+    return jnp.maximum(0, 1 - jnp.abs(confidences.clip(0, 1)[..., None] - KNOTS) * (len(KNOTS) - 1))
+
+
+class Outlook(struct.PyTreeNode):
+    """What a sequential drafter needs to stop early: row r goes on while its draft may survive with `floors[r]`."""
+
+    rates: Float[Array, " knots"]
+    floors: Float[Array, " rows"]
+
+    def chances(self, confidences: Float[Array, "*nodes"]) -> Float[Array, "*nodes"]:
+        return (_weights(confidences) * self.rates).sum(-1)
+
+
+class Outcomes(struct.PyTreeNode):
+    """Of the nodes whose parent was accepted, by their confidence: how many there were, and how many were right."""
+
+    trials: Float[ArrayLike, " knots"]
+    hits: Float[ArrayLike, " knots"]
+
+    @classmethod
+    def none(cls) -> "Outcomes":
+        return cls(np.zeros_like(KNOTS), np.zeros_like(KNOTS))
+
+    @classmethod
+    def of(
+        cls,
+        confidences: Float[Array, "rows nodes"],
+        judged: Bool[Array, "rows nodes"],
+        right: Bool[Array, "rows nodes"],
+    ) -> "Outcomes":
+        weights = _weights(confidences)
+        return cls(*(jnp.where(wanted[..., None], weights, 0).sum((0, 1)) for wanted in (judged, judged & right)))
+
+    def then(self, new: "Outcomes") -> "Outcomes":
+        return Outcomes(FADE * self.trials + new.trials, FADE * self.hits + new.hits)
+
+    def rates(self) -> Float[Array, " knots"]:
+        """Without outcomes, confidences stand as they are. A knot with few follows the error of all of them."""
+        overall = (jnp.sum(self.hits) + 1) / (jnp.sum(self.trials * KNOTS) + 1)
+        return (self.hits + PRIOR * jnp.minimum(overall * KNOTS, 1)) / (self.trials + PRIOR)

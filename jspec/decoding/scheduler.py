@@ -1,0 +1,190 @@
+"""DSpark's hardware-aware scheduler (arXiv 2607.05147, algorithm 1 and section 5.2), for any drafter.
+
+A node's survival is the chance that it and all its ancestors are accepted. A pass of a given size takes the nodes
+that are likeliest to survive, and the size and the depth are those that promise the most tokens a second.
+
+Rejection sampling stays exact only if a sampled token has no say in whether it is verified. Its survival does not
+depend on it, and its descendants rank behind it. They could still sway the size, so while any row faces rejection the
+size comes from earlier rounds. Matching is exact under any cut, and there the size follows the draft at hand.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.decoding.confidence import Outcomes, Outlook
+from jspec.decoding.draft import Draft
+from jspec.decoding.state import State
+from jspec.models.packing import Packing
+from jspec.parallel.mesh import Placement
+from jspec.parallel.pipeline import micro_batches
+
+FADE = 0.95  # what an average keeps of its past at each new draft
+PROBE_SHARE = 0.02  # of the time goes on drafting deeper than seems to pay, to find out whether it does
+FREE = -1
+
+Seconds = ArrayLike | Sequence[float]
+
+
+class Ladder(NamedTuple):
+    """The sizes that the target's pass is compiled for: the places that each group of rows may fill."""
+
+    group_rows: int
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rows: int, nodes: int, placement: Placement) -> "Ladder":
+        """From the roots alone to whole drafts. Each size is a copy of the model to compile, so there are few."""
+        if placement.size("pipeline") > 1:
+            rows //= micro_batches(rows, 2 * rows, placement)
+        least, most = max(1, rows // 2), rows * (nodes - 1)
+        sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
+        sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
+        return cls(rows, tuple(sorted({rows, *sizes[:-1].tolist(), rows * nodes})))
+
+    def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
+        """Lays out a draft whose valid nodes fit the size. Roots alone, one row and whole drafts need no packing."""
+        width = 1 if size == self.group_rows else min(draft.nodes, size)
+        draft = draft.narrowed(width)
+        if width * self.group_rows <= size:
+            return draft, None
+        return draft, Packing(draft.valid.sum(1) * active, width, self.group_rows, size)
+
+
+class Costs(NamedTuple):
+    passes: Seconds  # a round of each size, without its drafting: the paper's 1 / SPS
+    drafts: Seconds  # drafting to each depth, from 0
+    catch_up: Seconds = 0.0  # for each round that the drafter has sat out
+
+
+class Plan(NamedTuple):
+    """What is settled before a round drafts."""
+
+    depth: Int[Array, ""]
+    paying_depth: Int[Array, ""]  # less than `depth` in a probe
+    rate: Float[Array, ""]  # tokens a second, which is the price of time
+    active: Int[Array, ""]  # rows, on all devices
+    catch_up: Float[Array, ""]
+    outlook: Outlook
+
+
+class Scheduler(struct.PyTreeNode):
+    """What has been learned so far. It is the same on every device, so that all take the same branch."""
+
+    ladder: Ladder = struct.field(pytree_node=False)
+    costs: Costs
+    outcomes: Outcomes
+    # Fading sums for each level of a draft: the rows that drew it, and the tokens and the seconds that it added.
+    levels: Float[Array, "3 depth"]
+    profits: Float[Array, " sizes"]  # a fading sum of the tokens that each size would have gained, less their price
+    savings: Float[Array, ""]  # seconds that a probe may spend
+    idle_rounds: Int[Array, ""]
+    pinned: Int[Array, " 2"]  # a depth and the index of a size that overrule all this, or FREE
+
+    @classmethod
+    def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":
+        """It starts hopeful, as if two rows had gained half a token from every level."""
+        costs = Costs(*(np.asarray(x, np.float32) for x in costs))
+        steps = np.diff(costs.drafts)
+        levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps])
+        arrays: list = [levels, np.zeros_like(costs.passes), np.float32(0), np.int32(0), np.full(2, FREE, np.int32)]
+        return cls(ladder, costs, Outcomes.none(), *arrays)
+
+    def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
+        return self.replace(pinned=np.array([depth, size], np.int32))
+
+    def plan(self, state: State, placement: Placement) -> Plan:
+        passes, drafts, catch_up = map(jnp.asarray, self.costs)
+        context, running = state.context, ~state.record.done
+        lags = jnp.minimum(context.lengths - context.prompt_lengths, self.idle_rounds) * running
+        active, lag = placement.over_rows(jnp.stack([running.sum(), lags.max()]))
+        catch_up *= lag / placement.row_shards
+
+        gained, spent = jnp.pad(jnp.cumsum(self.levels[1:] / self.levels[0], axis=1), ((0, 0), (1, 0)))
+        rates = active * (1 + gained) / jnp.maximum(passes[0] + spent, passes[0] + drafts[1] * (gained > 0))
+        paying, rate = rates.argmax().astype(jnp.int32), rates.max()
+        depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up, len(drafts) - 1, paying)
+
+        # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
+        places = np.diff(self.ladder.sizes).cumsum() * (len(running) // self.ladder.group_rows) * placement.row_shards
+        level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
+        floor = rate * (((passes[1:] - passes[0]) / places).min() + level / active)
+        free = self.pinned[0] == FREE
+        outlook = Outlook(self.outcomes.rates(), jnp.where(running, floor * free, jnp.inf))
+        return Plan(jnp.where(free, depth, self.pinned[0]), paying, rate, active, catch_up, outlook)
+
+    def allot(
+        self,
+        plan: Plan,
+        draft: Draft,
+        active: Bool[Array, " rows"],
+        rejecting: Bool[Array, " rows"],
+        placement: Placement,
+    ) -> tuple["Scheduler", Bool[Array, "rows nodes"], Int[Array, ""]]:
+        """The nodes to verify and the index of their size. Also learns what each depth and size would have gained."""
+        passes, drafts, _ = map(jnp.asarray, self.costs)
+        assert draft.confidences is not None
+        chances = plan.outlook.chances(draft.confidences).at[:, 0].set(1)
+        survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1)
+        depths = jnp.where(draft.valid & active[:, None], draft.depths(), 0)
+        ranks, gains, left_out, budgets = _rank(survival, depths, active, self.ladder, len(drafts) - 1)
+        gains, left_out, reached, rejecting = placement.over_rows(
+            (gains, left_out, (depths[..., None] > jnp.arange(len(drafts) - 1)).sum((0, 1)), (rejecting & active).sum())
+        )
+
+        # A smaller size that leaves nothing out verifies the same nodes, so taking it cannot bias them.
+        shrunk = jnp.minimum(jnp.arange(len(passes)), (left_out > 0).sum(1, keepdims=True))
+        profits = gains - plan.rate * (passes[shrunk] - passes[0])
+        level = jnp.arange(len(gains))
+        sizes = shrunk[level, jnp.where(rejecting > 0, self.profits.argmax(), profits.argmax(1))]
+        size = jnp.where(self.pinned[1] == FREE, sizes[-1], self.pinned[1])
+
+        drafting = drafts[jnp.minimum(level + 1, jnp.maximum(1, (reached > 0).sum()))]
+        totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[0])])
+        drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
+        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up
+        learned = self.replace(
+            levels=jnp.where(level < plan.depth, FADE * self.levels + drawn, self.levels),
+            profits=FADE * self.profits + profits[-1],
+            savings=jnp.where(
+                plan.depth > plan.paying_depth, jnp.minimum(self.savings - probing, drafts[-1]), self.savings
+            ),
+        )
+        return learned, ranks < budgets[:, size, None], size
+
+    def after_round(self, plan: Plan, outcomes: Outcomes, placement: Placement) -> "Scheduler":
+        return self.replace(
+            outcomes=self.outcomes.then(placement.over_rows(outcomes)),
+            savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[0],
+            idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
+        )
+
+
+def _rank(
+    survival: Float[Array, "rows nodes"], depths: Int[Array, "rows nodes"], active: Array, ladder: Ladder, deepest: int
+) -> tuple[Int[Array, "rows nodes"], Float[Array, "depth sizes"], Int[Array, "depth sizes"], Int[Array, "rows sizes"]]:
+    """Ranks the nodes of each group, except those whose depth is given as 0.
+
+    Also returns the tokens that each limit on depth and each size would gain, the nodes that they would leave out,
+    and how many nodes a row's group has room for.
+    """
+    (rows, nodes), groups = survival.shape, len(survival) // ladder.group_rows
+
+    def grouped(x: Array) -> Array:  # node by node, so that a parent wins a tie with its child
+        return x.reshape(groups, -1, nodes).swapaxes(1, 2).reshape(groups, -1)
+
+    order = jnp.argsort(grouped(jnp.where(depths > 0, -survival, 1)), axis=1, stable=True)
+    survival, depths = (jnp.take_along_axis(grouped(x), order, axis=1)[:, None, None] for x in (survival, depths))
+    sizes = np.array(ladder.sizes)
+    budgets = (sizes - active.reshape(groups, -1).sum(1, keepdims=True)) * (sizes > ladder.group_rows)
+
+    wanted = (depths > 0) & (depths <= jnp.arange(1, deepest + 1)[:, None, None])
+    fits = jnp.cumsum(wanted, axis=-1) <= budgets[:, None, :, None]
+    ranks = jnp.argsort(order, axis=1).reshape(groups, nodes, -1).swapaxes(1, 2).reshape(rows, nodes)
+    gains, left_out = jnp.where(wanted & fits, survival, 0).sum((0, 3)), (wanted & ~fits).sum((0, 3))
+    return ranks, gains, left_out, jnp.repeat(budgets, ladder.group_rows, axis=0)
