@@ -50,6 +50,7 @@ class LLM:
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
         drafter_quantize: `"int8"` or None. It cannot change checked output. `"auto"` is int8 for bfloat16 on a CPU.
+        drafter_vocab: cuts the drafter's head to this many frequent tokens. It cannot change the output either.
         max_length: a limit on prompt and output together, below the model's own.
         mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
         kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas wherever it passes a check on the device.
@@ -70,13 +71,14 @@ class LLM:
         dtype: DTypeLike = "auto",
         quantize: str | None = None,
         drafter_quantize: str | None = "auto",
+        drafter_vocab: int | None = None,
         max_length: int | None = None,
         mesh: Mapping[str, int] | None = None,
         kernels: str = "auto",
         batch_size: int | None = None,
     ) -> None:
         check_choice("verify", verify, VERIFIERS)
-        for name, value in (("max_length", max_length), ("batch_size", batch_size)):
+        for name, value in (("max_length", max_length), ("batch_size", batch_size), ("drafter_vocab", drafter_vocab)):
             if value is not None:
                 check_integer(name, value, 1)
         disk_cache.keep_compilations()
@@ -93,6 +95,7 @@ class LLM:
             dtype=dtype,
             quantize=quantize,
             drafter_quantize=drafter_quantize,
+            drafter_vocab=drafter_vocab,
             mesh=mesh,
             kernels=kernels,
             rows=batch_size or 1,

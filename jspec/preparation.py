@@ -14,6 +14,7 @@ from jspec.checkpoints.layout import as_drafter, moved
 from jspec.checkpoints.model import STUDENT, choose_dtype, empty_model, load_model, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
+from jspec.drafters.short_head import shorten_head
 from jspec.models.transformer import Transformer
 from jspec.models.tuning import tune
 from jspec.models.weights import Net
@@ -32,6 +33,7 @@ def prepare(
     kernels: str,
     rows: int,
     verify: str = "auto",
+    drafter_vocab: int | None = None,
 ) -> tuple[Transformer, Drafter]:
     """Weights that were loaded here are freed as they are tuned. The caller's own are left as they are."""
     check_shape(**shape)
@@ -60,6 +62,8 @@ def prepare(
     scheduled = is_scheduled(ready, shape["draft_tokens"] or "auto", verify)
     if scheduled and not isinstance(drafter, Drafter):
         ready = ready.with_headroom()
+    if drafter_vocab is not None:
+        ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
     target = as_verified_by(verify, target, ready)
 
     narrow_cpu = target.placement.device.platform == "cpu" and target.dtype == jnp.bfloat16

@@ -54,11 +54,12 @@ def plans(
     verify: Sequence[str] = ("auto",),
     quantize: str | None = None,
     drafter_quantize: str | None = None,
+    drafter_vocab: int | None = None,
     **shape: Any,
 ) -> Iterator[dict[str, Any]]:
     """One plan for each combination of the drafters, depths, verifiers and batch sizes."""
-    if "int8" in (quantize, drafter_quantize):
-        raise ValueError("a plan is for weights that are not quantised: leave out the quantize flags")
+    if "int8" in (quantize, drafter_quantize) or drafter_vocab:
+        raise ValueError("a plan is for weights as they are stored: leave out the quantize flags and --drafter-vocab")
     target = abstract_target(topology, model, mesh, dtype, kernels)
     limit = target.config.max_positions
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)

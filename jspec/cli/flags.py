@@ -39,8 +39,8 @@ def switch(description: str) -> dict[str, Any]:
 
 MODEL = {
     "model": _flag(str, "ID|DIR", "the target: a Hugging Face id or a folder"),
-    "drafter": _flag(str, "ID|DIR", "a checkpoint, 'ngram', or 'none' for plain decoding"),
-    "draft_tokens": _flag(partial(number_or, "auto"), "N|auto", "the depth of a draft"),
+    "drafter": _flag(str, "ID|DIR", "a checkpoint, 'ngram', 'ngram+ID|DIR' for both, or 'none' for plain decoding"),
+    "draft_tokens": _flag(partial(number_or, "auto"), "N|auto", "the depth of a draft; auto chooses in each round"),
     "tree_nodes": _flag(partial(number_or, "static"), "N|static", "draft a tree of N nodes, root included"),
     "tree_width": _flag(int, "K", "the branching of a tree"),
     "confidence_threshold": _flag(float, "C", "drop draft tokens of a lower confidence"),
@@ -48,10 +48,11 @@ MODEL = {
     "dtype": _flag(str, "TYPE", "auto, float32 or bfloat16"),
     "quantize": _flag(str, "int8", "quantise the target, which changes its output slightly"),
     "drafter_quantize": _flag(str, "int8", "auto, int8 or none; this cannot change checked output"),
+    "drafter_vocab": _flag(int, "N", "cut the drafter's head to N frequent tokens; nor can this"),
     "max_length": _flag(int, "N", "a limit on prompt and output together"),
     "mesh": _flag(mesh, "AXES", "such as data=2,tensor=4"),
     "kernels": _flag(str, "KIND", "auto, xla or pallas"),
-    "batch_size": _flag(int, "N", "rows decoded at once"),
+    "batch_size": _flag(int, "N", "rows decoded at once; by default, from the free memory"),
 }
 LOADING = ("dtype", "mesh", "kernels")  # those that `load_model` takes
 GENERATION = {

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jspec.decoding.jobs import Job, Shape
-from jspec.decoding.scheduler import Costs, Ladder, Scheduler
+from jspec.decoding.scheduler import NO_PASS, Costs, Ladder, Scheduler
 from jspec.decoding.state import State
 from jspec.models.cache import KVCache
 from jspec.parallel import hosts
 
-SECONDS, FEWEST_TURNS, MOST_TURNS = 6.0, 3, 21
+SECONDS, FEWEST_TURNS, MOST_TURNS = 8.0, 3, 21
 LAG = 16  # tokens that the drafter has yet to read when a turn starts
 
 
@@ -45,7 +45,9 @@ def measure(
         for tail in random.integers(0, vocab, (shape.rows, LAG))
     ]
     # Each is a number of rounds, a depth and a size. A call without rounds shows what the call itself costs.
-    choices = [(0, 0, 0), (1, 1, 0), (1, 1, 0), *((1, depth, size) for size in range(len(ladder.sizes))), (1, 0, 0)]
+    # Drafting alone follows a pass, as it does in earnest, so that the processor's caches are as cold.
+    drafted = [(1, depth, size) for size in range(1, len(ladder.sizes))]
+    choices = [(0, 0, 0), (1, 1, NO_PASS), *drafted, (1, 1, NO_PASS), (1, 0, 0), (1, depth, NO_PASS)]
     scheduler = unmeasured(ladder, depth)
 
     def turn() -> list[float]:
@@ -59,16 +61,18 @@ def measure(
     began, turns = time.perf_counter(), [turn() for _ in range(FEWEST_TURNS)]
     more = int(hosts.agree(np.int32(FEWEST_TURNS * (SECONDS / (time.perf_counter() - began) - 1))))
     turns += [turn() for _ in range(min(more, MOST_TURNS - FEWEST_TURNS))]
-    return curve(hosts.agree(np.quantile(turns, 0.25, axis=0).astype(np.float32)), depth)
+    totals = np.sum(turns, axis=1, keepdims=True)
+    typical = np.median(turns / totals, axis=0) * np.median(totals)
+    return curve(hosts.agree(typical.astype(np.float32)), depth)
 
 
 def curve(seconds: np.ndarray, depth: int) -> Costs:
     """From the times of `measure`'s choices. Whatever the noise, more work is never taken to be cheaper."""
-    call, behind, shallow, *deep, plain = seconds
+    call, behind, *drafted, shallow, plain, deep = seconds
     step = max(plain - call, plain / 10)
-    first = max(shallow - plain, step / 1000)
-    drafts = np.linspace(first, max(deep[0] - plain, first), depth)
-    passes = np.maximum.accumulate(step + np.maximum(np.array(deep) - deep[0], 0))
+    first = max(shallow - call, step / 1000)
+    passes = np.maximum.accumulate([step, *(np.array(drafted) - deep)])
+    drafts = np.linspace(first, max(deep - call, first), depth)
     return Costs(passes.tolist(), [0.0, *drafts.tolist()], float(max(behind - shallow, 0)) / LAG)
 
 

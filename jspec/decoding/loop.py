@@ -14,7 +14,7 @@ from jspec.decoding.control import when, zeros_like_result
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.round import propose, settle
-from jspec.decoding.scheduler import Plan, Scheduler
+from jspec.decoding.scheduler import NO_PASS, Plan, Scheduler
 from jspec.decoding.state import State
 from jspec.decoding.unverified import Absent
 from jspec.decoding.verify import faces_rejection
@@ -80,7 +80,8 @@ def scheduled_round(
         narrow, packing = ladder.fit(draft.keep(chosen), active, size)
         return settle(target, drafter, state, narrow, verifier, packing)
 
-    state = lax.switch(index, [partial(settle_in, size) for size in ladder.sizes], state)
+    branches = [partial(settle_in, size) for size in ladder.sizes]
+    state = when(index != NO_PASS, partial(lax.switch, index, branches), state)
 
     with jax.named_scope("schedule"):
         # The text tells whether a matched node was right, even if it was not verified.

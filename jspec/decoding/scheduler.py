@@ -26,7 +26,7 @@ from jspec.parallel.pipeline import micro_batches
 
 FADE = 0.95  # what an average keeps of its past at each new draft
 PROBE_SHARE = 0.02  # of the time goes on drafting deeper than seems to pay, to find out whether it does
-FREE = -1
+FREE, NO_PASS = -1, -2
 
 Seconds = ArrayLike | Sequence[float]
 
@@ -84,7 +84,7 @@ class Scheduler(struct.PyTreeNode):
     profits: Float[Array, " sizes"]  # a fading sum of the tokens that each size would have gained, less their price
     savings: Float[Array, ""]  # seconds that a probe may spend
     idle_rounds: Int[Array, ""]
-    pinned: Int[Array, " 2"]  # a depth and the index of a size that overrule all this, or FREE
+    pinned: Int[Array, " 2"]  # a depth and the index of a size that overrule all this, for measuring
 
     @classmethod
     def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":

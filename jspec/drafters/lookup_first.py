@@ -13,7 +13,7 @@ from jspec.decoding.drafter import Chunk, Drafter
 from jspec.drafters.ngram import look_up, lookup_confidences
 from jspec.models.transformer import Transformer
 
-GOOD_MATCH = 5
+GOOD_MATCH = 4  # tokens; such a match goes on about three times in four
 
 
 class LookupFirst(Drafter):

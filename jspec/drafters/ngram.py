@@ -27,9 +27,9 @@ class NGram(Drafter):
 
 
 def lookup_confidences(matched: Int[Array, " rows"], count: int) -> Float[Array, "rows count"]:
-    """A longer match is likelier to go on, and each accepted token lengthens it."""
+    """A longer match is likelier to go on, and each accepted token lengthens it. Fitted on SmolLM2's answers."""
     length = matched[:, None] + jnp.arange(count)
-    return length / (length + 2.5)
+    return length / (length + 2)
 
 
 def look_up(context: Context, count: int) -> tuple[Int[Array, "rows count"], Int[Array, " rows"]]:

@@ -14,7 +14,7 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
-from jspec.models.linear import Linear
+from jspec.models.linear import Linear, each
 from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
 from jspec.models.weights import Module
@@ -51,7 +51,7 @@ class Attention(Module):
         self, x: Float[Array, "tokens inputs"], view: View, placement: Placement
     ) -> tuple[Float[Array, "tokens width"], Entries]:
         """Also returns the block's entries. The caller commits those that it wants to keep."""
-        q, k, v = fan_out(lambda x: (self.q_proj(x), self.k_proj(x), self.v_proj(x)), x.astype(self.dtype), placement)
+        q, k, v = fan_out(partial(each, (self.q_proj, self.k_proj, self.v_proj)), x.astype(self.dtype), placement)
         queries, entries = (
             self._heads(q, self.q_norm, view.rotation),
             self._entries(k, v, view.rotation, len(view.length), view.block.packing),

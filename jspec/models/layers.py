@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jspec.models.config import LayerConfig
-from jspec.models.linear import Linear
+from jspec.models.linear import Linear, each
 from jspec.models.weights import Module, weight
 from jspec.parallel.mesh import Placement
 from jspec.parallel.tensor import fan_in, fan_out
@@ -45,9 +45,10 @@ class MLP(Module):
     def __call__(self, x: Float[Array, "tokens width"], placement: Placement) -> Float[Array, "tokens width"]:
         def widen(x: Array) -> Array:
             activate = ACTIVATIONS[self.activation]
-            return (
-                activate(self.up_proj(x)) if self.gate_proj is None else activate(self.gate_proj(x)) * self.up_proj(x)
-            )
+            if self.gate_proj is None:
+                return activate(self.up_proj(x))
+            gate, up = each((self.gate_proj, self.up_proj), x)
+            return activate(gate) * up
 
         hidden = fan_out(widen, x.astype(self.dtype), placement)
         return self.down_proj.add_bias(fan_in(self.down_proj.product, hidden, placement))

@@ -1,6 +1,9 @@
 """Matrices in the canonical layout, [outputs, inputs], which checkpoints and training use."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
@@ -51,3 +54,17 @@ class Precise(Linear):
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(inputs, outputs, jnp.float32, bias=bias)
+
+
+class Folded(Linear):
+    """Stands for a matrix whose rows were appended to the one before it, so that one product serves both."""
+
+    def __init__(self, original: Linear) -> None:
+        self.outputs, self.bias = original.outputs, nnx.data(original.bias)
+
+
+def each(linears: Sequence[Linear], x: Float[Array, "*tokens inputs"]) -> list[Array]:
+    if not isinstance(linears[-1], Folded):
+        return [linear(x) for linear in linears]
+    parts = jnp.split(linears[0].product(x), np.cumsum([linear.outputs for linear in linears[:-1]]), axis=-1)
+    return [linear.add_bias(part) for linear, part in zip(linears, parts, strict=True)]

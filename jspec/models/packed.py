@@ -63,9 +63,12 @@ def pack(matrix: Array, form: Form, int8: bool, whole: bool = False) -> tuple[li
 
 
 class PackedLinear(Linear):
-    def __init__(self, original: Linear, form: Form, int8: bool, placement: Placement) -> None:
+    def __init__(
+        self, original: Linear, form: Form, int8: bool, placement: Placement, folded: Sequence[Linear] = ()
+    ) -> None:
         matrix = original.weight
-        pieces, scale = pack(matrix[...], form, int8, placement.mesh.size > 1)
+        rows = jnp.concatenate([linear.weight[...] for linear in (original, *folded)]) if folded else matrix[...]
+        pieces, scale = pack(rows, form, int8, placement.mesh.size > 1)
         self.outputs, self.form = original.outputs, form
         self.pieces = nnx.List([nnx.Param(x, dims=(*matrix.dims, "panel")[: x.ndim]) for x in pieces])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 
@@ -56,4 +57,5 @@ class Rotary:
     def at(self, positions: Int[Array, "..."], head_dim: int) -> Rotation:
         # Always float32: bfloat16 cannot tell position 257 from 256.
         angles = positions.reshape(-1, 1, 1).astype(jnp.float32) * self.frequencies(head_dim)
-        return Rotation(self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles))
+        # Without the barrier, XLA computes the sines again in every layer.
+        return lax.optimization_barrier(Rotation(self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles)))

@@ -14,14 +14,18 @@ import numpy as np
 from jax import lax
 
 from jspec import disk_cache
-from jspec.models.linear import Linear, Precise, Table
-from jspec.models.packed import Form, PackedLinear, multiply, pack
+from jspec.models.attention import Attention
+from jspec.models.layers import MLP
+from jspec.models.linear import Folded, Linear, Precise, Table
+from jspec.models.packed import PIECE_ELEMENTS, Form, PackedLinear, multiply, pack
+from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 
 FORMS: tuple[Form, ...] = ("rows", "columns", 16, 32, 64)
 PROBE_BYTES = 128 << 20  # more than a processor's caches hold, as a model's weights are
 SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
 TURNS = 15
+SAME_INPUT: dict[type, tuple[str, ...]] = {Attention: ("q_proj", "k_proj", "v_proj"), MLP: ("gate_proj", "up_proj")}
 
 # Several `LLM`s over one loaded model share its packed copies.
 _COPIES: WeakKeyDictionary[Any, dict[tuple[Form, bool], Any]] = WeakKeyDictionary()
@@ -51,22 +55,31 @@ def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False
 
 
 def _multiplied(node: object) -> bool:
-    return isinstance(node, Linear) and not isinstance(node, Table | Precise | PackedLinear)
+    return isinstance(node, Linear) and not isinstance(node, Table | Precise | PackedLinear | Folded)
 
 
 def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
-    def convert(node: object) -> object:
-        if not (isinstance(node, Linear) and _multiplied(node)):
-            return node
-        original = node.weight[...]
-        outputs = network.sharding(node.weight).shard_shape(original.shape)[0]
+    def packed(*linears: Linear) -> Linear:
+        originals = [linear.weight[...] for linear in linears]
+        outputs = sum(network.sharding(x.weight).shard_shape(x.weight.shape)[0] for x in linears)
         fitting = "rows" if isinstance(form, int) and outputs % form else form
-        packed = jax.block_until_ready(PackedLinear(node, fitting, int8, network.placement))
-        if consume and packed.pieces[0][...] is not original:
-            original.delete()
-        return packed
+        result = jax.block_until_ready(PackedLinear(linears[0], fitting, int8, network.placement, linears[1:]))
+        for original in originals:
+            if consume and result.pieces[0][...] is not original:
+                original.delete()
+        return result
 
-    return jax.tree.map(convert, network, is_leaf=_multiplied)
+    def fold(module: Any) -> Any:
+        names = SAME_INPUT.get(type(module), ())
+        linears = [getattr(module, name) for name in names]
+        if not linears or not all(map(_multiplied, linears)) or sum(x.weight.size for x in linears) > PIECE_ELEMENTS:
+            return module
+        return module.replace(**dict(zip(names, [packed(*linears), *map(Folded, linears[1:])], strict=True)))
+
+    # A small product costs little more than starting it. Other networks also use their keys' matrices alone.
+    if isinstance(network, Transformer) and network.placement.mesh.size == 1:
+        network = jax.tree.map(fold, network, is_leaf=lambda node: type(node) in SAME_INPUT)
+    return jax.tree.map(lambda node: packed(node) if _multiplied(node) else node, network, is_leaf=_multiplied)
 
 
 def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
