@@ -1,8 +1,9 @@
 """Measures speculative decoding against plain decoding, side by side in one run.
 
   python -m jspec.bench
-  python -m jspec.bench --model M --drafter D1 D2 --draft-tokens 3 5 --batch-size 1 8
+  python -m jspec.bench --model M --drafter D1 D2 --draft-tokens 3 5 --batch-size 1 8 --plot sweep.png
   python -m jspec.bench --model M --drafter STUDENT --verify auto none --quality
+  python -m jspec.bench --accelerator
   python -m jspec.bench --plan v5e:4x4 --model M --mesh data=2,tensor=8
 
 Every combination of the drafters, depths, verifiers, batch sizes and temperatures is measured. --plan runs nothing:
@@ -11,10 +12,12 @@ from configs alone, it compiles the loop for a slice, and prints the memory and 
 
 import json
 import os
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from jspec import options
+from jspec import options, progress
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags, processes
 from jspec.text.prompt_files import Entry, read_prompts
@@ -29,9 +32,10 @@ def parser() -> command.Parser:
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
     parser.add_argument("--quality", **flags.switch("also report the text's perplexity under the model, and diversity"))
     parser.add_argument("--judge", metavar="ID|DIR", help="the same, with the perplexity under this model")
-    parser.add_argument("--accelerator", **flags.switch("time fixed cases on random weights, with no network"))
+    parser.add_argument("--accelerator", **flags.switch("check and time the kernels and every method, with no network"))
     parser.add_argument("--plan", metavar="SLICE", help="such as v5e:4x4 or h100:8; caches hold --max-length tokens")
     parser.add_argument("--json", **flags.switch("print one line of JSON for each case, in place of the table"))
+    parser.add_argument("--plot", metavar="FILE", help="also draw the sweep, as PNG, SVG or PDF")
     flags.add(parser, "model and drafters", flags.MODEL, SWEPT)
     flags.add(parser, "generation (64 greedy tokens by default)", flags.GENERATION, SWEPT)
     flags.add(parser, "several hosts (run the same command on each)", flags.HOSTS)
@@ -49,12 +53,19 @@ def _accelerator(values: command.Values) -> None:
         if name not in ("accelerator", "json", *taken) and value != preset.get(name):
             raise ValueError(f"--accelerator runs fixed cases: leave out --{name.replace('_', '-')}")
 
-    from jspec.benchmark import accelerator
+    from jspec.benchmark import accelerator, report
 
-    _show(accelerator.kforcing(**flags.pick(values, taken)), values)
+    failed = False
+    for rows in accelerator.run(**flags.pick(values, taken)):
+        (_print_json if values.get("json") else report.print_part)(rows)
+        failed |= any("failure" in row and row.get("contender", "Pallas") == "Pallas" for row in rows)
+    if failed:
+        sys.exit(1)
 
 
 def _plan(values: command.Values) -> None:
+    if "plot" in values:
+        raise ValueError("a plan measures nothing: leave out --plot")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a plan must not claim this machine's accelerator
 
     from jspec.benchmark import plan, report
@@ -75,11 +86,14 @@ def _measure(values: command.Values) -> None:
     check_integer("max_new_tokens", settings["max_new_tokens"], 2)
     for temperature in values.get("temperature", [0]):
         options.per_prompt(settings | {"temperature": temperature}, {}, 1)
+    picture = Path(values["plot"]).expanduser() if "plot" in values else None
+    if picture and (picture.suffix.lower() not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
+        raise ValueError(f"--plot {picture} must be a .png, .svg or .pdf file in a folder that exists")
 
-    from jspec.benchmark import quality, sweep
+    from jspec.benchmark import plot, quality, report, sweep
     from jspec.checkpoints.model import load_model
 
-    with processes.joined(values):
+    with processes.joined(values) as first:
         loading = flags.pick(values, flags.LOADING)
         target = load_model(values["model"], **loading)
         judge = quality.Judge(load_model(values["judge"], **loading) if "judge" in values else target, target)
@@ -88,19 +102,18 @@ def _measure(values: command.Values) -> None:
         with command.locating(entries):
             cases[0].llm.results(prompts, **settings)  # checks the prompts, and runs nothing
         rows = sweep.measure(cases, prompts, settings)
+        with progress.step("Profiling"):
+            rows = [row | case.profile() for row, case in zip(rows, cases, strict=True)]
         if values.get("quality") or "judge" in values:
             for row, case in zip(rows, cases, strict=True):
                 row |= judge.figures(case.prompts, case.results, case.llm.tokenizer, settings)
-        _show(rows, values)
+        (_print_json if values.get("json") else report.print_sweep)(rows)
+        if picture and first:
+            plot.plot(rows).savefig(picture, dpi=120)
 
 
-def _show(rows: list[dict[str, Any]], values: command.Values) -> None:
-    from jspec.benchmark import report
-
-    if values.get("json"):
-        print("\n".join(map(json.dumps, rows)))
-    else:
-        report.print_table(rows, report.COLUMNS | (report.QUALITY if "perplexity" in rows[0] else {}))
+def _print_json(rows: Sequence[dict[str, Any]]) -> None:
+    print("\n".join(map(json.dumps, rows)), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,10 +18,14 @@ class Backend:
 
     name: Literal["reference", "xla", "tpu", "gpu"] = "reference"
     interpret: bool = False
+    except_for: tuple[str, ...] = ()  # the kernels, by their function's name, that XLA runs instead
 
     def __post_init__(self) -> None:
         if self.name not in ("reference", "xla", "tpu", "gpu"):
             raise ValueError(f"unknown kernel back end {self.name!r}: use reference, xla, tpu or gpu")
+
+    def of(self, kernel: str) -> "Backend":
+        return XLA if kernel in self.except_for else self
 
 
 REFERENCE = Backend("reference")

@@ -1,4 +1,4 @@
-"""Random inputs for both kernels, and a quick comparison of a back end with the definitions."""
+"""Random inputs for both kernels, and quick comparisons of a back end: with the definitions, and with XLA."""
 
 from functools import partial
 from typing import Any
@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import REFERENCE, Backend
+from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
+from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
 
 
@@ -70,3 +71,23 @@ def compare(
         for got, wanted in zip(actual, expected, strict=True):
             if not np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
                 raise AssertionError(f"{kernel.__name__} differs from its definition")
+
+
+def slower_than_xla(
+    backend: Backend, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
+) -> list[str]:
+    """The kernels that lose on this device by more than noise, on a few ragged rows."""
+    attention = attention_inputs(
+        [100, 400, 900, 2000], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=8, slots=2304, dtype=dtype
+    )
+
+    def loses(kernel: Any, inputs: dict[str, Any]) -> bool:
+        placed, both = jax.device_put(inputs, device), {"own": backend, "xla": XLA}
+        seconds = race({name: stopwatch(partial(kernel, backend=which), placed) for name, which in both.items()})
+        return seconds["own"] > 1.05 * seconds["xla"]
+
+    cases: list[Any] = [
+        (tree_attention, attention),
+        (block_verify, verification_inputs(rows=4, nodes=8, vocab=128_000)),
+    ]
+    return [kernel.__name__ for kernel, inputs in cases if loses(kernel, inputs)]

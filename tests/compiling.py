@@ -48,8 +48,8 @@ def abstract_model(raw, topology, mesh=None):
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 
 
-def compile_program(name, target, drafter, rows, slots):
-    programs = Engine(target, drafter, "auto").lower(Shape(rows, slots, 16))
+def compile_program(name, target, drafter, rows, slots, scheduled=False):
+    programs = Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16))
     return programs[("allocate", "admit", "advance").index(name)].compile()
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.hub
 
 
 def test_greedy_text_is_that_of_transformers():
-    results = jspec.LLM(MODEL, "ngram", dtype="float32").generate(PROMPTS, max_new_tokens=64)
+    results = jspec.LLM(MODEL, "ngram", draft_tokens=3, dtype="float32").generate(PROMPTS, max_new_tokens=64)
     assert [{"tokens": r.tokens, "text": r.text} for r in results] == json.loads(FILE.read_text())
 
 

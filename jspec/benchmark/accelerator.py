@@ -1,38 +1,141 @@
-"""Costs on this device, on random weights and with no network. Random weights say nothing of acceptance or quality."""
+"""Costs on this device, on random weights and with no network. Random weights say nothing of acceptance or quality.
 
-from collections.abc import Sequence
+A part that fails, or that would end after the time allowed, is reported as such, and the others go on.
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import numpy as np
 
+from jspec import disk_cache, progress
+from jspec.benchmark import kernels as kernel_cases
+from jspec.benchmark import profile, shapes
+from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, measure
-from jspec.checkpoints.config import Raw, transformer_config
-from jspec.checkpoints.model import choose_dtype, place
-from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
+from jspec.checkpoints.config import Raw
+from jspec.checkpoints.model import choose_dtype
+from jspec.decoding import capacity
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Job
 from jspec.llm import LLM
-from jspec.models.transformer import Transformer
-from jspec.models.weights import initialise
-from jspec.parallel.mesh import make_mesh
+from jspec.parallel.mesh import Placement, make_mesh
+from pallas_kernels.timing import race
+
+Row = dict[str, Any]
+
+# Seconds from the start, of 480 in all: when transformers is given up, when compiling is, and the latest start of
+# the last part.
+PEER_ENDS, COMPILING_ENDS, LAST_START = 75, 330, 380
+ROOM_FOR_8B = 28e9  # bytes, with its drafters
 
 # The size of the K-Forcing paper's LM1B model, and its protocol: six tokens are continued to 128.
 LM1B = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 30_522, "dtype": "bfloat16"}
 PREFIX, LENGTH = 6, 128
 
 
+def run(
+    batch_size: Sequence[int] = (1, 16, 128), dtype: str = "auto", kernels: str = "auto", student: Raw = LM1B
+) -> Iterator[list[Row]]:
+    """Yields the rows of each part as it ends. On a CPU, the kernels and the rounds are a rehearsal at toy size."""
+    began = time.monotonic()
+    peer = transformers_step(shapes.QWEN3_8B) if _has_cuda() else None  # before JAX claims the memory
+    placement = Placement(make_mesh())
+    device, roomy = placement.device, (capacity.free_bytes(placement) or 0) > ROOM_FOR_8B
+    workload = shapes.TOY if device.platform == "cpu" else shapes.QWEN3_8B if roomy else shapes.QWEN3_17B
+    if workload is not shapes.QWEN3_8B:
+        peer = transformers_step(workload) if workload is shapes.TOY else None
+    disk_cache.keep_compilations()
+
+    def part(section: str, rows: Callable[[], Iterable[Row]]) -> list[Row]:
+        label = {"section": section, "device": device.device_kind}
+        label |= {"shapes": "LM1B" if section == "kforcing" else workload.name}
+        if time.monotonic() > began + LAST_START:
+            return [label | {"skipped": "out of time"}]
+        try:
+            with progress.step(f"Timing {section}"):
+                return [label | row for row in rows()]
+        except jax.errors.JaxRuntimeError as error:
+            return [label | {"failure": _first_line(error)}]
+
+    chosen = choose_dtype(dtype, workload.target, device)
+    yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
+    yield part("rounds", lambda: rounds(workload, dtype, kernels, began + COMPILING_ENDS, peer))
+    yield part("kforcing", lambda: kforcing(student, batch_size=batch_size, dtype=dtype, kernels=kernels))
+
+
+def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row | None) -> list[Row]:
+    """A greedy round of each method at batch 1, in plain steps."""
+    target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.context)
+    engines = {name: Engine(target, drafter, "auto") for name, drafter in shapes.drafters(workload, target).items()}
+    sizes = {name: engine.shape([job], 1) for name, engine in engines.items()}
+
+    pool = ThreadPoolExecutor()
+    compiling = {name: pool.submit(x.compile, sizes[name], ["allocate", "advance"]) for name, x in engines.items()}
+    wait(compiling.values(), max(0, deadline - time.monotonic()))
+    pool.shutdown(wait=False, cancel_futures=True)
+    rows: dict[str, Row] = {name: {"method": name, "nodes": x.drafter.nodes} for name, x in engines.items()}
+    laps = {}
+    for name, future in compiling.items():
+        if future.cancelled() or not future.done():
+            rows[name]["skipped"] = "out of time"
+        elif error := future.exception():
+            rows[name]["failure"] = _first_line(error)
+        else:
+            laps[name] = profile.round_stopwatch(engines[name], sizes[name], job, workload.context, workload.rounds)
+
+    seconds = race(laps)
+    if peer is not None:
+        rows["transformers"] = {"method": "transformers, plain", "nodes": 1} | peer
+        seconds |= {"transformers": rows["transformers"].pop("seconds")} if "seconds" in peer else {}
+    for name, each in seconds.items():
+        rows[name] |= {"milliseconds": 1e3 * each, "plain_steps": each / seconds.get("plain", np.nan)}
+    if "plain" in seconds:
+        traffic = (profile.weight_traffic(target) or 0) + workload.context * profile.cache_traffic(target)
+        limit = profile.bandwidth(target.placement)
+        rows["plain"] |= {"bandwidth": limit, "bandwidth_share": traffic / seconds["plain"] / limit}
+    return list(rows.values())
+
+
+def transformers_step(workload: Workload) -> Row:
+    if importlib.util.find_spec("torch") is None:
+        return {"skipped": "PyTorch is not installed"}
+    arguments = json.dumps([workload.target, workload.context, 32])
+    command = [sys.executable, "-m", "jspec.benchmark.transformers_step", arguments]
+    try:
+        with progress.step("Timing transformers"):
+            done = subprocess.run(command, capture_output=True, text=True, timeout=PEER_ENDS)
+    except subprocess.TimeoutExpired:
+        return {"skipped": "out of time"}
+    if done.returncode:
+        return {"skipped": done.stderr.strip().rpartition("\n")[2][:200]}
+    return {"seconds": float(done.stdout.split()[-1])}
+
+
 def kforcing(
     shape: Raw = LM1B, k: int = 4, batch_size: Sequence[int] = (1, 16, 128), dtype: str = "auto", kernels: str = "auto"
-) -> list[dict[str, Any]]:
+) -> list[Row]:
     """A student alone always advances by k, so its speed does not depend on what it has learned."""
-    config, mesh = transformer_config(shape), make_mesh()
-    chosen = choose_dtype(dtype, shape, mesh.devices.flat[0])
-    where = chosen, place(config.layer, chosen, mesh, kernels)
-    target = initialise(Transformer(config, *where), jax.random.key(0))
-    network = initialise(PushForward(PushForwardConfig(**vars(config), k=k), *where), jax.random.key(1))
-    student = KForcing(network, draft_tokens=k)
-    cases = []
+    target = shapes.random_model(shape, dtype, kernels)
+    student, cases = shapes.student_of(target, k), []
     for rows in batch_size:
         cases.append(Case("none", 0, "auto", rows, 1.0, LLM(target, batch_size=rows)))
         cases.append(Case("K-Forcing", k, "none", rows, 1.0, LLM(target, student, verify="none", batch_size=rows)))
-    prompts = np.random.default_rng(0).integers(0, config.vocab, (4, PREFIX)).tolist()
+    prompts = np.random.default_rng(0).integers(0, target.config.vocab, (4, PREFIX)).tolist()
     return measure(cases, prompts, {"max_new_tokens": LENGTH - PREFIX})
+
+
+def _has_cuda() -> bool:
+    """Without starting a back end."""
+    return importlib.util.find_spec("jax_plugins") is not None and jax.config.jax_platforms != "cpu"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,15 +1,13 @@
 """What the loop would take on a slice that is not there: the real compiler's figures, from configs alone."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from jspec import progress
 from jspec.benchmark.hlo import Program
+from jspec.benchmark.profile import device_bytes
 from jspec.checkpoints.drafter import abstract_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
@@ -108,8 +106,3 @@ def _compiled_figures(engine: Engine, shape: Shape) -> dict[str, Any]:
             for group in sorted(counts)
         ],
     }
-
-
-def device_bytes(tree: Any) -> int:
-    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "sharding")]
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)

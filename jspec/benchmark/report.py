@@ -20,6 +20,14 @@ COLUMNS = {
     "first_token_seconds": ("first token", "{:.2f} s"),
     "compile_seconds": ("compile", "{:.0f} s"),
 }
+CASE = {key: COLUMNS[key] for key in ("drafter", "draft_tokens", "verify", "batch_size", "temperature")}
+PROFILE = CASE | {
+    "acceptance": ("accepted by position, %", "{}"),
+    "wasted": ("wasted", "{:.0%}"),
+    "drafting_share": ("drafting", "{:.0%}"),
+    "bandwidth_share": ("bandwidth", "{:.0%}"),
+    "memory": ("memory (drafter)", "{}"),
+}
 QUALITY = {
     "perplexity": ("perplexity", "{:.2f}"),
     "distinct_pairs": ("distinct pairs", "{:.1%}"),
@@ -37,8 +45,26 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[s
     if not console.is_terminal:
         console.width = 200
     console.print(table)
-    if any(row.get("lossy") for row in rows):
-        console.print("With verify none a student generates alone, which is lossy.")
+
+
+def print_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
+    """The speeds, and where the time and the memory go."""
+    print_table(rows, COLUMNS | (QUALITY if "perplexity" in rows[0] else {}))
+    if "peak_bytes" in rows[0]:
+        print()
+        print_table([{**row, **_in_words(row)} for row in rows], PROFILE)
+        print(
+            f"Verifying takes the time that drafting leaves. The device reads {decimal(int(rows[0]['bandwidth']))}/s."
+        )
+    if any(row["lossy"] for row in rows):
+        print("With verify none a student generates alone, which is lossy.")
+
+
+def _in_words(row: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "acceptance": " ".join(f"{100 * share:.0f}" for share in row["acceptance_by_position"]),
+        "memory": f"{decimal(row['peak_bytes'])} ({row['drafter_bytes'] / row['peak_bytes']:.0%})",
+    }
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
@@ -59,3 +85,30 @@ def print_plan(plan: Mapping[str, Any]) -> None:
         print_table(rows, {key: (title, "{}") for key, title in columns.items()})
     else:
         print("A round has no collectives.")
+
+
+PARTS = {
+    "kernels": {
+        "kernel": ("kernel", "{}"),
+        "case": ("case", "{}"),
+        "contender": ("through", "{}"),
+        "microseconds": ("time", "{:.1f} us"),
+        "speedup": ("vs the best but Pallas", "{:.2f}x"),
+    },
+    "rounds": {
+        "method": ("method", "{}"),
+        "nodes": ("nodes", "{}"),
+        "milliseconds": ("round", "{:.2f} ms"),
+        "plain_steps": ("in plain steps", "{:.2f}"),
+        "bandwidth_share": ("bandwidth", "{:.0%}"),
+    },
+    "kforcing": COLUMNS,
+}
+
+
+def print_part(rows: Sequence[Mapping[str, Any]]) -> None:
+    """One part of the accelerator's run."""
+    print("{section} on {device}, at the shapes of {shapes}, with random weights".format(**rows[0]))
+    remarks = {key: (key, "{}") for key in ("failure", "skipped") if any(key in row for row in rows)}
+    print_table(rows, PARTS[rows[0]["section"]] | remarks)
+    print(flush=True)

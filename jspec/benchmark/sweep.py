@@ -1,6 +1,7 @@
 """Times several configurations in turns, so that a machine whose speed drifts treats them alike."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +9,16 @@ from typing import Any
 import numpy as np
 
 from jspec import progress
+from jspec.benchmark import profile
 from jspec.checkpoints.drafter import load_drafter
+from jspec.decoding.drafter import Drafter, check_shape
+from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
+
+log = logging.getLogger("jspec")
 
 
 @dataclass
@@ -28,6 +34,8 @@ class Case:
     passes: int = 0  # over a whole batch: the target's, or those of a student alone
     decode_seconds: float = 0.0
     compile_seconds: float = 0.0
+    drafting_seconds: float = 0.0  # as the scheduler reckons them
+    last_run: tuple[Shape, Job] | None = None
 
     def warm_up(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         before = self.llm.engine.seconds["compile"]
@@ -35,9 +43,12 @@ class Case:
         self.compile_seconds += self.llm.engine.seconds["compile"] - before
 
     def run(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-        before = self.llm.engine.seconds["decode"]
+        engine = self.llm.engine
+        before = engine.seconds.copy()
         results = self.llm.generate(prompts, **self._options(prompts, options))
-        self.decode_seconds += self.llm.engine.seconds["decode"] - before
+        self.decode_seconds += engine.seconds["decode"] - before["decode"]
+        self.drafting_seconds += engine.seconds["draft"] - before["draft"]
+        self.last_run = engine.last_run
         self.prompts += prompts
         self.results += results
         self.passes += max(len(result.stats.accepted) for result in results)
@@ -55,6 +66,8 @@ class Case:
 
     def figures(self, plain: "Case") -> dict[str, Any]:
         loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
+        verified, accepted = (sum(sum(getattr(r.stats, x)) for r in self.results) for x in ("verified", "accepted"))
+        prefill_seconds = sum(result.stats.prefill_seconds for result in self.results)
         return {
             "drafter": self.drafter,
             "draft_tokens": self.draft_tokens,
@@ -67,9 +80,27 @@ class Case:
             **acceptance(self.results, self.llm.drafter.draft_tokens),
             "passes": self.passes,
             "tokens_per_pass": sum(result.decoded for result in self.results) / max(1, self.passes * self.batch_size),
-            "first_token_seconds": sum(result.stats.prefill_seconds for result in self.results) / len(self.results),
+            "verified": verified,
+            "wasted": 1 - accepted / verified if verified else None,
+            "first_token_seconds": prefill_seconds / len(self.results),
+            "prefill_tokens_per_second": sum(r.stats.prompt_tokens for r in self.results) / prefill_seconds,
             "compile_seconds": self.compile_seconds,
             "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
+        }
+
+    def profile(self) -> dict[str, Any]:
+        engine = self.llm.engine
+        assert self.last_run is not None
+        drafting, model = self.drafting_seconds, engine.target
+        if self.llm.lossy:
+            drafting, model = self.decode_seconds, engine.drafter.network  # type: ignore[attr-defined]
+        elif engine.drafter.draft_tokens and not engine.scheduled:
+            drafting = self.passes * profile.draft_seconds(engine, *self.last_run)
+        return {
+            "drafting_share": min(1.0, drafting / max(self.decode_seconds, 1e-9)),
+            **profile.memory(engine, self.last_run[0]),
+            "bandwidth_share": profile.bandwidth_share(model, self.results, self.passes, self.decode_seconds),
+            "bandwidth": profile.bandwidth(model.placement),
         }
 
 
@@ -94,11 +125,27 @@ def build_cases(
     ):
         # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
         possible = [x for x in degrees if rule != "none" or x == loaded[name].tape_temperature]
-        if possible or len(verify) == 1:
+        if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, loaded.get(name), depth)):
             size: Any = depth or "auto"
-            llm = LLM(target, loaded.get(name), draft_tokens=size, verify=rule, batch_size=rows, **settings)
+            chosen = loaded.get(name)
+            if chosen is not None and depth == "auto" and not {"confidence_threshold", "tree_nodes"} & settings.keys():
+                chosen = chosen.with_headroom()  # as `LLM` does for a drafter that it loads itself
+            llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **settings)
             cases += [Case(name, depth, rule, rows, degree, llm) for degree in possible or degrees]
     return cases
+
+
+def _reaches(name: str, drafter: Drafter | None, depth: int | str) -> bool:
+    """In a sweep of depths, one that a drafter was not trained for is left out."""
+    if drafter is None or depth == "auto":
+        return True
+    check_shape(draft_tokens=depth)
+    try:
+        drafter.resized(draft_tokens=depth)
+    except ValueError as error:
+        log.warning("Leaving out %s: %s.", name, error)
+        return False
+    return True
 
 
 def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:

@@ -31,7 +31,7 @@ def unmeasured(ladder: Ladder, depth: int) -> Scheduler:
 
 def measure(
     allocate: Callable[[list[Job]], State],
-    advance: Callable[[State, Scheduler, int], State],
+    advance: Callable[[State, Scheduler, int], tuple[State, Any]],
     shape: Shape,
     ladder: Ladder,
     depth: int,
@@ -39,11 +39,6 @@ def measure(
     vocab: int,
 ) -> Costs:
     """Every row samples as `like` does, and is half as long as it can be. Choices take turns, since speeds drift."""
-    known, random = max(0, shape.slots // 2 - 2 * LAG), np.random.default_rng(0)
-    jobs = [
-        dataclasses.replace(like, prompt=[0] * known + tail.tolist(), max_length=shape.slots, stop_tokens=())
-        for tail in random.integers(0, vocab, (shape.rows, LAG))
-    ]
     # Each is a number of rounds, a depth and a size. A call without rounds shows what the call itself costs.
     # Drafting alone follows a pass, as it does in earnest, so that the processor's caches are as cold.
     drafted = [(1, depth, size) for size in range(1, len(ladder.sizes))]
@@ -51,10 +46,10 @@ def measure(
     scheduler = unmeasured(ladder, depth)
 
     def turn() -> list[float]:
-        state, seconds = _as_if_read(allocate(jobs), known), []
+        state, seconds = stand_in(allocate, shape, like, vocab, shape.slots // 2 - LAG), []
         for rounds, *pinned in choices:
             began = time.perf_counter()
-            state = advance(state, scheduler.pin(*pinned), rounds)
+            state, _ = advance(state, scheduler.pin(*pinned), rounds)
             seconds.append(time.perf_counter() - began)
         return seconds
 
@@ -76,13 +71,17 @@ def curve(seconds: np.ndarray, depth: int) -> Costs:
     return Costs(passes.tolist(), [0.0, *drafts.tolist()], float(max(behind - shallow, 0)) / LAG)
 
 
-def _as_if_read(state: State, length: int) -> State:
-    """Lengthens the drafter's caches without a prefill. What they hold does not change the time."""
+def stand_in(allocate: Callable[[list[Job]], State], shape: Shape, like: Job, vocab: int, length: int) -> State:
+    """Rows of this length, without a prefill: what a cache holds does not change the time that it takes to read."""
+    known = max(0, length - LAG)
+    tails = np.random.default_rng(0).integers(0, vocab, (shape.rows, LAG)).tolist()
+    prompts = [[0] * known + tail for tail in tails]
+    state = allocate([dataclasses.replace(like, prompt=x, max_length=shape.slots, stop_tokens=()) for x in prompts])
 
     def lengthen(node: Any) -> Any:
         if not isinstance(node, KVCache):
             return node
-        return node.replace(length=hosts.to_devices(np.full(node.length.shape, length, np.int32), node.length.sharding))
+        return node.replace(length=hosts.to_devices(np.full(node.length.shape, known, np.int32), node.length.sharding))
 
     memory = jax.tree.map(lengthen, state.memory, is_leaf=lambda node: isinstance(node, KVCache))
     return jax.block_until_ready(state.replace(memory=memory))

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jspec import disk_cache, host_memory
 from jspec.decoding import capacity, costs, programs
@@ -40,11 +39,13 @@ class Engine:
         self.target, self.drafter, self.verifier, self.scheduled = target, drafter, verifier, scheduled
         self.models = programs.Models(target, drafter)
         self.shards = target.placement.row_shards
-        self.seconds: dict[str, float] = defaultdict(float)  # "compile", "prefill" and "decode", over all runs
+        # Over all runs: "compile", "prefill", "decode", and the part of that which the scheduler puts down to "draft".
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first
         self._announce = announce
-        self._compiled: dict[Shape, tuple[jax.stages.Compiled, ...]] = {}
+        self._compiled: dict[tuple[Shape, str], jax.stages.Compiled] = {}
         self._fingerprints: dict[Shape, str] = {}
-        self._schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
+        self.schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
         self._row_bytes = cache(partial(capacity.row_bytes, target, drafter))
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
@@ -63,49 +64,34 @@ class Engine:
     def ladder(self, shape: Shape) -> Ladder:
         return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement)
 
-    def lower(self, shape: Shape) -> tuple[jax.stages.Lowered, ...]:
-        """The programs that allocate, admit and advance. Abstract weights will do."""
-        mesh, by_row = self.target.placement.mesh, self.target.placement.spec(("rows",))
+    def lower(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Lowered, ...]:
+        """Abstract weights will do."""
+        scheduler = costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
+        return tuple(programs.lower(name, self.models, shape, self.verifier, scheduler) for name in names)
 
-        def placed(x: Any, spec: PartitionSpec = by_row) -> Any:
-            return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)), x)
-
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
-            allocate = programs.allocate.lower(self.models, placed(shape.request([IDLE] * shape.rows)))
-            state = jax.tree.map(placed, allocate.out_info, allocate.out_info.specs())
-            request, rows = placed((shape.request([IDLE] * self.shards), np.zeros(self.shards, np.int32)))
-            admit = programs.admit.lower(self.models, state, request, rows)
-            cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
-            scheduler = costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
-            arguments = cancelled, count, count, self.verifier, placed(scheduler, PartitionSpec())
-            advance = programs.advance.lower(self.models, state, *arguments)
-        return allocate, admit, advance
-
-    def compile(self, shape: Shape) -> tuple[jax.stages.Compiled, ...]:
-        if shape not in self._compiled:
-            began = time.perf_counter()
-            # Where the weights share the host's memory with the compiler: one at a time, and the largest first.
-            workers = 1 if self.target.placement.device.platform == "cpu" else None
-            with self._announce("Compiling"), ThreadPoolExecutor(workers) as pool:
-                lowered = self.lower(shape)
-                self._compiled[shape] = tuple(pool.map(_compile, lowered[::-1]))[::-1]
-                if self.scheduled:
-                    self._fingerprints[shape] = hashlib.sha256(lowered[-1].as_text().encode()).hexdigest()
+    def compile(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
+        if missing := [name for name in reversed(names) if (shape, name) not in self._compiled]:
+            began, started = time.perf_counter(), {}
+            # The largest first, so that the others are traced while it compiles.
+            with self._announce("Compiling"), ThreadPoolExecutor() as pool:
+                for name in missing:
+                    [lowered] = self.lower(shape, [name])
+                    started[shape, name] = pool.submit(_compile, lowered)
+                    if name == "advance" and self.scheduled:
+                        self._fingerprints[shape] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+                self._compiled |= {key: future.result() for key, future in started.items()}
             host_memory.release()
             self.seconds["compile"] += time.perf_counter() - began
-        return self._compiled[shape]
+        return tuple(self._compiled[shape, name] for name in names)
 
     def costs(self, shape: Shape, like: Job) -> Costs:
         """The cost curve of this loop on this device, for rows that sample as `like` does."""
-        self.compile(shape)
-
-        def advance(state: State, scheduler: Scheduler, rounds: int) -> State:
-            return self._advance(shape, state, np.zeros(shape.rows, bool), rounds, 1, scheduler)[0]
+        self.compile(shape, ["advance"])
 
         def measure() -> Costs:
             with self._announce("Timing this device"):
                 sizes = shape, self.ladder(shape), self.drafter.draft_tokens, like, self.target.config.vocab
-                return costs.measure(partial(self._allocate, shape), advance, *sizes)
+                return costs.measure(partial(self.allocate, shape), partial(self.advance, shape), *sizes)
 
         if jax.process_count() > 1:  # all must measure together, whatever each has stored
             return measure()
@@ -117,10 +103,10 @@ class Engine:
         """Compiles and measures whatever a run still needs. Both count as compiling."""
         self.compile(shape)
         key, began = (shape, costs.kind_of_sampling(like)), time.perf_counter()
-        if self.scheduled and key not in self._schedulers:
-            self._schedulers[key] = Scheduler.start(self.ladder(shape), self.costs(shape, like))
+        if self.scheduled and key not in self.schedulers:
+            self.schedulers[key] = Scheduler.start(self.ladder(shape), self.costs(shape, like))
             self.seconds["compile"] += time.perf_counter() - began
-        return self._schedulers.get(key)
+        return self.schedulers.get(key)
 
     def run(
         self, jobs: Sequence[Job], batch_size: int, report_seconds: float, repeatable: bool = False
@@ -136,7 +122,9 @@ class Engine:
             scheduler = scheduler.pin(self.drafter.draft_tokens, len(scheduler.ladder.sizes) - 1)
         admit, compile_seconds = self.compile(shape)[1], time.perf_counter() - began
 
-        state = self._allocate(shape, [IDLE] * shape.rows)
+        self.last_run = shape, Job([0], 0, jobs[0].sampling, coupled=jobs[0].coupled)
+
+        state = self.allocate(shape, [IDLE] * shape.rows)
         waiting = deque(range(len(jobs)))
         running: dict[int, int] = {}  # row to job
         rounds = 1
@@ -157,9 +145,10 @@ class Engine:
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
                 min_active = len(running) if waiting else 1
-                state, scheduler = self._advance(shape, state, cancelled, rounds, min_active, scheduler)
-                if scheduler is not None and not repeatable:
-                    self._schedulers[key] = scheduler
+                state, scheduler = self.advance(shape, state, scheduler, rounds, min_active, cancelled)
+                if scheduler is not None:
+                    self.seconds["draft"] += float(np.asarray(scheduler.drafting_seconds))
+                    self.schedulers[key] = scheduler.pin()
                 advanced, seconds = list(running), time.perf_counter() - began
                 self.seconds["decode"] += seconds
                 for row in advanced:
@@ -169,14 +158,23 @@ class Engine:
             yield [running[row] for row in advanced]
             running = {row: index for row, index in running.items() if not jobs[index].done}
 
-    def _allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
-        return self.compile(shape)[0](self.models, self._by_row(shape.request(jobs)))
+    def allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
+        [program] = self.compile(shape, ["allocate"])
+        return program(self.models, self._by_row(shape.request(jobs)))
 
-    def _advance(
-        self, shape: Shape, state: State, cancelled: np.ndarray, rounds: int, min_active: int, scheduler: Any
+    def advance(
+        self,
+        shape: Shape,
+        state: State,
+        scheduler: Scheduler | None,
+        rounds: int,
+        min_active: int = 1,
+        cancelled: np.ndarray | None = None,
     ) -> tuple[State, Scheduler | None]:
-        arguments = self._by_row(cancelled), np.int32(rounds), np.int32(min_active), scheduler
-        return jax.block_until_ready(self.compile(shape)[2](self.models, state, *arguments))
+        [program] = self.compile(shape, ["advance"])
+        by_row = self._by_row(np.zeros(shape.rows, bool) if cancelled is None else cancelled)
+        limits = np.int32(rounds), np.int32(min_active)
+        return jax.block_until_ready(program(self.models, state, by_row, *limits, scheduler))
 
     def _by_row(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))

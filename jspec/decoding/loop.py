@@ -49,6 +49,7 @@ def run(
 
     blank = None
     if scheduler is not None:
+        scheduler = scheduler.replace(drafting_seconds=jnp.float32(0))
         blank = zeros_like_result(
             lambda: _planned_draft(target, drafter, state, scheduler.plan(state, target.placement))[1]
         )

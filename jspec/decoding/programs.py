@@ -6,17 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.jobs import IDLE, Shape
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
+
+NAMES = ("allocate", "admit", "advance")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -95,3 +99,21 @@ def advance(
     whole = PartitionSpec()
     mapped = _on_devices(on_device, models, (state.specs(), _by_row(models), *[whole] * 3), (state.specs(), whole))
     return mapped(state, cancelled, rounds, min_active, scheduler)
+
+
+def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Scheduler | None) -> jax.stages.Lowered:
+    placement, by_row = models.unpack()[0].placement, _by_row(models)
+    mesh, shards = placement.mesh, placement.row_shards
+
+    def placed(x: Any, spec: PartitionSpec = by_row) -> Any:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)), x)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
+        traced = allocate.trace(models, placed(shape.request([IDLE] * shape.rows)))
+        if name == "allocate":
+            return traced.lower()
+        state = jax.tree.map(placed, traced.out_info, traced.out_info.specs())
+        if name == "admit":
+            return admit.lower(models, state, *placed((shape.request([IDLE] * shards), np.zeros(shards, np.int32))))
+        cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
+        return advance.lower(models, state, cancelled, count, count, verifier, placed(scheduler, PartitionSpec()))

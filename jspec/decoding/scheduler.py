@@ -84,6 +84,7 @@ class Scheduler(struct.PyTreeNode):
     profits: Float[Array, " sizes"]  # a fading sum of the tokens that each size would have gained, less their price
     savings: Float[Array, ""]  # seconds that a probe may spend
     idle_rounds: Int[Array, ""]
+    drafting_seconds: Float[Array, ""]  # since the loop was entered, by the cost curve
     pinned: Int[Array, " 2"]  # a depth and the index of a size that overrule all this, for measuring
 
     @classmethod
@@ -92,8 +93,8 @@ class Scheduler(struct.PyTreeNode):
         costs = Costs(*(np.asarray(x, np.float32) for x in costs))
         steps = np.diff(costs.drafts)
         levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps])
-        arrays: list = [levels, np.zeros_like(costs.passes), np.float32(0), np.int32(0), np.full(2, FREE, np.int32)]
-        return cls(ladder, costs, Outcomes.none(), *arrays)
+        arrays: list = [levels, np.zeros_like(costs.passes), np.float32(0), np.int32(0), np.float32(0), None]
+        return cls(ladder, costs, Outcomes.none(), *arrays).pin()
 
     def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
         return self.replace(pinned=np.array([depth, size], np.int32))
@@ -151,6 +152,7 @@ class Scheduler(struct.PyTreeNode):
         learned = self.replace(
             levels=jnp.where(level < plan.depth, FADE * self.levels + drawn, self.levels),
             profits=FADE * self.profits + profits[-1],
+            drafting_seconds=self.drafting_seconds + drafting[-1] + plan.catch_up,
             savings=jnp.where(
                 plan.depth > plan.paying_depth, jnp.minimum(self.savings - probing, drafts[-1]), self.savings
             ),

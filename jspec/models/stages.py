@@ -40,7 +40,7 @@ def through_stages(
     axis, count = (0, by_rows) if by_rows >= by_tokens else (1, by_tokens)
     if block.packing is not None:
         axis, count = 0, block.packing.groups
-    size = block.positions.shape[axis] // count
+    size = (len(block.positions), tokens)[axis] // count  # in rows of the cache, or in this device's tokens
 
     def stage(x: Array, index: ArrayLike, whole: Stage) -> tuple[Array, Stage]:
         def part(array: Array) -> Array:

@@ -1,16 +1,24 @@
 """Chooses the kernels' back end from the mesh's devices."""
 
+import dataclasses
 import functools
+import itertools
 import logging
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
+from jspec import disk_cache
+from jspec.parallel import hosts
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
 
 log = logging.getLogger("jspec")
+
+KERNELS = ("tree_attention", "block_verify")
 
 
 def predates_ampere(device: jax.Device) -> bool:
@@ -22,7 +30,7 @@ def predates_ampere(device: jax.Device) -> bool:
 def choose_backend(
     kernels: str, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
 ) -> Backend:
-    """`pallas` never falls back. `auto` takes Pallas if it matches the definitions here, else says why, once."""
+    """`pallas` never falls back. `auto` takes each kernel that is right and no slower here, else says why, once."""
     if kernels not in ("auto", "xla", "pallas"):
         raise ValueError(f"kernels={kernels!r} is unknown: use 'auto', 'xla' or 'pallas'")
     if kernels == "xla" or (kernels == "auto" and device.platform == "cpu"):
@@ -34,13 +42,18 @@ def choose_backend(
         log.warning("Using XLA: %s.", reason)
         return XLA
     backend = Backend("gpu" if device.platform == "gpu" else "tpu", interpret=device.platform == "cpu")
-    if kernels == "auto":
-        try:
-            selfcheck.compare(
-                backend, device, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=jnp.dtype(dtype)
-            )
-        except Exception as error:  # a compiler can fail in any way, and XLA still gives the right answer
-            cause = str(error).strip().partition("\n")[0]
-            log.warning("Using XLA: the Pallas kernels failed their check on %s (%s).", device.device_kind, cause)
-            return XLA
-    return backend
+    if kernels == "pallas":
+        return backend
+    shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": jnp.dtype(dtype)}
+    try:
+        selfcheck.compare(backend, device, **shape)
+        key = f"kernels slower than XLA on {device.device_kind} for {shape}"
+        slower = disk_cache.measured(key, lambda: selfcheck.slower_than_xla(backend, device, **shape))
+    except Exception as error:  # a compiler can fail in any way, and XLA still gives the right answer
+        cause = str(error).strip().partition("\n")[0]
+        log.warning("Using XLA: the Pallas kernels failed their check on %s (%s).", device.device_kind, cause)
+        return XLA
+    losers = tuple(itertools.compress(KERNELS, hosts.agree(np.isin(KERNELS, slower))))
+    if losers:
+        log.warning("Using XLA for %s: it is faster on this %s.", " and ".join(losers), device.device_kind)
+    return dataclasses.replace(backend, except_for=losers)

@@ -44,7 +44,7 @@ def block_verify(
     chex.assert_type([target_logits, draft_logits, uniforms, gumbels], jnp.float32)
     if rule not in ("block", "token"):
         raise ValueError(f"unknown rule {rule!r}: use 'block' or 'token'")
-    log_normalisers, residuals = _sweeps(backend)
+    log_normalisers, residuals = _sweeps(backend.of("block_verify"))
     node = jnp.arange(nodes)
 
     def at_tokens(logits: Array, normaliser: Array) -> Array:

@@ -76,7 +76,7 @@ def tree_attention(
         lines=counts * group,
         first_row=jnp.asarray(first_row, jnp.int32),
     )
-    output, log_sum = _attend(operands, head_dim**-0.5 if scale is None else scale, backend)
+    output, log_sum = _attend(operands, head_dim**-0.5 if scale is None else scale, backend.of("tree_attention"))
     output = rearrange(output, "r k (w g) d -> (r w) (k g) d", g=group)
     log_sum = rearrange(log_sum, "r k (w g) -> (r w) (k g)", g=group)
     if row_offsets is None:

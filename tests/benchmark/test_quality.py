@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from jspec.benchmark import accelerator
 from jspec.benchmark.quality import distinct_pairs, entropy
 from jspec.perplexity import perplexity
 from tests.helpers import full_logits, random_model, random_prompts
@@ -20,10 +19,3 @@ def test_perplexity_counts_each_sequence_from_its_start_to_its_end():
 def test_repetition_lowers_diversity():
     assert distinct_pairs(["abcd", "ab"]) == 3 / 4
     assert (entropy([1, 1, 1]), entropy([1, 2, 3, 4])) == (0, pytest.approx(np.log(4)))
-
-
-@pytest.mark.slow
-def test_the_accelerators_case_at_toy_size():
-    shape = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
-    plain, alone = accelerator.kforcing(shape, batch_size=[4])
-    assert (plain["passes"], alone["passes"]) == (121, 31)

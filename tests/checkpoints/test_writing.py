@@ -14,6 +14,7 @@ from jspec.models.weights import named_weights
 from tests.fixtures import FIXTURES, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import Spy, read_checkpoint, write_checkpoint
 from tests.parity import make
+from tests.scheduling import fixed
 
 
 def values_of(network):
@@ -45,7 +46,7 @@ def test_a_drafter_reads_back(name, tmp_path):
 def test_saved_temperatures_scale_the_confidences(tmp_path):
     temperatures, expected = [2, 0.5, 1, 3, 4], expected_of("dspark")
     spy = Spy.on(rewritten("dspark", tmp_path, temperatures=temperatures))
-    jspec.LLM(target_of("dspark"), spy).generate(expected["prompt"], max_new_tokens=2)
+    fixed(target_of("dspark"), spy).generate(expected["prompt"], max_new_tokens=2)
     scaled = 1 / (1 + np.exp(-expected["confidence_logits"][0] / temperatures))
     np.testing.assert_allclose(Spy.seen[0][1].confidences[0, 1:], scaled, atol=1e-4)
     (tmp_path / CALIBRATION).write_text(json.dumps({"version": 2}))

@@ -6,6 +6,7 @@ import pytest
 
 import jspec
 from jspec import bench, generate, train
+from jspec.benchmark import report
 from jspec.cli import command, presets
 
 
@@ -87,7 +88,7 @@ def test_control_characters_never_reach_a_terminal():
     assert command.printable("a\x1b[2J\x9b\r\n\tb") == "a\ufffd[2J\ufffd\n\tb"
 
 
-def test_bench_reports_each_case_against_plain(chat_model, capsys):
+def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, monkeypatch):
     arguments = (
         "--model",
         chat_model,
@@ -100,9 +101,15 @@ def test_bench_reports_each_case_against_plain(chat_model, capsys):
         "--max-new-tokens",
         10,
     )
-    status, out, _ = run(bench, capsys, *arguments, "--ignore-eos", "--json")
+    monkeypatch.setattr("jspec.benchmark.profile.PROBE_BYTES", 1 << 20)
+    status, out, _ = run(bench, capsys, *arguments, "--ignore-eos", "--json", "--plot", tmp_path / "sweep.svg")
     plain, drafted = map(json.loads, out.splitlines())
     assert (status, plain["drafter"], plain["speedup"], plain["tokens_per_round"]) == (0, "none", 1, 1)
     assert (drafted["tokens_per_round"], drafted["acceptance_by_position"]) == (3, [1, 1])
     assert drafted["speedup"] == pytest.approx(drafted["tokens_per_second"] / plain["tokens_per_second"])
-    assert "vs plain" in run(bench, capsys, *arguments)[1]
+    assert (drafted["verified"], drafted["wasted"], plain["wasted"], plain["drafting_share"]) == (6, 0, None, 0)
+    assert plain["drafter_bytes"] == 0 < drafted["drafter_bytes"] < drafted["peak_bytes"] / 2
+    assert "Speed over plain decoding" in (tmp_path / "sweep.svg").read_text()
+    report.print_sweep([plain, drafted])
+    assert "100 100" in capsys.readouterr().out
+    assert "in a folder that exists" in run(bench, capsys, *arguments, "--plot", tmp_path / "absent" / "a.png")[2]

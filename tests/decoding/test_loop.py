@@ -10,6 +10,7 @@ from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.weights import map_weights
 from tests.helpers import Constant, Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
+from tests.scheduling import fixed
 
 PROMPTS = [*random_prompts(1, 17, 130), [0, 5, 0, 0]]
 
@@ -23,7 +24,7 @@ def llms():
         "model": Vanilla(perturbed(target), draft_tokens=5),
         "self": Vanilla(target, draft_tokens=4),
     }
-    return {name: jspec.LLM(target, drafter) for name, drafter in drafters.items()}
+    return {name: fixed(target, drafter) for name, drafter in drafters.items()}
 
 
 def tokens_of(results):
@@ -60,7 +61,7 @@ def test_a_seed_gives_each_prompt_its_own_stream_whatever_the_batch(llms):
     options = {"max_new_tokens": [12, 3, 20, 9], "temperature": 1.0}
     together = tokens_of(llms["model"].generate([[1, 2]] * 4, seed=5, **options))
     assert len({tuple(tokens[:3]) for tokens in together}) == 4
-    refilled = jspec.LLM(llms["model"].target, llms["model"].drafter, batch_size=2)
+    refilled = fixed(llms["model"].target, llms["model"].drafter, batch_size=2)
     assert tokens_of(refilled.generate([[1, 2]] * 4, seed=5, **options)) == together
     own_seeds = tokens_of(llms["model"].generate([[1, 2]] * 4, seed=[1, 2, 5, 6], **options))
     assert own_seeds[2][:12] == together[0] != own_seeds[0]
@@ -96,7 +97,7 @@ def test_a_stop_token_ends_the_output_at_every_offset_of_a_block(llms):
 
 def test_the_context_limit_ends_a_row_and_a_drafters_own_limit_does_not():
     target = random_model()
-    llm = jspec.LLM(target, Vanilla(random_model(max_position_embeddings=16), draft_tokens=8))
+    llm = fixed(target, Vanilla(random_model(max_position_embeddings=16), draft_tokens=8))
     prompts = random_prompts(252, 256)
     results = llm.generate(prompts, max_new_tokens=10)
     assert [(len(r.tokens), r.finish_reason) for r in results] == [(4, "length"), (0, "length")]
@@ -105,7 +106,7 @@ def test_the_context_limit_ends_a_row_and_a_drafters_own_limit_does_not():
 
 def test_windows_count_positions():
     target, prompts = random_model(model_type="mistral", sliding_window=8), random_prompts(7, 8, 9, 20)
-    results = jspec.LLM(target, Vanilla(target, draft_tokens=12)).generate(prompts, max_new_tokens=27)
+    results = fixed(target, Vanilla(target, draft_tokens=12)).generate(prompts, max_new_tokens=27)
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(target, prompt, result.tokens)
         assert result.stats.accepted == [12, 12]
@@ -115,7 +116,7 @@ def test_windows_count_positions():
 def test_each_rounds_draft_logits_equal_an_uncached_pass(size):
     target, prompt = random_model(), PROMPTS[1]
     small = perturbed(target, size)
-    [result] = jspec.LLM(target, Spy.on(Vanilla(small, draft_tokens=4))).generate(prompt, max_new_tokens=41)
+    [result] = fixed(target, Spy.on(Vanilla(small, draft_tokens=4))).generate(prompt, max_new_tokens=41)
     assert (result.stats.accepted == [4] * 8) if size == 0 else {0, 4} < set(result.stats.accepted)
     assert len(Spy.seen) == len(result.stats.accepted)
     for (length,), draft in Spy.seen:
@@ -132,7 +133,7 @@ def test_tables_padded_to_different_sizes(target_vocab, drafter_vocab):
         weights = dict(jspec.models.weights.named_weights(whole))
         return map_weights(lambda name, w: weights[name][...][: w.shape[0]], random_model(vocab_size=vocab))
 
-    llm = jspec.LLM(cut(target_vocab), Vanilla(cut(drafter_vocab)))
+    llm = fixed(cut(target_vocab), Vanilla(cut(drafter_vocab)))
     greedy, sampled = llm.generate([PROMPTS[1]] * 2, max_new_tokens=60, temperature=[0, 2])
     assert_greedy(llm.target, PROMPTS[1], greedy.tokens)
     assert target_vocab - 16 <= max(sampled.tokens) < target_vocab
@@ -147,7 +148,7 @@ def test_nan_in_the_drafter_is_one_warning_and_in_the_target_an_error(llms):
     target = llms["plain"].target
     options = {"max_new_tokens": 9, "temperature": [0, 1, 1, 0], "seed": [None, 1, None, None], "top_p": 0.9}
     with pytest.warns(RuntimeWarning, match="drafter returned NaN") as caught:
-        results = jspec.LLM(target, Vanilla(poisoned(target), draft_tokens=4)).generate(PROMPTS, **options)
+        results = fixed(target, Vanilla(poisoned(target), draft_tokens=4)).generate(PROMPTS, **options)
     assert len([warning for warning in caught if "NaN" in str(warning.message)]) == 1
     assert tokens_of(results)[:2] == tokens_of(llms["plain"].generate(PROMPTS, **options))[:2]
     assert results[2].stats.accepted == [0] * 8
@@ -157,7 +158,7 @@ def test_nan_in_the_drafter_is_one_warning_and_in_the_target_an_error(llms):
 
 def test_ids_outside_the_vocabulary_are_never_accepted(llms):
     for token in (-1, 32):
-        [result] = jspec.LLM(llms["plain"].target, Constant(token)).generate(PROMPTS[0], max_new_tokens=40)
+        [result] = fixed(llms["plain"].target, Constant(token)).generate(PROMPTS[0], max_new_tokens=40)
         assert_greedy(llms["plain"].target, PROMPTS[0], result.tokens)
         assert sum(result.stats.accepted) == 0
 
@@ -166,7 +167,7 @@ def test_the_loop_gives_the_same_tokens_through_the_interpreted_kernels():
     target = random_model(num_attention_heads=9, num_key_value_heads=3, head_dim=64, num_hidden_layers=1)
     options = {"max_new_tokens": 12, "temperature": [0, 1], "seed": 0}
     with_kernels, without = (
-        jspec.LLM(target, Vanilla(perturbed(target)), kernels=kernels, verify="block") for kernels in ("pallas", "xla")
+        fixed(target, Vanilla(perturbed(target)), kernels=kernels, verify="block") for kernels in ("pallas", "xla")
     )
     assert with_kernels.target.placement.backend.interpret
     assert tokens_of(with_kernels.generate(PROMPTS[:2], **options)) == tokens_of(

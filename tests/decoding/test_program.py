@@ -16,6 +16,7 @@ from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Shape
 from jspec.drafters.vanilla import Vanilla
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
+from tests.scheduling import fixed
 
 TOKENS, LENGTHS = np.array(random_prompts(40, 40)), np.array([40, 3])
 
@@ -55,20 +56,21 @@ def test_decode_runs_inside_a_users_jit():
 def test_new_settings_lengths_and_weights_compile_nothing():
     first, second = random_model(0), random_model(1)
     with compilations() as events:
-        llm = jspec.LLM(first, Vanilla(first))
+        llm = fixed(first, Vanilla(first))
         llm.generate([1, 2, 3], max_new_tokens=4)
         assert events, "the listener must be able to see a compilation"
         events.clear()
         llm.generate(random_prompts(100), max_new_tokens=30, temperature=0.7, top_p=0.9, stop_token_ids=[5, 6])
         llm.generate([4], max_new_tokens=9, temperature=1.2, seed=3, top_k=4, repetition_penalty=1.2, logprobs=True)
-        [result] = jspec.LLM(second, Vanilla(second)).generate([1, 2, 3], max_new_tokens=4)
+        [result] = fixed(second, Vanilla(second)).generate([1, 2, 3], max_new_tokens=4)
         assert events == []
     assert_greedy(second, [1, 2, 3], result.tokens)
 
 
-def test_prefill_memory_is_linear_in_the_prompt_and_the_loop_copies_no_cache():
+@pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_prefill_memory_is_linear_in_the_prompt_and_the_loop_copies_no_cache(scheduled):
     target = random_model(max_position_embeddings=1 << 16)
-    engine = Engine(target, Vanilla(target), "auto")
+    engine = Engine(target, Vanilla(target), "auto", scheduled=scheduled)
     (_, short, _), (_, long, advance) = (engine.compile(Shape(2, slots, 16)) for slots in (2048, 16384))
     assert long.memory_analysis().temp_size_in_bytes <= 8 * short.memory_analysis().temp_size_in_bytes
     assert "[2,2,16384,8]" in advance.as_text()

@@ -7,6 +7,7 @@ import pytest
 import jspec
 from tests.fixtures import FIXTURES, drafter_folder, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import Spy, assert_greedy, full_logits, random_prompts
+from tests.scheduling import fixed
 
 
 def spied(name, row, **shape):
@@ -14,7 +15,7 @@ def spied(name, row, **shape):
     expected = expected_of(name)
     others = random_prompts(40, 3, vocab=128)
     prompts = [others[0], expected["prompt"], others[1]] if row else [expected["prompt"]]
-    llm = jspec.LLM(target_of(name), Spy.on(drafter_of(name, **shape)))
+    llm = fixed(target_of(name), Spy.on(drafter_of(name, **shape)))
     result = llm.generate(prompts, max_new_tokens=34, ignore_eos=True)[row]
     assert result.tokens == expected["tokens"][11:45].tolist()
     return result, {lengths[row] - 1: draft for lengths, draft in Spy.seen}

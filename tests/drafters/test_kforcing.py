@@ -15,6 +15,7 @@ from jspec.drafters.kforcing import phi
 from jspec.models.weights import map_weights, named_weights
 from jspec.testing import check_law, check_lossless
 from tests.helpers import TINY, full_logits, random_model, random_prompts, read_checkpoint, write_chat_model
+from tests.scheduling import fixed
 from tests.students import random_student, window_alone
 from tests.toy import DRAFT, TARGET, markov_law, markov_model
 
@@ -125,7 +126,7 @@ def test_a_mesh_gives_the_text_of_one_device(verify, monkeypatch):
     target = random_model(vocab_size=5)
     student, prompts = random_student(target, k=2, architecture="heads"), random_prompts(3, 9, 70, vocab=5)
     one, many = (
-        jspec.LLM(target, student, verify=verify, mesh=mesh).generate(prompts, max_new_tokens=12, temperature=1, seed=0)
+        fixed(target, student, verify=verify, mesh=mesh).generate(prompts, max_new_tokens=12, temperature=1, seed=0)
         for mesh in (None, {"data": 2, "tensor": 2, "context": 2})
     )
     assert [(r.tokens, r.stats.accepted) for r in many] == [(r.tokens, r.stats.accepted) for r in one]

@@ -10,7 +10,8 @@ from jspec.drafters.trees import STATIC_TREE, top_k
 from jspec.drafters.vanilla import Vanilla
 from jspec.testing import check_lossless, tiny_model
 from tests.fixtures import drafter_of, expected_of, target_of
-from tests.helpers import Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
+from tests.helpers import Constant, Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
+from tests.scheduling import fixed
 from tests.toy import DRAFT, TARGET, markov_model
 
 
@@ -32,7 +33,7 @@ def best_first(log_q, count, depth):
 
 
 def first_tree(target, drafter, prompt):
-    [result] = jspec.LLM(target, Spy.on(drafter)).generate(prompt, max_new_tokens=30, ignore_eos=True)
+    [result] = fixed(target, Spy.on(drafter)).generate(prompt, max_new_tokens=30, ignore_eos=True)
     assert_greedy(target, prompt, result.tokens)
     assert result.stats.tokens_per_round > 2
     return Spy.seen[0][1], [*prompt, result.tokens[0]]
@@ -40,7 +41,7 @@ def first_tree(target, drafter, prompt):
 
 def test_the_worked_example():
     drafter = Vanilla(markov_model(DRAFT)).resized(draft_tokens=2, tree_nodes=5, tree_width=2)
-    jspec.LLM(markov_model(TARGET[::-1][[0, 0, 0]][:, [1, 0, 2]]), Spy.on(drafter)).generate([0], max_new_tokens=2)
+    fixed(markov_model(TARGET[::-1][[0, 0, 0]][:, [1, 0, 2]]), Spy.on(drafter)).generate([0], max_new_tokens=2)
     draft = Spy.seen[0][1]
     assert (draft.tokens.tolist(), draft.parents.tolist()) == ([[0, 2, 1, 0, 1]], [[-1, 0, 0, 1, 2]])
     assert (draft.ancestors()[0] @ (1 << np.arange(5))).tolist() == [1, 3, 5, 11, 21]
@@ -141,7 +142,7 @@ def test_rejection_sampling_of_a_tree_is_refused(verify):
     ("drafter", "shape", "message"),
     [
         ("ngram", {"tree_nodes": 8}, "tree_nodes needs a drafter with a distribution"),
-        ("ngram", {"confidence_threshold": 0.5}, "gives none"),
+        ("constant", {"confidence_threshold": 0.5}, "gives none"),
         ("dspark", {"tree_width": 3}, "give a number as tree_nodes"),
         ("dspark", {"tree_nodes": 1}, "tree_nodes=1"),
         ("dspark", {"draft_tokens": 6}, "block proposes: 5"),
@@ -149,7 +150,9 @@ def test_rejection_sampling_of_a_tree_is_refused(verify):
 )
 def test_a_shape_that_the_drafter_cannot_take_is_refused(drafter, shape, message):
     with pytest.raises(ValueError, match=message):
-        jspec.LLM(target_of("dspark"), drafter if drafter == "ngram" else drafter_of(drafter), **shape).generate([1])
+        jspec.LLM(
+            target_of("dspark"), {"ngram": "ngram", "constant": Constant()}.get(drafter) or drafter_of(drafter), **shape
+        ).generate([1])
 
 
 def test_top_k_by_groups_is_exact():

@@ -4,6 +4,7 @@ import pytest
 
 from jspec import disk_cache
 from jspec.models import tuning
+from jspec.models.weights import map_weights
 from tests.helpers import full_logits, random_model
 
 TOKENS = np.arange(0, 64, 7)
@@ -11,9 +12,10 @@ TOKENS = np.arange(0, 64, 7)
 
 @pytest.fixture
 def tuned(monkeypatch):
-    def tuned(model, form, **options):
+    def tuned(model, form, piece=512, **options):
         monkeypatch.setattr(tuning, "SMALL_BYTES", 0)
-        monkeypatch.setattr("jspec.models.packed.PIECE_ELEMENTS", 512)
+        monkeypatch.setattr("jspec.models.packed.PIECE_ELEMENTS", piece)
+        monkeypatch.setattr(tuning, "PIECE_ELEMENTS", piece)
         monkeypatch.setattr(tuning, "fastest_form", lambda *_: form)
         return tuning.tune(model, tokens=4, **options)
 
@@ -29,11 +31,19 @@ def test_every_form_computes_the_same(tuned, form):
     np.testing.assert_allclose(full_logits(packed, TOKENS[:1]), full_logits(model, TOKENS)[:1], atol=1e-5)
 
 
+def test_small_matrices_that_read_the_same_input_share_a_product(tuned):
+    model = random_model(attention_bias=True, mlp_bias=True)
+    model = map_weights(lambda name, w: w[...] + name.endswith("bias") * jnp.arange(w.shape[-1]) / 50, model)
+    packed = tuned(model, 16, piece=4096)
+    assert packed.layers[0].self_attn.q_proj.pieces[0].shape == ((32 + 16 + 16) // 16, 32, 16)
+    np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=1e-5)
+
+
 @pytest.mark.parametrize("form", ["rows", 16])
 def test_int8_is_close_and_no_token_changes_an_earlier_one(tuned, form):
     model = random_model(vocab_size=64, tie_word_embeddings=True)
     packed = tuned(model, form, int8=True)
-    assert packed.layers[0].mlp.up_proj.pieces[0].dtype == jnp.int8
+    assert packed.layers[0].mlp.down_proj.pieces[0].dtype == jnp.int8
     np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=0.2)
     other_ending = np.array([*TOKENS[:5], 1, 2, 3, 4, 5])
     np.testing.assert_array_equal(full_logits(packed, TOKENS)[:5], full_logits(packed, other_ending)[:5])

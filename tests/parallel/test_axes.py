@@ -5,8 +5,9 @@ import pytest
 import jspec
 from jspec.checkpoints.model import load_model
 from tests.helpers import assert_greedy, random_prompts, write_checkpoint
-from tests.parallel.meshes import ALL_FIVE, PROMPTS, assert_same_as_one_device, moe
+from tests.parallel.meshes import ALL_FIVE, PROMPTS, assert_same_as_one_device, drafter_for, moe
 from tests.parity import make
+from tests.scheduling import fixed, priced, verified
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -41,9 +42,9 @@ def test_a_large_drafter_is_split_too(method, monkeypatch):
 def test_any_number_of_prompts_and_settings_on_any_data_axis():
     settings = {"max_new_tokens": 9, "seed": 1}
     temperatures = [0, 0.7, 1.3, 0, 0.7, 1.3, 0]
-    one = jspec.LLM(moe(), "ngram").generate(PROMPTS[:7], temperature=temperatures, **settings)
+    one = fixed(moe(), "ngram").generate(PROMPTS[:7], temperature=temperatures, **settings)
     assert_greedy(moe(), PROMPTS[3], one[3].tokens)
-    llm = jspec.LLM(moe(), "ngram", mesh={"data": 3, "expert": 2}, batch_size=4)
+    llm = fixed(moe(), "ngram", mesh={"data": 3, "expert": 2}, batch_size=4)
     for count in (1, 7):
         many = llm.generate(PROMPTS[:count], temperature=temperatures[:count], **settings)
         assert [(r.tokens, r.stats.expert_load) for r in many] == [(r.tokens, r.stats.expert_load) for r in one[:count]]
@@ -62,15 +63,35 @@ def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
     prompts = random_prompts(3, 20, 9)
     for prompt, result in zip(
         prompts,
-        jspec.LLM(folder, "ngram", mesh=mesh).generate(prompts, max_new_tokens=12, ignore_eos=True),
+        fixed(folder, "ngram", mesh=mesh).generate(prompts, max_new_tokens=12, ignore_eos=True),
         strict=True,
     ):
         assert_greedy(load_model(folder), prompt, result.tokens)
 
 
+@pytest.mark.parametrize(
+    ("method", "mesh", "kernels"),
+    [
+        pytest.param("eagle3", ALL_FIVE, "auto", marks=slow),
+        pytest.param("vanilla", {"data": 2, "tensor": 2}, "auto", marks=exhaustive),
+        pytest.param("ngram", {"pipeline": 2}, "pallas", marks=exhaustive),
+    ],
+)
+def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
+    llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels)
+    prompts = PROMPTS[:2] * 2 * llm.engine.shards
+    results = priced(llm, token=0.25).generate(prompts, max_new_tokens=12)
+    assert len(set(verified(results))) > 2
+    assert all(
+        llm.engine.ladder(shape).group_rows == 4 // mesh.get("pipeline", 1) for shape, _ in llm.engine.schedulers
+    )
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_greedy(moe(), prompt, result.tokens)
+
+
 @slow
 def test_the_kernels_run_on_shards_and_micro_batches():
-    llm = jspec.LLM(moe(), "ngram", mesh={"pipeline": 2, "context": 2}, kernels="pallas")
+    llm = fixed(moe(), "ngram", mesh={"pipeline": 2, "context": 2}, kernels="pallas")
     for prompt, result in zip(PROMPTS[:2], llm.generate(PROMPTS[:2], max_new_tokens=4), strict=True):
         assert_greedy(moe(), prompt, result.tokens)
 

@@ -1,0 +1,123 @@
+"""Where a case's time and memory go, and how near that is to what the device can do."""
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jspec.decoding import capacity, costs
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Job, Shape
+from jspec.decoding.round import propose
+from jspec.decoding.state import State
+from jspec.models.linear import Table
+from jspec.models.transformer import Transformer
+from jspec.models.weights import weight_specs
+from jspec.parallel.mesh import Placement
+from jspec.result import Result
+from pallas_kernels.timing import Stopwatch, race, stopwatch
+
+PROBE_BYTES = 1 << 30  # far more than any cache of a processor
+
+
+def device_bytes(tree: Any) -> int:
+    """Of arrays on the mesh, what one device holds."""
+    arrays = [x for x in jax.tree.leaves(tree) if getattr(x, "sharding", None) is not None]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+
+@functools.cache
+def bandwidth(placement: Placement) -> float:
+    """The bytes a second that one device can read: the best of a sum and a product with a vector."""
+    size = min(PROBE_BYTES, (capacity.free_bytes(placement) or PROBE_BYTES) // 4)
+    inputs = {"x": jnp.ones((max(1, size // 4 // 4096), 4096), jnp.float32, device=placement.mesh.local_devices[0])}
+    ways = stopwatch(lambda x: x.sum(1), inputs), stopwatch(lambda x: x @ x[0], inputs)
+    return inputs["x"].nbytes / min(lap() for _ in range(7) for lap in ways)
+
+
+def weight_traffic(model: Transformer) -> int | None:
+    """What a pass reads of its weights on one device. For a mixture of experts, that depends on the routing."""
+    if model.config.layer.experts:
+        return None
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Table))
+    return device_bytes([node for node in nodes if not isinstance(node, Table)])
+
+
+def cache_traffic(model: Transformer) -> float:
+    """For each position of each row, on average over the devices."""
+    shards = model.placement.size("context")
+    arrays = jax.tree.leaves(jax.eval_shape(lambda: model.empty_cache(1, shards).layers))
+    return sum(x.size * x.dtype.itemsize for x in arrays) / shards / model.placement.row_shards
+
+
+def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, seconds: float) -> float | None:
+    """The least time in which the passes could read the model's weights and cache, over the time of decoding."""
+    if (weights := weight_traffic(model)) is None or not seconds:
+        return None
+    lengths = [r.stats.prompt_tokens + np.cumsum(np.add(r.stats.accepted, 1)) for r in results]
+    positions = np.mean([np.concatenate(lengths).clip(0, window).sum() for window in model.config.windows])
+    return float(passes * weights + positions * cache_traffic(model)) / seconds / bandwidth(model.placement)
+
+
+def memory(engine: Engine, shape: Shape) -> dict[str, int]:
+    """On one device, by the compiler's account of the larger of prefill and the loop."""
+    usage: list[Any] = [program.memory_analysis() for program in engine.compile(shape)[1:]]
+    own = jax.eval_shape(lambda: engine.drafter.start(engine.target, shape.rows // engine.shards, shape.slots))
+    return {
+        "peak_bytes": max(m.argument_size_in_bytes + m.temp_size_in_bytes for m in usage),
+        "drafter_bytes": device_bytes(engine.drafter) + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)),
+    }
+
+
+def _stand_in(engine: Engine, shape: Shape, like: Job, length: int) -> State:
+    return costs.stand_in(functools.partial(engine.allocate, shape), shape, like, engine.target.config.vocab, length)
+
+
+def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds: int) -> Stopwatch:
+    """Whole rounds of a fixed size, on rows of this length."""
+
+    def lap() -> float:
+        state, _ = engine.advance(shape, _stand_in(engine, shape, like, length), None, 1)  # lets a drafter catch up
+        began = time.perf_counter()
+        engine.advance(shape, state, None, rounds)
+        return (time.perf_counter() - began) / rounds
+
+    return lap
+
+
+def draft_seconds(engine: Engine, shape: Shape, like: Job, drafts: int = 4) -> float:
+    """Of one proposal at the drafter's full depth."""
+    state, whole = _stand_in(engine, shape, like, shape.slots // 2), PartitionSpec()
+
+    def on_device(models: Any, state: State, count: Any) -> State:
+        def draft(_: Any, state: State) -> State:
+            # Tied to the turn before, so that the compiler cannot hoist a drafter that leaves its memory as it is.
+            state = lax.optimization_barrier(state)
+            state, proposal = propose(
+                models[0], models[1], state, state.context, jnp.int32(engine.drafter.draft_tokens)
+            )
+            # Uses the draft, or the compiler would drop it.
+            return state.replace(record=state.record.replace(rounds=proposal.tokens.sum(1)))
+
+        return lax.fori_loop(0, count, draft, state)
+
+    models, mesh = (engine.target, engine.drafter), engine.target.placement.mesh
+    specs = weight_specs(models), state.specs(), whole
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=state.specs(), check_vma=False)
+    program = jax.jit(mapped, donate_argnums=1)
+
+    def lap(count: int) -> float:
+        nonlocal state
+        began = time.perf_counter()
+        state = jax.block_until_ready(program(models, state, count))
+        return time.perf_counter() - began
+
+    seconds = race({"some": lambda: lap(drafts), "none": lambda: lap(0)})
+    return max(0.0, seconds["some"] - seconds["none"]) / drafts

@@ -1,0 +1,52 @@
+"""The accelerator's command, rehearsed at toy size."""
+
+import importlib.util
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jspec import bench
+from jspec.benchmark import accelerator, kernels, report, shapes
+
+
+@pytest.mark.slow
+def test_every_part_runs(monkeypatch, capsys):
+    student = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
+    monkeypatch.setattr(accelerator, "run", partial(accelerator.run, student=student))
+    for limit in ("COMPILING_ENDS", "LAST_START"):
+        monkeypatch.setattr(accelerator, limit, 3600)
+    bench.main(["--accelerator", "--batch-size", "4", "--json"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    parts = {name: [row for row in rows if row["section"] == name] for name in report.PARTS}
+
+    assert [row["contender"] for row in parts["kernels"] if row["microseconds"] > 0].count("Pallas") == 3
+    *ours, peer = parts["rounds"]
+    assert [row["nodes"] for row in ours if row["plain_steps"] > 0] == [1, 16, 8, 16, 60, 60, 26, 5, 5]
+    assert ours[0]["bandwidth_share"] > 0
+    assert ("milliseconds" in peer) == bool(importlib.util.find_spec("torch"))
+    assert [row["passes"] for row in parts["kforcing"]] == [121, 31]
+    for part in parts.values():
+        report.print_part(part)
+    assert "in plain steps" in capsys.readouterr().out
+
+
+def test_a_kernel_that_is_wrong_or_crashes_is_reported_and_not_timed():
+    contenders = {"Pallas": lambda x: x + 1, "broken": lambda x: x @ jnp.ones(9), "XLA": lambda x: x}
+    inputs = {"x": jnp.ones(3)}
+    wrong, broken, right = kernels._compare("k", "c", {k: (f, inputs) for k, f in contenders.items()}, inputs["x"], 0.1)
+    assert (wrong["failure"], "microseconds" in wrong) == ("it differs from the definition by 1", False)
+    assert ("dot_general" in broken["failure"], right["speedup"]) == (True, 1)
+
+
+def test_the_drafters_build_at_full_size():
+    def sizes():
+        target = shapes.random_model(shapes.QWEN3_8B.target)
+        return target, shapes.drafters(shapes.QWEN3_8B, target)
+
+    target, drafters = jax.eval_shape(sizes)
+    billions = {name: sum(x.size for x in jax.tree.leaves(tree)) / 1e9 for name, tree in drafters.items()}
+    assert sum(x.size for x in jax.tree.leaves(target)) / 1e9 == pytest.approx(8.19, abs=0.01)
+    assert [round(billions[name], 1) for name in ("draft model", "EAGLE-3", "DFlash")] == [0.6, 0.4, 1.0]

@@ -1,0 +1,224 @@
+"""The scheduler changes what is verified, and never what is said."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import struct
+from jax.extend.core import jaxprs_in_params
+
+import jspec
+from jspec import Draft, Drafter, Sampling
+from jspec.decoding import loop
+from jspec.decoding.decode import decode_and_report
+from jspec.decoding.scheduler import Costs, Ladder, Scheduler
+from jspec.drafters.lookup_first import LookupFirst
+from jspec.drafters.ngram import NGram
+from jspec.drafters.vanilla import Vanilla
+from jspec.testing import check_law
+from tests.fixtures import drafter_of, expected_of, target_of
+from tests.helpers import Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
+from tests.scheduling import curve, fixed, priced, verified
+from tests.students import random_student
+from tests.toy import DRAFT, TARGET, markov_law, markov_model
+
+slow = pytest.mark.slow
+PROMPTS = random_prompts(1, 17, 40, 5, 9, 3, 22)
+
+
+def many_runs(target, drafter, scheduler, verify, rows, runs, tokens=4):
+    def run(key):
+        arguments = np.zeros((rows, 1), int), np.ones(rows, int), key, Sampling(temperature=1.0), tokens, (), verify
+        return decode_and_report(target, drafter, *arguments, scheduler=scheduler)[0]
+
+    out = jax.lax.map(run, jax.random.split(jax.random.key(0), runs))
+    return jax.tree.map(lambda x: np.concatenate(np.asarray(x)), out)
+
+
+@pytest.mark.parametrize(
+    ("verify", "lookup"),
+    [("block", False), *(pytest.param(*case, marks=slow) for case in [("token", True), ("coupled", False)])],
+)
+def test_the_law_holds_when_rows_compete_for_a_small_pass(verify, lookup, monkeypatch):
+    monkeypatch.setattr("jspec.drafters.lookup_first.GOOD_MATCH", 1)
+    target, drafter = markov_model(TARGET), Vanilla(markov_model(DRAFT), draft_tokens=3)
+    ladder = Ladder(4, (4, 9, 16))
+    scheduler = Scheduler.start(ladder, Costs([1, 1.01, 9], [0, 0.01, 0.2, 0.4]))
+    scheduler = scheduler.replace(profits=np.float32([0, 9, 0]))
+    out = many_runs(target, LookupFirst.around(drafter) if lookup else drafter, scheduler, verify, 4, 10_000)
+    check_law(out.tokens, markov_law(TARGET))
+    first_rounds = out.accepted[:, 0].reshape(-1, 4)
+    assert first_rounds.sum(1).max() == 5, "four rows share five places"
+    assert first_rounds.max() >= 2
+
+
+class Hindsight(Drafter):
+    """Appendix A of the DSpark paper: the second proposal looks good only after the first symbol."""
+
+    draft_tokens: int = struct.field(default=2, kw_only=True, pytree_node=False)
+
+    def propose(self, target, memory, context, depth):
+        tokens, logits = context.draw(jnp.zeros((1, 2, 2)), jnp.arange(2))
+        confidences = jnp.stack([jnp.full(1, 0.8), jnp.where(tokens[:, 0] == 0, 0.9, 0)], axis=1)
+        return Draft.chain(context.root, tokens, logits=logits, confidences=confidences), memory
+
+
+def share_of_the_first_symbol(drafter, profits):
+    scheduler = Scheduler.start(Ladder(1, (1, 2, 3)), Costs(1 / np.array([1, 0.5, 0.45]), [0, 0, 0]))
+    scheduler = scheduler.replace(levels=np.float32([[1, 1], [0, 0], [0, 0]]), profits=np.float32(profits))
+    out = many_runs(markov_model(np.tile([0.7, 0.3], (2, 1))), drafter, scheduler, "token", 1, 10_000, tokens=2)
+    return (out.tokens[:, 1] == 0).mean()
+
+
+def test_the_papers_counterexample(monkeypatch):
+    for profits in np.eye(3):
+        assert share_of_the_first_symbol(Hindsight(), profits) == pytest.approx(0.7, abs=0.02)
+    # A size chosen from the draft at hand gives the paper's biased figure.
+    monkeypatch.setattr(loop, "faces_rejection", lambda *_: jnp.zeros(1, bool))
+    traced_again = type("Unguarded", (Hindsight,), {})()
+    assert share_of_the_first_symbol(traced_again, [1, 0, 0]) == pytest.approx(0.85, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, pytest.param({"tree_nodes": 9, "tree_width": 3}, marks=slow)], ids=["chain", "tree"]
+)
+def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_batch(shape):
+    target = random_model(model_type="mistral", sliding_window=8)
+    options = {"max_new_tokens": [30, 2, 25, 30, 12, 30, 9], "temperature": [0, 0.7, 1.3, 0, 1, 0, 1], "seed": 3}
+    options |= {"frequency_penalty": 0.2, "top_p": 0.9, "logprobs": True}
+    plain = jspec.LLM(target).generate(PROMPTS, **options)
+    schedules = set()
+    for rows in (3, 1) if shape else (3,):
+        llm = jspec.LLM(target, Vanilla(perturbed(target)), verify="coupled", batch_size=rows, **shape)
+        for token in (0.0, 0.1, 0.3, 9.0):
+            results = priced(llm, token=token).generate(PROMPTS, **options)
+            schedules.add(int(verified(results).sum()))
+            for result, expected in zip(results, plain, strict=True):
+                assert result.tokens == expected.tokens
+                np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
+                assert all(np.less_equal(result.stats.accepted, result.stats.verified))
+    assert len(schedules) >= 4
+    assert min(schedules) == 0
+
+
+def test_each_size_is_a_pass_over_that_many_tokens():
+    def products(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "dot_general":
+                yield equation.outvars[0].aval.shape
+            for inner in jaxprs_in_params(equation.params):
+                yield from products(inner)
+
+    target = random_model()
+    ladder = Ladder.of(8, 4, target.placement)
+    scheduler = Scheduler.start(ladder, curve(ladder, 3))
+    arguments = np.zeros((8, 5), int), np.full(8, 5), jax.random.key(0), None, 4, (), "auto"
+    jaxpr = jax.make_jaxpr(partial(decode_and_report, target, NGram(), *arguments, scheduler=scheduler))().jaxpr
+    assert ladder.sizes == (8, 12, 20, 32)
+    assert {shape[0] for shape in products(jaxpr) if shape[1:] == (48,)} == {*ladder.sizes, 8 * 5}
+
+
+class Oracle(Drafter):
+    """Knows each row's text, which its first token names. It is wrong before a position, and gives no confidences."""
+
+    texts: jax.Array
+    right_from: jax.Array
+
+    def propose(self, target, memory, context, depth):
+        which, positions = context.tokens[:, :1], context.lengths[:, None] + jnp.arange(self.draft_tokens)
+        tokens = (self.texts[which, positions] + (positions < self.right_from[which])) % target.config.vocab
+        return Draft.chain(context.root, tokens), memory
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    target = random_model()
+    texts = [[row, *r.tokens] for row, r in enumerate(jspec.LLM(target).generate([[0], [1], [2], [3]]))]
+
+    def run(right_from, **prices):
+        drafter = Oracle(jnp.array(texts), jnp.array(right_from), draft_tokens=3)
+        llm = priced(jspec.LLM(target, drafter), **prices)
+        results = llm.generate([[0], [1], [2], [3]], max_new_tokens=240)
+        assert [result.tokens for result in results] == [text[1:241] for text in texts]
+        return results, llm.engine.seconds["draft"]
+
+    return run
+
+
+def test_a_useless_drafter_is_switched_off(oracle):
+    results, drafting = oracle([999] * 4, token=0.3, level=0.1)
+    assert verified(results).mean() < 0.1
+    assert 0 < drafting < 0.04 * 240
+
+
+def test_it_notices_when_drafting_pays_again(oracle):
+    results, _ = oracle([80] * 4, token=0.3, level=0.1)
+    assert sum(results[0].stats.verified[20:78]) == 0
+    assert np.mean(results[0].stats.accepted[-10:]) > 2.5
+
+
+def test_the_places_go_to_the_rows_that_use_them(oracle):
+    results, _ = oracle([0, 999, 0, 999], token=0.6)
+    good, bad = (np.mean(results[row].stats.verified[10:50]) for row in (0, 1))
+    assert good > 2
+    assert bad < 0.5
+
+
+def test_a_draft_model_stops_when_unsure_and_catches_up_after_sitting_out():
+    target, prompt = random_model(), PROMPTS[1]
+    small = perturbed(target, 0.5)
+    llm = priced(jspec.LLM(target, Spy.on(Vanilla(small))), token=0.5, level=0.3)
+    [result] = llm.generate(prompt, max_new_tokens=200)
+    assert_greedy(target, prompt, result.tokens)
+    assert np.diff([length for (length,), _ in Spy.seen]).max() > 16
+    assert min(draft.valid.sum() for _, draft in Spy.seen) == 2
+    for (length,), draft in Spy.seen:
+        expected = full_logits(small, np.pad((prompt + result.tokens)[:length], (0, 256 - length)))[length - 1]
+        np.testing.assert_allclose(draft.logits[0, 0], expected, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "kforcing"])
+def test_a_drafter_that_sat_out_proposes_what_it_would_have(name):
+    if name == "kforcing":
+        target, prompt = random_model(), PROMPTS[1]
+        drafter = random_student(target)
+    else:
+        target, prompt, drafter = target_of(name), expected_of(name)["prompt"], drafter_of(name, draft_tokens=3)
+    options = {"max_new_tokens": 90, "ignore_eos": True}
+
+    def first_proposals(**prices):
+        llm = priced(jspec.LLM(target, Spy.on(drafter)), **prices)
+        llm.generate(prompt, **options)
+        return {length: (draft.tokens[0, 1], draft.confidences[0, 1]) for (length,), draft in Spy.seen}
+
+    always, seldom = first_proposals(token=99, level=0), first_proposals(token=99, level=0.2)
+    assert len(always) == 89
+    assert 2 <= len(seldom) < 20
+    np.testing.assert_allclose([always[length] for length in seldom], list(seldom.values()), atol=1e-4)
+
+
+@slow
+def test_a_seed_repeats_its_text_under_rejection_sampling():
+    target = random_model()
+    drafter, options = Vanilla(perturbed(target)), {"max_new_tokens": 20, "temperature": 1.0, "seed": 0}
+    expected = fixed(target, drafter, verify="block").generate(PROMPTS[:2], **options)
+    results = priced(jspec.LLM(target, drafter, verify="block"), token=9).generate(PROMPTS[:2], **options)
+    assert [result.tokens for result in results] == [result.tokens for result in expected]
+
+
+@slow
+def test_the_curve_is_measured_once_and_rises(monkeypatch):
+    target = random_model()
+    first, second = (jspec.LLM(target, "ngram") for _ in "12")
+    assert_greedy(target, PROMPTS[1], first.generate(PROMPTS[1], max_new_tokens=40)[0].tokens)
+    monkeypatch.setattr("jspec.decoding.costs.measure", lambda *_: pytest.fail("measured again"))
+    second.warm_up(PROMPTS[1], max_new_tokens=40)
+    [measured], [stored] = (
+        [scheduler.costs for scheduler in llm.engine.schedulers.values()] for llm in (first, second)
+    )
+    np.testing.assert_array_equal(measured.passes, stored.passes)
+    assert min(measured.passes) > 0
+    assert min(np.diff(measured.passes).min(), np.diff(measured.drafts).min()) >= 0

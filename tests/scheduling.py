@@ -1,0 +1,29 @@
+"""Made-up cost curves, so that what the scheduler does in a test depends on no clock."""
+
+import numpy as np
+
+import jspec
+from jspec.decoding.scheduler import Costs
+
+
+def curve(ladder, depth, token=0.15, level=0.02):
+    """A plain round takes 1, a draft token for every row `token`, and a level of drafting `level`."""
+    return Costs(1 + token * (np.array(ladder.sizes) / ladder.group_rows - 1), level * np.arange(depth + 1))
+
+
+def priced(llm, **prices):
+    """Forgets what the scheduler has learned. The curve is an argument of the loop, so this compiles nothing."""
+    assert llm.engine.scheduled
+    llm.engine.costs = lambda shape, _: curve(llm.engine.ladder(shape), llm.drafter.draft_tokens, **prices)
+    llm.engine.schedulers.clear()
+    return llm
+
+
+def fixed(target, drafter=None, **settings):
+    """Verifies whole drafts, of the drafter's own depth."""
+    depth = drafter.draft_tokens if isinstance(drafter, jspec.Drafter) else 3
+    return jspec.LLM(target, drafter, **{"draft_tokens": depth} | settings)
+
+
+def verified(results):
+    return np.concatenate([result.stats.verified for result in results])
