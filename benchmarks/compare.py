@@ -1,69 +1,108 @@
-"""Greedy decoding at batch 1 through jspec and through transformers, in turns on the same token ids."""
+"""Greedy decoding through jspec, transformers and llama.cpp, in turns on the same token ids."""
 
 import argparse
-import json
-import subprocess
+import contextlib
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
+import contenders
 import jax
+from contenders import Contender, Timing
 
 import jspec
+from jspec.benchmark import profile
 from jspec.benchmark.prompts import PROMPTS
 from jspec.benchmark.report import print_table
+from jspec.benchmark.sweep import batches
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
-Contender = Callable[[list[int], int], tuple[int, float]]  # gives the tokens after the first, and their seconds
+TRIAL_PROMPTS, TRIAL_TOKENS = 2, 32  # of the built-in ones, on which each of llama.cpp's modes finds its best setting
+COLUMNS = {
+    "name": ("", "{}"),
+    "speed": ("tokens/s", "{:.2f}"),
+    "plain": ("vs jspec plain", "{:.2f}x"),
+    "transformers": ("vs transformers' best", "{:.2f}x"),
+    "llama.cpp": ("vs llama.cpp's best", "{:.2f}x"),
+    "prefill": ("prefill, tokens/s", "{:.1f}"),
+}
 
 
-def ours(llm: jspec.LLM, prompt: list[int], max_new_tokens: int) -> tuple[int, float]:
-    [result] = llm.generate(prompt, max_new_tokens=max_new_tokens, temperature=0)
-    return len(result.tokens) - 1, result.stats.decode_seconds
-
-
-def theirs(worker: subprocess.Popen[str], mode: str, prompt: list[int], max_new_tokens: int) -> tuple[int, float]:
-    assert worker.stdin and worker.stdout  # noqa: PT018
-    print(json.dumps({"mode": mode, "prompt": prompt, "max_new_tokens": max_new_tokens}), file=worker.stdin, flush=True)
-    answer = json.loads(worker.stdout.readline())
-    return answer["tokens"], answer["seconds"]
-
-
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantize", choices=["int8"], help="jspec's target; give llama.cpp a Q8_0 file to match")
     parser.add_argument("--prompts", help="a prompt file, in place of the built-in prompts")
     parser.add_argument("--limit", type=int, default=6)
     parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--batch-size", type=int, default=1, help="above 1, only plain decoding, and no transformers")
+    parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only the last N tokens of each prompt")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--peer-dtype", default="bfloat16")
-    parser.add_argument("--peer-modes", nargs="+", default=["plain", "assisted", "lookup"])
-    args = parser.parse_args()
+    parser.add_argument("--peer-modes", nargs="*", default=["plain", "assisted", "lookup"], help="of transformers")
+    parser.add_argument("--llama-cpp", nargs=3, metavar=("SERVER", "MODEL.gguf", "DRAFTER.gguf"))
+    return parser.parse_args()
 
-    target = jspec.load_model(args.model)
-    drafters = {"plain": None, "draft model": args.drafter, "n-gram": "ngram"}
-    llms = {f"jspec, {name}": jspec.LLM(target, drafter) for name, drafter in drafters.items()}
+
+def speed(timings: Sequence[Timing]) -> float:
+    return sum(t.tokens for t in timings) / sum(t.seconds for t in timings)
+
+
+def best_setting(serve: Callable, settings: dict[str, list[str]], prompts: list[list[int]]) -> str:
+    def trial(name: str) -> float:
+        with serve(settings[name]) as run:
+            result = speed([run([prompt], TRIAL_TOKENS) for prompt in prompts])
+        print(f"llama.cpp, {name}: {result:.2f} tokens/s in its trial", file=sys.stderr)
+        return result
+
+    return max(settings, key=trial) if len(settings) > 1 else next(iter(settings))
+
+
+def main() -> None:
+    args = arguments()
+    target, rows = jspec.load_model(args.model), args.batch_size
+    drafters = {"plain": None, "draft model": args.drafter, "n-gram": "ngram"} if rows == 1 else {"plain": None}
+    llms = {name: jspec.LLM(target, x, quantize=args.quantize, batch_size=rows) for name, x in drafters.items()}
     texts = [entry.prompt for entry in read_prompts(args.prompts)] if args.prompts else PROMPTS
-    prompts = [encode(text, llms["jspec, plain"].tokenizer) for text in texts[: args.limit]]
+    prompts = [encode(text, llms["plain"].tokenizer)[-args.prompt_tokens :] for text in texts[: args.limit]]
+    turns, length = batches(prompts, rows), max(map(len, prompts)) + args.max_new_tokens + 128
+    field: dict[str, Contender] = {f"jspec, {name}": partial(contenders.ours, llm) for name, llm in llms.items()}
 
-    script = Path(__file__).with_name("transformers_worker.py")
-    command = [args.peer_python, str(script), args.model, args.drafter, args.peer_dtype]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
-        contenders: dict[str, Contender] = {name: partial(ours, llm) for name, llm in llms.items()}
-        contenders |= {f"transformers, {mode}": partial(theirs, worker, mode) for mode in args.peer_modes}
-        for run in contenders.values():
-            run(prompts[0][:8], 4)
-        timings = [{name: run(prompt, args.max_new_tokens) for name, run in contenders.items()} for prompt in prompts]
+    with contextlib.ExitStack() as running:
+        if args.peer_modes and rows == 1:
+            worker = contenders.transformers(args.peer_python, args.model, args.drafter, args.peer_dtype)
+            in_mode = running.enter_context(worker)
+            field |= {f"transformers, {mode}": in_mode(mode) for mode in args.peer_modes}
+        for run in field.values():  # waits for the worker to load, so that it disturbs no trial
+            run([prompt[:8] for prompt in turns[0]], 4)
+        if args.llama_cpp:
+            server, model, drafter = args.llama_cpp
 
-    speeds = {name: sum(t[name][0] for t in timings) / sum(t[name][1] for t in timings) for name in contenders}
-    peer = max(speed for name, speed in speeds.items() if name not in llms)
-    rows = [{"name": n, "speed": s, "plain": s / speeds["jspec, plain"], "peer": s / peer} for n, s in speeds.items()]
-    columns = {"name": ("", "{}"), "speed": ("tokens/s", "{:.2f}"), "plain": ("vs jspec plain", "{:.2f}x")}
-    print(f"jax {jax.__version__}, {len(prompts)} prompts, {args.max_new_tokens} new tokens")
-    print_table(rows, columns | {"peer": ("vs the peer's best", "{:.2f}x")})
+            def serve(flags: list[str]) -> contextlib.AbstractContextManager[Contender]:
+                files = ["--model", model, *["--model-draft", drafter] * ("draft-simple" in flags)]
+                return contenders.llama_cpp(server, files + flags, rows, length, os.cpu_count() or 1)
+
+            trial = [encode(text, llms["plain"].tokenizer) for text in PROMPTS[:TRIAL_PROMPTS]]
+            for mode in drafters:
+                best = best_setting(serve, settings := contenders.LLAMA_SETTINGS[mode], trial)
+                field[f"llama.cpp, {mode} {best}".strip()] = running.enter_context(serve(settings[best]))
+        timings = [{name: run(batch, args.max_new_tokens) for name, run in field.items()} for batch in turns]
+
+    speeds = {name: speed([turn[name] for turn in timings]) for name in field}
+    bests = {name.partition(",")[0]: x for name, x in sorted(speeds.items(), key=lambda pair: pair[1])}
+    table = []
+    for name, x in speeds.items():
+        prefill = sum(t[name].prompt_tokens for t in timings) / sum(t[name].prefill_seconds for t in timings)
+        ratios = {peer: x / best for peer, best in bests.items()}
+        table.append({"name": name, "speed": x, "plain": x / speeds["jspec, plain"], "prefill": prefill} | ratios)
+    print(f"jax {jax.__version__}, {len(prompts)} prompts, {args.max_new_tokens} new tokens, batch {rows}")
+    print_table(table, {key: column for key, column in COLUMNS.items() if key in table[0]})
+    limit, traffic = profile.bandwidth(target.placement), profile.weight_traffic(llms["plain"].target) or 0
+    share = traffic * speeds["jspec, plain"] / rows / limit
+    print(f"jspec's plain decoding reads its weights at {share:.0%} of the measured {limit / 1e9:.1f} GB/s.")
 
 
 if __name__ == "__main__":

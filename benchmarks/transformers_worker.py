@@ -40,9 +40,9 @@ def main(model: str, drafter: str, dtype: str) -> None:
             **modes[request["mode"]],
         )
         # The first pass reads the prompt, so neither its time nor its tokens count as decoding.
-        first, *later = clock.arrivals[1:]
-        seconds = clock.arrivals[-1][0] - first[0]
-        print(json.dumps({"tokens": sum(count for _, count in later), "seconds": seconds}), flush=True)
+        began, first, *later = clock.arrivals
+        decoding = {"tokens": sum(count for _, count in later), "seconds": clock.arrivals[-1][0] - first[0]}
+        print(json.dumps(decoding | {"prompt_tokens": began[1], "prefill_seconds": first[0] - began[0]}), flush=True)
 
 
 if __name__ == "__main__":

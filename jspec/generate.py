@@ -17,6 +17,7 @@ import numpy as np
 from jspec import options
 from jspec.cli import command, flags, processes
 from jspec.result import Result, imbalance
+from jspec.text.colours import LEGEND, as_ansi, printable
 from jspec.text.prompt_files import Entry, read_prompts
 
 
@@ -25,6 +26,7 @@ def parser() -> command.Parser:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
+    parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
     flags.add(parser, "model and drafter", flags.MODEL)
     flags.add(parser, "generation (defaults come from the model, else greedy)", flags.GENERATION)
     flags.add(parser, "several hosts (run the same command on each)", flags.HOSTS)
@@ -35,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
     if ("prompt" in values) == ("prompts" in values):
         raise ValueError('give either a prompt, as in `python -m jspec.generate "Hello"`, or --prompts FILE')
+    if values.get("json") and values.get("color"):
+        raise ValueError("--json has no colours: leave out one of --json and --color")
     if values.get("prompt") == "":
         raise ValueError("the prompt is empty")
     entries = read_prompts(values["prompts"]) if "prompts" in values else [Entry("the prompt", values["prompt"])]
@@ -43,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with processes.joined(values) as first:
         totals = _answer(entries, values)
         if first:
-            print(totals, file=sys.stderr)
+            print(*[as_ansi(LEGEND)] * bool(values.get("color")), totals, sep="\n", file=sys.stderr)
 
 
 def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
@@ -51,10 +55,10 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
 
     settings = flags.pick(values, flags.GENERATION)
     llm = LLM(**flags.pick(values, flags.MODEL))
-    shown = command.printable if sys.stdout.isatty() else str
+    shown = printable if sys.stdout.isatty() else str
     totals = Totals()
     with command.locating(entries):
-        if "prompt" in values and not values.get("json"):
+        if "prompt" in values and not (values.get("json") or values.get("color")):
             stream = llm.stream(values["prompt"], **settings)
             for piece in stream:
                 print(shown(piece), end="", flush=True)
@@ -63,8 +67,11 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
             totals.add(stream.result)
         else:
             for result in llm.results([entry.prompt for entry in entries], **settings):
-                text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
-                print(json.dumps(result.to_dict()) if values.get("json") else shown(text), flush=True)
+                if values.get("json"):
+                    print(json.dumps(result.to_dict()), flush=True)
+                else:
+                    text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
+                    print(result.coloured() if values.get("color") else shown(text), flush=True)
                 totals.add(result)
     return totals
 

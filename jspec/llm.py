@@ -10,12 +10,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jspec import disk_cache, progress
+from jspec.answers import Stream, Update, in_order, updates
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.capacity import most_useful_rows
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import IDLE, Job, Shape
+from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
@@ -23,9 +24,8 @@ from jspec.models.transformer import Transformer
 from jspec.options import Options, as_list, model_defaults, per_prompt
 from jspec.parallel import hosts
 from jspec.preparation import is_scheduled, prepare
-from jspec.result import Result, Stats
+from jspec.result import Result
 from jspec.text.prompts import Prompt, PromptError, as_prompts, check_ids, encode
-from jspec.text.transcript import Transcript
 from jspec.validation import check_choice, check_integer
 
 log = logging.getLogger("jspec")
@@ -131,21 +131,9 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        updates = self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS)
+        return in_order(self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS))
 
-        def in_order() -> Iterator[Result]:
-            finished: dict[int, Result] = {}
-            following = 0
-            for index, _, result in updates:
-                if result is not None:
-                    finished[index] = result
-                while following in finished:
-                    yield finished.pop(following)
-                    following += 1
-
-        return in_order()
-
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> "Stream":
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
         prompts = as_prompts(prompt)
         if len(prompts) != 1:
@@ -211,86 +199,11 @@ class LLM:
         check_ids(ids, self.target.config.vocab)
         return ids
 
-    def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[tuple[int, str, Result | None]]:
+    def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[Update]:
         """Refuses at once what cannot fit. The work waits for the first update to be asked for."""
         # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
         repeatable = self.engine.verifier in ("block", "token") and any(
             seed is not None for seed in as_list(options.get("seed"))
         )
         reports = self.engine.run(jobs, self._shape(jobs).rows, seconds, repeatable) if jobs else ()
-        return self._updates(reports, jobs, options)
-
-    def _updates(
-        self, reports: Iterable[list[int]], jobs: list[Job], options: Options
-    ) -> Iterator[tuple[int, str, Result | None]]:
-        """Yields a prompt's index, its new text, and its result if that was the last of it."""
-        transcripts: dict[int, Transcript] = {}
-        warned = False
-        for advanced in reports:
-            for index in advanced:
-                job = jobs[index]
-                if job.target_nan:
-                    raise ValueError(
-                        f"the {'student' if self.lossy else 'model'}'s logits for prompt {index} are NaN "
-                        f"after {np.isnan(job.logprobs).argmax()} new tokens: "
-                        "its weights may be damaged, or need dtype='float32'"
-                    )
-                if job.drafter_nan and not warned:
-                    warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
-                    warned = True
-                if index not in transcripts:
-                    transcripts[index] = Transcript(self._decode, as_list(options.get("stop")), job.prompt[-4:])
-                transcript = transcripts[index]
-                transcript.extend(job.tokens[transcript.tokens : len(job.tokens) - job.stopped])
-                job.done |= transcript.stopped
-                wanted = bool(options.get("logprobs"))
-                result = _result(job, transcripts.pop(index), wanted, self.lossy) if job.done else None
-                if job.done:
-                    jobs[index] = IDLE  # so that memory does not grow with the prompts that are finished
-                yield index, transcript.take(job.done), result
-
-    def _decode(self, tokens: list[int]) -> str:
-        if self.tokenizer is None:
-            return ""
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-class Stream(Iterator[str]):
-    """The pieces of one answer. Once they are exhausted, `result` is its `Result`."""
-
-    def __init__(self, updates: Iterator[tuple[int, str, Result | None]]) -> None:
-        self._updates = updates
-        self.result: Result | None = None
-
-    def __next__(self) -> str:
-        for _, piece, result in self._updates:
-            self.result = result
-            if piece:
-                return piece
-        raise StopIteration
-
-    def close(self) -> None:
-        self._updates = iter(())
-
-
-def _result(job: Job, transcript: Transcript, with_logprobs: bool, lossy: bool) -> Result:
-    count = transcript.tokens if transcript.stopped else len(job.tokens)
-    # The device may have run on past a stop string. Those rounds are no part of this result.
-    before_round = np.cumsum([not lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
-    rounds = int((before_round < count).sum())
-    seconds = job.compile_seconds, job.prefill_seconds, job.decode_seconds
-    return Result(
-        text=transcript.text,
-        tokens=job.tokens[:count],
-        finish_reason="stop" if job.stopped or transcript.stopped else "length",
-        logprobs=job.logprobs[:count] if with_logprobs else None,
-        stats=Stats(
-            job.accepted[:rounds],
-            len(job.prompt),
-            *seconds,
-            job.expert_load,
-            lossy,
-            job.verified[:rounds],
-            job.corrected[:rounds],
-        ),
-    )
+        return updates(reports, jobs, options, self.tokenizer, self.lossy)

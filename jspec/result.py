@@ -1,11 +1,14 @@
 """What generation returns."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from jspec.text.colours import LEGEND, Kind, Span, as_ansi, as_html
+from jspec.text.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,46 @@ class Result:
     def decoded(self) -> int:
         """How many of the tokens came from rounds, and not from prefill."""
         return max(0, len(self.tokens) - (not self.stats.lossy))
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Where each token came from. The target's own is a bonus after a whole draft, and else a correction."""
+        stats = self.stats
+        kinds: list[Kind] = ["plain"] * (len(self.tokens) if stats.lossy else 1)
+        for accepted, verified, corrected in zip(stats.accepted, stats.verified, stats.corrected, strict=False):
+            own: Kind = "corrected" if corrected else "bonus" if verified else "plain"
+            kinds += [*["accepted"] * accepted, own]  # type: ignore[list-item]
+        return kinds[: len(self.tokens)]
+
+    def spans(self) -> list[Span]:
+        """`text` cut into its tokens, or the ids if there is no text."""
+        if not self.text:
+            return [(f"{token} ", kind) for token, kind in zip(self.tokens, self.kinds, strict=False)]
+        if (new_transcript := vars(self).get("_new_transcript")) is None:
+            return [(self.text, "plain")]
+        transcript, spans, shown = new_transcript(), [], 0
+        for count, (token, kind) in enumerate(zip(self.tokens, self.kinds, strict=True), 1):
+            transcript.extend([token])
+            size = len(transcript.take(final=count == len(self.tokens)))
+            spans.append((self.text[shown : shown + size], kind))
+            shown += size
+        return [span for span in spans if span[0]]
+
+    def coloured(self) -> str:
+        """For a terminal."""
+        return as_ansi(self.spans())
+
+    def _repr_html_(self) -> str:
+        figures: Span = (f"  ({self.stats.tokens_per_round:.2f} tokens per round)", "plain")
+        return as_html(self.spans()) + f"<small>{as_html([*LEGEND, figures])}</small>"
+
+    def cut_by(self, new_transcript: Callable[[], Transcript]) -> "Result":
+        """Few results are ever shown, so cutting the text waits. The tokenizer is no field, and is not pickled."""
+        vars(self)["_new_transcript"] = new_transcript
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -33,9 +33,12 @@ class Report(NamedTuple):
     p_value: float
 
 
-def tiny_model(seed: int = 0, *, vocab: int = 16, layers: int = 2, window: int | None = None) -> Transformer:
+def tiny_model(
+    seed: int = 0, *, vocab: int = 16, layers: int = 2, window: int | None = None, experts: int = 0
+) -> Transformer:
     """A random float32 target that compiles in a second or two."""
-    layer = LayerConfig(width=32, heads=4, kv_heads=2, head_dim=8, mlp_width=64)
+    routing = {"experts": experts, "experts_per_token": min(2, experts)}
+    layer = LayerConfig(width=32, heads=4, kv_heads=2, head_dim=8, mlp_width=64, **routing)  # type: ignore[arg-type]
     config = TransformerConfig(layer=layer, vocab=vocab, max_positions=256, windows=(window,) * layers)
     return initialise(Transformer(config, jnp.float32, Placement(make_mesh())), jax.random.key(seed))
 

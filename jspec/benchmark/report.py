@@ -7,6 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
+from rich.text import Text
+
+from jspec.text.colours import printable
 
 COLUMNS = {
     "drafter": ("drafter", "{}"),
@@ -35,16 +38,22 @@ QUALITY = {
 }
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> Table:
+    """`columns` gives each key's title and format."""
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, (title, _) in enumerate(columns.values()):
-        table.add_column(title, justify="right" if index else "left", overflow="fold")
+        made.add_column(Text(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*("" if row.get(key) is None else form.format(row[key]) for key, (_, form) in columns.items()))
+        cells = ("" if row.get(key) is None else form.format(row[key]) for key, (_, form) in columns.items())
+        made.add_row(*(Text(printable(cell)) for cell in cells))
+    return made
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
-    console.print(table)
+    console.print(table(rows, columns))
 
 
 def print_sweep(rows: Sequence[Mapping[str, Any]]) -> None:

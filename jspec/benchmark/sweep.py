@@ -153,7 +153,7 @@ def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:
     return [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]
 
 
-def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+def take_turns(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
     if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
         options = {**UNSHAPED, **options}
     turns = [(i, case, batch) for case in cases for i, batch in enumerate(batches(prompts, case.batch_size))]
@@ -163,5 +163,9 @@ def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str,
         for _, case, batch in sorted(turns, key=lambda turn: (turn[1].batch_size, turn[0])):
             case.run(batch, options)
             advance()
+
+
+def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    take_turns(cases, prompts, options)
     plain = {(case.batch_size, case.temperature): case for case in cases if case.drafter == "none"}
     return [case.figures(plain[case.batch_size, case.temperature]) for case in cases]

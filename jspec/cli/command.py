@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli.presets import read_preset
+from jspec.text.colours import printable
 from jspec.text.prompt_files import Entry
 from jspec.text.prompts import PromptError
 from jspec.validation import suggestion
@@ -91,8 +91,10 @@ def run(main: Callable[[], None]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:
-        print(file=sys.stderr)
-        sys.exit(130)
+        print(file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(130)  # a normal exit would wait for a compiler or a prefill that is still running
     except (ValueError, OSError) as error:
         if os.environ.get("JSPEC_TRACEBACK"):
             raise
@@ -102,8 +104,3 @@ def run(main: Callable[[], None]) -> None:
 
 def report(error: str) -> None:
     print("error:", printable(" ".join(error.split())), file=sys.stderr)
-
-
-def printable(text: str) -> str:
-    """Replaces control characters, with which a model or a file could take over a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r", ""))

@@ -11,6 +11,10 @@ PRIOR = 4  # how many outcomes the drafter's own word is worth, at each knot
 FADE = 0.99  # each round, so that an old verdict on a drafter is not final
 
 
+def top_probability(logits: Float[Array, "*nodes vocab"]) -> Float[Array, "*nodes"]:
+    return 1 / jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
+
+
 def _weights(confidences: Array) -> Float[Array, "*nodes knots"]:
     """Linear interpolation between the knots."""
     return jnp.maximum(0, 1 - jnp.abs(confidences.clip(0, 1)[..., None] - KNOTS) * (len(KNOTS) - 1))

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -73,7 +73,9 @@ class Engine:
         if missing := [name for name in reversed(names) if (shape, name) not in self._compiled]:
             began, started = time.perf_counter(), {}
             # The largest first, so that the others are traced while it compiles.
-            with self._announce("Compiling"), ThreadPoolExecutor() as pool:
+            pool = ThreadPoolExecutor()
+            with self._announce("Compiling"), ExitStack() as leaving:
+                leaving.callback(pool.shutdown, wait=False)  # Ctrl-C should not have to wait for the compiler
                 for name in missing:
                     [lowered] = self.lower(shape, [name])
                     started[shape, name] = pool.submit(_compile, lowered)
@@ -153,8 +155,9 @@ class Engine:
                 self.seconds["decode"] += seconds
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
-                rounds = int(hosts.agree(np.clip(rounds * report_seconds / seconds, 1, min(2 * rounds, 1024))))
-            read(state, {row: jobs[running[row]] for row in advanced})
+            ran = read(state, {row: jobs[running[row]] for row in advanced})
+            if ran:  # the loop may have returned early, so its limit says nothing of its pace
+                rounds = int(hosts.agree(np.clip(ran * report_seconds / seconds, 1, min(2 * rounds, 1024))))
             yield [running[row] for row in advanced]
             running = {row: index for row, index in running.items() if not jobs[index].done}
 

@@ -75,9 +75,10 @@ class Shape:
         return Request(Context(**context), limits, stops)
 
 
-def read(state: State, jobs: dict[int, Job]) -> None:
-    """Brings the job of each of these rows up to date."""
+def read(state: State, jobs: dict[int, Job]) -> int:
+    """Brings the job of each of these rows up to date. Returns how many rounds have run since."""
     tokens, lengths, record = hosts.to_host((state.context.tokens, state.context.lengths, state.record))
+    ran = max(int(record.rounds[row]) - len(job.accepted) for row, job in jobs.items())
     for row, job in jobs.items():
         new = slice(len(job.prompt) + len(job.tokens), lengths[row])
         job.tokens += tokens[row, new].tolist()
@@ -90,3 +91,4 @@ def read(state: State, jobs: dict[int, Job]) -> None:
         job.target_nan, job.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
         if record.expert_load is not None:
             job.expert_load = record.expert_load[row].tolist()
+    return ran

@@ -8,13 +8,13 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
-from jspec.decoding.confidence import Outcomes
+from jspec.decoding.confidence import Outcomes, top_probability
 from jspec.decoding.context import Context
 from jspec.decoding.control import when, zeros_like_result
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.round import propose, settle
-from jspec.decoding.scheduler import NO_PASS, Plan, Scheduler
+from jspec.decoding.scheduler import Plan, Scheduler
 from jspec.decoding.state import State
 from jspec.decoding.unverified import Absent
 from jspec.decoding.verify import faces_rejection
@@ -81,13 +81,15 @@ def scheduled_round(
         narrow, packing = ladder.fit(draft.keep(chosen), active, size)
         return settle(target, drafter, state, narrow, verifier, packing)
 
-    branches = [partial(settle_in, size) for size in ladder.sizes]
-    state = when(index != NO_PASS, partial(lax.switch, index, branches), state)
+    for option, size in enumerate(ladder.sizes):
+        state = when(index == option, partial(settle_in, size), state)
 
     with jax.named_scope("schedule"):
-        # The text tells whether a matched node was right, even if it was not verified.
-        telling = (plan.depth > 0) & (chosen | ~rejecting[:, None])
-        return state, scheduler.after_round(plan, _outcomes(draft, telling, before, state.context), placement), draft
+        judged, right = _verdicts(draft, before, state.context)
+        judged &= (plan.depth > 0) & (chosen | ~rejecting[:, None])  # the text judges a matched node even if unverified
+        assert draft.confidences is not None
+        scheduler = scheduler.after_round(plan, Outcomes.of(draft.confidences, judged, right), placement)
+        return state.replace(record=state.record.count_verdicts(judged, right)), scheduler, draft
 
 
 def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
@@ -103,17 +105,19 @@ def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
 
 def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan) -> tuple[State, Draft]:
     state, draft = propose(target, drafter, state, state.context.replace(outlook=plan.outlook), plan.depth)
-    if draft.confidences is None:
-        running = state.record.running_acceptance().astype(jnp.float32)
+    if draft.confidences is None and draft.logits is not None:
+        peaks = top_probability(draft.logits[:, :-1])
+        draft = draft.replace(confidences=jnp.pad(peaks, ((0, 0), (1, 0)), constant_values=1))
+    elif draft.confidences is None:
+        running = state.record.running_acceptance()
         draft = draft.replace(confidences=jnp.broadcast_to(running[:, None], draft.tokens.shape))
     return state, draft.keep(draft.depths() <= plan.depth)
 
 
-def _outcomes(draft: Draft, telling: Bool[Array, "rows nodes"], before: Context, after: Context) -> Outcomes:
-    assert draft.confidences is not None
+def _verdicts(draft: Draft, before: Context, after: Context) -> tuple[Bool[Array, "rows nodes"], Array]:
+    """The nodes that the new text reaches, and those that agree with it."""
     depths = draft.depths()
     text = jnp.take_along_axis(after.tokens, before.lengths[:, None] - 1 + depths, axis=1, mode="clip")
     right = draft.keep(draft.tokens == text).valid
     reached = jnp.take_along_axis(right, draft.parents, axis=1, mode="clip") & (depths > 0)
-    judged = telling & draft.valid & reached & (depths <= (after.lengths - before.lengths)[:, None])
-    return Outcomes.of(draft.confidences, judged, right)
+    return draft.valid & reached & (depths <= (after.lengths - before.lengths)[:, None]), right

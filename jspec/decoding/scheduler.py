@@ -24,7 +24,7 @@ from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
-FADE = 0.95  # what an average keeps of its past at each new draft
+FADE = 0.96  # what an average keeps of its past in each round, so a probe after a long gap counts for much
 PROBE_SHARE = 0.02  # of the time goes on drafting deeper than seems to pay, to find out whether it does
 FREE, NO_PASS = -1, -2
 
@@ -150,8 +150,8 @@ class Scheduler(struct.PyTreeNode):
         drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
         probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up
         learned = self.replace(
-            levels=jnp.where(level < plan.depth, FADE * self.levels + drawn, self.levels),
-            profits=FADE * self.profits + profits[-1],
+            levels=jnp.where(level < plan.depth, self.levels + drawn, self.levels),
+            profits=self.profits + profits[-1],
             drafting_seconds=self.drafting_seconds + drafting[-1] + plan.catch_up,
             savings=jnp.where(
                 plan.depth > plan.paying_depth, jnp.minimum(self.savings - probing, drafts[-1]), self.savings
@@ -162,6 +162,8 @@ class Scheduler(struct.PyTreeNode):
     def after_round(self, plan: Plan, outcomes: Outcomes, placement: Placement) -> "Scheduler":
         return self.replace(
             outcomes=self.outcomes.then(placement.over_rows(outcomes)),
+            levels=self.levels * jnp.where(self.levels[0] > 0.1, FADE, 1),
+            profits=FADE * self.profits,
             savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[0],
             idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
         )

@@ -12,6 +12,8 @@ from jspec.decoding.drafter import Drafter
 from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
 
+VERDICTS_FADE = 0.85
+
 
 class Request(struct.PyTreeNode):
     """Prompts, and when to stop. No stop token is negative, so -1 pads them."""
@@ -29,6 +31,7 @@ class Record(struct.PyTreeNode):
     verified: Int[Array, "rows slots"]  # the draft nodes that the target scored in each
     corrected: Bool[Array, "rows slots"]  # whether the target's own token took the place of one
     rounds: Int[Array, " rows"]
+    verdicts: Float[Array, "rows 2"]  # fading counts of the nodes that were right, and of those that were judged
     done: Bool[Array, " rows"]
     stopped: Bool[Array, " rows"]  # by a stop token
     target_nan: Bool[Array, " rows"]
@@ -40,14 +43,13 @@ class Record(struct.PyTreeNode):
         written = {name: put(getattr(self, name), where, x[:, None], active) for name, x in figures.items()}
         return self.replace(**written, rounds=self.rounds + ~self.done)
 
-    def running_acceptance(self, rounds: int = 8) -> Float[Array, " rows"]:
-        """The share of its last verdicts that each row's drafts have won, by Laplace's rule."""
-        recent = self.rounds[:, None] - 1 - jnp.arange(rounds)
-        won, lost = (
-            (jnp.take_along_axis(x, recent, axis=1, mode="clip") * (recent >= 0)).sum(1)
-            for x in (self.accepted, self.corrected)
-        )
-        return (won + 1) / (won + lost + 2)
+    def count_verdicts(self, judged: Bool[Array, "rows nodes"], right: Bool[Array, "rows nodes"]) -> "Record":
+        new = jnp.stack([(judged & right).sum(1), judged.sum(1)], axis=1)
+        return self.replace(verdicts=jnp.where(new[:, 1:] > 0, VERDICTS_FADE * self.verdicts + new, self.verdicts))
+
+    def running_acceptance(self) -> Float[Array, " rows"]:
+        """By Laplace's rule."""
+        return (self.verdicts[:, 0] + 1) / (self.verdicts[:, 1] + 2)
 
     def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "Record":
         if self.expert_load is None:
@@ -76,6 +78,7 @@ class State(struct.PyTreeNode):
             verified=jnp.zeros((rows, slots), jnp.int32),
             corrected=jnp.zeros((rows, slots), bool),
             rounds=jnp.zeros(rows, jnp.int32),
+            verdicts=jnp.zeros((rows, 2), jnp.float32),
             done=request.context.lengths >= request.max_lengths,
             stopped=no,
             target_nan=no,

@@ -13,11 +13,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk
 from jspec.drafters.frontier import Frontier, Guess
-from jspec.drafters.growth import GrowingDrafter, top_probability
+from jspec.drafters.growth import GrowingDrafter
 from jspec.drafters.network import DraftNetwork, NetworkConfig
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache

@@ -8,6 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter, check_shape
@@ -112,10 +113,6 @@ def grow_chain(
         chain, carry = lax.while_loop(lambda s: (s[0].length < depth) & s[0].going.any(), step, (chain, carry))
     draft = Draft.chain(context.root, chain.tokens, valid=chain.tokens >= 0, confidences=chain.confidences)
     return draft.replace(origin="sampled", logits=chain.logits), carry
-
-
-def top_probability(logits: Float[Array, "*nodes vocab"]) -> Float[Array, "*nodes"]:
-    return 1 / jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
 
 
 def last_or(x: Float[Array, "rows tokens width"], count: Int[Array, " rows"], otherwise: Array) -> Array:

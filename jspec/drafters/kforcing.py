@@ -16,12 +16,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH, Chunk, Drafter
 from jspec.decoding.sampling import pick
 from jspec.decoding.unverified import Absent
-from jspec.drafters.growth import top_probability
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig

@@ -61,7 +61,8 @@ def through_stages(
         out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)
         return out.output, Stage._make([*insert(whole[:-1], out[:-1]), out.entries])
 
-    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, x, block, cache, None))
+    uncut = block.replace(packing=block.packing and block.packing.replace(group_rows=len(cache.length), capacity=rows))
+    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, x, uncut, cache, None))
     whole = run_pipeline(stage, jnp.stack(jnp.split(x, count, axis)), empty, placement)
     # Each stream comes from the one stage that holds it.
     streams = placement.sum(whole.streams, "pipeline")

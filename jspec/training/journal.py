@@ -19,13 +19,9 @@ class Journal:
     def __init__(self, out: Path, step: int) -> None:
         """Forgets the updates after `step`, which a resumed run makes again."""
         self.out, self.writes = out, jax.process_index() == 0
-        self.records: list[dict[str, Any]] = []
-        path = out / "log.jsonl"
-        for line in path.read_bytes().splitlines() if path.is_file() else ():
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # the last may be cut short
-                self.records += [record] if (record := json.loads(line))["step"] <= step else []
+        self.records = read(out, step)
         if self.writes:
-            write_whole(path, "".join(json.dumps(record) + "\n" for record in self.records).encode())
+            write_whole(out / "log.jsonl", "".join(json.dumps(record) + "\n" for record in self.records).encode())
 
     def add(self, record: dict[str, Any]) -> None:
         record = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in record.items()}
@@ -34,24 +30,33 @@ class Journal:
             with (self.out / "log.jsonl").open("a") as file:
                 file.write(json.dumps(record) + "\n")
 
-    def series(self, name: str) -> np.ndarray:
-        """Steps and values."""
-        return np.array([(r["step"], r[name]) for r in self.records if r.get(name) is not None]).reshape(-1, 2).T
-
     def plot(self) -> None:
-        """The last record is an evaluation."""
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(9, 3.2), layout="constrained")
-        left, right = figure.subplots(1, 2, sharex=True)
-        steps, losses = self.series("loss")
-        left.plot(steps, losses, color="C0", alpha=0.3, linewidth=0.7)
-        if window := len(steps) // 30:
-            left.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
-        left.set(xlabel="update", title="Training loss")
-        name = next(name for name in HELD_BACK if name in self.records[-1])
-        steps, values = self.series(name)
-        right.plot(steps, values, "o-", color="C1")
-        right.set(xlabel="update", title=HELD_BACK[name], ylim=(1, 1.1 * max(values, default=1)))
+        draw(figure := Figure(figsize=(9, 3.2), layout="constrained"), self.records)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
         write_whole(self.out / "log.png", picture.getvalue())
+
+
+def read(out: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
+    path, records = out / "log.jsonl", []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # the last may be cut short
+            records += [record] if (record := json.loads(line))["step"] <= last_step else []
+    return records
+
+
+def draw(figure: Any, records: list[dict[str, Any]]) -> None:
+    def series(name: str) -> np.ndarray:
+        return np.array([(r["step"], r[name]) for r in records if r.get(name) is not None]).reshape(-1, 2).T
+
+    left, right = figure.subplots(1, 2, sharex=True)
+    steps, losses = series("loss")
+    left.plot(steps, losses, color="C0", alpha=0.3, linewidth=0.7)
+    if window := len(steps) // 30:
+        left.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
+    left.set(xlabel="update", title="Training loss")
+    name = max(HELD_BACK, key=lambda name: series(name).size)
+    steps, values = series(name)
+    right.plot(steps, values, "o-", color="C1")
+    right.set(xlabel="update", title=HELD_BACK[name], ylim=(1, 1.1 * max(values, default=1)))

@@ -46,7 +46,7 @@ def test_the_default_batch_follows_the_free_memory(target, monkeypatch):
         (
             30,
             4000,
-            r"30 rows .* 4040 tokens takes 34\.\d MB .* 16\.8 MB is free: lower batch_size to 13, or max_",
+            r"30 rows .* 4040 tokens takes 35\.\d MB .* 16\.8 MB is free: lower batch_size to 13, or max_",
         ),
         (None, 500_000, r"1 row of up to 500040 tokens takes 286\.\d MB .* lower max_new_tokens"),
     ],

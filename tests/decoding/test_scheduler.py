@@ -187,7 +187,7 @@ def test_a_drafter_that_sat_out_proposes_what_it_would_have(name):
         drafter = random_student(target)
     else:
         target, prompt, drafter = target_of(name), expected_of(name)["prompt"], drafter_of(name, draft_tokens=3)
-    options = {"max_new_tokens": 90, "ignore_eos": True}
+    options = {"max_new_tokens": 90, "ignore_eos": True, "seed": 0}
 
     def first_proposals(**prices):
         llm = priced(jspec.LLM(target, Spy.on(drafter)), **prices)

@@ -35,7 +35,7 @@ def test_small_matrices_that_read_the_same_input_share_a_product(tuned):
     model = random_model(attention_bias=True, mlp_bias=True)
     model = map_weights(lambda name, w: w[...] + name.endswith("bias") * jnp.arange(w.shape[-1]) / 50, model)
     packed = tuned(model, 16, piece=4096)
-    assert packed.layers[0].self_attn.q_proj.pieces[0].shape == ((32 + 16 + 16) // 16, 32, 16)
+    assert sum(piece.size for piece in packed.layers[0].self_attn.q_proj.pieces) == (32 + 16 + 16) * 32
     np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=1e-5)
 
 

@@ -1,0 +1,110 @@
+"""jspec, transformers and llama.cpp behind one call: greedy decoding of the same token ids, timed by each itself."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jspec
+
+
+class Timing(NamedTuple):
+    tokens: int  # after the first
+    seconds: float
+    prompt_tokens: int
+    prefill_seconds: float
+
+
+Contender = Callable[[list[list[int]], int], Timing]  # a batch runs to the limit, past any end of text
+
+DRAFT = ["--spec-type", "draft-simple"]
+LOOKUP = ["--spec-type", "ngram-simple"]
+LLAMA_SETTINGS = {
+    "plain": {"": []},
+    "draft model": {
+        f"up to {most}, above {least}": [*DRAFT, "--spec-draft-n-max", most, "--spec-draft-p-min", least]
+        for most, least in [("2", "0"), ("3", "0"), ("3", "0.5"), ("7", "0.6")]
+    },
+    "n-gram": {
+        f"{most} after a match of {match}": [
+            *LOOKUP,
+            *("--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", most),
+        ]
+        for match, most in [("1", "2"), ("2", "3"), ("3", "5")]
+    },
+}
+
+
+def ours(llm: jspec.LLM, prompts: list[list[int]], limit: int) -> Timing:
+    before = llm.engine.seconds.copy()
+    results = llm.generate(prompts, max_new_tokens=limit, temperature=0, ignore_eos=len(prompts) > 1)
+    decode, prefill = (llm.engine.seconds[name] - before[name] for name in ("decode", "prefill"))
+    return Timing(sum(result.decoded for result in results), decode, sum(map(len, prompts)), prefill)
+
+
+@contextlib.contextmanager
+def transformers(python: str, *arguments: str) -> Iterator[Callable[[str], Contender]]:
+    """Yields a function from a mode to its contender. The arguments are those of the worker."""
+    command = [python, str(Path(__file__).with_name("transformers_worker.py")), *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+
+        def run(mode: str, prompts: list[list[int]], limit: int) -> Timing:
+            assert worker.stdout is not None
+            request = {"mode": mode, "prompt": prompts[0], "max_new_tokens": limit}
+            print(json.dumps(request), file=worker.stdin, flush=True)
+            if not (answer := worker.stdout.readline()):
+                raise OSError(f"the transformers worker has ended: does {python} have torch and transformers?")
+            return Timing(**json.loads(answer))
+
+        yield lambda mode: partial(run, mode)
+
+
+@contextlib.contextmanager
+def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads: int) -> Iterator[Contender]:
+    """A server of its own on the loopback address, which sleeps between requests."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(path: str, body: dict[str, Any] | None = None) -> Any:
+        with opener.open(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode()) as response:
+            return json.load(response)
+
+    def complete(limit: int, cached: bool, slot: int, prompt: list[int]) -> dict[str, Any]:
+        body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "ignore_eos": rows > 1}
+        return ask("completion", body | {"cache_prompt": cached, "id_slot": slot})["timings"]
+
+    def run(prompts: list[list[int]], limit: int) -> Timing:
+        if rows == 1:
+            t = complete(limit, False, 0, prompts[0])
+            return Timing(t["predicted_n"] - 1, t["predicted_ms"] / 1e3, t["prompt_n"], t["prompt_ms"] / 1e3)
+        # The server mixes prefill with decoding, so the prompts are read first. Then each token takes one step.
+        with ThreadPoolExecutor(rows) as pool:
+            began = time.perf_counter()
+            list(pool.map(partial(complete, 1, False), range(rows), prompts))
+            read = time.perf_counter()
+            tokens = sum(t["predicted_n"] for t in pool.map(partial(complete, limit, True), range(rows), prompts))
+        return Timing(tokens, time.perf_counter() - read, sum(map(len, prompts)), read - began)
+
+    sizes = ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
+    command = [server, "--host", "127.0.0.1", "--port", str(port), "--offline", *sizes, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.2)
+            else:
+                raise OSError(f"this ended with status {process.returncode}: {' '.join(command)}")
+            yield run
+        finally:
+            process.terminate()

@@ -1,0 +1,28 @@
+"""The perplexity of a text in the model's own type and in int8.
+
+python benchmarks/quantization.py FILE [MODEL]
+"""
+
+import sys
+
+import jspec
+from jspec.perplexity import perplexity
+from jspec.text.prompt_files import read_prompts
+from jspec.text.prompts import encode
+
+PIECE, PIECES = 256, 8
+
+
+def main(path: str, model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
+    text = "\n\n".join(entry.prompt for entry in read_prompts(path))
+    for quantize in (None, "int8"):
+        llm = jspec.LLM(model, quantize=quantize, batch_size=32)
+        ids = encode(text, llm.tokenizer, raw=True)[: PIECE * PIECES]
+        pieces = [ids[start : start + PIECE] for start in range(0, len(ids), PIECE)]
+        print(
+            f"{quantize or llm.target.dtype}: {perplexity(llm.target, pieces, [1] * len(pieces)):.3f} on {len(ids)} tokens"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
