@@ -19,9 +19,8 @@ def main(path: str, model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
         llm = jspec.LLM(model, quantize=quantize, batch_size=32)
         ids = encode(text, llm.tokenizer, raw=True)[: PIECE * PIECES]
         pieces = [ids[start : start + PIECE] for start in range(0, len(ids), PIECE)]
-        print(
-            f"{quantize or llm.target.dtype}: {perplexity(llm.target, pieces, [1] * len(pieces)):.3f} on {len(ids)} tokens"
-        )
+        figure = perplexity(llm.target, pieces, [1] * len(pieces))
+        print(f"{quantize or llm.target.dtype}: {figure:.3f} on {len(ids)} tokens")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ log = logging.getLogger("jspec")
 
 # How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
 STREAM_SECONDS = 0.03
-BATCH_SECONDS = 0.25
+BATCH_SECONDS = 0.5
 
 
 class LLM:
@@ -131,7 +131,7 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        return in_order(self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS))
+        return in_order(self._updates(prompts, options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
@@ -147,6 +147,9 @@ class LLM:
         jobs = self._jobs(as_prompts(prompts), options)
         if jobs:
             self.engine.warm_up(self._shape(jobs), jobs[0])
+
+    def _updates(self, prompts: Any, options: Options) -> Iterator[Update]:
+        return self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS)
 
     def _shape(self, jobs: list[Job]) -> Shape:
         return self.engine.fitting_shape(jobs, self.batch_size, self._may_shrink)

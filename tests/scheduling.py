@@ -8,7 +8,8 @@ from jspec.decoding.scheduler import Costs
 
 def curve(ladder, depth, token=0.15, level=0.02):
     """A plain round takes 1, a draft token for every row `token`, and a level of drafting `level`."""
-    return Costs(1 + token * (np.array(ladder.sizes) / ladder.group_rows - 1), level * np.arange(depth + 1))
+    added = np.array(ladder.sizes) / ladder.group_rows - 1
+    return Costs(1 + added * np.where(added < 0, min(token, 1), token), level * np.arange(depth + 1))
 
 
 def priced(llm, **prices):

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jspec import progress
 from jspec.benchmark import profile
 from jspec.checkpoints.drafter import load_drafter
+from jspec.decoding import capacity
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import UNSHAPED
@@ -42,13 +43,27 @@ class Case:
         self.llm.warm_up(prompts, **self._options(prompts, options))
         self.compile_seconds += self.llm.engine.seconds["compile"] - before
 
-    def run(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def copies_that_fit(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> int:
+        """Of this run's state, in half of the free memory."""
         engine = self.llm.engine
-        before = engine.seconds.copy()
-        results = self.llm.generate(prompts, **self._options(prompts, options))
-        self.decode_seconds += engine.seconds["decode"] - before["decode"]
-        self.drafting_seconds += engine.seconds["draft"] - before["draft"]
-        self.last_run = engine.last_run
+        shape = engine.shape(self.llm._jobs(list(prompts), self._options(prompts, options)), self.batch_size)
+        size = engine.row_bytes(shape.slots) * (shape.rows // engine.shards + 1)
+        return max(1, (capacity.free_bytes(engine.target.placement) or 0) // 2 // size)
+
+    def steps(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Iterator[int]:
+        """Generates, and after each call of the device yields the tokens so far. Other cases may run in between."""
+        engine, tokens, finished = self.llm.engine, 0, dict[int, Result]()
+        updates = self.llm._updates(prompts, self._options(prompts, options))
+        while len(finished) < len(prompts):
+            seconds, count = engine.seconds.copy(), engine.tokens
+            index, _, result = next(updates)
+            self.decode_seconds += engine.seconds["decode"] - seconds["decode"]
+            self.drafting_seconds += engine.seconds["draft"] - seconds["draft"]
+            self.last_run = engine.last_run if not tokens else self.last_run
+            if result is not None:
+                finished[index] = result
+            yield (tokens := tokens + engine.tokens - count)
+        results = [finished[index] for index in range(len(prompts))]
         self.prompts += prompts
         self.results += results
         self.passes += max(len(result.stats.accepted) for result in results)
@@ -156,13 +171,28 @@ def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:
 def take_turns(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
     if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
         options = {**UNSHAPED, **options}
-    turns = [(i, case, batch) for case in cases for i, batch in enumerate(batches(prompts, case.batch_size))]
-    for _, case, batch in turns:
-        case.warm_up(batch, options)
+    turns = [(rows, batch) for rows in sorted({case.batch_size for case in cases}) for batch in batches(prompts, rows)]
+    for (rows, batch), case in itertools.product(turns, cases):
+        if case.batch_size == rows:
+            case.warm_up(batch, options)
     with progress.step("Measuring", len(turns)) as advance:
-        for _, case, batch in sorted(turns, key=lambda turn: (turn[1].batch_size, turn[0])):
-            case.run(batch, options)
+        for rows, batch in turns:
+            alike = [case for case in cases if case.batch_size == rows]
+            together = min(case.copies_that_fit(batch, options) for case in alike)
+            for start in range(0, len(alike), together):
+                _abreast([case.steps(batch, options) for case in alike[start : start + together]])
             advance()
+
+
+def _abreast(runs: Sequence[Iterator[int]]) -> None:
+    """Whichever is furthest behind goes next, so that all span the same stretch of time."""
+    tokens = dict.fromkeys(runs, 0)
+    while tokens:
+        run = min(tokens, key=tokens.__getitem__)
+        if (count := next(run, None)) is None:
+            del tokens[run]
+        else:
+            tokens[run] = count
 
 
 def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -16,5 +16,6 @@ def when(wanted: Bool[Array, ""], step: Callable[[Carry], Carry], carry: Carry) 
     return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), step(c[1])), (wanted, carry))[1]
 
 
-def zeros_like_result(function: Callable[[], Any]) -> Any:
+def placeholder(function: Callable[[], Any]) -> Any:
+    """Zeros in the shape of the result, to carry through a step that may not run."""
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))

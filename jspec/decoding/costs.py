@@ -41,13 +41,14 @@ def measure(
     """Every row samples as `like` does, and is half as long as it can be. Choices take turns, since speeds drift."""
     # Each is a number of rounds, a depth and a size. A call without rounds shows what the call itself costs.
     # Drafting alone follows a pass, as it does in earnest, so that the processor's caches are as cold.
-    drafted = [(1, depth, size) for size in range(1, len(ladder.sizes))]
-    choices = [(0, 0, 0), (1, 1, NO_PASS), *drafted, (1, 1, NO_PASS), (1, 0, 0), (1, depth, NO_PASS)]
+    passes = [(1, depth * (size != ladder.plain), size) for size in range(len(ladder.sizes))]
+    choices = [(0, 0, 0), (1, 1, NO_PASS), passes[0], (2, 1, NO_PASS), *passes[1:], (2, depth, NO_PASS)]
     scheduler = unmeasured(ladder, depth)
 
     def turn() -> list[float]:
         state, seconds = stand_in(allocate, shape, like, vocab, shape.slots // 2 - LAG), []
         for rounds, *pinned in choices:
+            state, _ = advance(state, scheduler, 0)  # pays for freeing what the call before has used
             began = time.perf_counter()
             state, _ = advance(state, scheduler.pin(*pinned), rounds)
             seconds.append(time.perf_counter() - began)
@@ -58,17 +59,17 @@ def measure(
     turns += [turn() for _ in range(min(more, MOST_TURNS - FEWEST_TURNS))]
     totals = np.sum(turns, axis=1, keepdims=True)
     typical = np.median(turns / totals, axis=0) * np.median(totals)
-    return curve(hosts.agree(typical.astype(np.float32)), depth)
+    return curve(hosts.agree(typical.astype(np.float32)), depth, ladder.plain)
 
 
-def curve(seconds: np.ndarray, depth: int) -> Costs:
+def curve(seconds: np.ndarray, depth: int, plain: int) -> Costs:
     """From the times of `measure`'s choices. Whatever the noise, more work is never taken to be cheaper."""
-    call, behind, *drafted, shallow, plain, deep = seconds
-    step = max(plain - call, plain / 10)
-    first = max(shallow - call, step / 1000)
-    passes = np.maximum.accumulate([step, *(np.array(drafted) - deep)])
-    drafts = np.linspace(first, max(deep - call, first), depth)
-    return Costs(passes.tolist(), [0.0, *drafts.tolist()], float(max(behind - shallow, 0)) / LAG)
+    behind, smallest, shallow, *others, deep = np.maximum(seconds[1:] - seconds[0], seconds[1:] / 100)
+    drafts = np.linspace(shallow / 2, max(deep, shallow) / 2, depth)
+    rounds = np.array([smallest, *others])
+    passes = np.maximum(rounds - drafts[-1] * (np.arange(len(rounds)) != plain), rounds / 10)
+    passes = np.maximum.accumulate(np.minimum(passes, np.where(np.arange(len(rounds)) < plain, passes[plain], np.inf)))
+    return Costs(passes.tolist(), [0.0, *drafts.tolist()], float(max(behind - drafts[0], 0)) / LAG)
 
 
 def stand_in(allocate: Callable[[list[Job]], State], shape: Shape, like: Job, vocab: int, length: int) -> State:

@@ -41,12 +41,13 @@ class Engine:
         self.shards = target.placement.row_shards
         # Over all runs: "compile", "prefill", "decode", and the part of that which the scheduler puts down to "draft".
         self.seconds: dict[str, float] = defaultdict(float)
+        self.tokens = 0  # generated over all runs
         self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first
         self._announce = announce
         self._compiled: dict[tuple[Shape, str], jax.stages.Compiled] = {}
         self._fingerprints: dict[Shape, str] = {}
         self.schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
-        self._row_bytes = cache(partial(capacity.row_bytes, target, drafter))
+        self.row_bytes = cache(partial(capacity.row_bytes, target, drafter))
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
         return Shape(
@@ -58,7 +59,7 @@ class Engine:
     def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
         """Refuses what the free memory cannot hold."""
         shape, tokens = self.shape(jobs, batch_size), max(job.max_length for job in jobs)
-        rows = capacity.fit_rows(shape.rows, self._row_bytes(shape.slots), self.target.placement, tokens, may_shrink)
+        rows = capacity.fit_rows(shape.rows, self.row_bytes(shape.slots), self.target.placement, tokens, may_shrink)
         return dataclasses.replace(shape, rows=rows)
 
     def ladder(self, shape: Shape) -> Ladder:
@@ -155,7 +156,10 @@ class Engine:
                 self.seconds["decode"] += seconds
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
-            ran = read(state, {row: jobs[running[row]] for row in advanced})
+            current = {row: jobs[running[row]] for row in advanced}
+            self.tokens -= sum(len(job.tokens) for job in current.values())
+            ran = read(state, current)
+            self.tokens += sum(len(job.tokens) for job in current.values())
             if ran:  # the loop may have returned early, so its limit says nothing of its pace
                 rounds = int(hosts.agree(np.clip(ran * report_seconds / seconds, 1, min(2 * rounds, 1024))))
             yield [running[row] for row in advanced]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from jspec.decoding.confidence import Outcomes, top_probability
 from jspec.decoding.context import Context
-from jspec.decoding.control import when, zeros_like_result
+from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.round import propose, settle
@@ -50,9 +50,7 @@ def run(
     blank = None
     if scheduler is not None:
         scheduler = scheduler.replace(drafting_seconds=jnp.float32(0))
-        blank = zeros_like_result(
-            lambda: _planned_draft(target, drafter, state, scheduler.plan(state, target.placement))[1]
-        )
+        blank = placeholder(lambda: _planned_draft(target, drafter, state, scheduler.plan(state, target.placement))[1])
     return lax.while_loop(unfinished, body, (jnp.int32(0), (state, scheduler, blank)))[1][:2]
 
 
@@ -73,7 +71,7 @@ def scheduled_round(
         with jax.named_scope("schedule"):
             return state, draft, *carry[2].allot(plan, draft, active, rejecting, placement)
 
-    nothing = jnp.zeros_like(draft.valid), jnp.int32(0)
+    nothing = jnp.zeros_like(draft.valid), plan.size
     state, draft, scheduler, chosen, index = when(plan.depth > 0, draft_and_allot, (state, draft, scheduler, *nothing))
     draft = draft.replace(tokens=draft.tokens.at[:, 0].set(before.root))  # an old draft still serves as a root
 

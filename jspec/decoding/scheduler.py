@@ -9,7 +9,7 @@ size comes from earlier rounds. Matching is exact under any cut, and there the s
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,13 +39,26 @@ class Ladder(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, nodes: int, placement: Placement) -> "Ladder":
-        """From the roots alone to whole drafts. Each size is a copy of the model to compile, so there are few."""
+        """From the roots alone to whole drafts, and one for a batch that is half empty.
+
+        Each size is a copy of the model to compile, so there are few.
+        """
         if placement.size("pipeline") > 1:
             rows //= micro_batches(rows, 2 * rows, placement)
         least, most = max(1, rows // 2), rows * (nodes - 1)
         sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
         sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
-        return cls(rows, tuple(sorted({rows, *sizes[:-1].tolist(), rows * nodes})))
+        return cls(rows, tuple(sorted({least if rows >= 8 else rows, rows, *sizes[:-1].tolist(), rows * nodes})))
+
+    @property
+    def plain(self) -> int:
+        """The index of the size that is plain decoding."""
+        return self.sizes.index(self.group_rows)
+
+    def token_seconds(self, passes: Any) -> Any:
+        """The least that one more token for every row adds to a pass."""
+        added = np.array(self.sizes[self.plain + 1 :], np.float32) / self.group_rows - 1
+        return ((passes[self.plain + 1 :] - passes[self.plain]) / added).min()
 
     def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
         """Lays out a draft whose valid nodes fit the size. Roots alone, one row and whole drafts need no packing."""
@@ -67,6 +80,7 @@ class Plan(NamedTuple):
 
     depth: Int[Array, ""]
     paying_depth: Int[Array, ""]  # less than `depth` in a probe
+    size: Int[Array, ""]  # the index of the smallest that holds the roots
     rate: Float[Array, ""]  # tokens a second, which is the price of time
     active: Int[Array, ""]  # rows, on all devices
     catch_up: Float[Array, ""]
@@ -89,11 +103,12 @@ class Scheduler(struct.PyTreeNode):
 
     @classmethod
     def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":
-        """It starts hopeful, as if two rows had gained half a token from every level."""
+        """It starts with a probe, and as if two rows had gained half a token from every level."""
         costs = Costs(*(np.asarray(x, np.float32) for x in costs))
-        steps = np.diff(costs.drafts)
-        levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps])
-        arrays: list = [levels, np.zeros_like(costs.passes), np.float32(0), np.int32(0), np.float32(0), None]
+        steps = np.diff(costs.drafts) + ladder.token_seconds(np.asarray(costs.passes))
+        levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps], dtype=np.float32)
+        savings = np.max(costs.drafts)
+        arrays: list = [levels, np.zeros_like(costs.passes), savings, np.int32(0), np.float32(0), None]
         return cls(ladder, costs, Outcomes.none(), *arrays).pin()
 
     def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
@@ -103,21 +118,23 @@ class Scheduler(struct.PyTreeNode):
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
         context, running = state.context, ~state.record.done
         lags = jnp.minimum(context.lengths - context.prompt_lengths, self.idle_rounds) * running
-        active, lag = placement.over_rows(jnp.stack([running.sum(), lags.max()]))
+        crowded = (running.reshape(-1, self.ladder.group_rows).sum(1) > self.ladder.sizes[0]).sum()
+        active, lag, crowded = placement.over_rows(jnp.stack([running.sum(), lags.max(), crowded]))
+        size = jnp.where(crowded > 0, self.ladder.plain, 0).astype(jnp.int32)
         catch_up *= lag / placement.row_shards
 
         gained, spent = jnp.pad(jnp.cumsum(self.levels[1:] / self.levels[0], axis=1), ((0, 0), (1, 0)))
-        rates = active * (1 + gained) / jnp.maximum(passes[0] + spent, passes[0] + drafts[1] * (gained > 0))
+        rates = active * (1 + gained) / (passes[size] + jnp.maximum(spent, drafts[1] * (gained > 0)))
         paying, rate = rates.argmax().astype(jnp.int32), rates.max()
         depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up, len(drafts) - 1, paying)
 
         # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
-        places = np.diff(self.ladder.sizes).cumsum() * (len(running) // self.ladder.group_rows) * placement.row_shards
         level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
-        floor = rate * (((passes[1:] - passes[0]) / places).min() + level / active)
+        floor = rate * (self.ladder.token_seconds(passes) / (len(running) * placement.row_shards) + level / active)
         free = self.pinned[0] == FREE
         outlook = Outlook(self.outcomes.rates(), jnp.where(running, floor * free, jnp.inf))
-        return Plan(jnp.where(free, depth, self.pinned[0]), paying, rate, active, catch_up, outlook)
+        depth, size = jnp.where(free, jnp.stack([depth, size]), self.pinned)
+        return Plan(depth, paying, size, rate, active, catch_up, outlook)
 
     def allot(
         self,
@@ -139,14 +156,17 @@ class Scheduler(struct.PyTreeNode):
         )
 
         # A smaller size that leaves nothing out verifies the same nodes, so taking it cannot bias them.
-        shrunk = jnp.minimum(jnp.arange(len(passes)), (left_out > 0).sum(1, keepdims=True))
-        profits = gains - plan.rate * (passes[shrunk] - passes[0])
+        option = jnp.arange(len(passes))
+        offered = (option == plan.size) | (option > self.ladder.plain)
+        shrunk = jnp.minimum(option, (offered & (left_out == 0)).argmax(1, keepdims=True))
+        profits = jnp.where(offered, gains - plan.rate * (passes[shrunk] - passes[plan.size]), 0)
         level = jnp.arange(len(gains))
-        sizes = shrunk[level, jnp.where(rejecting > 0, self.profits.argmax(), profits.argmax(1))]
+        best = jnp.where(offered, jnp.where(rejecting > 0, self.profits, profits), -jnp.inf).argmax(1)
+        sizes = shrunk[level, best]
         size = jnp.where(self.pinned[1] == FREE, sizes[-1], self.pinned[1])
 
         drafting = drafts[jnp.minimum(level + 1, jnp.maximum(1, (reached > 0).sum()))]
-        totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[0])])
+        totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[plan.size])])
         drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
         probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up
         learned = self.replace(
@@ -164,7 +184,7 @@ class Scheduler(struct.PyTreeNode):
             outcomes=self.outcomes.then(placement.over_rows(outcomes)),
             levels=self.levels * jnp.where(self.levels[0] > 0.1, FADE, 1),
             profits=FADE * self.profits,
-            savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[0],
+            savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[plan.size],
             idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
         )
 
@@ -185,7 +205,7 @@ def _rank(
     order = jnp.argsort(grouped(jnp.where(depths > 0, -survival, 1)), axis=1, stable=True)
     survival, depths = (jnp.take_along_axis(grouped(x), order, axis=1)[:, None, None] for x in (survival, depths))
     sizes = np.array(ladder.sizes)
-    budgets = (sizes - active.reshape(groups, -1).sum(1, keepdims=True)) * (sizes > ladder.group_rows)
+    budgets = (sizes - active.reshape(groups, -1).sum(1, keepdims=True)) * (sizes != ladder.group_rows)
 
     wanted = (depths > 0) & (depths <= jnp.arange(1, deepest + 1)[:, None, None])
     fits = jnp.cumsum(wanted, axis=-1) <= budgets[:, None, :, None]

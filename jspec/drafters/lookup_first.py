@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
-from jspec.decoding.control import when, zeros_like_result
+from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.drafters.ngram import look_up, lookup_confidences
@@ -64,7 +64,7 @@ class LookupFirst(Drafter):
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
             return self.inner.propose(target, carry[1], context, depth)
 
-        blank = zeros_like_result(lambda: draft_rest((None, memory))[0])
+        blank = placeholder(lambda: draft_rest((None, memory))[0])
         draft, memory = when(needed.any(), draft_rest, (blank, memory))
 
         step = jnp.arange(draft.nodes - 1)

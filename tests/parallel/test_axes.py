@@ -80,11 +80,12 @@ def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
 def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels)
     prompts = PROMPTS[:2] * 2 * llm.engine.shards
-    results = priced(llm, token=0.25).generate(prompts, max_new_tokens=12)
+    priced(llm).warm_up(prompts, max_new_tokens=12)
+    [(key, scheduler)] = llm.engine.schedulers.items()
+    assert scheduler.ladder.group_rows == 4 // mesh.get("pipeline", 1)
+    llm.engine.schedulers[key] = scheduler.pin(3, 2)  # a size between plain decoding and whole drafts
+    results = llm.generate(prompts, max_new_tokens=12)
     assert len(set(verified(results))) > 2
-    assert all(
-        llm.engine.ladder(shape).group_rows == 4 // mesh.get("pipeline", 1) for shape, _ in llm.engine.schedulers
-    )
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(moe(), prompt, result.tokens)
 
