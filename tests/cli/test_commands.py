@@ -8,6 +8,7 @@ import jspec
 from jspec import bench, generate, train
 from jspec.benchmark import report
 from jspec.cli import command, presets
+from jspec.text.colours import printable
 
 
 def run(module, capsys, *arguments):
@@ -85,7 +86,7 @@ def test_a_closed_pipe_ends_quietly(chat_model):
 
 
 def test_control_characters_never_reach_a_terminal():
-    assert command.printable("a\x1b[2J\x9b\r\n\tb") == "a\ufffd[2J\ufffd\n\tb"
+    assert printable("a\x1b[2J\x9b\r\n\tb") == "a\ufffd[2J\ufffd\n\tb"
 
 
 def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, monkeypatch):

@@ -1,0 +1,101 @@
+"""The package as a user gets it, and the notebooks at small settings."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+NOTEBOOKS = sorted(ROOT.glob("colab/*.ipynb"))
+installs = pytest.mark.installs
+
+SMALL = {
+    "1": "choice, TOKENS = choice._replace(model={model!r}), 8",
+    "2": "choice, TOKENS, SAMPLES = choice._replace(model={model!r}, methods=dict(a='ngram', b={model!r})), 12, 1000",
+    "3": """
+MODEL, TOY_STEPS = {model!r}, 3
+Path("prompts.txt").write_text("\\n".join("abcdefgh"))
+data = DataRecipe(prompts="prompts.txt", max_new_tokens=8)
+recipe = Recipe("eagle3", draft_tokens=3, length=64, steps=2, evaluations=1)
+""",
+    "4": "AXES = ['tensor']",
+}
+SHOWN = {"1": (0, 2), "2": (3, 2), "3": (2, 1), "4": (0, 1)}  # pictures, and pieces of HTML
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """Of the files as they are now, committed or not."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("jspec", "pallas_kernels", "configs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        settings = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "core.hooksPath=none"]
+        subprocess.run(["git", *settings, *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip("wheel", "--no-deps", "--wheel-dir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+@installs
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_package_generates_from_an_empty_folder(way, wheel, repository, chat_model, tmp_path):
+    site, empty = tmp_path / "site", tmp_path / "empty"
+    pip("install", "--no-deps", "--target", site, wheel if way == "wheel" else f"git+{repository.as_uri()}")
+    empty.mkdir()
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=empty, env=environment, text=True)
+
+    assert python("-c", "from jspec.cli import presets; print(presets.folder())") == f"{site}/jspec/configs\n"
+    assert all((site / name / "py.typed").is_file() for name in ("jspec", "pallas_kernels"))
+    flags = "--config", "small", "--model", chat_model, "--draft-tokens", "2", "--max-new-tokens", "5", "--json"
+    assert len(json.loads(python("-m", "jspec.generate", "Hi", *flags))["stats"]["accepted"]) >= 2
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_clean_and_calls_only_the_library(path):
+    cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    first, *later = ("".join(cell["source"]) for cell in cells)
+    assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
+    assert '%pip install --quiet "{SOURCE}" {KEEP}' in first
+    assert not [line for code in later for line in code.splitlines() if line.startswith(("!", "%"))]
+
+
+@installs
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs(path, wheel, chat_model, tmp_path, monkeypatch):
+    import nbformat
+    from nbclient import NotebookClient
+
+    # The first cell resolves the wheel against this environment, and changes nothing in it.
+    for name, value in {"PIP_DRY_RUN": 1, "PIP_REPORT": tmp_path / "report.json", "PYTHONPATH": ROOT}.items():
+        monkeypatch.setenv(name, str(value))
+    shutil.copy(wheel, tmp_path)
+    notebook = nbformat.read(path, as_version=4)
+    [settings] = (cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ()))
+    settings.source += "\n" + SMALL[path.stem[0]].format(model=str(chat_model))
+    NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
+
+    installed = {item["metadata"]["name"] for item in json.loads((tmp_path / "report.json").read_text())["install"]}
+    assert not installed & {"jax", "jaxlib"}
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+    pictures, pages = SHOWN[path.stem[0]]
+    assert sum("image/png" in data for data in shown) == pictures
+    assert sum("text/html" in data for data in shown) >= pages
