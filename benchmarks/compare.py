@@ -19,7 +19,7 @@ from jspec.benchmark.sweep import batches
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
-TRIAL_PROMPTS, TRIAL_TOKENS = 2, 32  # of the built-in ones, on which each of llama.cpp's modes finds its best setting
+TRIAL_PROMPTS, TRIAL_TOKENS = 3, 32  # of the measured ones, on which each of llama.cpp's modes finds its best setting
 COLUMNS = {
     "name": ("", "{}"),
     "speed": ("tokens/s", "{:.2f}"),
@@ -43,7 +43,12 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--peer-dtype", default="bfloat16")
     parser.add_argument("--peer-modes", nargs="*", default=["plain", "assisted", "lookup"], help="of transformers")
-    parser.add_argument("--llama-cpp", nargs=3, metavar=("SERVER", "MODEL.gguf", "DRAFTER.gguf"))
+    parser.add_argument(
+        "--llama-cpp",
+        nargs=3,
+        metavar=("SERVER", "MODEL.gguf", "DRAFTER.gguf"),
+        help="jspec's drafter is int8, so give a Q8_0 one",
+    )
     return parser.parse_args()
 
 
@@ -85,9 +90,8 @@ def main() -> None:
                 files = ["--model", model, *["--model-draft", drafter] * ("draft-simple" in flags)]
                 return contenders.llama_cpp(server, files + flags, rows, length, os.cpu_count() or 1)
 
-            trial = [encode(text, llms["plain"].tokenizer) for text in PROMPTS[:TRIAL_PROMPTS]]
             for mode in drafters:
-                best = best_setting(serve, settings := contenders.LLAMA_SETTINGS[mode], trial)
+                best = best_setting(serve, settings := contenders.LLAMA_SETTINGS[mode], prompts[:TRIAL_PROMPTS])
                 field[f"llama.cpp, {mode} {best}".strip()] = running.enter_context(serve(settings[best]))
         timings = [{name: run(batch, args.max_new_tokens) for name, run in field.items()} for batch in turns]
 

@@ -1,9 +1,10 @@
 """Refilling against fixed batches, on answers of 8 to 256 tokens. Then ten times the prompts. Prefill is included."""
 
-import resource
+import mmap
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -13,12 +14,12 @@ ROWS, PROMPT = 8, list(range(100, 116))
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    llm = jspec.LLM(model, batch_size=ROWS)
+    llm, resident = jspec.LLM(model, batch_size=ROWS), []
 
     def seconds(limits: Sequence[int]) -> float:
         prompts, began = [PROMPT] * len(limits), time.perf_counter()
         for _ in llm.results(prompts, max_new_tokens=limits, ignore_eos=True):
-            pass
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
         return time.perf_counter() - began
 
     laws = {"evenly spread": np.linspace(8, 256, 6 * ROWS), "even in their logarithm": np.geomspace(8, 256, 8 * ROWS)}
@@ -31,8 +32,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         refilled, fixed = seconds(limits.tolist()), before + sum(map(seconds, groups[1::2]))
         print(f"{len(limits)} lengths, {name}: {fixed:.0f} s fixed, {refilled:.0f} s refilled, {fixed / refilled:.2f}x")
     for count in (24, 240):
-        taken, peak = seconds([8] * count), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(f"{count} prompts: {taken:.1f} s, peak memory so far {peak / 2**20:.3f} GiB")
+        resident.clear()
+        print(f"{count} prompts: {seconds([8] * count):.1f} s, at most {max(resident) / 1e6:.0f} MB resident")
 
 
 if __name__ == "__main__":

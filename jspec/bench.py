@@ -55,10 +55,13 @@ def _accelerator(values: command.Values) -> None:
 
     from jspec.benchmark import accelerator, report
 
-    failed = False
+    failed = late = False
     for rows in accelerator.run(**flags.pick(values, taken)):
         (_print_json if values.get("json") else report.print_part)(rows)
         failed |= any("failure" in row and row.get("contender", "Pallas") == "Pallas" for row in rows)
+        late |= any(row.get("skipped") == accelerator.LATE for row in rows)
+    if late:
+        os._exit(failed)  # a normal exit would wait for the compilers that were given up
     if failed:
         sys.exit(1)
 

@@ -205,8 +205,8 @@ class LLM:
     def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[Update]:
         """Refuses at once what cannot fit. The work waits for the first update to be asked for."""
         # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
-        repeatable = self.engine.verifier in ("block", "token") and any(
-            seed is not None for seed in as_list(options.get("seed"))
-        )
+        seeded = any(seed is not None for seed in as_list(options.get("seed")))
+        sampled = any(job.sampling.temperature for job in jobs)
+        repeatable = self.engine.verifier in ("block", "token") and seeded and sampled
         reports = self.engine.run(jobs, self._shape(jobs).rows, seconds, repeatable) if jobs else ()
         return updates(reports, jobs, options, self.tokenizer, self.lossy)

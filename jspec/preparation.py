@@ -60,7 +60,8 @@ def prepare(
             else load_drafter(drafter, target, **shape)
         )
     scheduled = is_scheduled(ready, shape["draft_tokens"] or "auto", verify)
-    if scheduled and not isinstance(drafter, Drafter):
+    # Under rejection sampling, a seed's text depends on the depth.
+    if scheduled and not isinstance(drafter, Drafter) and verify not in ("block", "token"):
         ready = ready.with_headroom()
     if drafter_vocab is not None:
         ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,11 @@ import numpy as np
 from jax.scipy.stats import chi2
 
 from jspec.decoding.context import Context
-from jspec.decoding.decode import decode
+from jspec.decoding.costs import unmeasured
+from jspec.decoding.decode import decode, decode_and_report
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import Sampling
+from jspec.decoding.scheduler import Ladder
 from jspec.models.block import Block
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
@@ -51,11 +54,13 @@ def check_lossless(
     sampling: Sampling | None = None,
     verify: str = "auto",
     samples: int = 20_000,
+    scheduled: bool = True,
 ) -> Report:
     """Raises AssertionError unless greedy output equals plain decoding and sampled output follows the target's law.
 
     The law is that of the first token and the three after it, jointly, because many biased rules get one token right.
     `sampling` is temperature 1 among the best three tokens by default, and `target` is `tiny_model()`.
+    With `scheduled`, the law must also hold when only the most confident nodes are verified.
     """
     target = tiny_model() if target is None else target
     sampling = sampling or Sampling(temperature=1.0, top_k=3)
@@ -83,7 +88,17 @@ def check_lossless(
         decode(target, drafter, tokens, lengths, jax.random.key(seed), sampling, max_new_tokens=4, verify=verify)
         for seed in range(-(-samples // rows))
     ]
-    p_value = check_law(np.concatenate([run.tokens for run in runs]), next_token_law(target, prompt, sampling, 4))
+    law = next_token_law(target, prompt, sampling, 4)
+    p_value = check_law(np.concatenate([run.tokens for run in runs]), law)
+    if scheduled and drafter.draft_tokens and verify != "none":
+        shards = target.placement.row_shards
+        each = max(2, -(-rows // shards))
+        ladder = Ladder(each, (each, each + each * drafter.draft_tokens // 2))
+        scheduler = unmeasured(ladder, drafter.draft_tokens).pin(drafter.draft_tokens, 1)
+        prompts = np.tile(prompt, (each * shards, 1)), np.full(each * shards, len(prompt))
+        run = partial(decode_and_report, target, drafter, *prompts, scheduler=scheduler)
+        cut = [run(jax.random.key(len(runs) + seed), sampling, 4, (), verify)[0].tokens for seed in range(len(runs))]
+        p_value = min(p_value, check_law(np.concatenate(cut), law))
     greedy, sampled = (
         1 + sum(int(run.accepted.sum()) for run in some) / max(1, sum(int(run.rounds.sum()) for run in some))
         for some in ([drafted], runs)

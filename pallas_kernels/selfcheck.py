@@ -60,8 +60,9 @@ def compare(
     attention = attention_inputs(
         [0, 77, 600], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=5, slots=640, dtype=dtype
     )
+    packed = {"row_offsets": np.array([0, 2, 7, 8], np.int32), "window_start": np.full((3, 5), 40, np.int32)}
     cases: list[tuple[Any, Any, float]] = [
-        (tree_attention, attention, 1e-4 if dtype == jnp.float32 else 2e-2),
+        *((tree_attention, attention | more, 1e-4 if dtype == jnp.float32 else 2e-2) for more in ({}, packed)),
         (block_verify, verification_inputs(rows=8, nodes=4, vocab=20_000), 0.0),
     ]
     for kernel, inputs, tolerance in cases:

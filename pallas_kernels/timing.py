@@ -14,22 +14,27 @@ Stopwatch = Callable[[], float]
 
 def stopwatch(function: Callable[..., Any], inputs: Mapping[str, Any], seconds: float = 0.02) -> Stopwatch:
     """Compiles a loop of calls. What it returns runs that for about `seconds`, and gives the time of one call."""
+    # A GPU asks the host at each turn of a loop whose length it does not know.
+    burst = 1 if jax.default_backend() == "cpu" else 32
 
     @jax.jit
     def repeat(inputs: Mapping[str, Any], calls: int) -> Any:
-        def call(_: Any, last: Any) -> Any:  # tied to the call before, so that the compiler cannot hoist it
-            return function(**lax.optimization_barrier((inputs, last))[0])
+        def call(_: Any, last_two: Any) -> Any:
+            tied, last = lax.optimization_barrier((inputs, last_two[0]))  # or the compiler would hoist the call
+            return function(**tied), last
 
-        shapes = jax.eval_shape(lambda: function(**inputs))
-        return lax.fori_loop(0, calls, call, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: function(**inputs)))
+        return lax.fori_loop(0, calls, lambda _, carry: lax.fori_loop(0, burst, call, carry), (zeros, zeros))
 
     def each(calls: int) -> float:
         began = time.perf_counter()
         jax.block_until_ready(repeat(inputs, calls))
-        return (time.perf_counter() - began) / calls
+        return (time.perf_counter() - began) / (calls * burst)
 
     each(1)
-    calls = max(1, round(seconds / each(max(1, round(seconds / each(1))))))
+    calls = 1
+    for _ in range(2):  # the first estimate is mostly the cost of calling
+        calls = max(1, round(seconds / burst / each(calls)))
     return lambda: each(calls)
 
 

@@ -56,6 +56,14 @@ def test_a_stop_string_ends_text_ids_logprobs_rounds_and_stream(llm):
     assert "".join(llm.stream("Hi", stop=stop, **options)) == cut.text
 
 
+def test_a_stream_ends_at_a_stop_token_at_every_offset_of_a_block(llm):
+    options = {"max_new_tokens": 12, "presence_penalty": 100, "ignore_eos": True}  # so that no token comes twice
+    [whole] = llm.generate("Hi", **options)
+    for offset in range(11):
+        expected = llm.tokenizer.decode(whole.tokens[:offset], skip_special_tokens=True)
+        assert "".join(llm.stream("Hi", stop_token_ids=[whole.tokens[offset]], **options)) == expected
+
+
 def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
     [whole] = llm.generate("Hi", max_new_tokens=7, temperature=0.8, top_k=5, seed=1, ignore_eos=True)
     shutil.copytree(chat_model, tmp_path, dirs_exist_ok=True)

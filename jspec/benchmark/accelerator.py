@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,7 +34,9 @@ Row = dict[str, Any]
 
 # Seconds from the start, of 480 in all: when transformers is given up, when compiling is, and the latest start of
 # the last part.
-PEER_ENDS, COMPILING_ENDS, LAST_START = 75, 330, 380
+PEER_ENDS, COMPILING_ENDS, LAST_START = 75, 330, 400
+LATE = "out of time"
+COMPILERS = 4  # at once, so that the first methods are ready even if the last are not
 ROOM_FOR_8B = 28e9  # bytes, with its drafters
 
 # The size of the K-Forcing paper's LM1B model, and its protocol: six tokens are continued to 128.
@@ -52,32 +55,39 @@ def run(
     workload = shapes.TOY if device.platform == "cpu" else shapes.QWEN3_8B if roomy else shapes.QWEN3_17B
     if workload is not shapes.QWEN3_8B:
         peer = transformers_step(workload) if workload is shapes.TOY else None
+    peer = peer or {"skipped": "it needs a GPU that holds Qwen3-8B"}
     disk_cache.keep_compilations()
 
     def part(section: str, rows: Callable[[], Iterable[Row]]) -> list[Row]:
         label = {"section": section, "device": device.device_kind}
         label |= {"shapes": "LM1B" if section == "kforcing" else workload.name}
         if time.monotonic() > began + LAST_START:
-            return [label | {"skipped": "out of time"}]
+            return [label | {"skipped": LATE}]
         try:
             with progress.step(f"Timing {section}"):
                 return [label | row for row in rows()]
-        except jax.errors.JaxRuntimeError as error:
+        except Exception as error:  # a compiler can fail in any way
             return [label | {"failure": _first_line(error)}]
 
     chosen = choose_dtype(dtype, workload.target, device)
     yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
     yield part("rounds", lambda: rounds(workload, dtype, kernels, began + COMPILING_ENDS, peer))
-    yield part("kforcing", lambda: kforcing(student, batch_size=batch_size, dtype=dtype, kernels=kernels))
+    for rows in batch_size:
+        yield part("kforcing", partial(kforcing, student, batch_size=[rows], dtype=dtype, kernels=kernels))
 
 
-def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row | None) -> list[Row]:
+def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
     """A greedy round of each method at batch 1, in plain steps."""
     target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.context)
     engines = {name: Engine(target, drafter, "auto") for name, drafter in shapes.drafters(workload, target).items()}
     sizes = {name: engine.shape([job], 1) for name, engine in engines.items()}
+    scheduled = Engine(target, engines["DSpark"].drafter, "auto", scheduled=True)
+    engines["DSpark, scheduled"], sizes["DSpark, scheduled"] = (
+        scheduled,
+        scheduled.shape([job] * workload.rows, workload.rows),
+    )
 
-    pool = ThreadPoolExecutor()
+    pool = ThreadPoolExecutor(COMPILERS)
     compiling = {name: pool.submit(x.compile, sizes[name], ["allocate", "advance"]) for name, x in engines.items()}
     wait(compiling.values(), max(0, deadline - time.monotonic()))
     pool.shutdown(wait=False, cancel_futures=True)
@@ -85,16 +95,21 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
     laps = {}
     for name, future in compiling.items():
         if future.cancelled() or not future.done():
-            rows[name]["skipped"] = "out of time"
+            rows[name]["skipped"] = LATE
         elif error := future.exception():
             rows[name]["failure"] = _first_line(error)
+        elif engines[name] is scheduled:
+            curve = scheduled.costs(sizes[name], job)
+            passes = zip(scheduled.ladder(sizes[name]).sizes, np.asarray(curve.passes), strict=True)
+            rows[name]["curve"] = f"at batch {workload.rows}: " + ", ".join(
+                f"{n} in {1e3 * x:.1f} ms" for n, x in passes
+            )
         else:
             laps[name] = profile.round_stopwatch(engines[name], sizes[name], job, workload.context, workload.rounds)
 
     seconds = race(laps)
-    if peer is not None:
-        rows["transformers"] = {"method": "transformers, plain", "nodes": 1} | peer
-        seconds |= {"transformers": rows["transformers"].pop("seconds")} if "seconds" in peer else {}
+    rows["transformers"] = {"method": "transformers, plain", "nodes": 1} | peer
+    seconds |= {"transformers": rows["transformers"].pop("seconds")} if "seconds" in peer else {}
     for name, each in seconds.items():
         rows[name] |= {"milliseconds": 1e3 * each, "plain_steps": each / seconds.get("plain", np.nan)}
     if "plain" in seconds:
@@ -113,7 +128,7 @@ def transformers_step(workload: Workload) -> Row:
         with progress.step("Timing transformers"):
             done = subprocess.run(command, capture_output=True, text=True, timeout=PEER_ENDS)
     except subprocess.TimeoutExpired:
-        return {"skipped": "out of time"}
+        return {"skipped": f"it took over {PEER_ENDS} s"}
     if done.returncode:
         return {"skipped": done.stderr.strip().rpartition("\n")[2][:200]}
     return {"seconds": float(done.stdout.split()[-1])}

@@ -29,6 +29,7 @@ def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict
         f"{workload.context} tokens": [workload.context] * workload.rows,
         f"ragged, up to {workload.longest}": np.geomspace(NODES, workload.longest, workload.rows).round().astype(int),
     }
+    tolerance = 1e-4 if dtype == jnp.float32 else 2e-2
     for case, lengths in cases.items():
         slots = int(max(lengths)) + 128
         inputs = selfcheck.attention_inputs(list(lengths), **heads, width=NODES, slots=slots, dtype=dtype)
@@ -37,8 +38,13 @@ def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict
         if device.platform == "gpu":
             contenders["cuDNN"] = partial(_dense, implementation="cudnn"), contenders["XLA, dense"][1]
         expected = jax.jit(partial(_attend, backend=REFERENCE))(**inputs)
-        tolerance = 1e-4 if dtype == jnp.float32 else 2e-2
         yield from _compare("tree attention", case, contenders, expected, tolerance)
+
+    offsets = np.cumsum([0, *(1 + 5 * np.arange(workload.rows) % NODES)], dtype=np.int32)
+    inputs |= {"queries": inputs["queries"][: offsets[-1]], "row_offsets": offsets}
+    contenders = {name: (partial(_attend, backend=x), inputs) for name, x in backends.items()}
+    expected = jax.jit(partial(_attend, backend=REFERENCE))(**inputs)
+    yield from _compare("tree attention", "the same, packed", contenders, expected, tolerance)
 
     inputs = selfcheck.verification_inputs(rows=workload.rows, nodes=8, vocab=workload.target["vocab_size"])
     contenders = {name: (partial(block_verify, backend=which), inputs) for name, which in backends.items()}

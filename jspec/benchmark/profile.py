@@ -86,8 +86,11 @@ def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds
     def lap() -> float:
         state, _ = engine.advance(shape, _stand_in(engine, shape, like, length), None, 1)  # lets a drafter catch up
         began = time.perf_counter()
-        engine.advance(shape, state, None, rounds)
-        return (time.perf_counter() - began) / rounds
+        state, _ = engine.advance(shape, state, None, rounds)
+        seconds = time.perf_counter() - began
+        if np.any(state.record.done):
+            raise ValueError("a row ended early, so there is no time for a round: the logits may be NaN")
+        return seconds / rounds
 
     return lap
 

@@ -65,6 +65,8 @@ def print_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
         print(
             f"Verifying takes the time that drafting leaves. The device reads {decimal(int(rows[0]['bandwidth']))}/s."
         )
+        if any(row["draft_tokens"] == "auto" for row in rows):
+            print("At depth auto, the share of drafting is reckoned from the measured cost curve.")
     if any(row["lossy"] for row in rows):
         print("With verify none a student generates alone, which is lossy.")
 
@@ -118,6 +120,6 @@ PARTS = {
 def print_part(rows: Sequence[Mapping[str, Any]]) -> None:
     """One part of the accelerator's run."""
     print("{section} on {device}, at the shapes of {shapes}, with random weights".format(**rows[0]))
-    remarks = {key: (key, "{}") for key in ("failure", "skipped") if any(key in row for row in rows)}
+    remarks = {key: (key, "{}") for key in ("curve", "failure", "skipped") if any(key in row for row in rows)}
     print_table(rows, PARTS[rows[0]["section"]] | remarks)
     print(flush=True)

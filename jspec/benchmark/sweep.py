@@ -35,6 +35,7 @@ class Case:
     passes: int = 0  # over a whole batch: the target's, or those of a student alone
     decode_seconds: float = 0.0
     compile_seconds: float = 0.0
+    prefill_seconds: float = 0.0
     drafting_seconds: float = 0.0  # as the scheduler reckons them
     last_run: tuple[Shape, Job] | None = None
 
@@ -58,6 +59,7 @@ class Case:
             seconds, count = engine.seconds.copy(), engine.tokens
             index, _, result = next(updates)
             self.decode_seconds += engine.seconds["decode"] - seconds["decode"]
+            self.prefill_seconds += engine.seconds["prefill"] - seconds["prefill"]
             self.drafting_seconds += engine.seconds["draft"] - seconds["draft"]
             self.last_run = engine.last_run if not tokens else self.last_run
             if result is not None:
@@ -98,7 +100,7 @@ class Case:
             "verified": verified,
             "wasted": 1 - accepted / verified if verified else None,
             "first_token_seconds": prefill_seconds / len(self.results),
-            "prefill_tokens_per_second": sum(r.stats.prompt_tokens for r in self.results) / prefill_seconds,
+            "prefill_tokens_per_second": sum(r.stats.prompt_tokens for r in self.results) / self.prefill_seconds,
             "compile_seconds": self.compile_seconds,
             "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
         }
@@ -143,7 +145,8 @@ def build_cases(
         if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, loaded.get(name), depth)):
             size: Any = depth or "auto"
             chosen = loaded.get(name)
-            if chosen is not None and depth == "auto" and not {"confidence_threshold", "tree_nodes"} & settings.keys():
+            by_hand = {"confidence_threshold", "tree_nodes"} & settings.keys() or rule in ("block", "token")
+            if chosen is not None and depth == "auto" and not by_hand:
                 chosen = chosen.with_headroom()  # as `LLM` does for a drafter that it loads itself
             llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **settings)
             cases += [Case(name, depth, rule, rows, degree, llm) for degree in possible or degrees]

@@ -19,10 +19,9 @@ LAG = 16  # tokens that the drafter has yet to read when a turn starts
 
 
 def kind_of_sampling(job: Job) -> tuple[bool, ...]:
-    """Those of a row's settings that change what a round costs."""
+    """Greedy, sampled, or sampled with a cut-off. Each has a curve of its own."""
     s: Any = job.sampling
-    penalised = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty) != (1, 0, 0)
-    return penalised, *(s.temperature > 0 and bool(x) for x in (True, job.coupled, s.top_k, s.top_p < 1))
+    return s.temperature > 0, s.temperature > 0 and (s.top_k > 0 or s.top_p < 1)
 
 
 def unmeasured(ladder: Ladder, depth: int) -> Scheduler:

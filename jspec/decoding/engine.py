@@ -25,6 +25,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 
 SMALLEST_BUCKET = 256
+EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
 
 
 class Engine:
@@ -50,8 +51,9 @@ class Engine:
         self.row_bytes = cache(partial(capacity.row_bytes, target, drafter))
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
+        each = -(-len(jobs) // self.shards)
         return Shape(
-            rows=-(-min(batch_size, len(jobs)) // self.shards) * self.shards,
+            rows=min(-(-batch_size // self.shards), each if each <= EXACT_ROWS else bucket(each, 1)) * self.shards,
             slots=bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter),
             stops=bucket(max(len(job.stop_tokens) for job in jobs), 16),
         )

@@ -52,7 +52,7 @@ def settle(
         places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
         logprobs = by_place[places, emitted] - jax.nn.logsumexp(by_place, -1)[places]
 
-        corrected = (draft.valid & (draft.parents == node[:, None])).any(1)
+        corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
         record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])
         record = record.count_round(accepted=accepted, verified=draft.valid.sum(1) - 1, corrected=corrected)
         state = state.replace(record=record).commit(emitted, logprobs, accepted + 1)

@@ -25,7 +25,8 @@ from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
 FADE = 0.96  # what an average keeps of its past in each round, so a probe after a long gap counts for much
-PROBE_SHARE = 0.02  # of the time goes on drafting deeper than seems to pay, to find out whether it does
+# Of the time goes on drafting deeper than seems to pay, to find out whether it does. Catching up may take twice that.
+PROBE_SHARE = 0.02
 FREE, NO_PASS = -1, -2
 
 Seconds = ArrayLike | Sequence[float]
@@ -126,7 +127,7 @@ class Scheduler(struct.PyTreeNode):
         gained, spent = jnp.pad(jnp.cumsum(self.levels[1:] / self.levels[0], axis=1), ((0, 0), (1, 0)))
         rates = active * (1 + gained) / (passes[size] + jnp.maximum(spent, drafts[1] * (gained > 0)))
         paying, rate = rates.argmax().astype(jnp.int32), rates.max()
-        depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up, len(drafts) - 1, paying)
+        depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up / 2, len(drafts) - 1, paying)
 
         # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
         level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
@@ -158,7 +159,7 @@ class Scheduler(struct.PyTreeNode):
         # A smaller size that leaves nothing out verifies the same nodes, so taking it cannot bias them.
         option = jnp.arange(len(passes))
         offered = (option == plan.size) | (option > self.ladder.plain)
-        shrunk = jnp.minimum(option, (offered & (left_out == 0)).argmax(1, keepdims=True))
+        shrunk = jnp.minimum(option, jnp.where(offered & (left_out == 0), option, len(option)).min(1, keepdims=True))
         profits = jnp.where(offered, gains - plan.rate * (passes[shrunk] - passes[plan.size]), 0)
         level = jnp.arange(len(gains))
         best = jnp.where(offered, jnp.where(rejecting > 0, self.profits, profits), -jnp.inf).argmax(1)
@@ -168,7 +169,7 @@ class Scheduler(struct.PyTreeNode):
         drafting = drafts[jnp.minimum(level + 1, jnp.maximum(1, (reached > 0).sum()))]
         totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[plan.size])])
         drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
-        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up
+        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up / 2
         learned = self.replace(
             levels=jnp.where(level < plan.depth, self.levels + drawn, self.levels),
             profits=self.profits + profits[-1],

@@ -58,8 +58,8 @@ class LookupFirst(Drafter):
         found = matched >= GOOD_MATCH
         needed = ~found
         if (outlook := context.outlook) is not None:  # these rows should not keep a sequential drafter going
-            needed &= outlook.floors < jnp.inf
-            context = context.replace(outlook=outlook.replace(floors=jnp.where(found, jnp.inf, outlook.floors)))
+            floors = jnp.where(found & (outlook.floors > 0), jnp.inf, outlook.floors)  # 0 while costs are measured
+            context, needed = context.replace(outlook=outlook.replace(floors=floors)), floors < jnp.inf
 
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
             return self.inner.propose(target, carry[1], context, depth)

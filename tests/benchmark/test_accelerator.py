@@ -16,17 +16,18 @@ from jspec.benchmark import accelerator, kernels, report, shapes
 def test_every_part_runs(monkeypatch, capsys):
     student = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     monkeypatch.setattr(accelerator, "run", partial(accelerator.run, student=student))
-    for limit in ("COMPILING_ENDS", "LAST_START"):
+    for limit in ("PEER_ENDS", "COMPILING_ENDS", "LAST_START"):
         monkeypatch.setattr(accelerator, limit, 3600)
     bench.main(["--accelerator", "--batch-size", "4", "--json"])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     parts = {name: [row for row in rows if row["section"] == name] for name in report.PARTS}
 
-    assert [row["contender"] for row in parts["kernels"] if row["microseconds"] > 0].count("Pallas") == 3
-    *ours, peer = parts["rounds"]
+    assert [row["contender"] for row in parts["kernels"] if row["microseconds"] > 0].count("Pallas") == 4
+    *ours, scheduled, peer = parts["rounds"]
+    assert scheduled["curve"].count(" ms") == 4
     assert [row["nodes"] for row in ours if row["plain_steps"] > 0] == [1, 16, 8, 16, 60, 60, 26, 5, 5]
     assert ours[0]["bandwidth_share"] > 0
-    assert ("milliseconds" in peer) == bool(importlib.util.find_spec("torch"))
+    assert ("milliseconds" if importlib.util.find_spec("torch") else "skipped") in peer
     assert [row["passes"] for row in parts["kforcing"]] == [121, 31]
     for part in parts.values():
         report.print_part(part)

@@ -291,3 +291,23 @@ def test_a_pickle_that_would_call_a_function_is_refused(tmp_path):
     with pytest.raises(OSError, match="mkdir, which is not a tensor"):
         open_pickle(tmp_path / "model.bin", "test")
     assert not (tmp_path / "made").exists()
+
+
+def test_a_drafters_rope_settings_mean_the_same_in_both_spellings(tmp_path):
+    config, tensors = read_checkpoint(drafter_folder("eagle3"))
+    config, scaling = without(config, "rope_theta", "rope_scaling"), {"rope_type": "linear", "factor": 4.0}
+    spellings = {
+        "old": {"rope_theta": 500.0, "rope_scaling": scaling},
+        "new": {"rope_parameters": scaling | {"rope_theta": 500.0}},
+        "unscaled": {"rope_theta": 500.0},
+    }
+    old, new, unscaled = (
+        jspec.load_drafter(
+            write_checkpoint(tmp_path / name, config | more, tensors), target_of("eagle3")
+        ).network.config
+        for name, more in spellings.items()
+    )
+    assert old.rotary == new.rotary != unscaled.rotary
+    unknown = write_checkpoint(tmp_path / "unknown", config | {"rope_parameters": {"rope_type": "spiral"}}, tensors)
+    with pytest.raises(ValueError, match="spiral"):
+        jspec.load_drafter(unknown, target_of("eagle3"))

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import pytest
 
 import jspec
 from jspec import bench, generate, train
-from jspec.benchmark import report
+from jspec.benchmark import report, sweep
 from jspec.cli import command, presets
 from jspec.text.colours import printable
 
@@ -114,3 +115,12 @@ def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, mon
     report.print_sweep([plain, drafted])
     assert "100 100" in capsys.readouterr().out
     assert "in a folder that exists" in run(bench, capsys, *arguments, "--plot", tmp_path / "absent" / "a.png")[2]
+
+
+def test_bench_reads_a_prompt_as_generation_does_and_reports_a_loss(chat_model):
+    [case] = sweep.build_cases(jspec.load_model(chat_model))
+    sweep.take_turns([case], ["Hi"], {"max_new_tokens": 9})
+    [expected] = jspec.LLM(chat_model).generate("Hi", max_new_tokens=9)
+    assert (case.results[0].tokens, case.results[0].stats.prompt_tokens) == (expected.tokens, 21)
+    slower = dataclasses.replace(case, decode_seconds=2 * case.decode_seconds)
+    assert slower.figures(case)["speedup"] == pytest.approx(0.5)

@@ -57,7 +57,7 @@ def test_the_law_holds_on_a_transformer_with_filters_and_penalties(drafter):
     target = tiny_model()
     sampling = Sampling(temperature=0.8, top_k=5, top_p=0.85, repetition_penalty=1.3, frequency_penalty=0.2)
     drafter = NGram() if drafter == "ngram" else Vanilla(perturbed(target, 0.3))
-    report = check_lossless(drafter, target, sampling=sampling, samples=10_000, prompt=[*range(16), 3])
+    report = check_lossless(drafter, target, sampling=sampling, samples=10_000, prompt=[*range(16), 3], scheduled=False)
     assert report.sampled_tokens_per_round > 1.02
 
 
@@ -165,3 +165,18 @@ def test_block_verification_of_drafts_that_reuse_their_noise_is_caught():
     out = sample(TARGET, ReusesNoise(markov_model(DRAFT), draft_tokens=2), "block")
     with pytest.raises(AssertionError, match="biased"):
         check_law(out.tokens, markov_law(TARGET))
+
+
+class JudgesItsOwnToken(Vanilla):
+    def propose(self, target, memory, context, depth):
+        draft, memory = super().propose(target, memory, context, depth)
+        own = jax.numpy.take_along_axis(jax.nn.softmax(draft.logits[:, :-1]), draft.tokens[:, 1:, None], 2)[..., 0]
+        return draft.replace(confidences=draft.confidences.at[:, 1:].set(own)), memory
+
+
+@pytest.mark.slow
+def test_a_confidence_that_looks_at_its_own_token_is_caught():
+    drafter, settings = JudgesItsOwnToken(markov_model(DRAFT), draft_tokens=1), {"prompt": (0, 1), "samples": 10_000}
+    check_lossless(drafter, markov_model(TARGET), scheduled=False, **settings)
+    with pytest.raises(AssertionError, match="biased"):
+        check_lossless(drafter, markov_model(TARGET), **settings)

@@ -13,13 +13,11 @@ from jspec import Draft, Drafter
 from tests.helpers import random_model
 from tests.scheduling import fixed, priced
 
-VOCAB, NODES, DEPTH, ROWS = 4, 12, 4, 4  # so few tokens that a random tree is often right
+VOCAB, NODES, DEPTH, ROWS = 4, 12, 4, 8  # so few tokens that a random tree is often right
 
 
 class RandomTrees(Drafter):
-    """Any shape, with equal siblings, gaps, and confidences that mean nothing."""
-
-    nodes = NODES
+    """Any shape, with equal siblings, gaps, and confidences that mean nothing. It has more nodes than it declares."""
 
     def propose(self, target, memory, context, depth):
         key = jax.random.fold_in(jax.random.key(0), context.lengths.sum())
@@ -54,8 +52,8 @@ def test_nothing_differs_from_plain_decoding(scheduled):
     drafter = RandomTrees(draft_tokens=DEPTH)
     llm = (jspec.LLM if scheduled else fixed)(target(), drafter, batch_size=ROWS)
 
-    @settings(derandomize=True, deadline=None, max_examples=60, database=None)
-    @given(st.lists(row, min_size=ROWS, max_size=9), st.lists(token, max_size=1), st.sampled_from([0, 0.03, 0.1]))
+    @settings(derandomize=True, deadline=None, max_examples=40, database=None)
+    @given(st.lists(row, min_size=ROWS, max_size=12), st.lists(token, max_size=1), st.sampled_from([0, 0.03, 0.1]))
     def check(rows, stops, price):
         options = {name: [row[name] for row in rows] for name in rows[0]}
         prompts, options["stop_token_ids"] = options.pop("prompt"), stops

@@ -51,3 +51,9 @@ def test_processing_equals_the_textbook_version(seed, ties, sampling):
     logits = 2 * np.random.default_rng(seed).standard_normal(VOCAB, np.float32)
     logits = logits.round() if ties else logits
     np.testing.assert_allclose(process(logits, sampling), by_sorting(logits.astype(float), sampling), atol=1e-5)
+
+
+def test_the_filters_neither_sort_nor_scatter():
+    text = jax.jit(shape).lower(np.zeros((2, 4, 999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)).as_text()
+    assert "stablehlo.while" in text
+    assert not [name for name in ("sort", "scatter", "top_k(") if f"hlo.{name}" in text]

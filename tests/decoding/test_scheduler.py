@@ -17,9 +17,10 @@ from jspec.decoding.scheduler import Costs, Ladder, Scheduler
 from jspec.drafters.lookup_first import LookupFirst
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
+from jspec.models.weights import map_weights
 from jspec.testing import check_law
 from tests.fixtures import drafter_of, expected_of, target_of
-from tests.helpers import Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
+from tests.helpers import Spy, assert_greedy, compilations, full_logits, perturbed, random_model, random_prompts
 from tests.scheduling import curve, fixed, priced, verified
 from tests.students import random_student
 from tests.toy import DRAFT, TARGET, markov_law, markov_model
@@ -39,7 +40,7 @@ def many_runs(target, drafter, scheduler, verify, rows, runs, tokens=4):
 
 @pytest.mark.parametrize(
     ("verify", "lookup"),
-    [("block", False), *(pytest.param(*case, marks=slow) for case in [("token", True), ("coupled", False)])],
+    [("block", False), *(pytest.param(*case, marks=slow) for case in [("token", False), ("block", True)])],
 )
 def test_the_law_holds_when_rows_compete_for_a_small_pass(verify, lookup, monkeypatch):
     monkeypatch.setattr("jspec.drafters.lookup_first.GOOD_MATCH", 1)
@@ -102,6 +103,42 @@ def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_b
     assert len(schedules) >= 4
 
 
+@slow
+def test_faults_under_the_scheduler_at_batch_32():
+    """A drafter with a shorter context and a wider table, rows that reach the context limit, and then NaN."""
+    target, small = random_model(), random_model(1, vocab_size=48, max_position_embeddings=16)
+    prompts = random_prompts(*[180] * 30, 252, 256)
+    llm = priced(jspec.LLM(target, Vanilla(small), batch_size=32), token=0.5, level=0.1)
+    results = llm.generate(prompts, max_new_tokens=99)
+    assert [len(result.tokens) for result in results] == [76] * 30 + [4, 0]
+    assert verified(results).mean() < 0.1
+    with compilations() as events:
+        llm.generate(prompts, max_new_tokens=3, temperature=0.7, top_p=0.9, seed=5)
+    assert events == []
+
+    broken = Vanilla(map_weights(lambda _, w: w[...] * jnp.nan, small))
+    with pytest.warns(RuntimeWarning, match="drafter returned NaN"):
+        again = priced(jspec.LLM(target, broken, batch_size=32)).generate(prompts, max_new_tokens=99)
+    for prompt, result, other in zip(prompts, results, again, strict=True):
+        assert_greedy(target, prompt, result.tokens)
+        assert other.tokens == result.tokens
+
+
+@slow
+def test_rows_on_two_data_shards_each_follow_their_own_temperature():
+    llm = jspec.LLM(markov_model(TARGET), Vanilla(markov_model(DRAFT), draft_tokens=2), mesh={"data": 2})
+    scheduler = Scheduler.start(Ladder(600, (600, 1200)), Costs([1, 1], [0, 0, 0])).pin(2, 1)
+    sampling = Sampling(temperature=np.tile([0, 0.7, 1.3], 400))
+    run = partial(decode_and_report, llm.target, llm.drafter, np.zeros((1200, 1), int), np.ones(1200, int))
+    tokens = np.concatenate(
+        [run(jax.random.key(i), sampling, 4, (), "auto", None, scheduler)[0].tokens for i in range(30)]
+    )
+    assert (tokens[::3] == [1, 2, 1, 2]).all()
+    for row, temperature in ((1, 0.7), (2, 1.3)):
+        tempered = TARGET ** (1 / temperature)
+        check_law(tokens[row::3], markov_law(tempered / tempered.sum(1, keepdims=True)))
+
+
 def test_each_size_is_a_pass_over_that_many_tokens():
     def products(jaxpr):
         for equation in jaxpr.eqns:
@@ -149,6 +186,7 @@ def oracle():
 def test_a_useless_drafter_is_switched_off(oracle):
     results, drafting = oracle([999] * 4, token=0.3, level=0.1)
     assert verified(results).mean() < 0.1
+    assert not any(result.stats.corrected[-1] for result in results)
     assert 0 < drafting < 0.04 * 240
 
 

@@ -80,3 +80,12 @@ def test_folders_need_no_method_flag_and_a_threshold_cuts_at_the_first_low_confi
         assert result.stats.accepted[0] == kept
         assert_greedy(target_of("dspark"), expected["prompt"], result.tokens)
     assert {0, whole} <= kept_counts
+
+
+@pytest.mark.slow
+def test_the_mask_id_is_a_token_like_any_other():
+    target, drafter, prompt = target_of("dspark"), drafter_of("dspark"), expected_of("dspark")["prompt"]
+    options = {"max_new_tokens": 128, "presence_penalty": 1000, "ignore_eos": True}  # so that every id comes once
+    [result] = fixed(target, drafter).generate(prompt, **options)
+    assert drafter.network.config.mask_token in result.tokens[:-1]
+    assert result.tokens == jspec.LLM(target).generate(prompt, **options)[0].tokens

@@ -128,7 +128,9 @@ def test_the_law_of_each_method(name, shape):
     threshold = 0.3 if name == "dspark" and not shape else None
     drafter = drafter_of(name, draft_tokens=3, confidence_threshold=threshold, **shape)
     prompt = expected_of(name)["prompt"].tolist()
-    report = check_lossless(drafter, target_of(name), prompt=prompt, sampling=NUCLEUS, samples=6000)
+    report = check_lossless(
+        drafter, target_of(name), prompt=prompt, sampling=NUCLEUS, samples=6000, scheduled=name == "dspark"
+    )
     assert report.sampled_tokens_per_round > 1.02
 
 
