@@ -15,7 +15,6 @@ import jspec
 from jspec.benchmark import profile
 from jspec.benchmark.prompts import PROMPTS
 from jspec.benchmark.report import print_table
-from jspec.benchmark.sweep import batches
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
@@ -73,7 +72,8 @@ def main() -> None:
     llms = {name: jspec.LLM(target, x, quantize=args.quantize, batch_size=rows) for name, x in drafters.items()}
     texts = [entry.prompt for entry in read_prompts(args.prompts)] if args.prompts else PROMPTS
     prompts = [encode(text, llms["plain"].tokenizer)[-args.prompt_tokens :] for text in texts[: args.limit]]
-    turns, length = batches(prompts, rows), max(map(len, prompts)) + args.max_new_tokens + 128
+    turns = [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]
+    length = max(map(len, prompts)) + args.max_new_tokens + 128
     field: dict[str, Contender] = {f"jspec, {name}": partial(contenders.ours, llm) for name, llm in llms.items()}
 
     with contextlib.ExitStack() as running:

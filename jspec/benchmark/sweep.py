@@ -56,11 +56,12 @@ class Case:
         engine, tokens, finished = self.llm.engine, 0, dict[int, Result]()
         updates = self.llm._updates(prompts, self._options(prompts, options))
         while len(finished) < len(prompts):
-            seconds, count = engine.seconds.copy(), engine.tokens
+            seconds, count, rounds = engine.seconds.copy(), engine.tokens, engine.rounds
             index, _, result = next(updates)
             self.decode_seconds += engine.seconds["decode"] - seconds["decode"]
             self.prefill_seconds += engine.seconds["prefill"] - seconds["prefill"]
             self.drafting_seconds += engine.seconds["draft"] - seconds["draft"]
+            self.passes += engine.rounds - rounds
             self.last_run = engine.last_run if not tokens else self.last_run
             if result is not None:
                 finished[index] = result
@@ -68,7 +69,6 @@ class Case:
         results = [finished[index] for index in range(len(prompts))]
         self.prompts += prompts
         self.results += results
-        self.passes += max(len(result.stats.accepted) for result in results)
 
     def _options(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Any:
         """Each sample has a seed of its own, or those of different batches would share their noise."""
@@ -166,25 +166,19 @@ def _reaches(name: str, drafter: Drafter | None, depth: int | str) -> bool:
     return True
 
 
-def batches(prompts: Sequence[Any], rows: int) -> list[list[Any]]:
-    """Full batches that cover the prompts, repeating them where there are too few."""
-    return [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]
-
-
 def take_turns(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """Each case answers all the prompts, refilling its rows. Too few for a batch are repeated."""
     if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
         options = {**UNSHAPED, **options}
-    turns = [(rows, batch) for rows in sorted({case.batch_size for case in cases}) for batch in batches(prompts, rows)]
-    for (rows, batch), case in itertools.product(turns, cases):
-        if case.batch_size == rows:
-            case.warm_up(batch, options)
-    with progress.step("Measuring", len(turns)) as advance:
-        for rows, batch in turns:
-            alike = [case for case in cases if case.batch_size == rows]
-            together = min(case.copies_that_fit(batch, options) for case in alike)
+    for rows in sorted({case.batch_size for case in cases}):
+        alike = [case for case in cases if case.batch_size == rows]
+        enough = list(itertools.islice(itertools.cycle(prompts), max(rows, len(prompts))))
+        for case in alike:
+            case.warm_up(enough, options)
+        together = min(case.copies_that_fit(enough, options) for case in alike)
+        with progress.step(f"Measuring at batch {rows}"):
             for start in range(0, len(alike), together):
-                _abreast([case.steps(batch, options) for case in alike[start : start + together]])
-            advance()
+                _abreast([case.steps(enough, options) for case in alike[start : start + together]])
 
 
 def _abreast(runs: Sequence[Iterator[int]]) -> None:

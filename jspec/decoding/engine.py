@@ -42,7 +42,7 @@ class Engine:
         self.shards = target.placement.row_shards
         # Over all runs: "compile", "prefill", "decode", and the part of that which the scheduler puts down to "draft".
         self.seconds: dict[str, float] = defaultdict(float)
-        self.tokens = 0  # generated over all runs
+        self.tokens = self.rounds = 0  # over all runs
         self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first
         self._announce = announce
         self._compiled: dict[tuple[Shape, str], jax.stages.Compiled] = {}
@@ -69,8 +69,7 @@ class Engine:
 
     def lower(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Lowered, ...]:
         """Abstract weights will do."""
-        scheduler = costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
-        return tuple(programs.lower(name, self.models, shape, self.verifier, scheduler) for name in names)
+        return tuple(programs.lower(name, self.models, shape, self.verifier, self._blank(shape)) for name in names)
 
     def compile(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
         if missing := [name for name in reversed(names) if (shape, name) not in self._compiled]:
@@ -161,6 +160,7 @@ class Engine:
             current = {row: jobs[running[row]] for row in advanced}
             self.tokens -= sum(len(job.tokens) for job in current.values())
             ran = read(state, current)
+            self.rounds += ran
             self.tokens += sum(len(job.tokens) for job in current.values())
             if ran:  # the loop may have returned early, so its limit says nothing of its pace
                 rounds = int(hosts.agree(np.clip(ran * report_seconds / seconds, 1, min(2 * rounds, 1024))))
@@ -169,7 +169,7 @@ class Engine:
 
     def allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
         [program] = self.compile(shape, ["allocate"])
-        return program(self.models, self._by_row(shape.request(jobs)))
+        return program(self.models, self._by_row(shape.request(jobs)), self._blank(shape))
 
     def advance(
         self,
@@ -184,6 +184,9 @@ class Engine:
         by_row = self._by_row(np.zeros(shape.rows, bool) if cancelled is None else cancelled)
         limits = np.int32(rounds), np.int32(min_active)
         return jax.block_until_ready(program(self.models, state, by_row, *limits, scheduler))
+
+    def _blank(self, shape: Shape) -> Scheduler | None:
+        return costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
 
     def _by_row(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))

@@ -1,6 +1,7 @@
 """The one loop, and the three kinds of round that it can repeat."""
 
 from functools import partial
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,6 @@ from jspec.decoding.unverified import Absent
 from jspec.decoding.verify import faces_rejection
 from jspec.models.transformer import Transformer
 
-# The last draft stays in the carry, so that a round without drafting has no large array to make.
-Carry = tuple[State, Scheduler | None, Draft | None]
-
 
 def run(
     target: Transformer,
@@ -33,25 +31,40 @@ def run(
     min_active: ArrayLike = 1,
     scheduler: Scheduler | None = None,
 ) -> tuple[State, Scheduler | None]:
-    """Decodes for at most `rounds` rounds, and while at least `min_active` rows are unfinished."""
+    """Decodes for at most `rounds` rounds, and while at least `min_active` rows are unfinished.
 
-    def unfinished(counted: tuple[Array, Carry]) -> Array:
-        done_rounds, (state, *_) = counted
+    A `min_active` above 1 tells the scheduler that prompts are waiting.
+    """
+
+    def unfinished(carry: tuple[Array, State, Any]) -> Array:
+        done_rounds, state, _ = carry
         return (done_rounds < rounds) & (target.placement.over_rows((~state.record.done).sum()) >= min_active)
 
-    def body(counted: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        done_rounds, (state, scheduler, draft) = counted
-        if scheduler is not None and draft is not None:
-            return done_rounds + 1, scheduled_round(target, drafter, state, verifier, scheduler, draft)
+    def body(carry: tuple[Array, State, Any]) -> tuple[Array, State, Any]:
+        done_rounds, state, scheduler = carry
+        if scheduler is not None:
+            plan = scheduler.plan(state, jnp.asarray(min_active) <= 1, target.placement)
+            return done_rounds + 1, *scheduled_round(target, drafter, state, verifier, scheduler, plan)
         if isinstance(target, Absent):
-            return done_rounds + 1, (unverified_round(target, drafter, state), None, None)
-        return done_rounds + 1, (one_round(target, drafter, state, verifier), None, None)
+            return done_rounds + 1, unverified_round(target, drafter, state), None
+        return done_rounds + 1, one_round(target, drafter, state, verifier), None
 
-    blank = None
     if scheduler is not None:
-        scheduler = scheduler.replace(drafting_seconds=jnp.float32(0))
-        blank = placeholder(lambda: _planned_draft(target, drafter, state, scheduler.plan(state, target.placement))[1])
-    return lax.while_loop(unfinished, body, (jnp.int32(0), (state, scheduler, blank)))[1][:2]
+        state, scheduler = (
+            with_draft(target, drafter, state, scheduler),
+            scheduler.replace(drafting_seconds=jnp.float32(0)),
+        )
+    return lax.while_loop(unfinished, body, (jnp.int32(0), state, scheduler))[1:]
+
+
+def with_draft(target: Transformer, drafter: Drafter, state: State, scheduler: Scheduler | None) -> State:
+    """Makes the room that a scheduled loop keeps its last draft in."""
+    if scheduler is None or state.draft is not None:
+        return state
+    blank = placeholder(
+        lambda: _planned_draft(target, drafter, state, scheduler.plan(state, True, target.placement))[1]
+    )
+    return state.replace(draft=blank)
 
 
 def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str) -> State:
@@ -60,11 +73,12 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
 
 
 def scheduled_round(
-    target: Transformer, drafter: Drafter, state: State, verifier: str, scheduler: Scheduler, draft: Draft
-) -> Carry:
+    target: Transformer, drafter: Drafter, state: State, verifier: str, scheduler: Scheduler, plan: Plan
+) -> tuple[State, Scheduler]:
     """Drafts as deep as pays, which may be not at all, and scores the likeliest nodes in a pass of the best size."""
     placement, ladder, before, active = target.placement, scheduler.ladder, state.context, ~state.record.done
-    plan, rejecting = scheduler.plan(state, placement), faces_rejection(draft, before, verifier)
+    draft, state = cast(Draft, state.draft), state.replace(draft=None)
+    rejecting = faces_rejection(draft, before, verifier)
 
     def draft_and_allot(carry: tuple) -> tuple:
         state, draft = _planned_draft(target, drafter, carry[0], plan)
@@ -87,7 +101,7 @@ def scheduled_round(
         judged &= (plan.depth > 0) & (chosen | ~rejecting[:, None])  # the text judges a matched node even if unverified
         assert draft.confidences is not None
         scheduler = scheduler.after_round(plan, Outcomes.of(draft.confidences, judged, right), placement)
-        return state.replace(record=state.record.count_verdicts(judged, right)), scheduler, draft
+        return state.replace(record=state.record.count_verdicts(judged, right), draft=draft), scheduler
 
 
 def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:

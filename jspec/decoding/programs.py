@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Shape
-from jspec.decoding.loop import run
+from jspec.decoding.loop import run, with_draft
 from jspec.decoding.prefill import prefill
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
@@ -58,9 +58,12 @@ def _by_row(models: Models) -> PartitionSpec:
 
 
 @jax.jit
-def allocate(models: Models, idle: Request) -> State:
-    state = jax.eval_shape(State.empty, *models.unpack(), idle)
-    return _on_devices(State.empty, models, (_by_row(models),), state.specs())(idle)
+def allocate(models: Models, idle: Request, scheduler: Scheduler | None = None) -> State:
+    def on_device(target: Transformer, drafter: Drafter, idle: Request, scheduler: Scheduler | None) -> State:
+        return with_draft(target, drafter, State.empty(target, drafter, idle), scheduler)
+
+    specs = jax.eval_shape(State.empty, *models.unpack(), idle).specs().replace(draft=_by_row(models))
+    return _on_devices(on_device, models, (_by_row(models), PartitionSpec()), specs)(idle, scheduler)
 
 
 @partial(jax.jit, donate_argnames="state")
@@ -75,7 +78,7 @@ def admit(models: Models, state: State, request: Request, rows: Int[Array, " sha
             new = jnp.where(rows[0] < 0, lax.dynamic_slice_in_dim(old, row, 1), new)
             return lax.dynamic_update_slice_in_dim(old, new, row, 0)
 
-        return jax.tree.map(insert, state, fresh)
+        return jax.tree.map(insert, state.replace(draft=None), fresh).replace(draft=state.draft)
 
     return _on_devices(on_device, models, (state.specs(), *[_by_row(models)] * 2), state.specs())(state, request, rows)
 
@@ -109,11 +112,12 @@ def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Sch
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)), x)
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
-        traced = allocate.trace(models, placed(shape.request([IDLE] * shape.rows)))
+        scheduler = placed(scheduler, PartitionSpec())
+        traced = allocate.trace(models, placed(shape.request([IDLE] * shape.rows)), scheduler)
         if name == "allocate":
             return traced.lower()
         state = jax.tree.map(placed, traced.out_info, traced.out_info.specs())
         if name == "admit":
             return admit.lower(models, state, *placed((shape.request([IDLE] * shards), np.zeros(shards, np.int32))))
         cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
-        return advance.lower(models, state, cancelled, count, count, verifier, placed(scheduler, PartitionSpec()))
+        return advance.lower(models, state, cancelled, count, count, verifier, scheduler)

@@ -6,11 +6,15 @@ that are likeliest to survive, and the size and the depth are those that promise
 Rejection sampling stays exact only if a sampled token has no say in whether it is verified. Its survival does not
 depend on it, and its descendants rank behind it. They could still sway the size, so while any row faces rejection the
 size comes from earlier rounds. Matching is exact under any cut, and there the size follows the draft at hand.
+
+While prompts wait, every token is worth the same. Once none do, a run lasts as long as its slowest row, so a token is
+worth more the further behind its row is.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -25,8 +29,10 @@ from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
 FADE = 0.96  # what an average keeps of its past in each round, so a probe after a long gap counts for much
-# Of the time goes on drafting deeper than seems to pay, to find out whether it does. Catching up may take twice that.
-PROBE_SHARE = 0.02
+# Of the time goes on drafting deeper than seems to pay, to find out whether it does. Catching up may take more.
+PROBE_SHARE = 0.01
+LEAD = 2.0  # tokens ahead of the others, at which a row is e times less likely to be the last
+LEAST_WORTH = 0.2  # a row that ends early still saves its attention
 FREE, NO_PASS = -1, -2
 
 Seconds = ArrayLike | Sequence[float]
@@ -85,6 +91,7 @@ class Plan(NamedTuple):
     rate: Float[Array, ""]  # tokens a second, which is the price of time
     active: Int[Array, ""]  # rows, on all devices
     catch_up: Float[Array, ""]
+    worths: Float[Array, " rows"]  # of a token
     outlook: Outlook
 
 
@@ -115,7 +122,7 @@ class Scheduler(struct.PyTreeNode):
     def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
         return self.replace(pinned=np.array([depth, size], np.int32))
 
-    def plan(self, state: State, placement: Placement) -> Plan:
+    def plan(self, state: State, draining: ArrayLike, placement: Placement) -> Plan:
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
         context, running = state.context, ~state.record.done
         lags = jnp.minimum(context.lengths - context.prompt_lengths, self.idle_rounds) * running
@@ -127,15 +134,16 @@ class Scheduler(struct.PyTreeNode):
         gained, spent = jnp.pad(jnp.cumsum(self.levels[1:] / self.levels[0], axis=1), ((0, 0), (1, 0)))
         rates = active * (1 + gained) / (passes[size] + jnp.maximum(spent, drafts[1] * (gained > 0)))
         paying, rate = rates.argmax().astype(jnp.int32), rates.max()
-        depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up / 2, len(drafts) - 1, paying)
+        depth = jnp.where(self.savings >= drafts[-1] - drafts[paying] + catch_up / 4, len(drafts) - 1, paying)
 
         # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
         level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
         floor = rate * (self.ladder.token_seconds(passes) / (len(running) * placement.row_shards) + level / active)
         free = self.pinned[0] == FREE
-        outlook = Outlook(self.outcomes.rates(), jnp.where(running, floor * free, jnp.inf))
+        worths = jnp.where(draining, _worths(state.max_lengths - context.lengths, running), 1)
+        outlook = Outlook(self.outcomes.rates(), jnp.where(running, floor * free / worths, jnp.inf))
         depth, size = jnp.where(free, jnp.stack([depth, size]), self.pinned)
-        return Plan(depth, paying, size, rate, active, catch_up, outlook)
+        return Plan(depth, paying, size, rate, active, catch_up, worths, outlook)
 
     def allot(
         self,
@@ -149,7 +157,7 @@ class Scheduler(struct.PyTreeNode):
         passes, drafts, _ = map(jnp.asarray, self.costs)
         assert draft.confidences is not None
         chances = plan.outlook.chances(draft.confidences).at[:, 0].set(1)
-        survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1)
+        survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1) * plan.worths[:, None]
         depths = jnp.where(draft.valid & active[:, None], draft.depths(), 0)
         ranks, gains, left_out, budgets = _rank(survival, depths, active, self.ladder, len(drafts) - 1)
         gains, left_out, reached, rejecting = placement.over_rows(
@@ -169,7 +177,7 @@ class Scheduler(struct.PyTreeNode):
         drafting = drafts[jnp.minimum(level + 1, jnp.maximum(1, (reached > 0).sum()))]
         totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[plan.size])])
         drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
-        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up / 2
+        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up / 4
         learned = self.replace(
             levels=jnp.where(level < plan.depth, self.levels + drawn, self.levels),
             profits=self.profits + profits[-1],
@@ -188,6 +196,12 @@ class Scheduler(struct.PyTreeNode):
             savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[plan.size],
             idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
         )
+
+
+def _worths(left: Int[Array, " rows"], running: Bool[Array, " rows"]) -> Float[Array, " rows"]:
+    """By the tokens that each row has left before its limit. Their mean over the running rows is 1."""
+    last = jax.nn.softmax(jnp.where(running, left, -1e9) / LEAD)
+    return LEAST_WORTH + (1 - LEAST_WORTH) * running.sum() * last
 
 
 def _rank(

@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context
+from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
@@ -67,6 +68,7 @@ class State(struct.PyTreeNode):
     record: Record
     cache: KVCache
     memory: Any
+    draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
 
     @classmethod
     def empty(cls, target: Transformer, drafter: Drafter, request: Request) -> "State":

@@ -13,13 +13,14 @@ from jspec.text.prompts import as_prompts
 
 
 def speeds(llms: Mapping[str, LLM], prompts: Any = PROMPTS[:4], **options: Any) -> Table:
-    """Times each at batch 1, in turns, against the first. The options are those of `generate`."""
-    settings, turns = {"max_new_tokens": 64} | options, sweep.batches(as_prompts(prompts), 1)
-    if not llms or not turns:
+    """Times each on one prompt at a time, side by side, against the first. The options are those of `generate`."""
+    settings, prompts = {"max_new_tokens": 64} | options, as_prompts(prompts)
+    if not llms or not prompts:
         raise ValueError("speeds needs at least one LLM and one prompt")
     temperature = settings.pop("temperature", 0.0)
     cases = [sweep.Case(name, "auto", "auto", 1, temperature, llm) for name, llm in llms.items()]
-    sweep.take_turns(cases, as_prompts(prompts), settings)
+    for prompt in prompts:
+        sweep.take_turns(cases, [prompt], settings)
     rows, first = [case.figures(cases[0]) for case in cases], [result.tokens for result in cases[0].results]
     for row, case in zip(rows, cases, strict=True):
         same = sum(result.tokens == tokens for result, tokens in zip(case.results, first, strict=True))

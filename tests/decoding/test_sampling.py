@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from jspec import Sampling
 from jspec.decoding.context import Context
+from jspec.decoding.sampling import shape
 
 VOCAB, PROMPT, OUTPUT, PATH = 50, [1, 2, 2], [2, 3, 3], [3, 4, -1]
 

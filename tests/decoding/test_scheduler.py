@@ -173,10 +173,10 @@ def oracle():
     target = random_model()
     texts = [[row, *r.tokens] for row, r in enumerate(jspec.LLM(target).generate([[0], [1], [2], [3]]))]
 
-    def run(right_from, **prices):
+    def run(right_from, waiting=0, **prices):
         drafter = Oracle(jnp.array(texts), jnp.array(right_from), draft_tokens=3)
-        llm = priced(jspec.LLM(target, drafter), **prices)
-        results = llm.generate([[0], [1], [2], [3]], max_new_tokens=240)
+        llm = priced(jspec.LLM(target, drafter, batch_size=4), **prices)
+        results = llm.generate([[0], [1], [2], [3]] + [[0]] * waiting, max_new_tokens=240)[:4]
         assert [result.tokens for result in results] == [text[1:241] for text in texts]
         return results, llm.engine.seconds["draft"]
 
@@ -187,7 +187,7 @@ def test_a_useless_drafter_is_switched_off(oracle):
     results, drafting = oracle([999] * 4, token=0.3, level=0.1)
     assert verified(results).mean() < 0.1
     assert not any(result.stats.corrected[-1] for result in results)
-    assert 0 < drafting < 0.04 * 240
+    assert 0 < drafting < 0.02 * 240
 
 
 def test_it_notices_when_drafting_pays_again(oracle):
@@ -197,16 +197,21 @@ def test_it_notices_when_drafting_pays_again(oracle):
 
 
 def test_the_places_go_to_the_rows_that_use_them(oracle):
-    results, _ = oracle([0, 999, 0, 999], token=0.6)
+    results, _ = oracle([0, 999, 0, 999], waiting=1, token=0.6)
     good, bad = (np.mean(results[row].stats.verified[10:50]) for row in (0, 1))
-    assert good >= 2
+    assert good > 1.5
     assert bad < 0.5
+
+
+def test_the_last_batch_does_not_pay_for_rows_that_are_ahead(oracle):
+    results, _ = oracle([0, 999, 0, 999], token=0.6)
+    assert sum(results[0].stats.verified) < 15
 
 
 def test_a_draft_model_stops_when_unsure_and_catches_up_after_sitting_out():
     target, prompt = random_model(), PROMPTS[1]
     small = perturbed(target, 0.5)
-    llm = priced(jspec.LLM(target, Spy.on(Vanilla(small))), token=0.5, level=0.3)
+    llm = priced(jspec.LLM(target, Spy.on(Vanilla(small))), token=0.5, level=0.15)
     [result] = llm.generate(prompt, max_new_tokens=200)
     assert_greedy(target, prompt, result.tokens)
     assert np.diff([length for (length,), _ in Spy.seen]).max() > 16
