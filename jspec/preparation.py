@@ -76,7 +76,7 @@ def prepare(
         tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
         ready = ready.map_networks(lambda network: tune(network, tokens=tokens, int8=int8, consume=owned))
         owned = not isinstance(model, Transformer)
-        tokens = rows * (min(2, ready.nodes) if scheduled else ready.nodes)
+        tokens = max(2, rows) if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
         return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
 
 
