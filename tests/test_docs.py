@@ -49,12 +49,18 @@ def test_every_command_has_only_real_flags_and_presets():
 
 
 @pytest.mark.slow
-def test_the_quick_commands_run(chat_model, capsys):
+def test_the_quick_commands_run(chat_model, capsys, tmp_path):
     """Those that generate with any model `M`, and a drafter `D` or n-gram."""
-    stand_ins = {"M": str(chat_model), "D": str(chat_model), "ngram+D": f"ngram+{chat_model}"}
+    (tmp_path / "prompts").write_text("Hi")
+    stand_ins = {
+        "FILE": str(tmp_path / "prompts"),
+        "M": str(chat_model),
+        "D": str(chat_model),
+        "ngram+D": f"ngram+{chat_model}",
+    }
     quick = [words for module, words in commands() if module is generate and "M" in words]
     quick = [words for words in quick if not {"DIR", "--coordinator"} & set(words)]
-    assert len(quick) >= 2
+    assert len(quick) >= 3
     for words in quick:
         generate.main([*(stand_ins.get(word, word) for word in words), "--max-new-tokens", "6", "--draft-tokens", "2"])
         assert capsys.readouterr().err.splitlines()[-1].startswith("6 tokens")
