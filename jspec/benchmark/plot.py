@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -19,7 +20,7 @@ def plot(rows: Sequence[Mapping[str, Any]]) -> Figure:
     left, right = figure.subplots(1, 2)
     for index, (label, cases) in enumerate(lines.items()):
         places = [sizes.index(size) + 0.8 * ((index + 0.5) / len(lines) - 0.5) for size in cases]
-        colour = f"C{index}"
+        colour = colormaps["tab20"](index * 2 % 20 + index // 10 % 2)  # ten strong colours, then ten pale ones
         left.bar(places, [row["speedup"] for row in cases.values()], 0.8 / len(lines), color=colour, label=label)
         shares = cases[min(cases)]["acceptance_by_position"]
         right.plot(range(1, len(shares) + 1), shares, "o-", color=colour)
