@@ -10,7 +10,7 @@ from jspec.perplexity import perplexity
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
-PIECE, PIECES = 256, 8
+PIECE, PIECES = 256, 4
 
 
 def main(path: str, model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
