@@ -81,7 +81,7 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     ]
 
 
-@pytest.mark.parametrize("topology", ["v6e:2x2", "h100:1"])
+@pytest.mark.parametrize("topology", [pytest.param("v6e:2x2", marks=pytest.mark.exhaustive), "h100:1"])
 def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 2}, topology)
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
@@ -251,4 +251,4 @@ def test_a_student_decodes_with_the_attention_kernel(verify, topology):
     student = KForcing(abstract(as_drafter(network)), draft_tokens=4)
     program = Program(compile_program("advance", as_verified_by(verify, target, student), student, 4, 4352).as_text())
     calls = compiling.kernels_in([instruction for instruction, *_ in program.round()])["tree_attention"]
-    assert calls == (2 if verify == "none" else 6)  # the student, its catching up, and the target
+    assert calls == (2 if verify == "none" else 5)  # catching up needs no attention in its last layer

@@ -48,11 +48,11 @@ def test_rows_that_finish_early_do_not_lengthen_the_wait_for_the_host(monkeypatc
 @pytest.mark.slow
 def test_an_interrupted_command_keeps_its_results(chat_model, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi\n" * 20_000)
-    command = [sys.executable, "-m", "jspec.generate", "--model", chat_model, "--prompts", tmp_path / "prompts.txt"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A test runner in the background may have been started with the signal ignored.
-    restore = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler)}
-    with subprocess.Popen([*command, "--json"], **pipes, **restore) as process:
+    script = "import runpy, signal; signal.signal(2, signal.default_int_handler); "
+    script += "runpy.run_module('jspec.generate', run_name='__main__')"
+    command = [sys.executable, "-c", script, "--model", chat_model, "--prompts", tmp_path / "prompts.txt", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         first = process.stdout.readline()
         process.send_signal(signal.SIGINT)
         lines, errors = [first, *process.stdout], process.stderr.read()

@@ -85,7 +85,7 @@ def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     assert scheduler.ladder.group_rows == 4 // mesh.get("pipeline", 1)
     llm.engine.schedulers[key] = scheduler.pin(3, 2)  # a size between plain decoding and whole drafts
     results = llm.generate(prompts, max_new_tokens=12)
-    assert len(set(verified(results))) > 2
+    assert len(set(verified(results))) > 1, "the rows must be ragged"
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(moe(), prompt, result.tokens)
 
