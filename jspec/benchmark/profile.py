@@ -35,7 +35,7 @@ def device_bytes(tree: Any) -> int:
 
 @functools.cache
 def bandwidth(placement: Placement) -> float:
-    """The bytes a second that one device can read: the faster of a sum and a product with a vector, by their medians."""
+    """The bytes a second that one device can read: the faster of a sum and a product with a vector."""
     size = min(PROBE_BYTES, (capacity.free_bytes(placement) or PROBE_BYTES) // 4)
     inputs = {"x": jnp.ones((max(1, size // 4 // 4096), 4096), jnp.float32, device=placement.mesh.local_devices[0])}
     ways = {"sum": stopwatch(lambda x: x.sum(1), inputs), "product": stopwatch(lambda x: x @ x[0], inputs)}
