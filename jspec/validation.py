@@ -34,3 +34,8 @@ def check_number(
         bounds += [f"at most {highest:g}"] * math.isfinite(highest)
         raise ValueError(f"{name}={value!r} is out of range: give a number {' and '.join(bounds)}".rstrip())
     return number
+
+
+def first_line(error: BaseException) -> str:
+    """A compiler's or a runtime's message can run to pages."""
+    return str(error).strip().partition("\n")[0]

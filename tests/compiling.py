@@ -5,6 +5,7 @@ import re
 
 import jax.numpy as jnp
 
+from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
 from jspec.decoding.engine import Engine
@@ -14,24 +15,15 @@ from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices
 from pallas_kernels.backend import Backend
 
-
-def qwen3(width, mlp, heads, layers, tied):
-    return {
-        "model_type": "qwen3",
-        "hidden_size": width,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "num_hidden_layers": layers,
-        "vocab_size": 151_936,
-        "tie_word_embeddings": tied,
-    }
-
-
 QWEN3_8B = qwen3(4096, 12288, 32, 36, False)
 QWEN3_4B = qwen3(2560, 9728, 32, 36, True)
 QWEN3_06B = qwen3(1024, 3072, 16, 28, True)
-SMOLLM2_135M = qwen3(576, 1536, 9, 30, True) | {"model_type": "llama", "num_key_value_heads": 3, "vocab_size": 49_152}
+SMOLLM2_135M = qwen3(576, 1536, 9, 30, True) | {
+    "model_type": "llama",
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "vocab_size": 49_152,
+}
 LLAMA_70B = qwen3(8192, 28672, 64, 80, False) | {"model_type": "llama", "vocab_size": 128_256}
 QWEN3_30B_A3B = qwen3(2048, 6144, 32, 48, False) | {
     "model_type": "qwen3_moe",

@@ -28,6 +28,7 @@ from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Job
 from jspec.llm import LLM
 from jspec.parallel.mesh import Placement, make_mesh
+from jspec.validation import first_line
 from pallas_kernels.timing import race
 
 Row = dict[str, Any]
@@ -67,7 +68,7 @@ def run(
             with progress.step(f"Timing {section}"):
                 return [label | row for row in rows()]
         except Exception as error:  # a compiler can fail in any way
-            return [label | {"failure": _first_line(error)}]
+            return [label | {"failure": first_line(error)[:200]}]
 
     chosen = choose_dtype(dtype, workload.target, device)
     yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
@@ -97,7 +98,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
         if future.cancelled() or not future.done():
             rows[name]["skipped"] = LATE
         elif error := future.exception():
-            rows[name]["failure"] = _first_line(error)
+            rows[name]["failure"] = first_line(error)[:200]
         elif engines[name] is scheduled:
             curve = scheduled.costs(sizes[name], job)
             passes = zip(scheduled.ladder(sizes[name]).sizes, np.asarray(curve.passes), strict=True)
@@ -150,7 +151,3 @@ def kforcing(
 def _has_cuda() -> bool:
     """Without starting a back end."""
     return importlib.util.find_spec("jax_plugins") is not None and jax.config.jax_platforms != "cpu"
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jspec.benchmark.shapes import Workload
 from jspec.checkpoints.config import transformer_config
+from jspec.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
@@ -63,7 +64,7 @@ def _compare(
                 raise ValueError(f"it differs from the definition by {np.abs(actual - wanted).max():.2g}")
             laps[name] = stopwatch(function, placed)
         except Exception as error:  # one contender's compiler must not end the run
-            failures[name] = str(error).strip().partition("\n")[0][:200]
+            failures[name] = first_line(error)[:200]
     seconds = race(laps)
     best_other = min((x for name, x in seconds.items() if name != "Pallas"), default=None)
     for name in contenders:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.cli import command, flags
+from jspec.validation import first_line
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def joined(values: dict[str, Any]) -> Iterator[bool]:
     except (ValueError, OSError, jax.errors.JaxRuntimeError, KeyboardInterrupt) as error:
         # A normal exit would wait for the others, which may be dead, or waiting for this one.
         lost = "Gloo" in str(error) or isinstance(error, jax.errors.JaxRuntimeError)
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         command.report(
             f"the devices failed, or another process has ended ({cause})" if lost else cause or "interrupted"
         )

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jspec import disk_cache
 from jspec.parallel import hosts
+from jspec.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
 
@@ -50,7 +51,7 @@ def choose_backend(
         key = f"kernels slower than XLA on {device.device_kind} for {shape}"
         slower = disk_cache.measured(key, lambda: selfcheck.slower_than_xla(backend, device, **shape))
     except Exception as error:  # a compiler can fail in any way, and XLA still gives the right answer
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         log.warning("Using XLA: the Pallas kernels failed their check on %s (%s).", device.device_kind, cause)
         return XLA
     losers = tuple(itertools.compress(KERNELS, hosts.agree(np.isin(KERNELS, slower))))

@@ -7,6 +7,8 @@ import re
 import jax
 from jax.experimental import topologies
 
+from jspec.validation import first_line
+
 H100 = """
 gpu_device_info {
   name: "NVIDIA H100 80GB HBM3" cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128
@@ -35,5 +37,5 @@ def absent_devices(name: str) -> list[jax.Device]:
             return topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{shape}").devices
         return topologies.get_topology_desc(name, "tpu").devices
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ValueError(f'cannot compile for {name} ({cause}): check it, and pip install ".[compilers]"') from error
