@@ -1,5 +1,6 @@
 """What the loop asks of a drafter."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -57,6 +58,12 @@ class Drafter(struct.PyTreeNode):
     draft_tokens: int = struct.field(default=0, kw_only=True, pytree_node=False)
     # A node whose confidence is lower is dropped, with everything below it.
     confidence_threshold: float | None = struct.field(default=None, kw_only=True)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # jax takes dataclasses with the same fields for the same tree, and may then run one with the other's program.
+        cls.__annotations__ = inspect.get_annotations(cls) | {"_class": type}
+        cls._class = struct.field(default=cls, kw_only=True, pytree_node=False, repr=False)  # type: ignore[attr-defined]
+        super().__init_subclass__(**options)
 
     @property
     def feature_layers(self) -> tuple[int, ...]:

@@ -173,3 +173,10 @@ def test_the_loop_gives_the_same_tokens_through_the_interpreted_kernels():
     assert tokens_of(with_kernels.generate(PROMPTS[:2], **options)) == tokens_of(
         without.generate(PROMPTS[:2], **options)
     )
+
+
+def test_drafters_with_the_same_fields_never_share_a_program():
+    kinds = [type("Same", (jspec.Drafter,), {"mark": mark}) for mark in range(100)]
+    assert jax.tree.structure(kinds[0]()) != jax.tree.structure(kinds[1]())
+    mark_of = jax.jit(lambda drafter: drafter.mark)
+    assert [mark_of(kind()) for kind in kinds] == list(range(100))
