@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -74,10 +75,11 @@ def prepare(
     with progress.step("Tuning"):
         owned = not isinstance(drafter, Drafter)
         tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
-        ready = ready.map_networks(lambda network: tune(network, tokens=tokens, int8=int8, consume=owned))
+        ready = ready.map_networks(partial(tune, tokens=tokens, int8=int8, rotate=verify == "none", consume=owned))
         owned = not isinstance(model, Transformer)
-        tokens = max(2, rows) if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
-        return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
+        # A scheduler must be able to match plain decoding, and to check a short draft cheaply.
+        sizes = (max(2, rows), max(4, rows)) if scheduled else rows * ready.nodes
+        return tune(target, tokens=sizes, int8=quantize == "int8", consume=owned), ready
 
 
 def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:

@@ -4,12 +4,14 @@ On a CPU, the form of a product decides whether XLA runs it at memory speed, and
 processor, the type and the version of jax. `tuning` measures which to use.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -21,40 +23,49 @@ from pallas_kernels.backend import precision_for
 # `rows` is x @ W.T and `columns` is W @ x.T. A number P stores W in panels, [outputs / P, inputs, P].
 Form = Literal["rows", "columns"] | int
 
-
 # Each panel needs its own copy of x. A large matrix is held in pieces, which share one small set of copies.
 PIECE_ELEMENTS = 4 << 20
 
 
 def multiply(x: Array, pieces: Sequence[Array], form: Form) -> Array:
-    return jnp.concatenate([_multiply(x, piece, form) for piece in pieces], axis=-1)
-
-
-def _multiply(x: Array, matrix: Array, form: Form) -> Array:
-    accumulator = jnp.int32 if matrix.dtype == jnp.int8 else jnp.float32
-    einsum = partial(jnp.einsum, precision=precision_for(matrix.dtype), preferred_element_type=accumulator)
+    accumulator = jnp.int32 if pieces[0].dtype == jnp.int8 else jnp.float32
+    einsum = partial(jnp.einsum, precision=precision_for(pieces[0].dtype), preferred_element_type=accumulator)
     tokens = len(x)
-    if form == "rows":
-        # jax 0.10 takes a path 12 to 25 times slower for a single row of a narrow type.
-        padded = jnp.pad(x, ((0, 1), (0, 0))) if tokens == 1 else x
-        return einsum("ti,oi->to", padded, matrix)[:tokens]
     if form == "columns":
         # Without the barriers XLA folds the transposes back into the product.
-        return lax.optimization_barrier(einsum("oi,it->ot", matrix, lax.optimization_barrier(x.T))).T
-    by_panel = einsum("pti,pio->pto", jnp.broadcast_to(x, (len(matrix), *x.shape)), matrix)
-    return by_panel.swapaxes(0, 1).reshape(tokens, -1)
+        return lax.optimization_barrier(einsum("oi,it->ot", pieces[0], lax.optimization_barrier(x.T))).T
+    if tokens == 1 and form in ("rows", 16):  # slower than two tokens here, and on jax 0.10 up to 25 times so
+        x = jnp.pad(x, ((0, 1), (0, 0)))
+    if form == "rows":
+        return einsum("ti,oi->to", x, pieces[0])[:tokens]
+    copies = jnp.broadcast_to(x, (len(pieces[0]), *x.shape))
+    by_panel = jnp.concatenate([einsum("pti,pio->pto", copies, piece) for piece in pieces])
+    return by_panel[:, :tokens].swapaxes(0, 1).reshape(tokens, -1)
 
 
-def to_int8(x: Array) -> tuple[Array, Array]:
+def rotate(x: Array, channels: int) -> Array:
+    """Mixes each run of channels by a Hadamard matrix, which keeps products as they are and is its own inverse.
+
+    A few huge activations would otherwise set a token's scale, and leave the rest no levels (QuaRot, arXiv 2404.00456).
+    """
+    hadamard = np.ones((1, 1), np.float32)
+    while len(hadamard) < channels:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]]) / math.sqrt(2)
+    runs = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, channels)
+    return (runs if channels == 1 else jnp.matmul(runs, hadamard, precision="highest")).reshape(x.shape)
+
+
+def to_int8(x: Array, channels: int) -> tuple[Array, Array]:
     """One scale for each row. For activations that is each token, so that a draft cannot change its neighbours."""
-    x = x.astype(jnp.float32)
+    x = rotate(x, channels)
     scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / 127
     return jnp.round(x / scale).astype(jnp.int8), scale
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def pack(matrix: Array, form: Form, int8: bool, whole: bool = False) -> tuple[list[Array], Array | None]:
-    matrix, scale = to_int8(matrix) if int8 else (matrix, None)
+def pack(matrix: Array, form: Form, channels: int = 0, whole: bool = False) -> tuple[list[Array], Array | None]:
+    """Quantises after rotating runs of `channels`, unless that is 0."""
+    matrix, scale = to_int8(matrix, channels) if channels else (matrix, None)
     count = 1
     if isinstance(form, int):
         matrix = matrix.reshape(-1, form, matrix.shape[1]).swapaxes(1, 2)
@@ -64,11 +75,13 @@ def pack(matrix: Array, form: Form, int8: bool, whole: bool = False) -> tuple[li
 
 class PackedLinear(Linear):
     def __init__(
-        self, original: Linear, form: Form, int8: bool, placement: Placement, folded: Sequence[Linear] = ()
+        self, original: Linear, form: Form, channels: int, placement: Placement, folded: Sequence[Linear] = ()
     ) -> None:
         matrix = original.weight
         rows = jnp.concatenate([linear.weight[...] for linear in (original, *folded)]) if folded else matrix[...]
-        pieces, scale = pack(rows, form, int8, placement.mesh.size > 1)
+        inputs = placement.sharding(matrix.dims).shard_shape(matrix.shape)[1]
+        self.channels = channels and math.gcd(channels, inputs)
+        pieces, scale = pack(rows, form, self.channels, placement.mesh.size > 1)
         self.outputs, self.form = original.outputs, form
         self.pieces = nnx.List([nnx.Param(x, dims=(*matrix.dims, "panel")[: x.ndim]) for x in pieces])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
@@ -82,7 +95,7 @@ class PackedLinear(Linear):
         if self.scale is None:
             y = multiply(flat.astype(pieces[0].dtype), pieces, self.form)
         else:
-            integers, token_scale = to_int8(flat)
+            integers, token_scale = to_int8(flat, self.channels)
             y = multiply(integers, pieces, self.form) * token_scale * self.scale[...]
         return y.reshape(*x.shape[:-1], -1)
 
@@ -92,4 +105,6 @@ class PackedLinear(Linear):
         index = (row // self.form, slice(None), row % self.form) if isinstance(self.form, int) else row
         candidates = jnp.stack([piece[...].at[index].get(mode="clip") for piece in self.pieces], axis=-2)
         rows = jnp.take_along_axis(candidates, which[..., None, None], axis=-2)[..., 0, :].astype(jnp.float32)
-        return rows if self.scale is None else rows * self.scale[...].at[ids].get(mode="clip")[..., None]
+        if self.scale is None:
+            return rows
+        return rotate(rows, self.channels) * self.scale[...].at[ids].get(mode="clip")[..., None]

@@ -25,14 +25,21 @@ FORMS: tuple[Form, ...] = ("rows", "columns", 16, 32, 64)
 PROBE_BYTES = 128 << 20  # more than a processor's caches hold, as a model's weights are
 SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
 TURNS = 15
+ROTATED_CHANNELS = 64
 SAME_INPUT: dict[type, tuple[str, ...]] = {Attention: ("q_proj", "k_proj", "v_proj"), MLP: ("gate_proj", "up_proj")}
 
 # Several `LLM`s over one loaded model share its packed copies.
-_COPIES: WeakKeyDictionary[Any, dict[tuple[Form, bool], Any]] = WeakKeyDictionary()
+_COPIES: WeakKeyDictionary[Any, dict[tuple[Form, int], Any]] = WeakKeyDictionary()
 
 
-def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False) -> Net:
-    """Tunes for passes of `tokens` tokens. `consume` frees each original as it goes, so memory never holds both."""
+def tune(
+    network: Net, *, tokens: int | tuple[int, ...], int8: bool = False, rotate: bool = True, consume: bool = False
+) -> Net:
+    """Tunes for passes of `tokens` tokens, or for several such sizes alike.
+
+    `rotate` makes int8 more exact and a little slower. `consume` frees each original as it goes, so memory never holds
+    both.
+    """
     matrices = [node.weight for node in jax.tree.leaves(network, is_leaf=_multiplied) if _multiplied(node)]
     form: Form = "rows"
     # Several processes could measure different forms, and they must all hold the same.
@@ -46,24 +53,25 @@ def tune(network: Net, *, tokens: int, int8: bool = False, consume: bool = False
         form = fastest_form(outputs, inputs, "int8" if int8 else typical.dtype.name, tokens)
     elif not int8:
         return network
+    channels = (ROTATED_CHANNELS if rotate else 1) if int8 else 0
     if consume:
-        return _pack(network, form, int8, consume)
+        return _pack(network, form, channels, consume)
     copies = _COPIES.setdefault(network, {})
-    if (form, int8) not in copies:
-        copies[form, int8] = _pack(network, form, int8, consume)
-    return copies[form, int8]
+    if (form, channels) not in copies:
+        copies[form, channels] = _pack(network, form, channels, consume)
+    return copies[form, channels]
 
 
 def _multiplied(node: object) -> bool:
     return isinstance(node, Linear) and not isinstance(node, Table | Precise | PackedLinear | Folded)
 
 
-def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
+def _pack(network: Net, form: Form, channels: int, consume: bool) -> Net:
     def packed(*linears: Linear) -> Linear:
         originals = [linear.weight[...] for linear in linears]
         outputs = sum(network.sharding(x.weight).shard_shape(x.weight.shape)[0] for x in linears)
         fitting = "rows" if isinstance(form, int) and outputs % form else form
-        result = jax.block_until_ready(PackedLinear(linears[0], fitting, int8, network.placement, linears[1:]))
+        result = jax.block_until_ready(PackedLinear(linears[0], fitting, channels, network.placement, linears[1:]))
         for original in originals:
             if consume and result.pieces[0][...] is not original:
                 original.delete()
@@ -82,23 +90,29 @@ def _pack(network: Net, form: Form, int8: bool, consume: bool) -> Net:
     return jax.tree.map(lambda node: packed(node) if _multiplied(node) else node, network, is_leaf=_multiplied)
 
 
-def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
+def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int | tuple[int, ...]) -> Form:
     outputs = min(8192, -(-outputs // 64) * 64)
-    tokens = min(tokens, 32)  # from here on every form is limited by arithmetic
-    key = f"form {outputs}x{inputs} {dtype} {tokens}"
-    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), tokens))
+    sizes = np.unique(np.minimum(tokens, 32)).tolist()  # from here on every form is limited by arithmetic
+    key = f"form {outputs}x{inputs} {dtype} {sizes}"
+    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), sizes))
 
 
-def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
+def _race(outputs: int, inputs: int, dtype: np.dtype, sizes: list[int]) -> Form:
     """A heat for each form alone, then a final in turns, so that a machine whose speed drifts treats both alike."""
     count = min(32, math.ceil(PROBE_BYTES / (outputs * inputs * dtype.itemsize)))
-    x = jnp.ones((tokens, inputs), dtype, device=jax.local_devices(backend="cpu")[0])
+    ones = partial(jnp.ones, dtype=dtype, device=jax.local_devices(backend="cpu")[0])
+    inputs_of_each_size = [ones((tokens, inputs)) for tokens in sizes]
     passes = {form: jax.jit(partial(_one_pass, form=form)) for form in FORMS}
 
     def stopwatch(form: Form) -> Callable[[], float]:
-        matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form, False)[0] for _ in range(count)]
-        passes[form](x, matrices).block_until_ready()
-        return lambda: timeit.timeit(lambda: passes[form](x, matrices).block_until_ready(), number=1)
+        matrices = [pack(ones((outputs, inputs)), form)[0] for _ in range(count)]
+
+        def run() -> None:
+            for x in inputs_of_each_size:
+                passes[form](x, matrices).block_until_ready()
+
+        run()
+        return lambda: timeit.timeit(run, number=1)
 
     def heat(form: Form) -> float:
         seconds = stopwatch(form)

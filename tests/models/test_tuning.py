@@ -49,6 +49,17 @@ def test_int8_is_close_and_no_token_changes_an_earlier_one(tuned, form):
     np.testing.assert_array_equal(full_logits(packed, TOKENS)[:5], full_logits(packed, other_ending)[:5])
 
 
+def test_one_huge_activation_leaves_the_others_their_precision(tuned):
+    model = random_model(hidden_size=64, vocab_size=64)
+    model = map_weights(lambda name, w: w[...].at[:, 0].set(0) if name == "lm_head.weight" else w[...], model)
+    hidden = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
+    hidden[:, 0] = 200
+    exact = model.head(hidden)
+    plain, rotated = (np.std(tuned(model, 16, int8=True, rotate=r).head(hidden) - exact) for r in (False, True))
+    assert rotated < plain / 2
+    assert rotated < 0.25 * exact.std()
+
+
 @pytest.mark.parametrize("form", ["rows", 16])
 def test_consuming_frees_the_original_and_keeps_the_result(tuned, form):
     model, expected = random_model(vocab_size=64), full_logits(random_model(vocab_size=64), TOKENS)
