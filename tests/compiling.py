@@ -41,8 +41,8 @@ def abstract_model(raw, topology, mesh=None):
 
 
 def compile_program(name, target, drafter, rows, slots, scheduled=False):
-    programs = Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16))
-    return programs[("allocate", "admit", "advance").index(name)].compile()
+    [program] = Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16), [name])
+    return program.compile()
 
 
 def kernels_in(instructions):

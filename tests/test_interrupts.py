@@ -29,6 +29,23 @@ def test_an_interrupt_leaves_the_llm_usable(monkeypatch):
         assert_greedy(llm.target, prompt, result.tokens)
 
 
+def test_an_interrupt_in_a_long_prompt_leaves_no_more_of_it_to_read(monkeypatch):
+    llm, [prompt], read = jspec.LLM(random_model()), random_prompts(150), []
+    llm.generate([prompt], max_new_tokens=4)
+
+    def interrupted(fresh):
+        read.append(fresh.cache.length.item())
+        if len(read) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine.jax, "block_until_ready", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([prompt], max_new_tokens=4)
+    monkeypatch.undo()
+    assert read == [32, 64]
+    assert_greedy(llm.target, prompt, llm.generate([prompt], max_new_tokens=4)[0].tokens)
+
+
 def test_rows_that_finish_early_do_not_lengthen_the_wait_for_the_host(monkeypatch):
     """The host will wait for two and a half rounds, and every call ends after one."""
     llm, limits, clock = jspec.LLM(random_model(), batch_size=2), [], [0.0]

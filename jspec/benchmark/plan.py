@@ -7,7 +7,7 @@ from typing import Any
 
 from jspec import progress
 from jspec.benchmark.hlo import Program
-from jspec.benchmark.profile import device_bytes
+from jspec.benchmark.profile import device_bytes, peak_bytes
 from jspec.checkpoints.drafter import abstract_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
@@ -91,15 +91,14 @@ def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
 
 
 def _compiled_figures(engine: Engine, shape: Shape) -> dict[str, Any]:
-    _, admit, advance = engine.compile(shape)
-    usage: list[Any] = [program.memory_analysis() for program in (admit, advance)]
-    total = max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
+    total = peak_bytes(engine, shape)
+    advance: Any = engine.compile(shape, ["advance"])[0]
     counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     for *group, count, size in Program(advance.as_text() or "").collectives():
         counts[tuple(group)] += count
         sizes[tuple(group)] += count * size
     return {
-        "state_bytes": usage[1].alias_size_in_bytes,
+        "state_bytes": advance.memory_analysis().alias_size_in_bytes,
         "bytes": total,
         "collectives": [
             dict(zip(("phase", "axis", "kind"), group, strict=True), count=counts[group], bytes=sizes[group])

@@ -13,13 +13,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jspec.decoding import capacity, costs
+from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Job, Shape
+from jspec.decoding.programs import on_devices
 from jspec.decoding.round import propose
 from jspec.decoding.state import State
 from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
-from jspec.models.weights import weight_specs
 from jspec.parallel.mesh import Placement
 from jspec.result import Result
 from pallas_kernels.timing import Stopwatch, race, stopwatch
@@ -66,12 +67,16 @@ def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, 
     return float(passes * weights + positions * cache_traffic(model)) / seconds / bandwidth(model.placement)
 
 
-def memory(engine: Engine, shape: Shape) -> dict[str, int]:
+def peak_bytes(engine: Engine, shape: Shape) -> int:
     """On one device, by the compiler's account of the larger of prefill and the loop."""
-    usage: list[Any] = [program.memory_analysis() for program in engine.compile(shape)[1:]]
+    usage: list[Any] = [program.memory_analysis() for program in engine.compile(shape, ["admit", "advance"])]
+    return max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
+
+
+def memory(engine: Engine, shape: Shape) -> dict[str, int]:
     own = jax.eval_shape(lambda: engine.drafter.start(engine.target, shape.rows // engine.shards, shape.slots))
     return {
-        "peak_bytes": max(m.argument_size_in_bytes + m.temp_size_in_bytes for m in usage),
+        "peak_bytes": peak_bytes(engine, shape),
         "drafter_bytes": device_bytes(engine.drafter) + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)),
     }
 
@@ -97,29 +102,26 @@ def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds
 
 def draft_seconds(engine: Engine, shape: Shape, like: Job, drafts: int = 4) -> float:
     """Of one proposal at the drafter's full depth."""
-    state, whole = _stand_in(engine, shape, like, shape.slots // 2), PartitionSpec()
+    state = _stand_in(engine, shape, like, shape.slots // 2)
 
-    def on_device(models: Any, state: State, count: Any) -> State:
+    def on_device(target: Transformer, drafter: Drafter, state: State, count: Any) -> State:
         def draft(_: Any, state: State) -> State:
             # Tied to the turn before, so that the compiler cannot hoist a drafter that leaves its memory as it is.
             state = lax.optimization_barrier(state)
-            state, proposal = propose(
-                models[0], models[1], state, state.context, jnp.int32(engine.drafter.draft_tokens)
-            )
+            state, proposal = propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))
             # Uses the draft, or the compiler would drop it.
             return state.replace(record=state.record.replace(rounds=proposal.tokens.sum(1)))
 
         return lax.fori_loop(0, count, draft, state)
 
-    models, mesh = (engine.target, engine.drafter), engine.target.placement.mesh
-    specs = weight_specs(models), state.specs(), whole
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=state.specs(), check_vma=False)
-    program = jax.jit(mapped, donate_argnums=1)
+    @functools.partial(jax.jit, donate_argnames="state")
+    def program(models: Any, state: State, count: int) -> State:
+        return on_devices(on_device, models, (state.specs(), PartitionSpec()), state.specs())(state, count)
 
     def lap(count: int) -> float:
         nonlocal state
         began = time.perf_counter()
-        state = jax.block_until_ready(program(models, state, count))
+        state = jax.block_until_ready(program((engine.target, engine.drafter), state, count))
         return time.perf_counter() - began
 
     seconds = race({"some": lambda: lap(drafts), "none": lambda: lap(0)})

@@ -15,12 +15,12 @@ from jspec.decoding.context import Context
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
+from jspec.decoding.programs import on_devices
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
-from jspec.models.weights import weight_specs
 from pallas_kernels.backend import round_up
 
 
@@ -133,9 +133,8 @@ def _decode(
         return decoded, report and report(state.memory)
 
     by_row = target.placement.spec(("rows",))
-    specs = (*weight_specs((target, drafter)), by_row, PartitionSpec())
-    sharded = jax.shard_map(on_device, mesh=target.placement.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
+    sharded = on_devices(on_device, (target, drafter), (by_row, PartitionSpec()), by_row)
     # Copies of the first rows fill up the last shard.
     filled = jnp.arange(round_up(rows, target.placement.row_shards)) % rows
     request = jax.tree.map(lambda x: x[filled], request)
-    return jax.tree.map(lambda x: x[:rows], sharded(target, drafter, request, scheduler))
+    return jax.tree.map(lambda x: x[:rows], sharded(request, scheduler))

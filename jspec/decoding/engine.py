@@ -18,7 +18,7 @@ from jspec.decoding import capacity, costs, programs
 from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Job, Shape, bucket, read
-from jspec.decoding.prefill import spare_slots
+from jspec.decoding.prefill import chunk_size, spare_slots
 from jspec.decoding.scheduler import Costs, Ladder, Scheduler
 from jspec.decoding.state import State
 from jspec.models.transformer import Transformer
@@ -26,6 +26,7 @@ from jspec.parallel import hosts
 
 SMALLEST_BUCKET = 256
 EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
+QUEUED_CHUNKS = 8  # of a prompt, so that an accelerator does not wait for the host
 
 
 class Engine:
@@ -124,7 +125,7 @@ class Engine:
         scheduler, key = self.warm_up(shape, jobs[0]), (shape, costs.kind_of_sampling(jobs[0]))
         if scheduler is not None and repeatable:
             scheduler = scheduler.pin(self.drafter.draft_tokens, len(scheduler.ladder.sizes) - 1)
-        admit, compile_seconds = self.compile(shape)[1], time.perf_counter() - began
+        compile_seconds = time.perf_counter() - began
 
         self.last_run = shape, Job([0], 0, jobs[0].sampling, coupled=jobs[0].coupled)
 
@@ -135,12 +136,8 @@ class Engine:
         while waiting or running:
             began = time.perf_counter()
             if admitted := self._assign(waiting, running, shape.rows):
-                per_shard = shape.rows // self.shards
-                rows = [admitted.get(shard) for shard in range(self.shards)]
-                request = shape.request([IDLE if row is None else jobs[running[row]] for row in rows])
-                local_rows = np.array([-1 if row is None else row % per_shard for row in rows], np.int32)
-                state = jax.block_until_ready(admit(self.models, state, *self._by_row((request, local_rows))))
-                advanced, seconds = list(admitted.values()), time.perf_counter() - began
+                state = self._admit(shape, state, {row: jobs[running[row]] for row in admitted})
+                advanced, seconds = admitted, time.perf_counter() - began
                 self.seconds["prefill"] += seconds
                 for row in advanced:
                     jobs[running[row]].compile_seconds = compile_seconds
@@ -185,20 +182,36 @@ class Engine:
         limits = np.int32(rounds), np.int32(min_active)
         return jax.block_until_ready(program(self.models, state, by_row, *limits, scheduler))
 
+    def _admit(self, shape: Shape, state: State, jobs: dict[int, Job]) -> State:
+        """Prefills these rows, at most one on each shard. A call for each chunk lets Ctrl-C in between."""
+        begin, admit = self.compile(shape, ["begin", "admit"])
+        prompts, rows = [IDLE] * self.shards, np.full(self.shards, -1, np.int32)
+        nowhere = self._by_row(rows.copy())
+        for row, job in jobs.items():
+            shard, rows[shard] = divmod(row, shape.rows // self.shards)
+            prompts[shard] = job
+        fresh = begin(self.models, self._by_row(shape.request(prompts)))
+        queued = 1 if self.target.placement.device.platform == "cpu" else QUEUED_CHUNKS
+        for chunk in range(1, -(-max(len(job.prompt) for job in prompts) // chunk_size(self.target))):
+            state, fresh = admit(self.models, state, fresh, nowhere)
+            if chunk % queued == 0:
+                jax.block_until_ready(fresh)
+        return jax.block_until_ready(admit(self.models, state, fresh, self._by_row(rows))[0])
+
     def _blank(self, shape: Shape) -> Scheduler | None:
         return costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
 
     def _by_row(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))
 
-    def _assign(self, waiting: deque[int], running: dict[int, int], rows: int) -> dict[int, int]:
-        """Gives waiting jobs free rows, at most one on each shard. Returns the row of each such shard."""
+    def _assign(self, waiting: deque[int], running: dict[int, int], rows: int) -> list[int]:
+        """Gives waiting jobs free rows, at most one on each shard. Returns those rows."""
         admitted: dict[int, int] = {}
         for row in range(rows):
             shard = row * self.shards // rows
             if waiting and row not in running and shard not in admitted:
                 running[row], admitted[shard] = waiting.popleft(), row
-        return admitted
+        return list(admitted.values())
 
 
 def _compile(program: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -27,44 +27,45 @@ def spare_slots(target: Transformer, drafter: Drafter) -> int:
     return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
-@jax.named_scope("prefill")
 def prefill(target: Transformer, drafter: Drafter, request: Request, longest: Int[Array, ""] | int) -> State:
     """No prompt is longer than `longest`."""
-    placement, width = target.placement, chunk_size(target)
+    width = chunk_size(target)
     if isinstance(longest, int):
-        width = min(width, round_up(longest, placement.size("context")))
-    rows, prompt_lengths = len(request.max_lengths), request.context.lengths
+        width = min(width, round_up(longest, target.placement.size("context")))
+    empty = State.empty(target, drafter, request)
+    return lax.fori_loop(0, -(-longest // width), lambda _, state: read_chunk(target, drafter, state, width), empty)
 
-    def read_chunk(_: Array, state: State) -> State:
-        start, context = state.cache.length, state.context
-        count = jnp.minimum(prompt_lengths - start, width)
-        tokens = context.read(start, width)
-        if isinstance(target, Absent):  # the drafter gives the first token too, in its first round
-            chunk = Chunk(tokens, context.read(start + 1, width), jnp.zeros((rows, width, 0)), start, count, True)
-            memory = drafter.observe(target, state.memory, chunk)
-            return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
 
-        block = Block.causal(start, width).replace(prefill=True)
-        out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
-        ending = (count > 0) & (start + count == prompt_lengths)
+@jax.named_scope("prefill")
+def read_chunk(target: Transformer, drafter: Drafter, state: State, width: int) -> State:
+    placement, start, context = target.placement, state.cache.length, state.context
+    rows, prompt_lengths = len(start), context.prompt_lengths
+    count = jnp.minimum(prompt_lengths - start, width)
+    tokens = context.read(start, width)
+    if isinstance(target, Absent):  # the drafter gives the first token too, in its first round
+        chunk = Chunk(tokens, context.read(start + 1, width), jnp.zeros((rows, width, 0)), start, count, True)
+        memory = drafter.observe(target, state.memory, chunk)
+        return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
 
-        def first_token() -> tuple[Array, Array]:
-            logits = target.logits(jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip"))
-            nothing = Draft.chain(context.root, tokens[:, :0])
-            if drafter.tape_temperature is not None:
-                nothing = nothing.replace(origin="taped")
-            token = verify(nothing, logits, context, "coupled", placement.backend).token[:, None]
-            return token, log_probability(logits, token)
+    block = Block.causal(start, width).replace(prefill=True)
+    out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
+    ending = (count > 0) & (start + count == prompt_lengths)
 
-        unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
-        state = state.replace(record=state.record.count_routes(out.routes, jnp.arange(width) < count[:, None]))
-        # All devices take the same branch, because the head has collectives.
-        token, logprob = lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused)
-        state = state.commit(token, logprob, ending.astype(jnp.int32))
-        chunk = Chunk(tokens, state.context.read(start + 1, width), out.features, start, count, prefill=True)
-        return state.replace(
-            cache=state.cache.append(out.entries, count, striped=block.is_striped(placement)),
-            memory=drafter.observe(target, state.memory, chunk),
-        )
+    def first_token() -> tuple[Array, Array]:
+        logits = target.logits(jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip"))
+        nothing = Draft.chain(context.root, tokens[:, :0])
+        if drafter.tape_temperature is not None:
+            nothing = nothing.replace(origin="taped")
+        token = verify(nothing, logits, context, "coupled", placement.backend).token[:, None]
+        return token, log_probability(logits, token)
 
-    return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, request))
+    unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
+    state = state.replace(record=state.record.count_routes(out.routes, jnp.arange(width) < count[:, None]))
+    # All devices take the same branch, because the head has collectives.
+    token, logprob = lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused)
+    state = state.commit(token, logprob, ending.astype(jnp.int32))
+    chunk = Chunk(tokens, state.context.read(start + 1, width), out.features, start, count, prefill=True)
+    return state.replace(
+        cache=state.cache.append(out.entries, count, striped=block.is_striped(placement)),
+        memory=drafter.observe(target, state.memory, chunk),
+    )

@@ -1,26 +1,27 @@
-"""The three compiled programs that the host drives: make room, admit a prompt, and advance."""
+"""The compiled programs that the host drives: make room, admit a prompt, and advance."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
+from jspec.decoding.control import when
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Shape
 from jspec.decoding.loop import run, with_draft
-from jspec.decoding.prefill import prefill
+from jspec.decoding.prefill import chunk_size, read_chunk
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
 
-NAMES = ("allocate", "admit", "advance")
+# `begin` is `allocate` for the prompts being admitted.
+NAMES = ("begin", "allocate", "admit", "advance")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -43,14 +44,10 @@ class Models:
         return models
 
 
-def _on_devices(function: Callable, models: Models, specs: tuple[Any, ...], out_specs: Any) -> Callable:
+def on_devices(function: Callable, models: tuple[Transformer, Drafter], specs: tuple, out_specs: Any) -> Callable:
     """Runs `function(target, drafter, ...)` on each device's share."""
-    target, drafter = models.unpack()
-    in_specs = (*weight_specs((target, drafter)), *specs)
-    mapped = jax.shard_map(
-        function, mesh=target.placement.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
-    return partial(mapped, target, drafter)
+    mesh, in_specs = models[0].placement.mesh, (*weight_specs(models), *specs)
+    return partial(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False), *models)
 
 
 def _by_row(models: Models) -> PartitionSpec:
@@ -63,24 +60,23 @@ def allocate(models: Models, idle: Request, scheduler: Scheduler | None = None) 
         return with_draft(target, drafter, State.empty(target, drafter, idle), scheduler)
 
     specs = jax.eval_shape(State.empty, *models.unpack(), idle).specs().replace(draft=_by_row(models))
-    return _on_devices(on_device, models, (_by_row(models), PartitionSpec()), specs)(idle, scheduler)
+    return on_devices(on_device, models.unpack(), (_by_row(models), PartitionSpec()), specs)(idle, scheduler)
 
 
-@partial(jax.jit, donate_argnames="state")
-def admit(models: Models, state: State, request: Request, rows: Int[Array, " shards"]) -> State:
-    """Prefills one prompt on each shard of the rows, into that shard's row `rows[shard]` unless that is -1."""
+@partial(jax.jit, donate_argnames=("state", "fresh"))
+def admit(models: Models, state: State, fresh: State, rows: Int[Array, " shards"]) -> tuple[State, State]:
+    """Reads a chunk of `fresh`, which has a prompt for each shard, and copies it to `rows[shard]` unless that is -1."""
 
-    def on_device(target: Transformer, drafter: Drafter, state: State, request: Request, rows: Array) -> State:
-        fresh = prefill(target, drafter, request, target.placement.over_rows(request.context.lengths.max(), "max"))
+    def on_device(target: Transformer, drafter: Drafter, state: State, fresh: State, rows: Array) -> Any:
+        fresh = read_chunk(target, drafter, fresh, chunk_size(target))
 
-        def insert(old: Array, new: Array) -> Array:
-            row = jnp.maximum(rows[0], 0)
-            new = jnp.where(rows[0] < 0, lax.dynamic_slice_in_dim(old, row, 1), new)
-            return lax.dynamic_update_slice_in_dim(old, new, row, 0)
+        def insert(state: State) -> State:
+            return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, rows[0], 0), state, fresh)
 
-        return jax.tree.map(insert, state.replace(draft=None), fresh).replace(draft=state.draft)
+        return when(rows[0] >= 0, insert, state.replace(draft=None)).replace(draft=state.draft), fresh
 
-    return _on_devices(on_device, models, (state.specs(), *[_by_row(models)] * 2), state.specs())(state, request, rows)
+    specs = state.specs(), fresh.specs()
+    return on_devices(on_device, models.unpack(), (*specs, _by_row(models)), specs)(state, fresh, rows)
 
 
 @partial(jax.jit, donate_argnames="state", static_argnames="verifier")
@@ -100,7 +96,9 @@ def advance(
         return run(target, drafter, state, verifier, *rest)
 
     whole = PartitionSpec()
-    mapped = _on_devices(on_device, models, (state.specs(), _by_row(models), *[whole] * 3), (state.specs(), whole))
+    mapped = on_devices(
+        on_device, models.unpack(), (state.specs(), _by_row(models), *[whole] * 3), (state.specs(), whole)
+    )
     return mapped(state, cancelled, rounds, min_active, scheduler)
 
 
@@ -113,11 +111,14 @@ def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Sch
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
         scheduler = placed(scheduler, PartitionSpec())
-        traced = allocate.trace(models, placed(shape.request([IDLE] * shape.rows)), scheduler)
-        if name == "allocate":
-            return traced.lower()
-        state = jax.tree.map(placed, traced.out_info, traced.out_info.specs())
+        makers = {
+            "begin": allocate.trace(models, placed(shape.request([IDLE] * shards))),
+            "allocate": allocate.trace(models, placed(shape.request([IDLE] * shape.rows)), scheduler),
+        }
+        if name in makers:
+            return makers[name].lower()
+        fresh, state = (jax.tree.map(placed, x.out_info, x.out_info.specs()) for x in makers.values())
         if name == "admit":
-            return admit.lower(models, state, *placed((shape.request([IDLE] * shards), np.zeros(shards, np.int32))))
+            return admit.lower(models, state, fresh, placed(np.zeros(shards, np.int32)))
         cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
         return advance.lower(models, state, cancelled, count, count, verifier, scheduler)

@@ -9,11 +9,11 @@ from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import Job
 from jspec.decoding.prefill import prefill
+from jspec.decoding.programs import on_devices
 from jspec.decoding.round import propose
 from jspec.decoding.state import Request
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
-from jspec.models.weights import weight_specs
 from jspec.parallel import hosts
 from jspec.show.picture import Picture
 from jspec.text.colours import COLOURS
@@ -50,10 +50,8 @@ def _first_draft(target: Transformer, drafter: Drafter, request: Request) -> Dra
         state = prefill(target, drafter, request, request.context.lengths.max())
         return propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))[1].replace(logits=None)
 
-    mesh, by_row = target.placement.mesh, target.placement.spec(("rows",))
-    specs = (*weight_specs((target, drafter)), by_row)
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=by_row, check_vma=False)
-    return mapped(target, drafter, request)
+    by_row = target.placement.spec(("rows",))
+    return on_devices(on_device, (target, drafter), (by_row,), by_row)(request)
 
 
 def _draw_tree(axes: Axes, parents: list[int], depths: list[int], labels: list[str], accepted: np.ndarray) -> None:

@@ -71,10 +71,11 @@ def test_new_settings_lengths_and_weights_compile_nothing():
 def test_prefill_memory_is_linear_in_the_prompt_and_the_loop_copies_no_cache(scheduled):
     target = random_model(max_position_embeddings=1 << 16)
     engine = Engine(target, Vanilla(target), "auto", scheduled=scheduled)
-    (_, short, _), (_, long, advance) = (engine.compile(Shape(2, slots, 16)) for slots in (2048, 16384))
+    (short, _), (long, advance) = (engine.compile(Shape(2, n, 16), ["admit", "advance"]) for n in (2048, 16384))
     assert long.memory_analysis().temp_size_in_bytes <= 8 * short.memory_analysis().temp_size_in_bytes
-    assert "[2,2,16384,8]" in advance.as_text()
-    assert not re.findall(r"\[2,2,16384,8\]\S* copy\(", advance.as_text())
+    for program in (long, advance):
+        assert "[2,2,16384,8]" in program.as_text()
+        assert not re.findall(r"\[[12],2,16384,8\]\S* copy\(", program.as_text())
 
 
 def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):
