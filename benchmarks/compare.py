@@ -34,6 +34,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=["int8"], help="jspec's target; give llama.cpp a Q8_0 file to match")
+    parser.add_argument("--draft-tokens", type=int, help="also run jspec's draft model at this fixed depth")
     parser.add_argument("--prompts", help="a prompt file, in place of the built-in prompts")
     parser.add_argument("--limit", type=int, default=6)
     parser.add_argument("--max-new-tokens", type=int, default=64)
@@ -70,6 +71,9 @@ def main() -> None:
     target, rows = jspec.load_model(args.model), args.batch_size
     drafters = {"plain": None, "draft model": args.drafter, "n-gram": "ngram"} if rows == 1 else {"plain": None}
     llms = {name: jspec.LLM(target, x, quantize=args.quantize, batch_size=rows) for name, x in drafters.items()}
+    if args.draft_tokens:
+        fixed = jspec.LLM(target, args.drafter, draft_tokens=args.draft_tokens, quantize=args.quantize, batch_size=rows)
+        llms[f"draft model, depth {args.draft_tokens}"] = fixed
     texts = [entry.prompt for entry in read_prompts(args.prompts)] if args.prompts else PROMPTS
     prompts = [encode(text, llms["plain"].tokenizer)[-args.prompt_tokens :] for text in texts[: args.limit]]
     turns = [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]

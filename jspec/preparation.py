@@ -77,9 +77,8 @@ def prepare(
         tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
         ready = ready.map_networks(partial(tune, tokens=tokens, int8=int8, rotate=verify == "none", consume=owned))
         owned = not isinstance(model, Transformer)
-        # A scheduler must be able to match plain decoding, and to check a short draft cheaply.
-        sizes = (max(2, rows), max(4, rows)) if scheduled else rows * ready.nodes
-        return tune(target, tokens=sizes, int8=quantize == "int8", consume=owned), ready
+        tokens = max(2, rows) if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
+        return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
 
 
 def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:

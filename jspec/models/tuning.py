@@ -32,13 +32,10 @@ SAME_INPUT: dict[type, tuple[str, ...]] = {Attention: ("q_proj", "k_proj", "v_pr
 _COPIES: WeakKeyDictionary[Any, dict[tuple[Form, int], Any]] = WeakKeyDictionary()
 
 
-def tune(
-    network: Net, *, tokens: int | tuple[int, ...], int8: bool = False, rotate: bool = True, consume: bool = False
-) -> Net:
-    """Tunes for passes of `tokens` tokens, or for several such sizes alike.
+def tune(network: Net, *, tokens: int, int8: bool = False, rotate: bool = True, consume: bool = False) -> Net:
+    """Tunes for passes of `tokens` tokens. `consume` frees each original as it goes, so memory never holds both.
 
-    `rotate` makes int8 more exact and a little slower. `consume` frees each original as it goes, so memory never holds
-    both.
+    `rotate` makes int8 more exact and a little slower.
     """
     matrices = [node.weight for node in jax.tree.leaves(network, is_leaf=_multiplied) if _multiplied(node)]
     form: Form = "rows"
@@ -90,29 +87,23 @@ def _pack(network: Net, form: Form, channels: int, consume: bool) -> Net:
     return jax.tree.map(lambda node: packed(node) if _multiplied(node) else node, network, is_leaf=_multiplied)
 
 
-def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int | tuple[int, ...]) -> Form:
+def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
     outputs = min(8192, -(-outputs // 64) * 64)
-    sizes = np.unique(np.minimum(tokens, 32)).tolist()  # from here on every form is limited by arithmetic
-    key = f"form {outputs}x{inputs} {dtype} {sizes}"
-    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), sizes))
+    tokens = min(tokens, 32)  # from here on every form is limited by arithmetic
+    key = f"form {outputs}x{inputs} {dtype} {tokens}"
+    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), tokens))
 
 
-def _race(outputs: int, inputs: int, dtype: np.dtype, sizes: list[int]) -> Form:
+def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
     """A heat for each form alone, then a final in turns, so that a machine whose speed drifts treats both alike."""
     count = min(32, math.ceil(PROBE_BYTES / (outputs * inputs * dtype.itemsize)))
-    ones = partial(jnp.ones, dtype=dtype, device=jax.local_devices(backend="cpu")[0])
-    inputs_of_each_size = [ones((tokens, inputs)) for tokens in sizes]
+    x = jnp.ones((tokens, inputs), dtype, device=jax.local_devices(backend="cpu")[0])
     passes = {form: jax.jit(partial(_one_pass, form=form)) for form in FORMS}
 
     def stopwatch(form: Form) -> Callable[[], float]:
-        matrices = [pack(ones((outputs, inputs)), form)[0] for _ in range(count)]
-
-        def run() -> None:
-            for x in inputs_of_each_size:
-                passes[form](x, matrices).block_until_ready()
-
-        run()
-        return lambda: timeit.timeit(run, number=1)
+        matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form)[0] for _ in range(count)]
+        passes[form](x, matrices).block_until_ready()
+        return lambda: timeit.timeit(lambda: passes[form](x, matrices).block_until_ready(), number=1)
 
     def heat(form: Form) -> float:
         seconds = stopwatch(form)
