@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jspec
 from jspec.benchmark import toy
+from jspec.testing import total_variation
 from jspec.training.recipe import ARCHITECTURES, OBJECTIVES
 
 
@@ -21,14 +22,14 @@ def main() -> None:
     folder = toy.write_teacher(arguments.out / "teacher")
     teacher = jspec.load_model(folder)
     law = toy.exact_law(teacher)
-    floor = toy.total_variation(law, toy.sampled_law(teacher, None, arguments.samples, "auto"))
+    floor = total_variation(law, toy.sampled_law(teacher, None, arguments.samples, "auto"))
     print(f"the teacher's own samples: total variation {floor:.3f}", flush=True)
     for architecture in ARCHITECTURES:
         for objective in OBJECTIVES:
             out = arguments.out / f"{objective}-{architecture}"
             toy.distil(folder, out, architecture=architecture, objective=objective, steps=arguments.steps)
             sampled = toy.sampled_law(teacher, jspec.load_drafter(out, teacher), arguments.samples)
-            print(f"{objective}, {architecture}: total variation {toy.total_variation(law, sampled):.3f}", flush=True)
+            print(f"{objective}, {architecture}: total variation {total_variation(law, sampled):.3f}", flush=True)
 
 
 if __name__ == "__main__":

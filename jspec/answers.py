@@ -37,11 +37,11 @@ def updates(
             if index not in transcripts:
                 transcripts[index] = new_transcript(stops=as_list(options.get("stop")))
             transcript, result = transcripts[index], None
-            transcript.extend(job.tokens[transcript.tokens : len(job.tokens) - job.stopped])
+            transcript.extend(job.tokens[transcript.count : len(job.tokens) - job.stopped])
             job.done |= transcript.stopped
             if job.done:
                 result = _result(job, transcripts.pop(index), bool(options.get("logprobs")), lossy)
-                result, jobs[index] = result.cut_by(new_transcript), IDLE
+                result, jobs[index] = result if tokenizer is None else result.cut_by(new_transcript), IDLE
             yield index, transcript.take(job.done), result
 
 
@@ -75,7 +75,7 @@ class Stream(Iterator[str]):
 
 
 def _result(job: Job, transcript: Transcript, with_logprobs: bool, lossy: bool) -> Result:
-    count = transcript.tokens if transcript.stopped else len(job.tokens)
+    count = transcript.count if transcript.stopped else len(job.tokens)
     # The device may have run on past a stop string. Those rounds are no part of this result.
     before_round = np.cumsum([not lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
     rounds = int((before_round < count).sum())

@@ -67,8 +67,9 @@ def _accelerator(values: command.Values) -> None:
 
 
 def _plan(values: command.Values) -> None:
-    if "plot" in values:
-        raise ValueError("a plan measures nothing: leave out --plot")
+    for name in ("plot", "accelerator", "prompts", "limit", "quality", "judge"):
+        if values.get(name):
+            raise ValueError(f"a plan measures nothing: leave out --{name}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a plan must not claim this machine's accelerator
 
     from jspec.benchmark import plan, report

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import jax
 
-VERSION = 1
+VERSION = 2
 Value = TypeVar("Value")
 
 

@@ -23,6 +23,7 @@ from jspec.text.prompt_files import Entry, read_prompts
 
 def parser() -> command.Parser:
     parser = command.Parser("generate", __doc__)
+    parser.usage = "%(prog)s (PROMPT | --prompts FILE) [options]"
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))

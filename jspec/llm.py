@@ -25,7 +25,7 @@ from jspec.options import Options, as_list, model_defaults, per_prompt
 from jspec.parallel import hosts
 from jspec.preparation import is_scheduled, prepare
 from jspec.result import Result
-from jspec.text.prompts import Prompt, PromptError, as_prompts, check_ids, encode
+from jspec.text.prompts import Prompt, PromptError, as_prompts, characters, check_ids, encode
 from jspec.validation import check_choice, check_integer
 
 log = logging.getLogger("jspec")
@@ -33,6 +33,7 @@ log = logging.getLogger("jspec")
 # How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
 STREAM_SECONDS = 0.03
 BATCH_SECONDS = 0.5
+LONGEST_TOKEN = 128  # characters, on average over a prompt
 
 
 class LLM:
@@ -196,6 +197,9 @@ class LLM:
 
     def _encode(self, prompt: Any, options: Options) -> list[int]:
         raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
+        # Tokenising a huge text would take minutes.
+        if (size := characters(prompt)) > LONGEST_TOKEN * self.max_length:
+            raise ValueError(f"it has {size} characters, over the limit of {self.max_length} tokens: shorten it")
         ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options)
         if len(ids) > self.max_length:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")

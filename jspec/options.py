@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from jspec.validation import check_integer, check_number, suggestion
+from jspec.validation import check_integer, check_number, did_you_mean
 
 
 class Options(TypedDict, total=False):
@@ -52,7 +52,7 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
     """Checks every option, and returns the numeric ones that are set for each prompt."""
     for name in options.keys() - Options.__annotations__.keys():
-        raise ValueError(f"{name} is not an option: {suggestion(name, Options.__annotations__)}")
+        raise ValueError(f"{name} is not an option: {did_you_mean(name, Options.__annotations__)}")
     if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop"))):
         raise ValueError(f"stop={options['stop']!r} must hold strings that are not empty; for ids use stop_token_ids")
     if not isinstance(options.get("chat_template_kwargs") or {}, Mapping):

@@ -1,6 +1,7 @@
 """From `LLM`'s arguments to a target and a drafter that are loaded, placed and tuned."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from jspec.models.transformer import Transformer
 from jspec.models.tuning import tune
 from jspec.models.weights import Net
 from jspec.validation import check_choice
+
+log = logging.getLogger("jspec")
 
 
 def prepare(
@@ -54,6 +57,8 @@ def prepare(
         target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
     if drafter is None or drafter == "none":
         ready = Drafter()
+        if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
+            log.warning("%s has no effect without a drafter.", unused[0])
     else:
         ready = (
             _follow(drafter, target).resized(**shape)
@@ -61,9 +66,8 @@ def prepare(
             else load_drafter(drafter, target, **shape)
         )
     scheduled = is_scheduled(ready, shape["draft_tokens"] or "auto", verify)
-    # Under rejection sampling, a seed's text depends on the depth.
-    if scheduled and not isinstance(drafter, Drafter) and verify not in ("block", "token"):
-        ready = ready.with_headroom()
+    if scheduled and not isinstance(drafter, Drafter):
+        ready = for_scheduling(ready, verify)
     if drafter_vocab is not None:
         ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
     target = as_verified_by(verify, target, ready)
@@ -85,6 +89,11 @@ def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool
     """A depth or a threshold is the caller's own schedule."""
     by_hand = draft_tokens != "auto" or drafter.confidence_threshold is not None
     return drafter.draft_tokens > 0 and verify != "none" and not by_hand
+
+
+def for_scheduling(drafter: Drafter, verify: str) -> Drafter:
+    """Lets it draft deeper than its default, except under rejection sampling, where a seed's text depends on that."""
+    return drafter if verify in ("block", "token") else drafter.with_headroom()
 
 
 def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:

@@ -57,11 +57,10 @@ class Result:
         return kinds[: len(self.tokens)]
 
     def spans(self) -> list[Span]:
-        """`text` cut into its tokens, or the ids if there is no text."""
-        if not self.text:
-            return [(f"{token} ", kind) for token, kind in zip(self.tokens, self.kinds, strict=False)]
+        """`text` cut into its tokens, or the ids if there is no tokenizer."""
         if (new_transcript := vars(self).get("_new_transcript")) is None:
-            return [(self.text, "plain")]
+            ids: list[Span] = [(f"{token} ", kind) for token, kind in zip(self.tokens, self.kinds, strict=False)]
+            return [(self.text, "plain")] if self.text else ids
         transcript, spans, shown = new_transcript(), [], 0
         for count, (token, kind) in enumerate(zip(self.tokens, self.kinds, strict=True), 1):
             transcript.extend([token])

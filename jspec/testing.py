@@ -154,3 +154,7 @@ def check_law(samples: np.ndarray, law: Law) -> float:
         distance = np.abs(observed - expected).sum() / 2 / len(samples)
         raise AssertionError(f"the samples are biased: total variation {distance:.3f}, p-value {p_value:.1e}")
     return p_value
+
+
+def total_variation(p: np.ndarray, q: np.ndarray) -> float:
+    return float(np.abs(p - q).sum() / 2)

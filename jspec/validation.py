@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def suggestion(word: object, known: Iterable[str]) -> str:
+def did_you_mean(word: object, known: Iterable[str]) -> str:
     known = sorted(known)
     close = difflib.get_close_matches(str(word).lower(), known, n=1)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
@@ -15,7 +15,7 @@ def suggestion(word: object, known: Iterable[str]) -> str:
 
 def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
     if value not in list(choices):
-        raise ValueError(f"{name}={value!r} is unknown: {suggestion(value, choices)}")
+        raise ValueError(f"{name}={value!r} is unknown: {did_you_mean(value, choices)}")
 
 
 def check_integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> int:

@@ -41,8 +41,7 @@ def abstract_model(raw, topology, mesh=None):
 
 
 def compile_program(name, target, drafter, rows, slots, scheduled=False):
-    [program] = Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16), [name])
-    return program.compile()
+    return Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16), name).compile()
 
 
 def kernels_in(instructions):

@@ -154,3 +154,11 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     assert "--draft-tokens" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(chat_model, monkeypatch):
+    llm = jspec.LLM(chat_model, max_length=64)
+    monkeypatch.delattr("jspec.llm.encode")
+    for prompt in ("a" * 10_000, [{"role": "user", "content": "a" * 10_000}]):
+        with pytest.raises(ValueError, match="10000 characters, over the limit of 64 tokens"):
+            llm.generate(prompt)

@@ -59,14 +59,11 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[s
 def print_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
     """The speeds, and where the time and the memory go."""
     print_table(rows, COLUMNS | (QUALITY if "perplexity" in rows[0] else {}))
-    if "peak_bytes" in rows[0]:
-        print()
-        print_table([{**row, **_in_words(row)} for row in rows], PROFILE)
-        print(
-            f"Verifying takes the time that drafting leaves. The device reads {decimal(int(rows[0]['bandwidth']))}/s."
-        )
-        if any(row["draft_tokens"] == "auto" for row in rows):
-            print("At depth auto, the share of drafting is reckoned from the measured cost curve.")
+    print()
+    print_table([{**row, **_in_words(row)} for row in rows], PROFILE)
+    print(f"Verifying takes the time that drafting leaves. The device reads {decimal(int(rows[0]['bandwidth']))}/s.")
+    if any(row["draft_tokens"] == "auto" for row in rows):
+        print("At depth auto, the share of drafting is reckoned from the measured cost curve.")
     if any(row["lossy"] for row in rows):
         print("With verify none a student generates alone, which is lossy.")
 

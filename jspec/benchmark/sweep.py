@@ -17,9 +17,12 @@ from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
+from jspec.preparation import for_scheduling, is_scheduled
 from jspec.result import Result, acceptance
 
 log = logging.getLogger("jspec")
+
+SHAPING = ("tree_nodes", "tree_width", "confidence_threshold")
 
 
 @dataclass
@@ -134,22 +137,24 @@ def build_cases(
 
     The temperature is that of the K-Forcing students by default, and else 0.
     """
+    for depth in draft_tokens:
+        check_shape(draft_tokens=None if depth == "auto" else depth)
     loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
     learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
-    degrees, cases = temperature or sorted(learned) or [0.0], []
+    temperatures, cases = temperature or sorted(learned) or [0.0], []
     for rows, (name, depth, rule) in itertools.product(
         batch_size, [("none", 0, "auto"), *itertools.product(loaded, draft_tokens, verify)]
     ):
         # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
-        possible = [x for x in degrees if rule != "none" or x == loaded[name].tape_temperature]
+        possible = [x for x in temperatures if rule != "none" or x == loaded[name].tape_temperature]
         if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, loaded.get(name), depth)):
-            size: Any = depth or "auto"
-            chosen = loaded.get(name)
-            by_hand = {"confidence_threshold", "tree_nodes"} & settings.keys() or rule in ("block", "token")
-            if chosen is not None and depth == "auto" and not by_hand:
-                chosen = chosen.with_headroom()  # as `LLM` does for a drafter that it loads itself
-            llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **settings)
-            cases += [Case(name, depth, rule, rows, degree, llm) for degree in possible or degrees]
+            chosen, shaping = loaded.get(name), {key: settings[key] for key in SHAPING if key in settings}
+            if chosen is not None and is_scheduled(chosen := chosen.resized(**shaping), depth, rule):
+                chosen = for_scheduling(chosen, rule)  # as `LLM` does for a drafter that it loads itself
+            others = {key: value for key, value in settings.items() if key not in shaping or chosen is not None}
+            size: Any = "auto" if chosen is None else depth
+            llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **others)
+            cases += [Case(name, depth, rule, rows, x, llm) for x in possible or temperatures]
     return cases
 
 
@@ -157,7 +162,6 @@ def _reaches(name: str, drafter: Drafter | None, depth: int | str) -> bool:
     """In a sweep of depths, one that a drafter was not trained for is left out."""
     if drafter is None or depth == "auto":
         return True
-    check_shape(draft_tokens=depth)
     try:
         drafter.resized(draft_tokens=depth)
     except ValueError as error:

@@ -69,7 +69,3 @@ def sampled_law(teacher: Transformer, student: Drafter | None, samples: int, ver
         decoded = decode(teacher, student, *prompts, *settings, max_new_tokens=TOKENS, verify=verify)
         np.add.at(counts, tuple(np.asarray(decoded.tokens).T), 1)
     return counts / counts.sum()
-
-
-def total_variation(p: np.ndarray, q: np.ndarray) -> float:
-    return float(np.abs(p - q).sum() / 2)

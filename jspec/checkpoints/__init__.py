@@ -1,1 +1,1 @@
-"""From the files that others publish to our modules."""
+"""From the files that others publish to our modules, and back."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
-from jspec.checkpoints.features import Tensors, load_network, network_settings, refuse_unknown_keys
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
 from jspec.checkpoints.model import blaming
+from jspec.checkpoints.network import Tensors, load_network, network_settings, refuse_unknown_keys
 from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
 from jspec.drafters.dspark import DSpark, DSparkConfig, DSparkNetwork
 from jspec.models.transformer import Transformer

@@ -8,9 +8,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
-from jspec.checkpoints.features import Tensors, another_target, load_network, network_settings, refuse_unknown_keys
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.model import blaming
+from jspec.checkpoints.network import Tensors, another_target, load_network, network_settings, refuse_unknown_keys
 from jspec.drafters.eagle import Eagle, Eagle1Network, Eagle3Network, EagleConfig
 from jspec.models.transformer import Transformer
 

@@ -103,3 +103,16 @@ def _explain(name: str, error: BaseException) -> str:
         f"could not download {name} from the hub ({type(error).__name__}): "
         "check the network and HF_HUB_OFFLINE, or give a local folder"
     )
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A kill or a full disk leaves the old file."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """Writes others' formats: speculators for EAGLE-3, DFlash and DSpark, SafeAILab for EAGLE-1, and transformers'."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from safetensors.numpy import save
 from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.dflash import CALIBRATION_VERSION
 from jspec.checkpoints.eagle import VARIANTS
-from jspec.checkpoints.files import CALIBRATION, SMALL_FILES, Checkpoint
+from jspec.checkpoints.files import CALIBRATION, SMALL_FILES, Checkpoint, write_whole
 from jspec.checkpoints.model import canonical_tensors, read_config
 from jspec.checkpoints.names import published_names
 from jspec.drafters.dflash import DFlashConfig
@@ -24,19 +23,6 @@ from jspec.models.rotary import Rotary
 
 Values = dict[str, np.ndarray]
 ARCHITECTURES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A kill or a full disk leaves the old file."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_model(folder: Path, raw: Raw, config: TransformerConfig, values: Values, dtype: DTypeLike) -> None:
@@ -104,6 +90,7 @@ def _speculator(config: Any, depth: int, target: Checkpoint) -> Raw:
         },
         "draft_vocab_size": config.draft_vocab,
         "target_hidden_size": config.feature_width,
+        "num_target_layers": read_config(target).depth,
     }
     if kind == "eagle3":
         flags = {flag: getattr(config, flag) for flag in VARIANTS}

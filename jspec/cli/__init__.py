@@ -1,1 +1,1 @@
-"""What the commands share. Nothing here imports jax, so that `--help` and mistakes answer at once."""
+"""What the commands share. Importing it leaves jax alone, so that `--help` and mistakes answer at once."""

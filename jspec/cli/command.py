@@ -13,7 +13,7 @@ from jspec.cli.presets import read_preset
 from jspec.text.colours import printable
 from jspec.text.prompt_files import Entry
 from jspec.text.prompts import PromptError
-from jspec.validation import suggestion
+from jspec.validation import did_you_mean
 
 Values = dict[str, Any]
 
@@ -41,8 +41,10 @@ class Parser(argparse.ArgumentParser):
         namespace, unknown = self.parse_known_args(arguments)
         for word in sorted(unknown, key=lambda word: not word.startswith("-")):
             if word.startswith("-"):
-                raise ValueError(f"{word} is not a flag: {suggestion(word.split('=')[0], self._option_string_actions)}")
-            raise ValueError(f"did not expect {word!r}: put a prompt in quotes")
+                raise ValueError(
+                    f"{word} is not a flag: {did_you_mean(word.split('=')[0], self._option_string_actions)}"
+                )
+            raise ValueError(f"did not expect {word!r}: put several words in quotes, and a value after its flag")
         flags = vars(namespace)
         name = flags.pop("config", None if "model" in flags else self.default_preset)
         values = ({} if name is None else read_preset(name, self._actions)) | flags
@@ -94,7 +96,7 @@ def run(main: Callable[[], None]) -> None:
         print(file=sys.stderr, flush=True)
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-        os._exit(130)  # a normal exit would wait for a compiler or a prefill that is still running
+        os._exit(130)  # a normal exit would wait for a compiler that is still running
     except (ValueError, OSError) as error:
         if os.environ.get("JSPEC_TRACEBACK"):
             raise

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,10 +27,14 @@ def joined(values: dict[str, Any]) -> Iterator[bool]:
     try:
         with results, contextlib.redirect_stdout(results):
             yield jax.process_index() == 0
+    except BrokenPipeError:
+        os._exit(141)
     except (ValueError, OSError, jax.errors.JaxRuntimeError, KeyboardInterrupt) as error:
         # A normal exit would wait for the others, which may be dead, or waiting for this one.
         lost = "Gloo" in str(error) or isinstance(error, jax.errors.JaxRuntimeError)
         cause = first_line(error)
+        if os.environ.get("JSPEC_TRACEBACK"):
+            traceback.print_exc()
         command.report(
             f"the devices failed, or another process has ended ({cause})" if lost else cause or "interrupted"
         )

@@ -1,1 +1,1 @@
-"""The draft-verify loop and its parts. Nothing here knows a drafting method by name."""
+"""The draft-verify loop and its parts. Nothing here branches on a drafting method."""

@@ -15,7 +15,6 @@ import numpy as np
 
 from jspec import disk_cache, host_memory
 from jspec.decoding import capacity, costs, programs
-from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Job, Shape, bucket, read
 from jspec.decoding.prefill import chunk_size, spare_slots
@@ -68,9 +67,9 @@ class Engine:
     def ladder(self, shape: Shape) -> Ladder:
         return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement)
 
-    def lower(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Lowered, ...]:
+    def lower(self, shape: Shape, name: str) -> jax.stages.Lowered:
         """Abstract weights will do."""
-        return tuple(programs.lower(name, self.models, shape, self.verifier, self._blank(shape)) for name in names)
+        return programs.lower(name, self.models, shape, self.verifier, self._blank(shape))
 
     def compile(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
         if missing := [name for name in reversed(names) if (shape, name) not in self._compiled]:
@@ -80,8 +79,8 @@ class Engine:
             with self._announce("Compiling"), ExitStack() as leaving:
                 leaving.callback(pool.shutdown, wait=False)  # Ctrl-C should not have to wait for the compiler
                 for name in missing:
-                    [lowered] = self.lower(shape, [name])
-                    started[shape, name] = pool.submit(_compile, lowered)
+                    lowered = self.lower(shape, name)
+                    started[shape, name] = pool.submit(programs.compile_within_memory, lowered)
                     if name == "advance" and self.scheduled:
                         self._fingerprints[shape] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
                 self._compiled |= {key: future.result() for key, future in started.items()}
@@ -166,7 +165,7 @@ class Engine:
 
     def allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
         [program] = self.compile(shape, ["allocate"])
-        return program(self.models, self._by_row(shape.request(jobs)), self._blank(shape))
+        return program(self.models, self._to_devices(shape.request(jobs)), self._blank(shape))
 
     def advance(
         self,
@@ -178,7 +177,7 @@ class Engine:
         cancelled: np.ndarray | None = None,
     ) -> tuple[State, Scheduler | None]:
         [program] = self.compile(shape, ["advance"])
-        by_row = self._by_row(np.zeros(shape.rows, bool) if cancelled is None else cancelled)
+        by_row = self._to_devices(np.zeros(shape.rows, bool) if cancelled is None else cancelled)
         limits = np.int32(rounds), np.int32(min_active)
         return jax.block_until_ready(program(self.models, state, by_row, *limits, scheduler))
 
@@ -186,22 +185,22 @@ class Engine:
         """Prefills these rows, at most one on each shard. A call for each chunk lets Ctrl-C in between."""
         begin, admit = self.compile(shape, ["begin", "admit"])
         prompts, rows = [IDLE] * self.shards, np.full(self.shards, -1, np.int32)
-        nowhere = self._by_row(rows.copy())
+        nowhere = self._to_devices(rows.copy())
         for row, job in jobs.items():
             shard, rows[shard] = divmod(row, shape.rows // self.shards)
             prompts[shard] = job
-        fresh = begin(self.models, self._by_row(shape.request(prompts)))
+        fresh = begin(self.models, self._to_devices(shape.request(prompts)))
         queued = 1 if self.target.placement.device.platform == "cpu" else QUEUED_CHUNKS
         for chunk in range(1, -(-max(len(job.prompt) for job in prompts) // chunk_size(self.target))):
             state, fresh = admit(self.models, state, fresh, nowhere)
             if chunk % queued == 0:
                 jax.block_until_ready(fresh)
-        return jax.block_until_ready(admit(self.models, state, fresh, self._by_row(rows))[0])
+        return jax.block_until_ready(admit(self.models, state, fresh, self._to_devices(rows))[0])
 
     def _blank(self, shape: Shape) -> Scheduler | None:
         return costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
 
-    def _by_row(self, tree: Any) -> Any:
+    def _to_devices(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))
 
     def _assign(self, waiting: deque[int], running: dict[int, int], rows: int) -> list[int]:
@@ -212,16 +211,3 @@ class Engine:
             if waiting and row not in running and shard not in admitted:
                 running[row], admitted[shard] = waiting.popleft(), row
         return list(admitted.values())
-
-
-def _compile(program: jax.stages.Lowered) -> jax.stages.Compiled:
-    host_memory.release()
-    try:
-        return program.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise DoesNotFit(
-            "the loop does not fit in the device's memory: lower batch_size or the length, or use a mesh that splits "
-            f"the model further. The compiler says: {str(error).splitlines()[0]}"
-        ) from error

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
@@ -27,17 +27,16 @@ def spare_slots(target: Transformer, drafter: Drafter) -> int:
     return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
-def prefill(target: Transformer, drafter: Drafter, request: Request, longest: Int[Array, ""] | int) -> State:
+def prefill(target: Transformer, drafter: Drafter, request: Request, longest: int) -> State:
     """No prompt is longer than `longest`."""
-    width = chunk_size(target)
-    if isinstance(longest, int):
-        width = min(width, round_up(longest, target.placement.size("context")))
+    width = min(chunk_size(target), round_up(longest, target.placement.size("context")))
     empty = State.empty(target, drafter, request)
     return lax.fori_loop(0, -(-longest // width), lambda _, state: read_chunk(target, drafter, state, width), empty)
 
 
 @jax.named_scope("prefill")
 def read_chunk(target: Transformer, drafter: Drafter, state: State, width: int) -> State:
+    """A row whose prompt has ended reads nothing more."""
     placement, start, context = target.placement, state.cache.length, state.context
     rows, prompt_lengths = len(start), context.prompt_lengths
     count = jnp.minimum(prompt_lengths - start, width)

@@ -10,6 +10,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
+from jspec import host_memory
+from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.control import when
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Shape
@@ -19,6 +21,7 @@ from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
+from jspec.validation import first_line
 
 # `begin` is `allocate` for the prompts being admitted.
 NAMES = ("begin", "allocate", "admit", "advance")
@@ -65,7 +68,7 @@ def allocate(models: Models, idle: Request, scheduler: Scheduler | None = None) 
 
 @partial(jax.jit, donate_argnames=("state", "fresh"))
 def admit(models: Models, state: State, fresh: State, rows: Int[Array, " shards"]) -> tuple[State, State]:
-    """Reads a chunk of `fresh`, which has a prompt for each shard, and copies it to `rows[shard]` unless that is -1."""
+    """Reads a chunk of each shard's prompt into `fresh`, which then replaces row `rows[shard]` unless that is -1."""
 
     def on_device(target: Transformer, drafter: Drafter, state: State, fresh: State, rows: Array) -> Any:
         fresh = read_chunk(target, drafter, fresh, chunk_size(target))
@@ -122,3 +125,16 @@ def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Sch
             return admit.lower(models, state, fresh, placed(np.zeros(shards, np.int32)))
         cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
         return advance.lower(models, state, cancelled, count, count, verifier, scheduler)
+
+
+def compile_within_memory(program: jax.stages.Lowered) -> jax.stages.Compiled:
+    host_memory.release()
+    try:
+        return program.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise DoesNotFit(
+            "the loop does not fit in the device's memory: lower batch_size or the length, or use a mesh that splits "
+            f"the model further. The compiler says: {first_line(error)}"
+        ) from error

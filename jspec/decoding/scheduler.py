@@ -29,7 +29,7 @@ from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
 FADE = 0.96  # what an average keeps of its past in each round, so a probe after a long gap counts for much
-# Of the time goes on drafting deeper than seems to pay, to find out whether it does. Catching up may take more.
+# The share of time spent drafting deeper than seems to pay, to find out whether it does. Catching up may take more.
 PROBE_SHARE = 0.01
 LEAD = 2.0  # tokens ahead of the others, at which a row is e times less likely to be the last
 LEAST_WORTH = 0.2  # a row that ends early still saves its attention

@@ -1,1 +1,1 @@
-"""The drafting methods, one to a module."""
+"""The drafting methods, one to a module, and the parts that they share."""

@@ -1,18 +1,16 @@
 """Grows a draft level by level, as a chain or a tree, for any drafter that can say what follows a node."""
 
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter, check_shape
-from jspec.drafters.frontier import Expand, Frontier, Guess
+from jspec.drafters.chains import grow_chain
+from jspec.drafters.frontier import Expand, Guess
 from jspec.drafters.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
 
 
@@ -66,53 +64,6 @@ class GrowingDrafter(Drafter):
         shape: dict[str, Any] = {"levels": self.draft_tokens, "width": self.width, "nodes": self.nodes}
         template = STATIC_TREE if self.tree_nodes == "static" else None
         return grow_tree(context, first, expand, carry, depth=depth, template=template, **shape)
-
-
-class Chain(NamedTuple):
-    tokens: Int[Array, "rows size"]
-    logits: Float[Array, "rows size+1 vocab"]  # as a `Draft` holds them, which saves a copy
-    confidences: Float[Array, "rows size"]
-    length: Int[Array, ""]
-    survival: Float[Array, " rows"]
-    going: Bool[Array, " rows"]
-
-
-def grow_chain(
-    context: Context, size: int, depth: Int[Array, ""], first: Guess, expand: Expand, carry: Any
-) -> tuple[Draft, Any]:
-    """Samples at most `depth` of `size` tokens, each given those before it.
-
-    A row that has become unsure gets no more tokens, even while others go on. So where one row's draft ends never
-    depends on another's tokens.
-    """
-    rows, _, vocab = first.logits.shape
-
-    def extend(chain: Chain, guess: Guess) -> Chain:
-        token, logits = context.draw(guess.logits, chain.length[None], paths=chain.tokens[:, None])
-        confidence = top_probability(logits) if guess.confidences is None else guess.confidences
-        new = jnp.where(chain.going[:, None], token, -1), logits, confidence
-        tokens, kept, confidences = jax.tree.map(
-            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, chain.length, 1), chain[:3], new
-        )
-        survival, going = chain.survival, chain.going
-        if (outlook := context.outlook) is not None:
-            survival *= outlook.chances(confidence[:, 0])
-            going &= survival >= outlook.floors
-        return Chain(tokens, kept, confidences, chain.length + 1, survival, going)
-
-    def step(state: tuple[Chain, Any]) -> tuple[Chain, Any]:
-        chain, carry = state
-        ancestors = jnp.broadcast_to(jnp.arange(size - 1) < chain.length, (rows, 1, size - 1))
-        token = lax.dynamic_slice_in_dim(chain.tokens, chain.length - 1, 1, 1)
-        guess, carry = expand(carry, Frontier(chain.length, jnp.maximum(token, 0), jnp.zeros_like(token), ancestors))
-        return extend(chain, guess), carry
-
-    empty = jnp.full((rows, size), -1), jnp.zeros((rows, size + 1, vocab)), jnp.zeros((rows, size))
-    chain = extend(Chain(*empty, jnp.int32(0), jnp.ones(rows), jnp.ones(rows, bool)), first)
-    if size > 1:
-        chain, carry = lax.while_loop(lambda s: (s[0].length < depth) & s[0].going.any(), step, (chain, carry))
-    draft = Draft.chain(context.root, chain.tokens, valid=chain.tokens >= 0, confidences=chain.confidences)
-    return draft.replace(origin="sampled", logits=chain.logits), carry
 
 
 def last_or(x: Float[Array, "rows tokens width"], count: Int[Array, " rows"], otherwise: Array) -> Array:

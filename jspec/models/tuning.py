@@ -1,30 +1,19 @@
 """Prepares a network for inference: each matrix takes the form that a short, cached measurement finds fastest."""
 
-import math
-import statistics
-import timeit
-from collections.abc import Callable
-from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from jspec import disk_cache
 from jspec.models.attention import Attention
+from jspec.models.fastest import fastest_form
+from jspec.models.forms import PIECE_ELEMENTS, Form, PackedLinear
 from jspec.models.layers import MLP
 from jspec.models.linear import Folded, Linear, Precise, Table
-from jspec.models.packed import PIECE_ELEMENTS, Form, PackedLinear, multiply, pack
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 
-FORMS: tuple[Form, ...] = ("rows", "columns", 16, 32, 64)
-PROBE_BYTES = 128 << 20  # more than a processor's caches hold, as a model's weights are
 SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
-TURNS = 15
 ROTATED_CHANNELS = 64
 SAME_INPUT: dict[type, tuple[str, ...]] = {Attention: ("q_proj", "k_proj", "v_proj"), MLP: ("gate_proj", "up_proj")}
 
@@ -81,49 +70,7 @@ def _pack(network: Net, form: Form, channels: int, consume: bool) -> Net:
             return module
         return module.replace(**dict(zip(names, [packed(*linears), *map(Folded, linears[1:])], strict=True)))
 
-    # A small product costs little more than starting it. Other networks also use their keys' matrices alone.
+    # A small product costs little more than starting it. EAGLE and DFlash also call `k_proj` on its own.
     if isinstance(network, Transformer) and network.placement.mesh.size == 1:
         network = jax.tree.map(fold, network, is_leaf=lambda node: type(node) in SAME_INPUT)
     return jax.tree.map(lambda node: packed(node) if _multiplied(node) else node, network, is_leaf=_multiplied)
-
-
-def fastest_form(outputs: int, inputs: int, dtype: str, tokens: int) -> Form:
-    outputs = min(8192, -(-outputs // 64) * 64)
-    tokens = min(tokens, 32)  # from here on every form is limited by arithmetic
-    key = f"form {outputs}x{inputs} {dtype} {tokens}"
-    return disk_cache.measured(key, lambda: _race(outputs, inputs, jnp.dtype(dtype), tokens))
-
-
-def _race(outputs: int, inputs: int, dtype: np.dtype, tokens: int) -> Form:
-    """A heat for each form alone, then a final in turns, so that a machine whose speed drifts treats both alike."""
-    count = min(32, math.ceil(PROBE_BYTES / (outputs * inputs * dtype.itemsize)))
-    x = jnp.ones((tokens, inputs), dtype, device=jax.local_devices(backend="cpu")[0])
-    passes = {form: jax.jit(partial(_one_pass, form=form)) for form in FORMS}
-
-    def stopwatch(form: Form) -> Callable[[], float]:
-        matrices = [pack(jnp.ones((outputs, inputs), dtype, device=x.device), form)[0] for _ in range(count)]
-        passes[form](x, matrices).block_until_ready()
-        return lambda: timeit.timeit(lambda: passes[form](x, matrices).block_until_ready(), number=1)
-
-    def heat(form: Form) -> float:
-        seconds = stopwatch(form)
-        return min(seconds() for _ in range(3))
-
-    def final(holder: Form, challenger: Form) -> Form:
-        old, new = stopwatch(holder), stopwatch(challenger)
-        return challenger if statistics.median(new() / old() for _ in range(TURNS)) < 1 else holder
-
-    heats = {form: heat(form) for form in FORMS}
-    return reduce(final, [form for form in FORMS if heats[form] <= 1.5 * min(heats.values())])
-
-
-def _one_pass(x: jax.Array, matrices: list[list[jax.Array]], form: Form) -> jax.Array:
-    """Products that wait for one another inside a loop, as a model's do."""
-
-    def step(_: int, x: jax.Array) -> jax.Array:
-        for matrix in matrices:
-            peak = multiply(x, matrix, form).max(-1, keepdims=True)
-            x = jnp.broadcast_to(jnp.sign(peak), x.shape).astype(x.dtype)
-        return x
-
-    return lax.fori_loop(0, 2, step, x)

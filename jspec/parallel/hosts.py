@@ -49,6 +49,11 @@ def agree(value: ArrayLike) -> np.ndarray:
     return np.asarray(value if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(value))
 
 
+def anywhere(flags: ArrayLike) -> np.ndarray:
+    """Whether each holds on any process."""
+    return np.asarray(flags if jax.process_count() == 1 else multihost_utils.process_allgather(flags).any(0))
+
+
 def meet() -> None:
     """Waits until every process is here."""
     agree(np.zeros((), np.int32))

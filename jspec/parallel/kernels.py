@@ -46,15 +46,20 @@ def choose_backend(
     if kernels == "pallas":
         return backend
     shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": jnp.dtype(dtype)}
+    slower: list[str] = []
+    cause = None
     try:
         selfcheck.compare(backend, device, **shape)
         key = f"kernels slower than XLA on {device.device_kind} for {shape}"
         slower = disk_cache.measured(key, lambda: selfcheck.slower_than_xla(backend, device, **shape))
     except Exception as error:  # a compiler can fail in any way, and XLA still gives the right answer
-        cause = first_line(error)
+        cause = first_line(error) or type(error).__name__
+    failed, *losing = hosts.anywhere(np.array([cause is not None, *np.isin(KERNELS, slower)]))
+    if failed:
+        cause = cause or "on another process"
         log.warning("Using XLA: the Pallas kernels failed their check on %s (%s).", device.device_kind, cause)
         return XLA
-    losers = tuple(itertools.compress(KERNELS, hosts.agree(np.isin(KERNELS, slower))))
+    losers = tuple(itertools.compress(KERNELS, losing))
     if losers:
         log.warning("Using XLA for %s: it is faster on this %s.", " and ".join(losers), device.device_kind)
     return dataclasses.replace(backend, except_for=losers)

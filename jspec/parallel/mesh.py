@@ -89,11 +89,11 @@ class Placement:
         with jax.named_scope(f"over_{axis}"):
             return lax.ppermute(x, axis, [(i, (i + 1) % self.size(axis)) for i in range(self.size(axis))])
 
-    def over_rows(self, x: Tree, reduce: str = "sum") -> Tree:
-        """The sum or the max over the devices that hold different rows."""
+    def over_rows(self, x: Tree) -> Tree:
+        """The sum over the devices that hold different rows."""
         axes = tuple(axis for axis in ROW_AXES if self.mesh.shape[axis] > 1)
         with jax.named_scope("over_rows"):
-            return (lax.psum if reduce == "sum" else lax.pmax)(x, axes) if axes else x
+            return lax.psum(x, axes) if axes else x
 
     def spec(self, dims: Dims) -> PartitionSpec:
         def axes_of(dim: str | tuple[str, ...]) -> tuple[str, ...] | None:

@@ -8,14 +8,13 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jspec import result
-from jspec.benchmark.toy import total_variation
 from jspec.checkpoints.files import Source
 from jspec.decoding.decode import decode
 from jspec.decoding.sampling import Sampling
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.show.picture import Picture
-from jspec.testing import next_token_law
+from jspec.testing import next_token_law, total_variation
 from jspec.training import journal
 
 MOST_TOKENS = 64  # in a vocabulary that is drawn whole

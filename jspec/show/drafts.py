@@ -1,5 +1,7 @@
 """A real draft, drawn as a tree beside its attention mask."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,7 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
     [answer] = llm.generate(ids, max_new_tokens=length, temperature=0, repetition_penalty=1, ignore_eos=True)
     job, rows = Job(ids + answer.tokens[:after], len(ids) + length), llm.engine.shards
     request = llm.engine.shape([job], rows).request([job] * rows)
-    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, request))
+    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, request, len(job.prompt)))
     shown = jax.tree.map(lambda x: jnp.asarray(x[:1]), proposed)
     shown = shown.narrowed(int(shown.valid.sum()))
 
@@ -44,10 +46,10 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
     return picture
 
 
-@jax.jit
-def _first_draft(target: Transformer, drafter: Drafter, request: Request) -> Draft:
+@partial(jax.jit, static_argnames="length")
+def _first_draft(target: Transformer, drafter: Drafter, request: Request, length: int) -> Draft:
     def on_device(target: Transformer, drafter: Drafter, request: Request) -> Draft:
-        state = prefill(target, drafter, request, request.context.lengths.max())
+        state = prefill(target, drafter, request, length)
         return propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))[1].replace(logits=None)
 
     by_row = target.placement.spec(("rows",))

@@ -13,7 +13,7 @@ from jspec.text.prompts import as_prompts
 
 
 def speeds(llms: Mapping[str, LLM], prompts: Any = PROMPTS[:4], **options: Any) -> Table:
-    """Times each on one prompt at a time, side by side, against the first. The options are those of `generate`."""
+    """Times each on one prompt at a time, side by side, against the first. Options are `generate`'s, one value each."""
     settings, prompts = {"max_new_tokens": 64} | options, as_prompts(prompts)
     if not llms or not prompts:
         raise ValueError("speeds needs at least one LLM and one prompt")

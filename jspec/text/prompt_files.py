@@ -1,5 +1,6 @@
 """Prompt files: JSON Lines, a JSON array, a table with a `prompt` column, or text with a prompt on each line."""
 
+import contextlib
 import csv
 import io
 import json
@@ -29,7 +30,7 @@ def read_prompts(path: str, keys: Sequence[str] = KEYS) -> list[Entry]:
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text)
     if suffix in (".jsonl", ".json", ".ndjson") or (suffix not in (".csv", ".tsv") and looks_like_json):
         entries = _from_json(text, path, keys)
-    elif suffix in (".csv", ".tsv") or _prompt_column(text.lstrip().partition("\n")[0]):
+    elif suffix in (".csv", ".tsv") or _looks_like_a_table(text):
         entries = _from_table(text, path)
     else:
         entries = [
@@ -64,7 +65,11 @@ def _json_values(text: str, path: str, at: int, end: int, separator: str) -> lis
 
 
 def _is_one_prompt(items: list[Any]) -> bool:
-    return bool(items) and all(isinstance(x, int) or (isinstance(x, dict) and "role" in _lowered(x)) for x in items)
+    def is_message(item: Any) -> bool:
+        keys = _lowered(item).keys() if isinstance(item, dict) else set()
+        return bool(keys & {"role", "from"}) and not keys & {*KEYS, "text"}
+
+    return bool(items) and all(isinstance(x, int) or is_message(x) for x in items)
 
 
 def _lowered(record: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +112,23 @@ def _prompt_column(line: str) -> tuple[str, list[str]] | None:
         if "prompt" in names:
             return delimiter, names
     return None
+
+
+def _looks_like_a_table(text: str) -> bool:
+    """A prompt may hold the word `prompt` between commas too, but the lines below it do not have as many."""
+    lines = [line for line in text.split("\n", 2 * HEADER_SEARCH_LINES)[: 2 * HEADER_SEARCH_LINES] if line.strip()]
+    for number, line in enumerate(lines[:HEADER_SEARCH_LINES]):
+        if (found := _prompt_column(line)) is None:
+            continue
+        delimiter, names = found
+        if len(names) == 1:
+            return number == 0
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(lines[number + 1 :], delimiter=delimiter, skipinitialspace=True)
+            fits = [len(row) == len(names) for row in rows]
+            return 2 * sum(fits) >= max(1, len(fits))
+        return True
+    return False
 
 
 def _from_table(text: str, path: str) -> list[Entry]:

@@ -82,3 +82,9 @@ def check_ids(ids: list[int], vocab: int) -> None:
 def shared_length(ids: Sequence[int], other: Sequence[int]) -> int:
     """Of their common start. Text that is added may change the last tokens of what it follows."""
     return next((i for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), min(len(ids), len(other)))
+
+
+def characters(prompt: Any) -> int:
+    """Of a text, or of the contents of messages."""
+    texts = [x.get("content") for x in prompt if isinstance(x, dict)] if isinstance(prompt, list) else [prompt]
+    return sum(len(text) for text in texts if isinstance(text, str))

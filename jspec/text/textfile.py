@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 MAX_BYTES = 1 << 30
@@ -18,9 +19,12 @@ def read_text(path: str | Path) -> str:
     file = Path(path).expanduser()
     if path != "-" and (not file.exists() or file.is_dir()):
         raise FileNotFoundError(f"there is no file {path}")
+    too_large = ValueError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB: split it")
     if path != "-" and file.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB: split it")
-    data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
+        raise too_large
+    with nullcontext(sys.stdin.buffer) if path == "-" else file.open("rb") as stream:
+        if len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:  # a pipe has no size to ask for
+            raise too_large
     encoding = next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and 0 in data[:200]:  # UTF-16 without a mark: ASCII leaves every other byte zero
         encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"

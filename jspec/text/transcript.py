@@ -17,7 +17,7 @@ class Transcript:
         self._settled = ""
         self._given = 0
         self.text = ""
-        self.tokens = 0  # how many were taken: through the one that completed a stop string
+        self.count = 0  # how many were taken: through the one that completed a stop string
         self.stopped = False
 
     def extend(self, tokens: list[int]) -> None:
@@ -28,7 +28,7 @@ class Transcript:
 
     def _add(self, tokens: list[int]) -> None:
         searched = max(0, len(self._settled) - max(map(len, self._stops), default=0))
-        self.tokens += len(tokens)
+        self.count += len(tokens)
         self._pending += tokens
         new = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
         self.text = self._settled + new

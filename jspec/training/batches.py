@@ -75,7 +75,7 @@ class Batches:
 
     def __init__(self, target: Transformer, rows: Rows, layers: tuple[int, ...] | None, size: int, seed: int) -> None:
         """With `layers=None` the target is not run, and a batch is its rows alone."""
-        self.target, self.rows, self.layers, self.size, self.seed = target, rows, layers, size, seed
+        self.target, self.rows, self.layers, self.size = target, rows, layers, size
         self.count, length = rows.tokens.shape
         row_bytes = length * (len(layers or ()) + 1) * target.config.layer.width * target.dtype.itemsize
         self._room = host_memory.free_bytes() // 2 // row_bytes if jax.process_count() == 1 else 0

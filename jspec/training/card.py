@@ -6,8 +6,7 @@ from typing import Any
 
 import yaml
 
-from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.writing import write_whole
+from jspec.checkpoints.files import Checkpoint, write_whole
 from jspec.training.recipe import Recipe
 
 DRAFTER = """# A drafter for {model} ({method})

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jspec.checkpoints.writing import write_whole
+from jspec.checkpoints.files import write_whole
 from jspec.parallel import hosts
 from jspec.training.trainer import State
 
@@ -41,7 +41,8 @@ def claim(out: Path, identity: dict[str, Any]) -> None:
         raise FileExistsError(f"{out} holds files that training would overwrite: use another --out")
     for name in identity if saved(out) or (out / "model.safetensors").exists() else ():
         if recorded.get(name, identity[name]) != identity[name]:
-            what = f"another {name}" if name in ("target", "data") else f"{name}={recorded[name]!r}"
+            flag = "batch_size" if name == "rows_at_once" else name
+            what = f"another {name}" if name in ("target", "data") else f"{flag}={recorded[name]!r}"
             raise ValueError(f"the run in {out} was started with {what}: resume it as it was, or use another --out")
     hosts.meet()
     if jax.process_index() == 0:

@@ -14,7 +14,7 @@ from jspec.checkpoints.writing import Values, with_layers
 from jspec.drafters.kforcing import PushForward, PushForwardConfig
 from jspec.models.transformer import Transformer
 from jspec.models.weights import named_weights
-from jspec.training.design import DEFAULT_DEPTH
+from jspec.training.design import DEFAULT_DRAFT_TOKENS
 from jspec.training.recipe import Recipe
 from jspec.training.student import Student, blank, random_weight
 
@@ -60,11 +60,11 @@ def push_forward(recipe: Recipe, checkpoint: Checkpoint, target: Transformer, te
             raise ValueError(f"{origin.name} was trained for temperature={theirs.temperature:g}, and teaches no other")
     else:
         backbone = pruned(origin, target, recipe.layers)
-        values, raw = backbone.values, backbone.source or {}
+        values, raw = backbone.values, backbone.raw_config or {}
 
     config = PushForwardConfig(
         **vars(transformer_config(raw, str(origin.folder))),
-        k=recipe.draft_tokens or DEFAULT_DEPTH,
+        k=recipe.draft_tokens or DEFAULT_DRAFT_TOKENS,
         architecture=recipe.architecture,
         objective=recipe.objective,
         temperature=temperature,

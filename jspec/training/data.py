@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec import progress
+from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
@@ -26,13 +27,25 @@ BATCHES_AT_ONCE = 8  # of the model's own prompts, so that answers are saved bef
 
 
 def load_corpus(
-    path: Path, target: Transformer, identity: str, entries: Sequence[Entry], recipe: DataRecipe, length: int
+    path: Path,
+    target: Transformer,
+    identity: str,
+    entries: Sequence[Entry],
+    recipe: DataRecipe,
+    length: int,
+    *,
+    unshaped: bool = False,
 ) -> Corpus:
-    """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them."""
+    """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them.
+
+    `unshaped` answers are sampled without the filters and penalties of the model's `generation_config.json`.
+    """
     digest = hashlib.sha256(repr([entry.prompt for entry in entries]).encode()).hexdigest()[:16]
     names = ("samples", "max_new_tokens", "chat_template_kwargs")
     header = {"target": identity, "vocab": target.config.vocab, "prompts": digest if entries else "its own"}
     header |= {name: getattr(recipe, name) for name in names} | {"temperature": recipe.temperature or 0.0}
+    optional = {"length": length, "unshaped": unshaped}  # a file may lack these
+    header |= optional
 
     writes = jax.process_index() == 0
     corpus = Corpus.open(path, writes=writes) if path.is_file() and path.stat().st_size else None
@@ -40,7 +53,7 @@ def load_corpus(
     if corpus is not None:
         as_it_is = corpus.complete and recipe.data and not entries
         for name in ("target",) if as_it_is else header:
-            if corpus.header.get(name) != header[name]:
+            if corpus.header.get(name, optional.get(name)) != header[name]:
                 other = "another target" if name == "target" else f"other {name} ({corpus.header.get(name)})"
                 raise ValueError(f"{path} was made with {other}: delete it, or name another file with --data")
         if corpus.complete:
@@ -56,21 +69,22 @@ def load_corpus(
     if not sources and not getattr(llm.tokenizer, "chat_template", None):
         raise ValueError("only a chat model can write its own prompts: give --prompts or --text")
     corpus = corpus or Corpus.create(path, header, writes=writes)
-    _fill(corpus, llm, sources, recipe)
+    sampling = {"max_new_tokens": recipe.max_new_tokens, "temperature": header["temperature"]}
+    _fill(corpus, llm, sources, recipe, sampling | (UNSHAPED if unshaped else {}))
     return corpus
 
 
-def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecipe) -> None:
+def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecipe, sampling: Any) -> None:
     total, began = len(sources) or recipe.samples or OWN_PROMPTS, time.monotonic() - corpus.seconds
 
     def documents() -> Iterator[Document | None]:
         if sources:
-            yield from _answered(llm, sources[corpus.consumed :], corpus.consumed, recipe)
+            yield from _answered(llm, sources[corpus.consumed :], corpus.consumed, sampling)
             return
         size = BATCHES_AT_ONCE * llm.batch_size
         for start in range(corpus.consumed, total, size):
             seeds = range(total + start, total + min(total, start + size))
-            yield from _answered(llm, list(own_prompts(llm, seeds, recipe.chat_template_kwargs or {})), start, recipe)
+            yield from _answered(llm, list(own_prompts(llm, seeds, recipe.chat_template_kwargs or {})), start, sampling)
 
     with progress.step("Answering prompts", total - corpus.consumed) as advance:
         for consumed, document in enumerate(documents(), corpus.consumed + 1):
@@ -83,15 +97,10 @@ def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecip
     corpus.finish()
 
 
-def _answered(llm: LLM, sources: Sequence[Source | None], first: int, recipe: DataRecipe) -> Iterator[Document | None]:
+def _answered(llm: LLM, sources: Sequence[Source | None], first: int, sampling: Any) -> Iterator[Document | None]:
     """One item for each source. A prompt's seed is its number, so a resumed run gives it the same answer."""
     prompts = {seed: s for seed, s in enumerate(sources, first) if isinstance(s, list) and _has_room(s, llm)}
-    settings: Any = {
-        "max_new_tokens": recipe.max_new_tokens,
-        "temperature": recipe.temperature or 0,
-        "seed": list(prompts),
-    }
-    results = llm.results(list(prompts.values()), **settings)
+    results = llm.results(list(prompts.values()), seed=list(prompts), **sampling)
     for seed, source in enumerate(sources, first):
         if seed in prompts:
             tokens = np.array(prompts[seed] + next(results).tokens)

@@ -21,7 +21,7 @@ NETWORKS: dict[str, Any] = {
     "dflash": DFlashNetwork,
     "dspark": DSparkNetwork,
 }
-DEFAULT_DEPTH = 4
+DEFAULT_DRAFT_TOKENS = 4
 
 
 def design(recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -> NetworkConfig:
@@ -44,7 +44,7 @@ def design(recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -
     predicts_next = recipe.method == "dspark"  # each paper's own convention
     config = DFlashConfig(
         **settings,
-        block_size=(recipe.draft_tokens or DEFAULT_DEPTH) + (not predicts_next),
+        block_size=(recipe.draft_tokens or DEFAULT_DRAFT_TOKENS) + (not predicts_next),
         mask_token=target.vocab - 1 - int(occurrences[::-1].argmin()),
         predicts_next=predicts_next,
         windows=(None,) * settings["depth"],
@@ -61,7 +61,8 @@ def with_heads(config: Any, recipe: Recipe) -> NetworkConfig:
         return DFlashConfig(**backbone)
     if isinstance(config, DSparkConfig) and config.rank:
         return replace(config, confidence=config.confidence or "hidden+token")
-    return DSparkConfig(**backbone, rank=recipe.rank, head=recipe.head, confidence="hidden+token")  # type: ignore[arg-type]
+    confidence = getattr(config, "confidence", None) or "hidden+token"
+    return DSparkConfig(**backbone, rank=recipe.rank, head=recipe.head, confidence=confidence)  # type: ignore[arg-type]
 
 
 def _feature_layers(recipe: Recipe, depth: int) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from jspec.models.weights import named_weights
 from jspec.parallel import hosts
 from jspec.training import copies
 from jspec.training.batches import Rows
-from jspec.training.design import DEFAULT_DEPTH, NETWORKS, design, with_heads
+from jspec.training.design import DEFAULT_DRAFT_TOKENS, NETWORKS, design, with_heads
 from jspec.training.recipe import Recipe
 from jspec.training.student import Student, blank, random_weight
 
@@ -37,13 +37,13 @@ def make_student(
         return _warm(recipe, checkpoint, target)
     if recipe.method == "vanilla":
         draft_model = copies.pruned(checkpoint, target, recipe.layers or max(1, target.config.depth // 4))
-        return draft_model._replace(depth=recipe.draft_tokens or DEFAULT_DEPTH)
+        return draft_model._replace(draft_tokens=recipe.draft_tokens or DEFAULT_DRAFT_TOKENS)
     vocab = target.config.vocab
     config = design(recipe, target.config, np.bincount(rows.tokens.ravel(), minlength=vocab))
     network = blank(NETWORKS[recipe.method], config, target)
     frequent = np.argsort(-np.bincount(rows.tokens[rows.supervised], minlength=vocab), kind="stable")
     values = _fresh(network, checkpoint, target, np.sort(frequent[: config.draft_vocab]), recipe.seed)
-    return Student(network, values, recipe.draft_tokens or DEFAULT_DEPTH)
+    return Student(network, values, recipe.draft_tokens or DEFAULT_DRAFT_TOKENS)
 
 
 def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.ndarray, seed: int) -> Values:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.checkpoints.writing import write_whole
+from jspec.checkpoints.files import write_whole
 
 HELD_BACK = {"tokens_per_round": "Tokens per round on held-back prompts", "perplexity": "Perplexity of held-back text"}
 

@@ -35,7 +35,7 @@ from jspec.training.trainer import State, Trainer, learning_rate
 
 log = logging.getLogger("jspec")
 
-ADJUSTABLE = ("steps", "minutes", "epochs", "evaluations")  # a resumed run may change these
+ADJUSTABLE = ("steps", "minutes", "epochs", "evaluations", "learning_rate")  # a resumed run may change these
 SAVE_SECONDS, SAVE_SHARE = 60.0, 0.05  # how often a run saves, unless that would take more of its time
 MOST_FAILURES = 5  # updates in a row that are not finite
 
@@ -61,6 +61,7 @@ def train(
         stages, identity = remaining_stages(folder, recipe), fingerprint(checkpoint)
         for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
+            del fixed["batch_size"]  # claimed once the mesh has settled it
             taped = {"temperature": temperature} if recipe.method == "kforcing" else {}
             checkpoints.claim(stage.out, {"target": identity, **fixed, **taped})
         disk_cache.keep_compilations()
@@ -74,7 +75,7 @@ def train(
         # A mistake in the drafter's shape should not have to wait for the data.
         make_student(stages[0].start, checkpoint, target, pack([], length), temperature)
         path = Path(data.data or folder / "data.jsonl").expanduser()
-        corpus = load_corpus(path, target, identity, entries, data, length)
+        corpus = load_corpus(path, target, identity, entries, data, length, unshaped=recipe.method == "kforcing")
         return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]
 
 
@@ -160,14 +161,14 @@ class Run:
 
         values = hosts.to_host(self.trainer.values(state))
         if jax.process_index() == 0:
-            if student.source is not None:
+            if student.raw_config is not None:
                 write = write_student if self.recipe.method == "kforcing" else write_model
-                write(self.out, student.source, student.network.config, values, dtype)
+                write(self.out, student.raw_config, student.network.config, values, dtype)
             else:
                 temperatures = record.get("temperatures") or None
-                write_drafter(self.out, student.network, values, student.depth, self.checkpoint, temperatures)
+                write_drafter(self.out, student.network, values, student.draft_tokens, self.checkpoint, temperatures)
             journal.plot()
-            facts = {"depth": student.depth, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
+            facts = {"depth": student.draft_tokens, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
             facts |= {"held_back": len(self.held_back), "tokens": int(self.batches.rows.supervised.sum())}
             write_card(self.out, self.checkpoint, self.recipe, record, **facts)
         return record

@@ -21,8 +21,8 @@ from pallas_kernels.backend import REFERENCE
 class Student(NamedTuple):
     network: Any  # shapes alone, in the canonical layout
     values: Values
-    depth: int  # of its drafts
-    source: Raw | None = None  # a whole model's config.json
+    draft_tokens: int
+    raw_config: Raw | None = None  # a whole model's config.json
     teacher: PushForward | None = None  # labels in place of the target
     reads_target: bool = True  # whether the loss needs the target's pass over the data
 
@@ -37,10 +37,10 @@ class Student(NamedTuple):
 
     def drafter(self, network: Any) -> Drafter:
         if isinstance(network, DFlashNetwork):
-            return block_drafter(network)
+            return block_drafter(network).resized(draft_tokens=self.draft_tokens)
         if isinstance(network, PushForward):
-            return KForcing(network, draft_tokens=self.depth)
-        return (Vanilla if isinstance(network, Transformer) else Eagle)(network, draft_tokens=self.depth)
+            return KForcing(network, draft_tokens=self.draft_tokens)
+        return (Vanilla if isinstance(network, Transformer) else Eagle)(network, draft_tokens=self.draft_tokens)
 
 
 def blank(kind: Any, config: Any, target: Transformer) -> Any:

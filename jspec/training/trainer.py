@@ -101,7 +101,7 @@ class Trainer:
         return map_weights(place, self.placed)
 
     def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
-        recipe, depth, placement = self.recipe, self.student.depth, target.placement
+        recipe, depth, placement = self.recipe, self.student.draft_tokens, target.placement
         rows, length = batch.rows.tokens.shape
         in_blocks, alone = isinstance(self.placed, DFlashNetwork | PushForward), recipe.method in ("kforcing", "lm")
         count = recipe.anchors or (max(1, length // depth) if in_blocks else length)

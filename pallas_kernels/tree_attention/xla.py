@@ -20,8 +20,9 @@ def attend(x: Operands, scale: float) -> Attended:
     block = x.block_keys.astype(jnp.float32), x.block_values.astype(jnp.float32)
     running = Running.empty(x.queries.shape).absorb(x.queries, *block, x.mask[:, None], scale)
     # A step of a loop costs an accelerator more than the padding does. A CPU reads each row to its own length.
-    by_row = jax.default_backend() == "cpu" and len(x.end) > 1
-    output, log_sum = (_each_row if by_row else _all_rows)(x, running, scale).result()
+    together, apart = (partial(way, x, scale=scale) for way in (_all_rows, _each_row))
+    running = together(running) if len(x.end) == 1 else lax.platform_dependent(running, cpu=apart, default=together)
+    output, log_sum = running.result()
     return output, log_sum[..., 0]
 
 

@@ -124,3 +124,9 @@ def test_bench_reads_a_prompt_as_generation_does_and_reports_a_loss(chat_model):
     assert (case.results[0].tokens, case.results[0].stats.prompt_tokens) == (expected.tokens, 21)
     slower = dataclasses.replace(case, decode_seconds=2 * case.decode_seconds)
     assert slower.figures(case)["speedup"] == pytest.approx(0.5)
+
+
+def test_bench_refuses_a_depth_of_zero(chat_model, capsys):
+    status, _, err = run(bench, capsys, "--model", chat_model, "--drafter", "ngram", "--draft-tokens", 0)
+    assert status == 2
+    assert "draft_tokens=0" in err

@@ -1,5 +1,7 @@
 """Prompt files and presets as people really save them."""
 
+import io
+
 import pytest
 
 from jspec import generate
@@ -13,6 +15,8 @@ FILES = {
     "a.csv": 'id,prompt\n1,"Héllo, you"\n,\n2,"Say ""hi""; twice"\n',
     "semicolons.csv": 'My prompts\n\nPrompt ;note\nHéllo, you;x\n"Say ""hi""; twice";\n',
     "a.tsv": 'n\tprompt\n1\tHéllo, you\n2\tSay "hi"; twice\n',
+    "from-a-spreadsheet.txt": 'Mine\n\nn\tprompt\n1\tHéllo, you\n2\tSay "hi"; twice\n',
+    "role.json": '[{"role": "x", "prompt": "Héllo, you"}, {"role": "y", "prompt": "Say \\"hi\\"; twice"}]',
     "a.txt": '\nHéllo, you  \n\nSay "hi"; twice',
 }
 
@@ -31,6 +35,24 @@ def test_messages_tokens_and_sharegpt(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join([*lines, '{"tokens": [1, 2]}']))
     messages = [{"role": "user", "content": "a"}]
     assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.jsonl"))] == [messages, messages, [1, 2]]
+
+
+def test_one_conversation_and_a_text_that_speaks_of_prompts(tmp_path):
+    (tmp_path / "a.json").write_text('[{"from": "human", "value": "a"}]')
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.json"))] == [[{"role": "user", "content": "a"}]]
+    lines = ["Define: system, prompt, token", "Hello, you", "Bye"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.txt"))] == lines
+
+
+def test_too_much_is_refused_from_a_file_and_from_a_pipe(tmp_path, monkeypatch):
+    monkeypatch.setattr("jspec.text.textfile.MAX_BYTES", 8)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(pipe := io.BytesIO(b"a" * 100)))
+    (tmp_path / "a").write_text("a" * 9)
+    for path in (str(tmp_path / "a"), "-"):
+        with pytest.raises(ValueError, match="over the limit"):
+            read_prompts(path)
+    assert pipe.tell() == 9
 
 
 @pytest.mark.parametrize(
@@ -67,6 +89,11 @@ def test_a_preset_means_what_its_flags_would(tmp_path):
     assert preset(tmp_path, text) == generate.parser().values(
         [*flags, '--chat-template-kwargs={"enable_thinking": false}']
     )
+
+
+def test_a_presets_values_are_read_as_they_are_written(tmp_path):
+    values = preset(tmp_path, "version: 1.0\nstop: [12:30, 1.10]\nseed: 010\nmax_new_tokens: 1e3\ndraft_tokens: 2.0")
+    assert values == {"model": "m", "stop": ["12:30", "1.10"], "seed": 10, "max_new_tokens": 1000, "draft_tokens": 2}
 
 
 @pytest.mark.parametrize(

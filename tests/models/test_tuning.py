@@ -1,9 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jspec
 from jspec import disk_cache
-from jspec.models import tuning
+from jspec.models import fastest, tuning
 from jspec.models.weights import map_weights
 from tests.helpers import full_logits, random_model
 
@@ -14,7 +16,7 @@ TOKENS = np.arange(0, 64, 7)
 def tuned(monkeypatch):
     def tuned(model, form, piece=512, **options):
         monkeypatch.setattr(tuning, "SMALL_BYTES", 0)
-        monkeypatch.setattr("jspec.models.packed.PIECE_ELEMENTS", piece)
+        monkeypatch.setattr("jspec.models.forms.PIECE_ELEMENTS", piece)
         monkeypatch.setattr(tuning, "PIECE_ELEMENTS", piece)
         monkeypatch.setattr(tuning, "fastest_form", lambda *_: form)
         return tuning.tune(model, tokens=4, **options)
@@ -70,10 +72,18 @@ def test_consuming_frees_the_original_and_keeps_the_result(tuned, form):
 
 def test_the_form_is_measured_once_and_a_damaged_record_is_measured_again(monkeypatch, tmp_path):
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "PROBE_BYTES", 1 << 14)
-    first = tuning.fastest_form(64, 32, "float32", 2)
-    assert first in tuning.FORMS
-    monkeypatch.setattr(tuning, "_race", lambda *_: "measured again")
-    assert tuning.fastest_form(64, 32, "float32", 2) == first
+    monkeypatch.setattr(fastest, "PROBE_BYTES", 1 << 14)
+    first = fastest.fastest_form(64, 32, "float32", 2)
+    assert first in fastest.FORMS
+    monkeypatch.setattr(fastest, "_race", lambda *_: "measured again")
+    assert fastest.fastest_form(64, 32, "float32", 2) == first
     next(disk_cache.folder().rglob("*.json")).write_text("{")
-    assert tuning.fastest_form(64, 32, "float32", 2) == "measured again"
+    assert fastest.fastest_form(64, 32, "float32", 2) == "measured again"
+
+
+def test_int8_is_close_with_tensor_shards_and_a_tied_head():
+    model, prompts = random_model(vocab_size=64, tie_word_embeddings=True), [[int(x)] * 3 for x in TOKENS]
+    results = jspec.LLM(model, quantize="int8", mesh={"tensor": 2}).generate(prompts, max_new_tokens=1, logprobs=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        exact = jax.nn.log_softmax(full_logits(model, prompt)[-1])[result.tokens[0]]
+        assert 0 < abs(result.logprobs[0] - exact) < 0.2

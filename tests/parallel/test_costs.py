@@ -34,7 +34,7 @@ def placed(mesh, **changes):
 
 def held(mesh):
     target = placed(mesh, num_hidden_layers=4)
-    cache = Engine(target, NGram(), "auto").lower(Shape(ROWS, SLOTS, 1), ["allocate"])[0].compile()
+    cache = Engine(target, NGram(), "auto").lower(Shape(ROWS, SLOTS, 1), "allocate").compile()
     return np.array([device_bytes(target), cache.memory_analysis().output_size_in_bytes])
 
 

@@ -41,6 +41,14 @@ def test_auto_falls_back_when_the_check_fails_and_pallas_never_does(monkeypatch,
     assert choose("pallas", Device("tpu", "broken")) == Backend("tpu")
 
 
+def test_auto_falls_back_when_the_check_fails_on_another_process(monkeypatch, caplog):
+    monkeypatch.setattr(selfcheck, "compare", lambda *_, **__: None)
+    monkeypatch.setattr(selfcheck, "slower_than_xla", lambda *_, **__: [])
+    monkeypatch.setattr("jspec.parallel.hosts.anywhere", lambda flags: flags | [True, False, False])
+    assert choose("auto", Device("tpu", "sound")) == XLA
+    assert "on another process" in caplog.text
+
+
 def test_auto_leaves_a_kernel_that_loses_to_xla(monkeypatch, caplog):
     monkeypatch.setattr(selfcheck, "compare", lambda *_, **__: None)
     monkeypatch.setattr(selfcheck, "slower_than_xla", lambda *_, **__: ["block_verify"])

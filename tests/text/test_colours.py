@@ -33,3 +33,7 @@ def test_model_output_is_inert_in_a_notebook_and_on_a_terminal(whole):
     assert result._repr_html_().count("</pre>") == 2
     assert not set("\x1b\x07\x9b") & set(result.coloured().replace("\x1b[32m", "").replace("\x1b[0m", ""))
     assert list(dataclasses.asdict(result)) == ["text", "tokens", "finish_reason", "logprobs", "stats"]
+
+
+def test_an_empty_answer_shows_nothing():
+    assert result_of("", stop="!", accepted=[]).spans() == []

@@ -29,7 +29,7 @@ def test_pieces_never_split_a_character(size):
 )
 def test_a_stop_string_is_never_shown(size, stops, text, through):
     transcript, _ = stream(TEXT, size, stops)
-    assert (transcript.text, transcript.tokens) == (text, len(through.encode()))
+    assert (transcript.text, transcript.count) == (text, len(through.encode()))
 
 
 def test_a_continuation_keeps_the_space_that_a_tokenizer_would_strip():

@@ -11,6 +11,7 @@ from jspec import bench
 from jspec.benchmark import toy
 from jspec.checkpoints.files import Checkpoint
 from jspec.decoding.sampling import pick
+from jspec.testing import total_variation
 from jspec.training import held_back
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch, pack, with_features
@@ -99,11 +100,11 @@ def test_self_forcing_recovers_a_joint_law_that_marginals_cannot(tmp_path, monke
         out = toy.distil(folder, tmp_path / objective, objective=objective, steps=steps)
         return toy.sampled_law(teacher, jspec.load_drafter(out, teacher), 12_000)
 
-    assert toy.total_variation(law, sampled("self-forcing", 900)) < 0.2
+    assert total_variation(law, sampled("self-forcing", 900)) < 0.2
     independent = np.einsum("a,b,c,d->abcd", *(np.einsum(f"abcd->{axis}", law) for axis in "abcd"))
     marginals = sampled("marginals", 100)
-    assert toy.total_variation(independent, marginals) < 0.2  # it has learned what it can
-    assert toy.total_variation(law, marginals) > 0.4
+    assert total_variation(independent, marginals) < 0.2  # it has learned what it can
+    assert total_variation(law, marginals) > 0.4
 
 
 @slow

@@ -34,7 +34,7 @@ def multiply(x: Array, pieces: Sequence[Array], form: Form) -> Array:
     if form == "columns":
         # Without the barriers XLA folds the transposes back into the product.
         return lax.optimization_barrier(einsum("oi,it->ot", pieces[0], lax.optimization_barrier(x.T))).T
-    if tokens == 1 and form in ("rows", 16):  # slower than two tokens here, and on jax 0.10 up to 25 times so
+    if tokens == 1 and form in ("rows", 16):  # one token is slower than two in these, on jax 0.10 up to 25 times
         x = jnp.pad(x, ((0, 1), (0, 0)))
     if form == "rows":
         return einsum("ti,oi->to", x, pieces[0])[:tokens]
@@ -43,7 +43,7 @@ def multiply(x: Array, pieces: Sequence[Array], form: Form) -> Array:
     return by_panel[:, :tokens].swapaxes(0, 1).reshape(tokens, -1)
 
 
-def rotate(x: Array, channels: int) -> Array:
+def hadamard_mix(x: Array, channels: int) -> Array:
     """Mixes each run of channels by a Hadamard matrix, which keeps products as they are and is its own inverse.
 
     A few huge activations would otherwise set a token's scale, and leave the rest no levels (QuaRot, arXiv 2404.00456).
@@ -57,15 +57,17 @@ def rotate(x: Array, channels: int) -> Array:
 
 def to_int8(x: Array, channels: int) -> tuple[Array, Array]:
     """One scale for each row. For activations that is each token, so that a draft cannot change its neighbours."""
-    x = rotate(x, channels)
+    x = hadamard_mix(x, channels)
     scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / 127
     return jnp.round(x / scale).astype(jnp.int8), scale
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def pack(matrix: Array, form: Form, channels: int = 0, whole: bool = False) -> tuple[list[Array], Array | None]:
+def to_form(matrix: Array, form: Form, channels: int = 0, whole: bool = False) -> tuple[list[Array], Array | None]:
     """Quantises after rotating runs of `channels`, unless that is 0."""
-    matrix, scale = to_int8(matrix, channels) if channels else (matrix, None)
+    scale = None
+    if channels:  # a few rows at a time, since they pass through float32
+        matrix, scale = lax.map(partial(to_int8, channels=channels), matrix, batch_size=len(matrix) if whole else 1024)
     count = 1
     if isinstance(form, int):
         matrix = matrix.reshape(-1, form, matrix.shape[1]).swapaxes(1, 2)
@@ -81,7 +83,7 @@ class PackedLinear(Linear):
         rows = jnp.concatenate([linear.weight[...] for linear in (original, *folded)]) if folded else matrix[...]
         inputs = placement.sharding(matrix.dims).shard_shape(matrix.shape)[1]
         self.channels = channels and math.gcd(channels, inputs)
-        pieces, scale = pack(rows, form, self.channels, placement.mesh.size > 1)
+        pieces, scale = to_form(rows, form, self.channels, placement.mesh.size > 1)
         self.outputs, self.form = original.outputs, form
         self.pieces = nnx.List([nnx.Param(x, dims=(*matrix.dims, "panel")[: x.ndim]) for x in pieces])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
@@ -107,4 +109,4 @@ class PackedLinear(Linear):
         rows = jnp.take_along_axis(candidates, which[..., None, None], axis=-2)[..., 0, :].astype(jnp.float32)
         if self.scale is None:
             return rows
-        return rotate(rows, self.channels) * self.scale[...].at[ids].get(mode="clip")[..., None]
+        return hadamard_mix(rows, self.channels) * self.scale[...].at[ids].get(mode="clip")[..., None]

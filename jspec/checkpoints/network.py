@@ -8,14 +8,13 @@ import numpy as np
 
 from jspec.checkpoints.config import Raw, layer_config, rotary_config, size
 from jspec.checkpoints.layout import as_drafter
-from jspec.checkpoints.stored import Stored
+from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
 from jspec.drafters.network import DraftNetwork
 from jspec.models.linear import Linear
 from jspec.models.transformer import Transformer
 
 Net = TypeVar("Net", bound=DraftNetwork)
-Tensors = dict[str, Stored]
 
 
 def another_target(cause: str) -> ValueError:
