@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import jax
 
-VERSION = 2
+VERSION = 3
 Value = TypeVar("Value")
 
 

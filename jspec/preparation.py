@@ -79,9 +79,9 @@ def prepare(
     with progress.step("Tuning"):
         owned = not isinstance(drafter, Drafter)
         tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
-        ready = ready.map_networks(partial(tune, tokens=tokens, int8=int8, rotate=verify == "none", consume=owned))
+        ready = ready.map_networks(partial(tune, tokens=tokens, int8=int8, mix=verify == "none", consume=owned))
         owned = not isinstance(model, Transformer)
-        tokens = max(2, rows) if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
+        tokens = rows if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
         return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
 
 

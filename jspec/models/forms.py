@@ -7,7 +7,7 @@ processor, the type and the version of jax. `tuning` measures which to use.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,24 @@ Form = Literal["rows", "columns"] | int
 PIECE_ELEMENTS = 4 << 20
 
 
+class Layout(NamedTuple):
+    form: Form = "rows"
+    pad: bool = True  # one token to two, where XLA has only a slow product for one
+    int8: bool = False
+    mixed: int = 1  # for int8, the channels that `hadamard_mix` takes together
+
+
 def multiply(x: Array, pieces: Sequence[Array], form: Form) -> Array:
     accumulator = jnp.int32 if pieces[0].dtype == jnp.int8 else jnp.float32
     einsum = partial(jnp.einsum, precision=precision_for(pieces[0].dtype), preferred_element_type=accumulator)
-    tokens = len(x)
+    if form == "rows":
+        return einsum("ti,oi->to", x, pieces[0])
     if form == "columns":
         # Without the barriers XLA folds the transposes back into the product.
         return lax.optimization_barrier(einsum("oi,it->ot", pieces[0], lax.optimization_barrier(x.T))).T
-    if tokens == 1 and form in ("rows", 16):  # one token is slower than two in these, on jax 0.10 up to 25 times
-        x = jnp.pad(x, ((0, 1), (0, 0)))
-    if form == "rows":
-        return einsum("ti,oi->to", x, pieces[0])[:tokens]
     copies = jnp.broadcast_to(x, (len(pieces[0]), *x.shape))
     by_panel = jnp.concatenate([einsum("pti,pio->pto", copies, piece) for piece in pieces])
-    return by_panel[:, :tokens].swapaxes(0, 1).reshape(tokens, -1)
+    return by_panel.swapaxes(0, 1).reshape(len(x), -1)
 
 
 def hadamard_mix(x: Array, channels: int) -> Array:
@@ -62,12 +66,12 @@ def to_int8(x: Array, channels: int) -> tuple[Array, Array]:
     return jnp.round(x / scale).astype(jnp.int8), scale
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def to_form(matrix: Array, form: Form, channels: int = 0, whole: bool = False) -> tuple[list[Array], Array | None]:
-    """Quantises after rotating runs of `channels`, unless that is 0."""
-    scale = None
-    if channels:  # a few rows at a time, since they pass through float32
-        matrix, scale = lax.map(partial(to_int8, channels=channels), matrix, batch_size=len(matrix) if whole else 1024)
+@partial(jax.jit, static_argnums=(1, 2))
+def to_form(matrix: Array, layout: Layout, whole: bool = False) -> tuple[list[Array], Array | None]:
+    form, scale = layout.form, None
+    if layout.int8:  # a few rows at a time, since they pass through float32
+        rows = len(matrix) if whole else 1024
+        matrix, scale = lax.map(partial(to_int8, channels=layout.mixed), matrix, batch_size=rows)
     count = 1
     if isinstance(form, int):
         matrix = matrix.reshape(-1, form, matrix.shape[1]).swapaxes(1, 2)
@@ -76,15 +80,12 @@ def to_form(matrix: Array, form: Form, channels: int = 0, whole: bool = False) -
 
 
 class PackedLinear(Linear):
-    def __init__(
-        self, original: Linear, form: Form, channels: int, placement: Placement, folded: Sequence[Linear] = ()
-    ) -> None:
+    def __init__(self, original: Linear, layout: Layout, placement: Placement, folded: Sequence[Linear] = ()) -> None:
         matrix = original.weight
         rows = jnp.concatenate([linear.weight[...] for linear in (original, *folded)]) if folded else matrix[...]
-        inputs = placement.sharding(matrix.dims).shard_shape(matrix.shape)[1]
-        self.channels = channels and math.gcd(channels, inputs)
-        pieces, scale = to_form(rows, form, self.channels, placement.mesh.size > 1)
-        self.outputs, self.form = original.outputs, form
+        self.outputs, self.form, self.pad = original.outputs, layout.form, layout.pad
+        self.mixed = math.gcd(layout.mixed, placement.sharding(matrix.dims).shard_shape(matrix.shape)[1])
+        pieces, scale = to_form(rows, layout._replace(mixed=self.mixed), placement.mesh.size > 1)
         self.pieces = nnx.List([nnx.Param(x, dims=(*matrix.dims, "panel")[: x.ndim]) for x in pieces])
         self.scale = nnx.data(None if scale is None else nnx.Param(scale, dims=matrix.dims[:1]))
         self.bias = nnx.data(original.bias)
@@ -94,12 +95,15 @@ class PackedLinear(Linear):
 
     def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         pieces, flat = [piece[...] for piece in self.pieces], x.reshape(-1, x.shape[-1])
+        tokens = len(flat)
+        if tokens == 1 and self.pad:
+            flat = jnp.pad(flat, ((0, 1), (0, 0)))
         if self.scale is None:
             y = multiply(flat.astype(pieces[0].dtype), pieces, self.form)
         else:
-            integers, token_scale = to_int8(flat, self.channels)
+            integers, token_scale = to_int8(flat, self.mixed)
             y = multiply(integers, pieces, self.form) * token_scale * self.scale[...]
-        return y.reshape(*x.shape[:-1], -1)
+        return y[:tokens].reshape(*x.shape[:-1], -1)
 
     def lookup(self, ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens inputs"]:
         size = self.pieces[0].shape[0] * (self.form if isinstance(self.form, int) else 1)
@@ -109,4 +113,4 @@ class PackedLinear(Linear):
         rows = jnp.take_along_axis(candidates, which[..., None, None], axis=-2)[..., 0, :].astype(jnp.float32)
         if self.scale is None:
             return rows
-        return hadamard_mix(rows, self.channels) * self.scale[...].at[ids].get(mode="clip")[..., None]
+        return hadamard_mix(rows, self.mixed) * self.scale[...].at[ids].get(mode="clip")[..., None]

@@ -7,27 +7,27 @@ import jax
 
 from jspec.models.attention import Attention
 from jspec.models.fastest import fastest_form
-from jspec.models.forms import PIECE_ELEMENTS, Form, PackedLinear
+from jspec.models.forms import PIECE_ELEMENTS, Layout, PackedLinear
 from jspec.models.layers import MLP
 from jspec.models.linear import Folded, Linear, Precise, Table
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 
 SMALL_BYTES = 16 << 20  # a network below this runs from those caches, and no form matters
-ROTATED_CHANNELS = 64
+MIXED_CHANNELS = 64
 SAME_INPUT: dict[type, tuple[str, ...]] = {Attention: ("q_proj", "k_proj", "v_proj"), MLP: ("gate_proj", "up_proj")}
 
 # Several `LLM`s over one loaded model share its packed copies.
-_COPIES: WeakKeyDictionary[Any, dict[tuple[Form, int], Any]] = WeakKeyDictionary()
+_COPIES: WeakKeyDictionary[Any, dict[Layout, Any]] = WeakKeyDictionary()
 
 
-def tune(network: Net, *, tokens: int, int8: bool = False, rotate: bool = True, consume: bool = False) -> Net:
+def tune(network: Net, *, tokens: int, int8: bool = False, mix: bool = True, consume: bool = False) -> Net:
     """Tunes for passes of `tokens` tokens. `consume` frees each original as it goes, so memory never holds both.
 
-    `rotate` makes int8 more exact and a little slower.
+    `mix` makes int8 more exact and a little slower.
     """
     matrices = [node.weight for node in jax.tree.leaves(network, is_leaf=_multiplied) if _multiplied(node)]
-    form: Form = "rows"
+    layout = Layout(int8=int8, mixed=MIXED_CHANNELS if int8 and mix else 1)
     # Several processes could measure different forms, and they must all hold the same.
     if (
         network.placement.device.platform == "cpu"
@@ -36,28 +36,29 @@ def tune(network: Net, *, tokens: int, int8: bool = False, rotate: bool = True, 
     ):
         typical = sorted(matrices, key=lambda m: (m.size, m.shape))[len(matrices) * 3 // 4]
         outputs, inputs = typical.shape
-        form = fastest_form(outputs, inputs, "int8" if int8 else typical.dtype.name, tokens)
+        form, pad = fastest_form(outputs, inputs, "int8" if int8 else typical.dtype.name, tokens)
+        layout = layout._replace(form=form, pad=pad)
     elif not int8:
         return network
-    channels = (ROTATED_CHANNELS if rotate else 1) if int8 else 0
     if consume:
-        return _pack(network, form, channels, consume)
+        return _pack(network, layout, consume)
     copies = _COPIES.setdefault(network, {})
-    if (form, channels) not in copies:
-        copies[form, channels] = _pack(network, form, channels, consume)
-    return copies[form, channels]
+    if layout not in copies:
+        copies[layout] = _pack(network, layout, consume)
+    return copies[layout]
 
 
 def _multiplied(node: object) -> bool:
     return isinstance(node, Linear) and not isinstance(node, Table | Precise | PackedLinear | Folded)
 
 
-def _pack(network: Net, form: Form, channels: int, consume: bool) -> Net:
+def _pack(network: Net, layout: Layout, consume: bool) -> Net:
     def packed(*linears: Linear) -> Linear:
         originals = [linear.weight[...] for linear in linears]
         outputs = sum(network.sharding(x.weight).shard_shape(x.weight.shape)[0] for x in linears)
-        fitting = "rows" if isinstance(form, int) and outputs % form else form
-        result = jax.block_until_ready(PackedLinear(linears[0], fitting, channels, network.placement, linears[1:]))
+        uneven = isinstance(layout.form, int) and outputs % layout.form
+        fitting = layout._replace(form="rows", pad=True) if uneven else layout
+        result = jax.block_until_ready(PackedLinear(linears[0], fitting, network.placement, linears[1:]))
         for original in originals:
             if consume and result.pieces[0][...] is not original:
                 original.delete()

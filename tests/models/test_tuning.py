@@ -14,20 +14,21 @@ TOKENS = np.arange(0, 64, 7)
 
 @pytest.fixture
 def tuned(monkeypatch):
-    def tuned(model, form, piece=512, **options):
+    def tuned(model, form, piece=512, pad=False, **options):
         monkeypatch.setattr(tuning, "SMALL_BYTES", 0)
         monkeypatch.setattr("jspec.models.forms.PIECE_ELEMENTS", piece)
         monkeypatch.setattr(tuning, "PIECE_ELEMENTS", piece)
-        monkeypatch.setattr(tuning, "fastest_form", lambda *_: form)
+        monkeypatch.setattr(tuning, "fastest_form", lambda *_: (form, pad))
         return tuning.tune(model, tokens=4, **options)
 
     return tuned
 
 
 @pytest.mark.parametrize("form", ["rows", "columns", 16, 64])
-def test_every_form_computes_the_same(tuned, form):
+@pytest.mark.parametrize("pad", [False, True])
+def test_every_form_computes_the_same(tuned, form, pad):
     model = random_model(vocab_size=64, tie_word_embeddings=True, attention_bias=True)
-    packed = tuned(model, form)
+    packed = tuned(model, form, pad=pad)
     assert (packed.embed_tokens.form, len(packed.embed_tokens.pieces)) == (form, 4 if form == 16 else 1)
     np.testing.assert_allclose(full_logits(packed, TOKENS), full_logits(model, TOKENS), atol=1e-5)
     np.testing.assert_allclose(full_logits(packed, TOKENS[:1]), full_logits(model, TOKENS)[:1], atol=1e-5)
@@ -57,7 +58,7 @@ def test_one_huge_activation_leaves_the_others_their_precision(tuned):
     hidden = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     hidden[:, 0] = 200
     exact = model.head(hidden)
-    plain, rotated = (np.std(tuned(model, 16, int8=True, rotate=r).head(hidden) - exact) for r in (False, True))
+    plain, rotated = (np.std(tuned(model, 16, int8=True, mix=r).head(hidden) - exact) for r in (False, True))
     assert rotated < plain / 2
     assert rotated < 0.25 * exact.std()
 
@@ -74,11 +75,11 @@ def test_the_form_is_measured_once_and_a_damaged_record_is_measured_again(monkey
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path))
     monkeypatch.setattr(fastest, "PROBE_BYTES", 1 << 14)
     first = fastest.fastest_form(64, 32, "float32", 2)
-    assert first in fastest.FORMS
-    monkeypatch.setattr(fastest, "_race", lambda *_: "measured again")
+    assert first[0] in fastest.FORMS
+    monkeypatch.setattr(fastest, "_race", lambda *_: ("measured again", False))
     assert fastest.fastest_form(64, 32, "float32", 2) == first
     next(disk_cache.folder().rglob("*.json")).write_text("{")
-    assert fastest.fastest_form(64, 32, "float32", 2) == "measured again"
+    assert fastest.fastest_form(64, 32, "float32", 2) == ("measured again", False)
 
 
 def test_int8_is_close_with_tensor_shards_and_a_tied_head():
@@ -87,3 +88,19 @@ def test_int8_is_close_with_tensor_shards_and_a_tied_head():
     for prompt, result in zip(prompts, results, strict=True):
         exact = jax.nn.log_softmax(full_logits(model, prompt)[-1])[result.tokens[0]]
         assert 0 < abs(result.logprobs[0] - exact) < 0.2
+
+
+@pytest.mark.parametrize("slow_alone", [False, True])
+def test_one_token_is_padded_where_the_winner_for_two_is_slow_for_one(monkeypatch, slow_alone):
+    """On a clock of our own, as on jax 0.11: panels win from two tokens on, and crawl with one."""
+    cost, clock = {("rows", 1): 8, (64, 2): 2, (64, 1): 50 if slow_alone else 1}, []
+
+    def one_pass(x, matrices, form):
+        clock.append(cost.get((form, len(x)), 9))
+        return x
+
+    monkeypatch.setattr(fastest, "PROBE_BYTES", 1)
+    monkeypatch.setattr(fastest, "_one_pass", one_pass)
+    monkeypatch.setattr(fastest.timeit, "timeit", lambda run, number: (run(), clock[-1])[1])
+    with jax.disable_jit():
+        assert fastest._race(64, 32, np.dtype("float32"), 2) == (64, slow_alone)
