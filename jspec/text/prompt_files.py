@@ -83,9 +83,8 @@ def _prompt_of(value: Any, where: str, keys: Sequence[str]) -> Any:
         if not present and (nulls := [key for key in value if key.strip().lower() in keys]):
             raise ValueError(f"{where}: {nulls[0]} is null")
         if len(present) != 1:
-            found = (
-                f"has both {present[0]} and {present[1]}" if present else f"has only {', '.join(value) or 'no keys'}"
-            )
+            found = f"has only {', '.join(value)}" if value else "is empty"
+            found = f"has both {present[0]} and {present[1]}" if present else found
             raise ValueError(f"{where}: the record {found}, but needs exactly one of {', '.join(keys)}")
         value = value[present[0]]
         if present[0].strip().lower() == "text" and isinstance(value, str):

@@ -26,7 +26,7 @@ def read_text(path: str | Path) -> str:
         if len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:  # a pipe has no size to ask for
             raise too_large
     encoding = next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:200]:  # UTF-16 without a mark: ASCII leaves every other byte zero
+    if encoding == "utf-8" and 4 * data[:200].count(0) > len(data[:200]):  # ASCII in UTF-16 without a mark
         encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding)
@@ -34,5 +34,6 @@ def read_text(path: str | Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not {encoding.upper()} text: save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: this has a zero byte, so it is not text")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

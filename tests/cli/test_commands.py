@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 
@@ -130,3 +131,9 @@ def test_bench_refuses_a_depth_of_zero(chat_model, capsys):
     status, _, err = run(bench, capsys, "--model", chat_model, "--drafter", "ngram", "--draft-tokens", 0)
     assert status == 2
     assert "draft_tokens=0" in err
+
+
+def test_a_character_that_the_locale_lacks_is_escaped():
+    script = "from jspec.cli import command; command.run(lambda: print(chr(233)))"
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment).strip() == rb"\xe9"

@@ -68,6 +68,7 @@ def test_too_much_is_refused_from_a_file_and_from_a_pipe(tmp_path, monkeypatch):
         ("a.csv", b'prompt\n"open\nx', "line 2: a quote is misplaced"),
         ("a.csv", b"id,prompt\n1,", "line 2: the prompt is empty"),
         ("a.txt", b"ok\ncaf\xe9 au lait", "line 2: this is not UTF-8"),
+        ("a.txt", b"Why is the sky blue?\nHello\0\n\n", "line 2: this has a zero byte"),
         ("a.txt", b"\n \n", "holds no prompts"),
     ],
 )
