@@ -2,8 +2,10 @@
 
 import math
 import re
+from importlib.util import find_spec
 
 import jax.numpy as jnp
+import pytest
 
 from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
@@ -35,7 +37,13 @@ QWEN3_30B_A3B = qwen3(2048, 6144, 32, 48, False) | {
 }
 
 
+def require_compiler(topology):
+    if "h100" not in topology and not find_spec("libtpu"):
+        pytest.skip("libtpu is not installed")
+
+
 def abstract_model(raw, topology, mesh=None):
+    require_compiler(topology)
     placement = Placement(make_mesh(mesh, absent_devices(topology)), Backend("gpu" if "h100" in topology else "tpu"))
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 

@@ -92,8 +92,9 @@ def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(t
     assert compiling.copies_of(instructions, [*matrices, (8, 8, 4352, 128)]) == []
 
 
-def test_the_search_for_copies_finds_one():
-    sharding = abstract_model(QWEN3_06B, "v5e:2x2").norm.weight.get_value().sharding
+@pytest.mark.parametrize("topology", ["v5e:2x2", "h100:1"])
+def test_the_search_for_copies_finds_one(topology):
+    sharding = abstract_model(QWEN3_06B, topology).norm.weight.get_value().sharding
     x = jax.ShapeDtypeStruct((16384, 16384), "bfloat16", sharding=sharding)
     swap = jax.jit(lambda a, b, n: jax.lax.fori_loop(0, n, lambda _, pair: pair[::-1], (a, b)))
     program = Program(swap.lower(x, x, 3).compile().as_text())
@@ -156,7 +157,9 @@ def test_the_rings_of_prefill_compute_while_they_transfer(axis, compute):
     assert all(overlapped)
 
 
-def test_a_plan_needs_only_configs(tmp_path):
+@pytest.mark.parametrize("topology", ["v5e:2x2", "h100:4"])
+def test_a_plan_needs_only_configs(topology, tmp_path):
+    compiling.require_compiler(topology)
     small = QWEN3_06B | {"num_hidden_layers": 2, "dtype": "bfloat16"}
     for name, config in {
         "target": small,
@@ -164,7 +167,7 @@ def test_a_plan_needs_only_configs(tmp_path):
     }.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config))
-    arguments = ["--plan", "v5e:2x2", "--model", "target", "--drafter", "drafter", "--mesh", "tensor=2,pipeline=2"]
+    arguments = ["--plan", topology, "--model", "target", "--drafter", "drafter", "--mesh", "tensor=2,pipeline=2"]
     command = [sys.executable, "-m", "jspec.bench", *arguments, "--batch-size", "1", "--json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
@@ -178,6 +181,7 @@ def test_a_plan_needs_only_configs(tmp_path):
 
 
 def test_a_plan_that_the_compiler_refuses_says_that_it_does_not_fit(tmp_path, capsys):
+    compiling.require_compiler("v5e:2x2")
     (tmp_path / "config.json").write_text(json.dumps(qwen3(16384, 262_144, 16, 1, True) | {"dtype": "bfloat16"}))
     [plan] = plans("v5e:2x2", str(tmp_path))
     assert not plan["fits"]

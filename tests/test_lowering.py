@@ -1,0 +1,31 @@
+"""The programs as Pallas hands them to the TPU compiler, which checks their tiles and needs no libtpu."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.layout import abstract
+from jspec.decoding import programs
+from jspec.decoding.engine import Engine
+from jspec.decoding.jobs import Shape
+from jspec.drafters.vanilla import Vanilla
+from jspec.models.transformer import Transformer
+from jspec.parallel.mesh import Placement, make_mesh
+from pallas_kernels.backend import Backend
+from tests.compiling import QWEN3_06B
+
+ALL = {"tree_attention", "block_verify_normalise", "block_verify_residual"}
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("admit", {"tree_attention"}), ("advance", ALL)])
+def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, monkeypatch):
+    program = getattr(programs, name)
+    for_tpu = SimpleNamespace(lower=lambda *args: program.trace(*args).lower(lowering_platforms=("tpu",)))
+    monkeypatch.setattr(programs, name, for_tpu)
+    placement = Placement(make_mesh(None, jax.devices()[:1]), Backend("tpu"))
+    model = abstract(Transformer(transformer_config(QWEN3_06B | {"num_hidden_layers": 2}), jnp.bfloat16, placement))
+    text = Engine(model, Vanilla(model), "auto", scheduled=True).lower(Shape(8, 4352, 16), name).as_text()
+    assert {kernel for kernel in ALL if f'kernel_name = "{kernel}"' in text} == kernels
