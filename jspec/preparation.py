@@ -13,7 +13,8 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import as_drafter, moved
-from jspec.checkpoints.model import STUDENT, choose_dtype, empty_model, load_model, mesh_for, place
+from jspec.checkpoints.model import STUDENT, empty_model, load_model
+from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.drafters.short_head import shorten_head

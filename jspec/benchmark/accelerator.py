@@ -22,7 +22,7 @@ from jspec.benchmark import profile, shapes
 from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, measure
 from jspec.checkpoints.config import Raw
-from jspec.checkpoints.model import choose_dtype
+from jspec.checkpoints.placing import choose_dtype
 from jspec.decoding import capacity
 from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Job

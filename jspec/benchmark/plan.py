@@ -11,7 +11,8 @@ from jspec.benchmark.profile import device_bytes, peak_bytes
 from jspec.checkpoints.drafter import abstract_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
-from jspec.checkpoints.model import choose_dtype, mesh_for, read_config
+from jspec.checkpoints.model import read_config
+from jspec.checkpoints.placing import choose_dtype, mesh_for
 from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine

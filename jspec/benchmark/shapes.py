@@ -6,7 +6,7 @@ import jax
 
 from jspec.checkpoints import dflash, eagle
 from jspec.checkpoints.config import Raw, transformer_config
-from jspec.checkpoints.model import choose_dtype, place
+from jspec.checkpoints.placing import choose_dtype, place
 from jspec.decoding.drafter import Drafter
 from jspec.drafters.eagle import Eagle
 from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig

@@ -2,28 +2,19 @@
 
 import contextlib
 import hashlib
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.names import canonical_names
+from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.tensors import fill, open_tensors
-from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
-from jspec.parallel.fit import check_mesh
-from jspec.parallel.kernels import choose_backend, predates_ampere
-from jspec.parallel.mesh import Placement, make_mesh
-from jspec.validation import check_choice
-
-log = logging.getLogger("jspec")
 
 STUDENT = "jspec_kforcing"  # the key of config.json that marks a K-Forcing student
 
@@ -65,32 +56,6 @@ def blaming(checkpoint: Checkpoint) -> Iterator[None]:
 def read_config(checkpoint: Checkpoint) -> TransformerConfig:
     with blaming(checkpoint):
         return transformer_config(checkpoint.config, str(checkpoint.folder))
-
-
-def mesh_for(
-    config: TransformerConfig, sizes: Mapping[str, int] | None, devices: Sequence[jax.Device] | None = None
-) -> jax.sharding.Mesh:
-    """With several processes and no sizes, each device takes its own rows."""
-    devices, several = devices or jax.devices(), jax.process_count() > 1
-    sizes = {"data": len(devices)} if sizes is None and several else sizes
-    check_mesh(sizes, config.layer.divisible(config.depth), len(devices), use_all=several)
-    return make_mesh(sizes, devices)
-
-
-def place(layer: LayerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh, kernels: str) -> Placement:
-    heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
-    return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=jnp.dtype(dtype)))
-
-
-def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) -> np.dtype:
-    name = requested if isinstance(requested, str) else jnp.dtype(requested).name
-    check_choice("dtype", name, ("auto", "float32", "bfloat16"))
-    if name == "auto":
-        name = "float32" if (raw.get("dtype") or raw.get("torch_dtype") or "float32") == "float32" else "bfloat16"
-        if name == "bfloat16" and predates_ampere(device):
-            log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
-            name = "float32"
-    return jnp.dtype(name)
 
 
 def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jspec.checkpoints.model import choose_dtype
+from jspec.checkpoints.placing import choose_dtype
 from jspec.parallel.kernels import choose_backend
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
