@@ -35,6 +35,7 @@ class Corpus:
     seconds: float = 0.0
     complete: bool = False
     writes: bool = True  # of several processes, only one does
+    size: int = 0  # of the file, as this run has left it
 
     @classmethod
     def create(cls, path: Path, header: dict[str, Any], *, writes: bool = True) -> "Corpus":
@@ -52,11 +53,11 @@ class Corpus:
                 raise ValueError(
                     f"{path} has version {header.get('version')!r}, and this jspec reads version {VERSION}"
                 )
-            corpus, whole = cls(path, header, writes=writes), file.tell()
+            corpus = cls(path, header, writes=writes, size=file.tell())
             for number, line in enumerate(file, 2):
                 if not line.endswith(b"\n") and _parse(line) != {"end": True}:
                     break  # cut short by a kill or a full disk
-                whole += len(line)
+                corpus.size += len(line)
                 try:
                     corpus._take(_parse(line))
                 except (ValueError, TypeError, KeyError, OverflowError) as error:
@@ -64,7 +65,7 @@ class Corpus:
                     raise ValueError(f"{path}, line {number}: {cause}") from None
         if writes and not corpus.complete:
             with path.open("r+b") as file:
-                file.truncate(whole)
+                file.truncate(corpus.size)
         return corpus
 
     def append(self, document: Document, consumed: int, seconds: float) -> None:
@@ -80,8 +81,10 @@ class Corpus:
     def _write(self, record: dict[str, Any]) -> None:
         if self.writes:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a") as file:
-                file.write(json.dumps(record, separators=(",", ":")) + "\n")
+            with self.path.open("ab") as file:
+                if file.tell() != self.size:
+                    raise OSError(f"another run is making {self.path}: start this one again once that file is complete")
+                self.size += file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
 
     def _take(self, record: Any) -> None:
         if record is None:

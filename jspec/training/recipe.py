@@ -16,6 +16,10 @@ FUSING = ("eagle3", "dflash", "dspark")  # these choose their features, and can 
 ONLY_FOR = {
     "draft_vocab": FUSING,
     "feature_layers": FUSING,
+    "head": ("dspark",),
+    "rank": ("dspark",),
+    "loss_decay": ("dflash", "dspark"),
+    "feature_noise": ("eagle1",),
     "architecture": ("kforcing",),
     "objective": ("kforcing",),
     "width": ("lm",),

@@ -26,6 +26,7 @@ from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
 from jspec.training.first_weights import feature_gains, make_student
+from jspec.training.identity import claim
 from jspec.training.journal import Journal
 from jspec.training.new_model import starting_point
 from jspec.training.recipe import FUSING, DataRecipe, Recipe
@@ -63,7 +64,7 @@ def train(
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
             del fixed["batch_size"]  # claimed once the mesh has settled it
             taped = {"temperature": temperature} if recipe.method == "kforcing" else {}
-            checkpoints.claim(stage.out, {"target": identity, **fixed, **taped})
+            claim(stage.out, {"target": identity, **fixed, **taped})
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
@@ -87,7 +88,7 @@ class Run:
         self.held_back, rows = held_back.split(corpus, self.recipe.held_back, length)
         size = self.recipe.batch_size or target.placement.row_shards
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
-        checkpoints.claim(self.out, {"data": digest, "rows_at_once": size})
+        claim(self.out, {"data": digest, "rows_at_once": size})
 
         self.student = make_student(stage.start, checkpoint, target, rows, temperature)
         self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)

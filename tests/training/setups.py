@@ -27,7 +27,8 @@ def target_at(folder, **mesh):
 
 def trainer_for(method, folder=FOLDER, mesh=None, rows=None, **settings):
     """A trainer, its batches, and a first state in which no weight is zero."""
-    target, recipe = target_at(folder, **mesh or {}), Recipe(method, **{"draft_tokens": 3, "rank": 8} | settings)
+    small = {"draft_tokens": 3} | ({"rank": 8} if method == "dspark" else {})
+    target, recipe = target_at(folder, **mesh or {}), Recipe(method, **small | settings)
     rows = pack(documents(9, 14, 20, 11, 24, 7, 12, vocab=target.config.vocab), 24) if rows is None else rows
     student = make_student(recipe, Checkpoint(folder), target, rows)
     random = np.random.default_rng(0)

@@ -90,6 +90,20 @@ def test_a_bad_line_of_tokens_is_named(line, cause, tmp_path):
         Corpus.open(tmp_path / "data")
 
 
+def test_of_two_runs_that_make_one_file_one_stops_and_the_file_stays_whole(tmp_path):
+    path, (one, two) = tmp_path / "data", documents(5, 6, vocab=9)
+    first = Corpus.create(path, {"vocab": 9})
+    with pytest.raises(OSError, match="another run is making"):
+        Corpus.create(path, {"vocab": 9})
+    second = Corpus.open(path)
+    first.append(one, 1, 0.0)
+    with pytest.raises(OSError, match="another run is making"):
+        second.append(one, 1, 0.0)
+    first.append(two, 2, 0.0)
+    first.finish()
+    assert [len(document.tokens) for document in Corpus.open(path).documents] == [5, 6]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -99,6 +113,8 @@ def test_a_bad_line_of_tokens_is_named(line, cause, tmp_path):
         (["--method", "dspark", "--steps", 0], "steps=0 is out of range"),
         (["--method", "eagle3", "--feature-layers", 1, 9], "feature_layers=9 is out of range"),
         (["--method", "eagle1", "--draft-vocab", 9], "eagle1 has no use for draft_vocab"),
+        (["--method", "dflash", "--head", "rnn"], "dflash has no use for head"),
+        (["--method", "eagle3", "--loss-decay", 7], "eagle3 has no use for loss_decay"),
         (["--method", "eagle3", "--objective", "marginals"], "eagle3 has no use for objective"),
         (["--method", "kforcing", "--objective", "inversion", "--temperature", 0], "a temperature above 0"),
         (["--method", "kforcing", "--layers", 3], "layers=3 is more than the 2"),

@@ -17,7 +17,7 @@ from jspec.training.trainer import Trainer
 from tests.helpers import random_prompts, read_checkpoint, write_checkpoint, write_model
 
 slow = pytest.mark.slow
-SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3, "rank": 8}
+SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,8 @@ def world(tmp_path_factory):
 
 def run(world, out, method="eagle3", target="target", **settings):
     data = DataRecipe(prompts=str(world / "prompts.jsonl"), data=str(world / "data.jsonl"), max_new_tokens=17)
-    return train(world / target, out, Recipe(method, **SMALL | settings), data)
+    small = SMALL | ({"rank": 8} if method == "dspark" else {})
+    return train(world / target, out, Recipe(method, **small | settings), data)
 
 
 def logged(out):
