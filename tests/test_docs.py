@@ -25,6 +25,7 @@ def test_the_examples_run(page, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_readmes_example_runs_on_the_small_model():
     code = code_of("README.md").replace("1.7B", "135M")
     assert "Rayleigh" in subprocess.check_output([sys.executable, "-c", code], text=True)

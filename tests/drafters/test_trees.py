@@ -115,16 +115,23 @@ def test_a_tree_equals_plain_decoding_with_windows_penalties_and_a_seed():
 NUCLEUS = Sampling(temperature=1.0, top_p=0.8, repetition_penalty=1.3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_law_of_a_tree():
     drafter = Vanilla(perturbed(tiny_model(), 0.3)).resized(tree_nodes=8)
     assert check_lossless(drafter, sampling=NUCLEUS, samples=10_000).sampled_tokens_per_round > 1.5
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [{}, {"tree_nodes": 8}], ids=["chain", "tree"])
-@pytest.mark.parametrize("name", ["eagle1", "eagle3", "dflash", "dspark"])
-def test_the_law_of_each_method(name, shape):
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        pytest.param(name, form, marks=() if form == in_ci else pytest.mark.exhaustive)
+        for name, in_ci in {"eagle1": "chain", "eagle3": "tree", "dflash": "tree", "dspark": "chain"}.items()
+        for form in ("chain", "tree")
+    ],
+)
+def test_the_law_of_each_method(name, form):
+    shape = {"tree_nodes": 8} if form == "tree" else {}
     threshold = 0.3 if name == "dspark" and not shape else None
     drafter = drafter_of(name, draft_tokens=3, confidence_threshold=threshold, **shape)
     prompt = expected_of(name)["prompt"].tolist()
