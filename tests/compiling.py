@@ -17,6 +17,7 @@ from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices
 from pallas_kernels.backend import Backend
 
+KERNELS = ("tree_attention", "block_verify_normalise", "block_verify_residual")
 QWEN3_8B = qwen3(4096, 12288, 32, 36, False)
 QWEN3_4B = qwen3(2560, 9728, 32, 36, True)
 QWEN3_06B = qwen3(1024, 3072, 16, 28, True)
@@ -54,8 +55,7 @@ def compile_program(name, target, drafter, rows, slots, scheduled=False):
 
 def kernels_in(instructions):
     calls = [i for i in instructions if re.search(r'custom_call_target="[^"]*(tpu_custom_call|triton)', i.attributes)]
-    names = ("tree_attention", "block_verify_normalise", "block_verify_residual")
-    return {name: sum(name in call.attributes for call in calls) for name in names}
+    return {name: sum(name in call.attributes for call in calls) for name in KERNELS}
 
 
 def copies_of(instructions, shapes):

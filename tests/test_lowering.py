@@ -1,4 +1,4 @@
-"""The programs as Pallas hands them to the TPU compiler, which checks their tiles and needs no libtpu."""
+"""The programs lowered for a TPU, and not compiled. Pallas checks their tiles, and needs no libtpu for that."""
 
 from types import SimpleNamespace
 
@@ -15,12 +15,10 @@ from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from pallas_kernels.backend import Backend
-from tests.compiling import QWEN3_06B
-
-ALL = {"tree_attention", "block_verify_normalise", "block_verify_residual"}
+from tests.compiling import KERNELS, QWEN3_06B
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("admit", {"tree_attention"}), ("advance", ALL)])
+@pytest.mark.parametrize(("name", "kernels"), [("admit", {"tree_attention"}), ("advance", set(KERNELS))])
 def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, monkeypatch):
     program = getattr(programs, name)
     for_tpu = SimpleNamespace(lower=lambda *args: program.trace(*args).lower(lowering_platforms=("tpu",)))
@@ -28,4 +26,4 @@ def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, mo
     placement = Placement(make_mesh(None, jax.devices()[:1]), Backend("tpu"))
     model = abstract(Transformer(transformer_config(QWEN3_06B | {"num_hidden_layers": 2}), jnp.bfloat16, placement))
     text = Engine(model, Vanilla(model), "auto", scheduled=True).lower(Shape(8, 4352, 16), name).as_text()
-    assert {kernel for kernel in ALL if f'kernel_name = "{kernel}"' in text} == kernels
+    assert {kernel for kernel in KERNELS if f'kernel_name = "{kernel}"' in text} == kernels
