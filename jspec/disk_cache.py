@@ -1,17 +1,18 @@
 """What is kept between runs: compiled programs and measurements of this machine. All of it can be deleted."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
-VERSION = 3
+VERSION = 4
 Value = TypeVar("Value")
 
 
@@ -20,6 +21,7 @@ def folder() -> Path:
     return Path(os.environ.get("JSPEC_CACHE") or default)
 
 
+@functools.cache
 def _machine() -> str:
     """Home folders are shared between machines, and neither timings nor CPU code carry over."""
     description = platform.machine() + platform.processor()
@@ -40,16 +42,30 @@ def keep_compilations() -> None:
             path = folder() / _machine() / "compiled"
             path.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(path))
+            if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a start has many small programs
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _path(what: str) -> Path:
+    key = f"{VERSION}, jax {jax.__version__}, {os.cpu_count()} cores: {what}"
+    return folder() / _machine() / "measured" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def load(what: str) -> Any:
+    """None if there is no entry, or a damaged one."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(_path(what).read_text())["value"]
+    return None
+
+
+def store(what: str, value: Any) -> None:
+    """The value must be JSON. A read-only disk only costs time."""
+    with contextlib.suppress(OSError):
+        _path(what).parent.mkdir(parents=True, exist_ok=True)
+        _path(what).write_text(json.dumps({"key": what, "value": value}))
 
 
 def measured(what: str, measure: Callable[[], Value]) -> Value:
-    """The stored result of `measure`, which must be JSON. A damaged entry or a read-only disk only costs time."""
-    key = f"{VERSION}, jax {jax.__version__}, {os.cpu_count()} cores: {what}"
-    path = folder() / _machine() / "measured" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(path.read_text())["value"]
-    value = measure()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"key": key, "value": value}))
+    if (value := load(what)) is None:
+        store(what, value := measure())
     return value

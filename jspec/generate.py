@@ -52,10 +52,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
+    import jax
+
     from jspec.llm import LLM
+    from jspec.parallel.kernels import describe
 
     settings = flags.pick(values, flags.GENERATION)
     llm = LLM(**flags.pick(values, flags.MODEL))
+    if jax.process_index() == 0:
+        print(f"Running on {describe(llm.target.placement)}.", file=sys.stderr)
     shown = printable if sys.stdout.isatty() else str
     totals = Totals()
     with command.locating(entries):

@@ -50,11 +50,11 @@ class LLM:
             `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
-        drafter_quantize: `"int8"` or None. It cannot change checked output. `"auto"` is int8 for bfloat16 on a CPU.
+        drafter_quantize: `"int8"`, `"int4"` or None, which cannot change checked output. `"auto"` takes the fastest.
         drafter_vocab: cuts the drafter's head to this many frequent tokens. It cannot change the output either.
         max_length: a limit on prompt and output together, below the model's own.
         mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
-        kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas wherever it passes a check on the device.
+        kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas, or on a CPU the native kernels, where they pass a check.
         batch_size: how many rows decode at once. Further prompts take the place of finished ones.
             By default, as many as the free memory holds and the device can use.
     """
@@ -99,7 +99,6 @@ class LLM:
             drafter_vocab=drafter_vocab,
             mesh=mesh,
             kernels=kernels,
-            rows=batch_size or 1,
         )
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
@@ -147,7 +146,7 @@ class LLM:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
         jobs = self._jobs(as_prompts(prompts), options)
         if jobs:
-            self.engine.warm_up(self._shape(jobs), jobs[0])
+            self.engine.compile(self._shape(jobs))
 
     def _updates(self, prompts: Any, options: Options) -> Iterator[Update]:
         return self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS)

@@ -15,13 +15,13 @@ from jspec.parallel import hosts
 from pallas_kernels.backend import round_up
 
 TOKENS_AT_ONCE = 1024  # on each data shard
-LOGITS_AT_ONCE = 128
+STEP = 32  # the tokens whose logits are held at once
 
 
 def perplexity(model: Transformer, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> float:
     """Over every sequence's tokens from its start on, as far as the model's positions reach. NaN if there are none."""
     lengths = np.minimum([len(sequence) for sequence in sequences], model.config.max_positions)
-    width = round_up(max(1, lengths.max()), 32)
+    width = round_up(max(1, lengths.max()), STEP)
     rows = model.placement.row_shards * max(1, TOKENS_AT_ONCE // width)
     tokens = np.zeros((round_up(len(sequences), rows), width), np.int32)
     for row, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
@@ -36,10 +36,12 @@ def perplexity(model: Transformer, sequences: Sequence[Sequence[int]], starts: S
 @jax.jit
 def _scores(model: Transformer, tokens: Int[Array, "rows width"]) -> Float[Array, "rows width-1"]:
     def on_device(model: Transformer, tokens: Array) -> Array:
-        hidden = model(tokens, Block.causal(jnp.zeros(len(tokens), jnp.int32), tokens.shape[1])).hidden
-        pairs = lax.collapse(hidden[:, :-1], 0, 2), tokens[:, 1:].reshape(-1)
-        scores = lax.map(lambda pair: log_probability(model.logits(pair[0]), pair[1]), pairs, batch_size=LOGITS_AT_ONCE)
-        return scores.reshape(len(tokens), -1)
+        # A pass without a cache would not use the native kernels, which round otherwise than the definition.
+        cache = model.empty_cache(len(tokens), 0) if model.placement.backend.is_native else None
+        hidden = model(tokens, Block.causal(jnp.zeros(len(tokens), jnp.int32), tokens.shape[1]), cache).hidden
+        pairs = hidden.reshape(-1, STEP, hidden.shape[-1]), jnp.roll(tokens, -1, 1).reshape(-1, STEP)
+        scores = lax.map(lambda pair: log_probability(model.logits(pair[0]), pair[1]), pairs)
+        return scores.reshape(tokens.shape)[:, :-1]
 
     mesh, by_row = model.placement.mesh, model.placement.spec(("rows",))
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(model.specs(), by_row), out_specs=by_row, check_vma=False)

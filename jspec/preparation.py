@@ -1,4 +1,4 @@
-"""From `LLM`'s arguments to a target and a drafter that are loaded, placed and tuned."""
+"""From `LLM`'s arguments to a target and a drafter that are loaded, placed and quantised."""
 
 import dataclasses
 import logging
@@ -18,8 +18,8 @@ from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.drafters.short_head import shorten_head
+from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
-from jspec.models.tuning import tune
 from jspec.models.weights import Net
 from jspec.validation import check_choice
 
@@ -36,14 +36,13 @@ def prepare(
     drafter_quantize: str | None,
     mesh: Mapping[str, int] | None,
     kernels: str,
-    rows: int,
     verify: str = "auto",
     drafter_vocab: int | None = None,
 ) -> tuple[Transformer, Drafter]:
-    """Weights that were loaded here are freed as they are tuned. The caller's own are left as they are."""
+    """Weights that were loaded here are freed as they are quantised. The caller's own are left as they are."""
     check_shape(**shape)
     check_choice("quantize", quantize or "none", ("int8", "none"))
-    check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "none"))
+    check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
     if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
         source, with_lookup = split_lookup(drafter)
         config = Checkpoint(source).config  # a misspelt name should not have to wait for the target to load
@@ -73,17 +72,13 @@ def prepare(
         ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
     target = as_verified_by(verify, target, ready)
 
-    narrow_cpu = target.placement.device.platform == "cpu" and target.dtype == jnp.bfloat16
-    int8 = drafter_quantize == "int8" or (drafter_quantize == "auto" and narrow_cpu)
     if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
-        int8 = "int8" in (quantize, drafter_quantize)
-    with progress.step("Tuning"):
-        owned = not isinstance(drafter, Drafter)
-        tokens = 2 * rows * (1 if ready.tape_temperature is None else ready.draft_tokens)
-        ready = ready.map_networks(partial(tune, tokens=tokens, int8=int8, mix=verify == "none", consume=owned))
-        owned = not isinstance(model, Transformer)
-        tokens = rows if scheduled else rows * ready.nodes  # a scheduler must be able to match plain decoding
-        return tune(target, tokens=tokens, int8=quantize == "int8", consume=owned), ready
+        drafter_quantize = drafter_quantize if drafter_quantize in ("int8", "int4") else quantize
+    elif drafter_quantize == "auto":
+        drafter_quantize = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+    with progress.step("Quantising"):
+        ready = ready.map_networks(partial(quantized, kind=drafter_quantize, consume=not isinstance(drafter, Drafter)))
+        return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
 
 
 def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 from jax.scipy.stats import chi2
 
 from jspec.decoding.context import Context
-from jspec.decoding.costs import unmeasured
 from jspec.decoding.decode import decode, decode_and_report
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.ladder import Ladder, is_elastic
 from jspec.decoding.sampling import Sampling
-from jspec.decoding.scheduler import Ladder
+from jspec.decoding.scheduler import Scheduler
 from jspec.models.block import Block
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
@@ -93,8 +93,8 @@ def check_lossless(
     if scheduled and drafter.draft_tokens and verify != "none":
         shards = target.placement.row_shards
         each = max(2, -(-rows // shards))
-        ladder = Ladder(each, (each, each + each * drafter.draft_tokens // 2))
-        scheduler = unmeasured(ladder, drafter.draft_tokens).pin(drafter.draft_tokens, 1)
+        ladder = Ladder(each, (each, each + each * drafter.draft_tokens // 2), is_elastic(target.placement))
+        scheduler = Scheduler.indifferent(ladder, drafter.draft_tokens).pin(drafter.draft_tokens, 1)
         prompts = np.tile(prompt, (each * shards, 1)), np.full(each * shards, len(prompt))
         run = partial(decode_and_report, target, drafter, *prompts, scheduler=scheduler)
         cut = [run(jax.random.key(len(runs) + seed), sampling, 4, (), verify)[0].tokens for seed in range(len(runs))]

@@ -6,23 +6,30 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 
 @dataclass(frozen=True)
 class Backend:
     """`reference` is the differentiable definition; `xla` is the fastest form that needs no Pallas.
 
+    `native` is C++ for a CPU, in the `build` that `native.library.load` has loaded.
     With `interpret`, the TPU or GPU kernel is emulated on whatever device runs the program.
     """
 
-    name: Literal["reference", "xla", "tpu", "gpu"] = "reference"
+    name: Literal["reference", "xla", "native", "tpu", "gpu"] = "reference"
     interpret: bool = False
     except_for: tuple[str, ...] = ()  # the kernels, by their function's name, that XLA runs instead
+    build: str = ""
 
     def __post_init__(self) -> None:
-        if self.name not in ("reference", "xla", "tpu", "gpu"):
-            raise ValueError(f"unknown kernel back end {self.name!r}: use reference, xla, tpu or gpu")
+        if self.name not in ("reference", "xla", "native", "tpu", "gpu"):
+            raise ValueError(f"unknown kernel back end {self.name!r}: use reference, xla, native, tpu or gpu")
+
+    @property
+    def is_native(self) -> bool:
+        """Then a token's result does not depend on its neighbours, and only live tokens cost time."""
+        return self.name == "native"
 
     def of(self, kernel: str) -> "Backend":
         return XLA if kernel in self.except_for else self
@@ -35,6 +42,18 @@ XLA = Backend("xla")
 def precision_for(dtype: DTypeLike) -> lax.Precision:
     """Accelerators round float32 operands to fewer bits unless asked not to."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+def layer_of(stack: jax.Array, layer: ArrayLike, rank: int) -> jax.Array:
+    """One array of this rank from a stack of them, counting through all of the leading axes."""
+    if stack.ndim == rank:
+        return stack
+    flat = lax.collapse(stack, 0, -rank)
+    return lax.dynamic_index_in_dim(flat, jnp.asarray(layer), keepdims=False, allow_negative_indices=False)
+
+
+def live_only(y: jax.Array, count: ArrayLike | None) -> jax.Array:
+    return y if count is None else jnp.where(jnp.arange(len(y))[:, None] < count, y, 0)
 
 
 def round_up(size: int, multiple: int) -> int:

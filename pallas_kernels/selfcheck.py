@@ -1,4 +1,4 @@
-"""Random inputs for both kernels, and quick comparisons of a back end: with the definitions, and with XLA."""
+"""Random inputs for the kernels, and quick comparisons of a back end: with the definitions, and with XLA."""
 
 from functools import partial
 from typing import Any
@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
+from pallas_kernels.matmul import matmul, panel_for, quantize
+from pallas_kernels.normalise import normalise
 from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
 
@@ -72,6 +74,24 @@ def compare(
         for got, wanted in zip(actual, expected, strict=True):
             if not np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
                 raise AssertionError(f"{kernel.__name__} differs from its definition")
+
+
+def native(backend: Backend, device: jax.Device) -> bool:
+    """The same for the native kernels, in one small program."""
+    attention = attention_inputs([0, 77], heads=4, kv_heads=2, head_dim=40, width=3, slots=80, dtype=jnp.bfloat16)
+    weights = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32) / 8
+
+    def everything(weights: jax.Array, attention: dict[str, Any], backend: Backend) -> list[jax.Array]:
+        x, stacks = weights[0], [weights, weights.astype(jnp.bfloat16), quantize(weights, 8, panel)]
+        products = [matmul(x, stack, 1, 13, backend=backend) for stack in stacks]
+        return [*products, normalise(x, x, 1, eps=1e-6, backend=backend), *tree_attention(**attention, backend=backend)]
+
+    panel = panel_for(backend)
+    both = jax.jit(lambda *inputs: [everything(*inputs, which) for which in (backend, REFERENCE)])
+    for got, wanted in zip(*both(*jax.device_put((weights, attention), device)), strict=True):
+        if not np.allclose(got, wanted, rtol=2e-2, atol=2e-2):
+            raise AssertionError(f"the native {backend.build} kernels differ from their definitions")
+    return True
 
 
 def slower_than_xla(

@@ -24,6 +24,7 @@ from jspec.benchmark.sweep import Case, measure
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.placing import choose_dtype
 from jspec.decoding import capacity
+from jspec.decoding.costs import PASSES
 from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Job
 from jspec.llm import LLM
@@ -100,8 +101,11 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
         elif error := future.exception():
             rows[name]["failure"] = first_line(error)[:200]
         elif engines[name] is scheduled:
-            curve = scheduled.costs(sizes[name], job)
-            passes = zip(scheduled.ladder(sizes[name]).sizes, np.asarray(curve.passes), strict=True)
+            curve = scheduled.curve(sizes[name], job)
+            state = profile.stand_in(scheduled, sizes[name], job, workload.context)
+            while curve.survey:
+                state = scheduled.advance_scheduled(sizes[name], state, job, False, 1)
+            passes = zip(curve.ladder.sizes, curve.seconds[PASSES], strict=True)
             rows[name]["curve"] = f"at batch {workload.rows}: " + ", ".join(
                 f"{n} in {1e3 * x:.1f} ms" for n, x in passes
             )

@@ -1,5 +1,6 @@
 """Where a case's time and memory go, and how near that is to what the device can do."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -12,13 +13,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jspec.decoding import capacity, costs
+from jspec.decoding import capacity
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.programs import on_devices
 from jspec.decoding.round import propose
 from jspec.decoding.state import State
+from jspec.models.cache import KVCache
 from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
@@ -26,6 +28,7 @@ from jspec.result import Result
 from pallas_kernels.timing import Stopwatch, race, stopwatch
 
 PROBE_BYTES = 1 << 30  # far more than any cache of a processor
+LAG = 16  # tokens that a drafter has yet to read in rows that stand in for real ones
 
 
 def device_bytes(tree: Any) -> int:
@@ -54,7 +57,7 @@ def weight_traffic(model: Transformer) -> int | None:
 def cache_traffic(model: Transformer) -> float:
     """For each position of each row, on average over the devices."""
     shards = model.placement.size("context")
-    arrays = jax.tree.leaves(jax.eval_shape(lambda: model.empty_cache(1, shards).layers))
+    arrays = jax.tree.leaves(jax.eval_shape(lambda: model.empty_cache(1, shards).entries))
     return sum(x.size * x.dtype.itemsize for x in arrays) / shards / model.placement.row_shards
 
 
@@ -81,15 +84,33 @@ def memory(engine: Engine, shape: Shape) -> dict[str, int]:
     }
 
 
-def _stand_in(engine: Engine, shape: Shape, like: Job, length: int) -> State:
-    return costs.stand_in(functools.partial(engine.allocate, shape), shape, like, engine.target.config.vocab, length)
+def stand_in(engine: Engine, shape: Shape, like: Job, length: int) -> State:
+    """Rows of this length, without a prefill: what a cache holds does not change the time that it takes to read."""
+    known = max(0, length - LAG)
+    tails = np.random.default_rng(0).integers(0, engine.target.config.vocab, (shape.rows, LAG)).tolist()
+    jobs = [dataclasses.replace(like, prompt=[0] * known + x, max_length=shape.slots, stop_tokens=()) for x in tails]
+    state = engine.allocate(shape, jobs)
+
+    def lengthen(node: Any) -> Any:
+        if not isinstance(node, KVCache):
+            return node
+        written = jax.tree.map(lambda x: _write_start(x, min(length + LAG, x.shape[3])), node.entries)
+        return node.replace(entries=written, length=node.length + known)
+
+    return jax.block_until_ready(jax.tree.map(lengthen, state, is_leaf=lambda node: isinstance(node, KVCache)))
+
+
+@functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
+def _write_start(cache: jax.Array, slots: int) -> jax.Array:
+    """Pages that were never written all stand for one, which would be read from the processor's cache."""
+    return cache.at[:, :, :, :slots].set(0)
 
 
 def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds: int) -> Stopwatch:
     """Whole rounds of a fixed size, on rows of this length."""
 
     def lap() -> float:
-        state, _ = engine.advance(shape, _stand_in(engine, shape, like, length), None, 1)  # lets a drafter catch up
+        state, _ = engine.advance(shape, stand_in(engine, shape, like, length), None, 1)  # lets a drafter catch up
         began = time.perf_counter()
         state, _ = engine.advance(shape, state, None, rounds)
         seconds = time.perf_counter() - began
@@ -102,7 +123,7 @@ def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds
 
 def draft_seconds(engine: Engine, shape: Shape, like: Job, drafts: int = 4) -> float:
     """Of one proposal at the drafter's full depth."""
-    state = _stand_in(engine, shape, like, shape.slots // 2)
+    state = stand_in(engine, shape, like, min(shape.slots // 2, 256))
 
     def on_device(target: Transformer, drafter: Drafter, state: State, count: Any) -> State:
         def draft(_: Any, state: State) -> State:

@@ -133,7 +133,7 @@ def build_cases(
     temperature: Sequence[float] | None = None,
     **settings: Any,
 ) -> list[Case]:
-    """Every combination, and plain decoding for each batch size and temperature. Each is tuned for its own pass.
+    """Every combination, and plain decoding for each batch size and temperature.
 
     The temperature is that of the K-Forcing students by default, and else 0.
     """

@@ -15,7 +15,7 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import Sampling
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
+from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.training.new_model import llama
 from jspec.training.recipe import DataRecipe, Recipe
@@ -34,7 +34,7 @@ def write_teacher(folder: Path, prompts: int = 2048) -> Path:
     """Embedding and head hold the table. Two small random layers then make the law depend on the whole context."""
     raw, random = llama(VOCAB, WIDTH, 2, LENGTH) | {"num_attention_heads": 4}, np.random.default_rng(0)
     config = transformer_config(raw)
-    shapes = named_weights(Transformer(config, jnp.float32, Placement(make_mesh())))
+    shapes = tensor_shapes(Transformer(config, jnp.float32, Placement(make_mesh())))
     values = {name: random_weight(name, weight.shape, random) for name, weight in shapes.items()}
     values["embed_tokens.weight"] = np.eye(VOCAB, WIDTH) * WIDTH**0.5
     values["lm_head.weight"] = np.log(TRANSITIONS).T @ np.eye(VOCAB, WIDTH) / WIDTH**0.5

@@ -1,12 +1,11 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import contextlib
+import importlib
 import json
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-from jspec import progress
 
 CALIBRATION = "jspec_calibration.json"  # ours: no published format has a place for DSpark's temperatures
 SMALL_FILES = [
@@ -40,7 +39,7 @@ class Checkpoint:
             raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json and the weights")
         if self.on_hub and (not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") > 1):
             raise FileNotFoundError(f"there is no folder {self.name}")
-        self.folder = self._download(SMALL_FILES) if self.on_hub else path.resolve()
+        self.folder = _hub().snapshot(self.name, SMALL_FILES) if self.on_hub else path.resolve()
         if not (self.folder / "config.json").is_file():
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
         self.config = self.json("config.json")
@@ -57,13 +56,17 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        for single in WEIGHT_FILES:
+        def absent(single: str) -> bool:
+            index = self.json(f"{single}.index.json").get("weight_map", {})
+            return not all((self.folder / name).is_file() for name in set(index.values()) or [single])
+
+        for single in sorted(WEIGHT_FILES, key=absent):  # what is on disk comes before what the hub may have
             shards = sorted(set(self.json(f"{single}.index.json").get("weight_map", {}).values()))
             names = shards or [single]
             if any(Path(name).name != name for name in names):
                 raise ValueError(f"{single}.index.json of {self.name} names files outside its folder")
             if self.on_hub and not all((self.folder / name).is_file() for name in names):
-                self._download(names)
+                _hub().fetch(self.name, self.folder, names)
             missing = [name for name in names if not (self.folder / name).is_file()]
             if not missing:
                 return [self.folder / name for name in names]
@@ -71,38 +74,9 @@ class Checkpoint:
                 raise FileNotFoundError(f"{self.name} lacks {missing[0]}, which its index lists: download it again")
         raise FileNotFoundError(f"{self.name} has no weights: expected {' or '.join(WEIGHT_FILES)}")
 
-    def _download(self, patterns: list[str]) -> Path:
-        import huggingface_hub
-        from huggingface_hub import errors, utils
 
-        quiet = patterns is SMALL_FILES or not progress.is_watched()
-        try:
-            with utils.disable_progress_bars() if quiet else contextlib.nullcontext():
-                return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
-        except errors.HFValidationError as error:
-            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a hub id such as owner/name") from error
-        except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
-            raise OSError(_explain(self.name, error)) from error
-
-
-def _explain(name: str, error: BaseException) -> str:
-    from huggingface_hub import errors
-
-    chain = [error, error.__cause__]
-    status = next((e.response.status_code for e in chain if isinstance(e, errors.HfHubHTTPError)), None)
-    if any(isinstance(e, errors.GatedRepoError) for e in chain):
-        return f"{name} is gated: accept its terms at huggingface.co/{name}, then run `hf auth login`"
-    if status in (401, 403, 404):
-        return (
-            f"{name} is not a folder, and the hub does not offer it (HTTP {status}): "
-            "check the spelling, or run `hf auth login` if it is private"
-        )
-    if isinstance(error, OSError) and error.errno and error.filename:
-        return f"could not store {name}: {error}"
-    return (
-        f"could not download {name} from the hub ({type(error).__name__}): "
-        "check the network and HF_HUB_OFFLINE, or give a local folder"
-    )
+def _hub() -> ModuleType:
+    return importlib.import_module("jspec.checkpoints.hub")  # a local folder has no use for its slow imports
 
 
 def write_whole(path: Path, content: bytes) -> None:

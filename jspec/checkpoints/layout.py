@@ -1,10 +1,13 @@
 """From a network's canonical weights to the arrays that a mesh holds, each read straight into its shards.
 
-On one device nothing changes. On more, a vocabulary is padded to split evenly, KV heads are repeated if there are fewer
-than devices, and layer j of every pipeline stage is joined into one.
+Layers are stacked. On several devices, a vocabulary is padded to split evenly, and KV heads are repeated if there are
+fewer than devices.
 """
 
 import dataclasses
+import math
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,8 +16,11 @@ import numpy as np
 from flax import nnx
 
 from jspec import progress
-from jspec.checkpoints.stored import Stored, in_memory, joined
-from jspec.models.weights import Net, is_weight, map_weights, named_weights
+from jspec.checkpoints.stored import Index, Stored, in_memory, joined
+from jspec.models.weights import Net, is_stacked, map_weights, named_weights, tensor_names, tensor_shapes, to_tensors
+
+READERS = 4
+ALIGNMENT = 64  # bytes, at which a CPU device takes a host array without copying it
 
 # Splitting a layer adds two all-reduces of about 10 microseconds, in which a chip reads some tens of megabytes.
 SMALLEST_SPLIT_LAYER_BYTES = 64 << 20
@@ -22,39 +28,50 @@ SMALLEST_SPLIT_LAYER_BYTES = 64 << 20
 
 def as_drafter(network: Any) -> Any:
     """Narrows a placement: the cache follows the context axis, and the weights are replicated unless large."""
-    layer_bytes = sum(w.size * w.dtype.itemsize for w in named_weights(network.layers[-1]).values())
+    last = f"layers.{network.config.depth - 1}."
+    layer_bytes = sum(w.size * w.dtype.itemsize for name, w in tensor_shapes(network).items() if name.startswith(last))
     divides = not network.config.layer.divisible(1).objection("tensor", network.placement.size("tensor"))
     axes = ("context", "tensor") if divides and layer_bytes >= SMALLEST_SPLIT_LAYER_BYTES else ("context",)
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 
 
 def distribute(network: Net, tensors: dict[str, Stored], description: str) -> Net:
-    network, tensors = _arrange(network, tensors)
+    """The host holds one shard of one weight at a time, whose layers several threads read."""
+    tensors = _fitted(network, tensors)
+
+    def read(name: str, weight: nnx.Variable, index: Index, shape: tuple[int, ...]) -> np.ndarray:
+        shard, names = _aligned(shape, weight.dtype), tensor_names(name, weight)
+        parts, names, index = (shard, names[index[0]], index[1:]) if is_stacked(weight) else (shard[None], names, index)
+        list(readers.map(lambda part, name: _copy(tensors[name].read(index), part), parts, names))
+        return shard
 
     def load(name: str, weight: nnx.Variable) -> jax.Array:
-        def shard(index: Any) -> np.ndarray:
-            return np.ascontiguousarray(tensors[name].read(index), weight.dtype)
-
+        shape, sharding = _shape(name, weight, tensors), network.sharding(weight)
+        holders, arrays = defaultdict(list), []
+        for device, index in sharding.addressable_devices_indices_map(shape).items():
+            holders[tuple(x.indices(size) for x, size in zip(index, shape, strict=True))].append(device)
+        for bounds, devices in holders.items():
+            shard = read(name, weight, tuple(slice(*x) for x in bounds), sharding.shard_shape(shape))
+            arrays += jax.block_until_ready([jax.device_put(shard, device, may_alias=True) for device in devices])
         advance()
-        return jax.block_until_ready(jax.make_array_from_callback(tensors[name].shape, network.sharding(weight), shard))
+        return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 
-    with progress.step(description, len(named_weights(network))) as advance:
+    with progress.step(description, len(named_weights(network))) as advance, ThreadPoolExecutor(READERS) as readers:
         return map_weights(load, network)
 
 
 def abstract(network: Net) -> Net:
     """Shapes with their shardings: enough to compile against."""
-    nothing = {name: in_memory(np.broadcast_to(np.int8(0), w.shape)) for name, w in named_weights(network).items()}
-    network, tensors = _arrange(network, nothing)
+    nothing = {name: in_memory(np.broadcast_to(np.int8(0), w.shape)) for name, w in tensor_shapes(network).items()}
+    tensors = _fitted(network, nothing)
     return map_weights(
-        lambda n, w: jax.ShapeDtypeStruct(tensors[n].shape, w.dtype, sharding=network.sharding(w)), network
+        lambda n, w: jax.ShapeDtypeStruct(_shape(n, w, tensors), w.dtype, sharding=network.sharding(w)), network
     )
 
 
 def moved(network: Net) -> Net:
     """Puts canonical weights where the network's placement now says."""
-    tensors = {name: in_memory(np.asarray(weight[...])) for name, weight in named_weights(network).items()}
-    return distribute(network, tensors, "Splitting the weights")
+    return distribute(network, {name: in_memory(x) for name, x in to_tensors(network).items()}, "Splitting the weights")
 
 
 def to_layout(value: jax.Array, placed: nnx.Variable, kv_heads: int) -> jax.Array:
@@ -73,12 +90,8 @@ def from_layout(value: np.ndarray, canonical: nnx.Variable, kv_heads: int) -> np
     return value.reshape(kv_heads, len(value) // canonical.shape[0], -1)[:, 0].reshape(canonical.shape)
 
 
-def _arrange(network: Any, tensors: dict[str, Stored]) -> tuple[Any, dict[str, Stored]]:
-    devices, stages, kv_heads = (
-        network.placement.size("tensor"),
-        network.placement.size("pipeline"),
-        network.config.layer.kv_heads,
-    )
+def _fitted(network: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    devices, kv_heads = network.placement.size("tensor"), network.config.layer.kv_heads
 
     def fit(tensor: Stored, first_dim: str) -> Stored:
         if first_dim == "vocab" and (missing := -tensor.shape[0] % devices):
@@ -87,17 +100,20 @@ def _arrange(network: Any, tensors: dict[str, Stored]) -> tuple[Any, dict[str, S
             return joined([head for head in tensor.split(kv_heads) for _ in range(devices // kv_heads)])
         return tensor
 
-    tensors = {name: fit(tensors[name], weight.dims[0]) for name, weight in named_weights(network).items()}
-    if stages == 1:
-        return network, tensors
+    return {name: fit(tensors[name], weight.dims[0]) for name, weight in tensor_shapes(network).items()}
 
-    def staged(weight: nnx.Variable) -> nnx.Variable:
-        return nnx.Param(weight.get_value(), dims=(("stages", weight.dims[0]), *weight.dims[1:]))
 
-    count = len(network.layers) // stages
-    layers = [jax.tree.map(staged, network.layers[index], is_leaf=is_weight) for index in range(count)]
-    for index, layer in enumerate(layers):
-        for name in named_weights(layer):
-            parts = [tensors[f"layers.{stage * count + index}.{name}"] for stage in range(stages)]
-            tensors[f"layers.{index}.{name}"] = joined(parts)
-    return network.replace(layers=nnx.List(layers)), tensors
+def _shape(name: str, weight: nnx.Variable, tensors: dict[str, Stored]) -> tuple[int, ...]:
+    return weight.shape[: is_stacked(weight)] + tensors[tensor_names(name, weight)[0]].shape
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _copy(source: np.ndarray, to: np.ndarray) -> None:
+    if source.dtype == to.dtype:  # NumPy copies its own types faster than bfloat16, and without Python's lock
+        source, to = (x.view(f"u{x.itemsize}") for x in (source, to))
+    np.copyto(to, source, "unsafe")

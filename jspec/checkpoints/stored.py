@@ -12,10 +12,10 @@ Index = tuple[slice, ...]
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[Index], np.ndarray]
+    read: Callable[[Index], np.ndarray]  # may give a view of a file, which should not be kept
 
     def whole(self) -> np.ndarray:
-        return self.read((slice(None),) * len(self.shape))
+        return np.array(self.read((slice(None),) * len(self.shape)))
 
     def transposed(self) -> "Stored":
         return Stored(self.shape[::-1], self.dtype, lambda index: self.read(index[::-1]).T)

@@ -1,5 +1,6 @@
-"""Reads tensors one at a time, strictly, straight into their shards."""
+"""Opens a checkpoint's tensors, and checks them strictly against a network."""
 
+import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import distribute
 from jspec.checkpoints.pickles import open_pickle
 from jspec.checkpoints.stored import Index, Stored
-from jspec.models.weights import Net, named_weights
+from jspec.models.weights import Net, tensor_shapes
 
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = ("rotary_emb.inv_freq",)
@@ -35,19 +36,23 @@ def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
 
 
 def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
-    def read(name: str, index: Index) -> np.ndarray:
-        # Opened anew each time: the pages of a file that stays mapped would double the resident memory.
-        with safe_open(path, "numpy") as file:
-            return file.get_slice(name)[index]
+    """The library checks the file. Its own reads would copy each tensor twice, and hold Python's lock."""
 
-    def describe(name: str, view: Any) -> Stored:
-        if view.get_dtype() not in SAFETENSORS_TYPES:
-            raise ValueError(f"{owner} stores {name} as {view.get_dtype()}: use a checkpoint that is not quantised")
-        return Stored(tuple(view.get_shape()), np.dtype(SAFETENSORS_TYPES[view.get_dtype()]), partial(read, name))
+    def read(entry: dict[str, Any], index: Index) -> np.ndarray:
+        # Mapped anew each time: the pages of a file that stays mapped would double the resident memory.
+        data = np.memmap(path, np.uint8, "r")[8 + header_bytes :][slice(*entry["data_offsets"])]
+        return np.asarray(data).view(SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])[index]
+
+    def describe(name: str, entry: dict[str, Any]) -> Stored:
+        if entry["dtype"] not in SAFETENSORS_TYPES:
+            raise ValueError(f"{owner} stores {name} as {entry['dtype']}: use a checkpoint that is not quantised")
+        return Stored(tuple(entry["shape"]), np.dtype(SAFETENSORS_TYPES[entry["dtype"]]), partial(read, entry))
 
     try:
-        with safe_open(path, "numpy") as file:
-            return {name: describe(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
+            return {name: describe(name, header[name]) for name in checked.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
 
@@ -59,7 +64,7 @@ def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
 
 
 def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:
-    weights = named_weights(network)
+    weights = tensor_shapes(network)
     check_names(set(weights), set(tensors), owner)
     for name, weight in weights.items():
         if tensors[name].shape != weight.shape:

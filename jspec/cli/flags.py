@@ -47,7 +47,7 @@ MODEL = {
     "verify": _flag(str, "RULE", "auto, block, token, coupled, or none for a K-Forcing student alone, which is lossy"),
     "dtype": _flag(str, "TYPE", "auto, float32 or bfloat16"),
     "quantize": _flag(str, "int8", "quantise the target, which changes its output slightly"),
-    "drafter_quantize": _flag(str, "int8", "auto, int8 or none; this cannot change checked output"),
+    "drafter_quantize": _flag(str, "int8", "auto, int8, int4 or none; this cannot change checked output"),
     "drafter_vocab": _flag(int, "N", "cut the drafter's head to N frequent tokens; checked output stays the same"),
     "max_length": _flag(int, "N", "a limit on prompt and output together"),
     "mesh": _flag(mesh, "AXES", "such as data=2,tensor=4"),

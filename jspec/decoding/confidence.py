@@ -21,10 +21,14 @@ def _weights(confidences: Array) -> Float[Array, "*nodes knots"]:
 
 
 class Outlook(struct.PyTreeNode):
-    """What a sequential drafter needs to stop early: row r goes on while its draft may survive with `floors[r]`."""
+    """What a sequential drafter needs to stop early: row r goes on while its draft is above its floor."""
 
     rates: Float[Array, " knots"]
     floors: Float[Array, " rows"]
+    steps: Float[Array, " depth"]  # a factor on the floors for each level, as later tokens may cost a pass more
+
+    def goes_on(self, survival: Float[Array, " rows"], drafted: ArrayLike) -> Bool[Array, " rows"]:
+        return survival >= self.floors * self.steps.at[drafted].get(mode="clip")
 
     def chances(self, confidences: Float[Array, "*nodes"]) -> Float[Array, "*nodes"]:
         return (_weights(confidences) * self.rates).sum(-1)

@@ -1,21 +1,31 @@
-"""The cost curve: times rounds of the very loop that will decode, with the scheduler pinned to each choice in turn."""
+"""The cost curve, learned from the rounds that really run.
 
-import dataclasses
-import time
-from collections.abc import Callable
+It starts from a roofline. Each call of the loop then says what its rounds did, and took a known time: a sum of the
+costs. A Kalman filter over their logarithms takes that in. Costs mostly move together, as the machine's speed drifts
+and the context grows, and neighbouring sizes move alike.
+"""
+
+import contextlib
+import math
+import os
 from typing import Any
 
 import jax
 import numpy as np
 
-from jspec.decoding.jobs import Job, Shape
-from jspec.decoding.scheduler import NO_PASS, Costs, Ladder, Scheduler
-from jspec.decoding.state import State
-from jspec.models.cache import KVCache
-from jspec.parallel import hosts
+from jspec import disk_cache
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.jobs import Job
+from jspec.decoding.ladder import Ladder
+from jspec.decoding.scheduler import Costs, Tally
+from jspec.models.transformer import Transformer
 
-SECONDS, FEWEST_TURNS, MOST_TURNS = 8.0, 3, 21
-LAG = 16  # tokens that the drafter has yet to read when a turn starts
+# Standard deviations, of logarithms.
+UNKNOWN_SPEED, UNKNOWN_SHAPE, UNKNOWN_DRAFTER = 3.0, 0.25, 0.7
+SPEED_DRIFT, SHAPE_DRIFT = 0.05, 0.02  # in one call, and the second as a share of what was unknown at first
+NOISE = 0.06
+SURPRISE = 3.0  # an error counts for no more of these than this, since a busy machine stalls at random
+CALL, DRAFTING, PASSES = 0, slice(1, 4), slice(4, None)
 
 
 def kind_of_sampling(job: Job) -> tuple[bool, ...]:
@@ -24,64 +34,73 @@ def kind_of_sampling(job: Job) -> tuple[bool, ...]:
     return s.temperature > 0, s.temperature > 0 and (s.top_k > 0 or s.top_p < 1)
 
 
-def unmeasured(ladder: Ladder, depth: int) -> Scheduler:
-    return Scheduler.start(ladder, Costs(np.ones(len(ladder.sizes)), np.zeros(depth + 1)))
+def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarray:
+    """Seconds, by round figures for the kind of device: a call, the three costs of drafting, and each size of pass."""
+    cores = min(os.cpu_count() or 1, 8)
+    bandwidth, rate = (15e9 * cores, 40e9 * cores) if target.placement.device.platform == "cpu" else (1e12, 2e14)
+
+    def seconds(tree: Any, tokens: Any) -> Any:  # the rate is that of 16-bit weights, and grows as they narrow
+        size = sum(
+            math.prod(getattr(x, "shape", ())) * np.dtype(getattr(x, "dtype", "i1")).itemsize
+            for x in jax.tree.leaves(tree)
+        )
+        return 1e-4 + size / target.placement.mesh.size * np.linalg.norm(
+            np.broadcast_arrays(1 / bandwidth, tokens / 2 / rate), 3, 0
+        )
+
+    level = seconds(drafter, ladder.group_rows)
+    return np.array([5e-4, level / 4, level, level, *seconds(target, np.array(ladder.sizes))])
 
 
-def measure(
-    allocate: Callable[[list[Job]], State],
-    advance: Callable[[State, Scheduler, int], tuple[State, Any]],
-    shape: Shape,
-    ladder: Ladder,
-    depth: int,
-    like: Job,
-    vocab: int,
-) -> Costs:
-    """Every row samples as `like` does, and is half as long as it can be. Choices take turns, since speeds drift."""
-    # Each is a number of rounds, a depth and a size. A call without rounds shows what the call itself costs.
-    # Drafting alone follows a pass, as it does in earnest, so that the processor's caches are as cold.
-    passes = [(1, depth * (size != ladder.plain), size) for size in range(len(ladder.sizes))]
-    choices = [(0, 0, 0), (1, 1, NO_PASS), passes[0], (2, 1, NO_PASS), *passes[1:], (2, depth, NO_PASS)]
-    scheduler = unmeasured(ladder, depth)
+class CostCurve:
+    def __init__(self, ladder: Ladder, depth: int, seconds: np.ndarray, warm_up: bool, key: str | None) -> None:
+        """With a `key`, it goes on from what an earlier process stored. With `warm_up`, first times are not trusted."""
+        self.ladder, self.depth, self.key = ladder, depth, key
+        distances = np.log(ladder.sizes)[:, None] - np.log(ladder.sizes)
+        self.unknown = np.diag(np.full(len(seconds), UNKNOWN_DRAFTER**2))
+        self.unknown[PASSES, PASSES] = UNKNOWN_SHAPE**2 * (np.exp(-(distances**2)) + 0.05 * (distances == 0))
+        self.mean, self.covariance = np.log(seconds), self.unknown + UNKNOWN_SPEED**2
+        # The first rounds are pinned to a depth and a size, one by one, so that drafting can be told from verifying.
+        plain, sizes = ladder.plain, range(ladder.plain + 1, len(ladder.sizes))
+        if ladder.elastic:
+            sizes = range(0)
+        self.survey = [(0, plain), (1, plain), (depth, plain), *((depth, size) for size in sizes)] * (1 + 2 * warm_up)
+        self.untrusted = len(self.survey) // 3 * warm_up
+        with contextlib.suppress(TypeError, ValueError):
+            mean, covariance = (np.array(x, float) for x in key and disk_cache.load(key))  # type: ignore[union-attr]
+            if (mean.shape, covariance.shape) == (self.mean.shape, self.covariance.shape):
+                self.mean, self.covariance = mean, covariance + 0.1 * self.unknown + 1
+                self.survey, self.untrusted = [], int(warm_up)
 
-    def turn() -> list[float]:
-        state, seconds = stand_in(allocate, shape, like, vocab, shape.slots // 2 - LAG), []
-        for rounds, *pinned in choices:
-            state, _ = advance(state, scheduler, 0)  # pays for freeing what the call before has used
-            began = time.perf_counter()
-            state, _ = advance(state, scheduler.pin(*pinned), rounds)
-            seconds.append(time.perf_counter() - began)
-        return seconds
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.exp(self.mean)
 
-    began, turns = time.perf_counter(), [turn() for _ in range(FEWEST_TURNS)]
-    more = int(hosts.agree(np.int32(FEWEST_TURNS * (SECONDS / (time.perf_counter() - began) - 1))))
-    turns += [turn() for _ in range(min(more, MOST_TURNS - FEWEST_TURNS))]
-    totals = np.sum(turns, axis=1, keepdims=True)
-    typical = np.median(turns / totals, axis=0) * np.median(totals)
-    return curve(hosts.agree(typical.astype(np.float32)), depth, ladder.plain)
+    def costs(self) -> Costs:
+        """In plain rounds, so that what a scheduler has learned survives a change of speed. More work never costs less."""
+        seconds = self.seconds / self.seconds[PASSES][self.ladder.plain]
+        (catch_up, first, further), passes = seconds[DRAFTING], seconds[PASSES]
+        passes = np.maximum.accumulate(np.where(np.arange(len(passes)) < self.ladder.plain, passes.clip(0, 1), passes))
+        drafts = [0, *first + further * np.arange(self.depth)]
+        return Costs(*(np.asarray(x, np.float32) for x in (passes, drafts, catch_up)))
 
+    def learn(self, tally: Tally, seconds: float) -> float:
+        """Takes in one call of the loop. Returns the share of its time that went on drafting."""
+        counts = np.concatenate([[1], *tally])
+        if self.untrusted:
+            self.untrusted -= 1
+        else:
+            self._correct(counts, math.log(seconds))
+        return float((counts * self.seconds)[DRAFTING].sum() / (counts @ self.seconds))
 
-def curve(seconds: np.ndarray, depth: int, plain: int) -> Costs:
-    """From the times of `measure`'s choices. Whatever the noise, more work is never taken to be cheaper."""
-    behind, smallest, shallow, *others, deep = np.maximum(seconds[1:] - seconds[0], seconds[1:] / 100)
-    drafts = np.linspace(shallow / 2, max(deep, shallow) / 2, depth)
-    rounds = np.array([smallest, *others])
-    passes = np.maximum(rounds - drafts[-1] * (np.arange(len(rounds)) != plain), rounds / 10)
-    passes = np.maximum.accumulate(np.minimum(passes, np.where(np.arange(len(rounds)) < plain, passes[plain], np.inf)))
-    return Costs(passes.tolist(), [0.0, *drafts.tolist()], float(max(behind - drafts[0], 0)) / LAG)
+    def _correct(self, counts: np.ndarray, observed: float) -> None:
+        covariance, parts = self.covariance + SPEED_DRIFT**2 + SHAPE_DRIFT**2 * self.unknown, counts * self.seconds
+        shares, error = parts / parts.sum(), observed - math.log(parts.sum())
+        variance = shares @ covariance @ shares + NOISE**2
+        gain, limit = covariance @ shares / variance, SURPRISE * math.sqrt(variance)
+        self.mean += gain * min(error, limit)
+        self.covariance = covariance - variance * np.outer(gain, gain)
 
-
-def stand_in(allocate: Callable[[list[Job]], State], shape: Shape, like: Job, vocab: int, length: int) -> State:
-    """Rows of this length, without a prefill: what a cache holds does not change the time that it takes to read."""
-    known = max(0, length - LAG)
-    tails = np.random.default_rng(0).integers(0, vocab, (shape.rows, LAG)).tolist()
-    prompts = [[0] * known + tail for tail in tails]
-    state = allocate([dataclasses.replace(like, prompt=x, max_length=shape.slots, stop_tokens=()) for x in prompts])
-
-    def lengthen(node: Any) -> Any:
-        if not isinstance(node, KVCache):
-            return node
-        return node.replace(length=hosts.to_devices(np.full(node.length.shape, known, np.int32), node.length.sharding))
-
-    memory = jax.tree.map(lengthen, state.memory, is_leaf=lambda node: isinstance(node, KVCache))
-    return jax.block_until_ready(state.replace(memory=memory))
+    def store(self) -> None:
+        if self.key and not self.survey:
+            disk_cache.store(self.key, [self.mean.tolist(), self.covariance.tolist()])

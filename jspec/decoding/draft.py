@@ -30,6 +30,7 @@ class Draft(struct.PyTreeNode):
     origin: Origin = struct.field(pytree_node=False)
     depth: int = struct.field(pytree_node=False)
     branches: bool = struct.field(pytree_node=False)
+    free: Bool[Array, "rows nodes"] | None = None  # the nodes that took no time to draft, if others did
 
     @classmethod
     def chain(

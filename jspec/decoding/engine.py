@@ -1,29 +1,31 @@
 """The host's side of decoding: keeps the rows full, and reports each prompt's tokens as they come."""
 
-import dataclasses
-import hashlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jspec import disk_cache, host_memory
+from jspec import host_memory
 from jspec.decoding import capacity, costs, programs
+from jspec.decoding.compiled import Compiled
+from jspec.decoding.costs import CostCurve
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.jobs import IDLE, Job, Shape, bucket, read
+from jspec.decoding.ladder import Ladder
 from jspec.decoding.prefill import chunk_size, spare_slots
-from jspec.decoding.scheduler import Costs, Ladder, Scheduler
+from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import State
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from pallas_kernels.backend import round_up
 
 SMALLEST_BUCKET = 256
+ROOMY_SLOTS = 8192  # where an empty cache takes neither time nor memory
 EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
 QUEUED_CHUNKS = 8  # of a prompt, so that an accelerator does not wait for the host
 
@@ -45,24 +47,37 @@ class Engine:
         self.tokens = self.rounds = 0  # over all runs
         self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first
         self._announce = announce
-        self._compiled: dict[tuple[Shape, str], jax.stages.Compiled] = {}
-        self._fingerprints: dict[Shape, str] = {}
+        self._compiled = Compiled(self.lower)
+        self._curves: dict[tuple, CostCurve] = {}
         self.schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
         self.row_bytes = cache(partial(capacity.row_bytes, target, drafter))
 
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
-        each = -(-len(jobs) // self.shards)
-        return Shape(
-            rows=min(-(-batch_size // self.shards), each if each <= EXACT_ROWS else bucket(each, 1)) * self.shards,
-            slots=bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter),
-            stops=bucket(max(len(job.stop_tokens) for job in jobs), 16),
-        )
+        each, native = -(-len(jobs) // self.shards), self.target.placement.backend.is_native
+        each = min(-(-batch_size // self.shards), each if each <= EXACT_ROWS and not native else bucket(each, 1))
+        slots = self._needed_slots(jobs)
+        if (
+            native
+        ):  # so that a longer prompt compiles nothing. A system may refuse far more addresses than it has memory
+            spare, roomy = (
+                spare_slots(self.target, self.drafter),
+                bucket(min(self.target.config.max_positions, ROOMY_SLOTS), 1),
+            )
+            room = host_memory.total_bytes() // 2 // (each * self.target.placement.mesh.size)
+            while roomy + spare > slots and self.row_bytes(roomy + spare) > room:
+                roomy //= 2
+            slots = max(slots, roomy + spare)
+        return Shape(each * self.shards, slots, stops=bucket(max(len(job.stop_tokens) for job in jobs), 16))
 
     def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
         """Refuses what the free memory cannot hold."""
-        shape, tokens = self.shape(jobs, batch_size), max(job.max_length for job in jobs)
-        rows = capacity.fit_rows(shape.rows, self.row_bytes(shape.slots), self.target.placement, tokens, may_shrink)
-        return dataclasses.replace(shape, rows=rows)
+        placement, tokens = self.target.placement, max(job.max_length for job in jobs)
+        wanted = min(self.shape(jobs, batch_size).rows, round_up(len(jobs), self.shards))
+        rows = capacity.fit_rows(wanted, self.row_bytes(self._needed_slots(jobs)), placement, tokens, may_shrink)
+        return self.shape(jobs, batch_size if rows == wanted else rows)
+
+    def _needed_slots(self, jobs: Sequence[Job]) -> int:
+        return bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter)
 
     def ladder(self, shape: Shape) -> Ladder:
         return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement)
@@ -72,45 +87,25 @@ class Engine:
         return programs.lower(name, self.models, shape, self.verifier, self._blank(shape))
 
     def compile(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
-        if missing := [name for name in reversed(names) if (shape, name) not in self._compiled]:
-            began, started = time.perf_counter(), {}
-            # The largest first, so that the others are traced while it compiles.
-            pool = ThreadPoolExecutor()
-            with self._announce("Compiling"), ExitStack() as leaving:
-                leaving.callback(pool.shutdown, wait=False)  # Ctrl-C should not have to wait for the compiler
-                for name in missing:
-                    lowered = self.lower(shape, name)
-                    started[shape, name] = pool.submit(programs.compile_within_memory, lowered)
-                    if name == "advance" and self.scheduled:
-                        self._fingerprints[shape] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
-                self._compiled |= {key: future.result() for key, future in started.items()}
-            host_memory.release()
+        if not self._compiled.has(shape, names):
+            began = time.perf_counter()
+            with self._announce("Compiling"):
+                self._compiled.get(shape, names)
             self.seconds["compile"] += time.perf_counter() - began
-        return tuple(self._compiled[shape, name] for name in names)
+        return self._compiled.get(shape, names)
 
-    def costs(self, shape: Shape, like: Job) -> Costs:
-        """The cost curve of this loop on this device, for rows that sample as `like` does."""
-        self.compile(shape, ["advance"])
-
-        def measure() -> Costs:
-            with self._announce("Timing this device"):
-                sizes = shape, self.ladder(shape), self.drafter.draft_tokens, like, self.target.config.vocab
-                return costs.measure(partial(self.allocate, shape), partial(self.advance, shape), *sizes)
-
-        if jax.process_count() > 1:  # all must measure together, whatever each has stored
-            return measure()
-        device = self.target.placement.device.device_kind
-        key = f"costs of {self._fingerprints[shape]} on {device}, sampling {costs.kind_of_sampling(like)}"
-        return Costs(*disk_cache.measured(key, measure))
-
-    def warm_up(self, shape: Shape, like: Job) -> Scheduler | None:
-        """Compiles and measures whatever a run still needs. Both count as compiling."""
-        self.compile(shape)
-        key, began = (shape, costs.kind_of_sampling(like)), time.perf_counter()
-        if self.scheduled and key not in self.schedulers:
-            self.schedulers[key] = Scheduler.start(self.ladder(shape), self.costs(shape, like))
-            self.seconds["compile"] += time.perf_counter() - began
-        return self.schedulers.get(key)
+    def curve(self, shape: Shape, like: Job) -> CostCurve:
+        """The costs of this loop on this device, for rows that sample as `like` does."""
+        placement, ladder, key = self.target.placement, self.ladder(shape), (shape.rows, costs.kind_of_sampling(like))
+        if key not in self._curves:
+            weights = [(np.shape(x), str(getattr(x, "dtype", ""))) for x in jax.tree.leaves(self.models)]
+            what = key, ladder, type(self.drafter).__name__, placement.mesh.shape, placement.backend, weights
+            # Several processes must agree, whatever each has stored.
+            name = f"costs on {placement.device.device_kind} of {what}" if jax.process_count() == 1 else None
+            prior = hosts.agree(costs.roofline(self.target, self.drafter, ladder).astype(np.float32)).astype(float)
+            warm_up = placement.device.platform != "cpu"
+            self._curves[key] = CostCurve(ladder, self.drafter.draft_tokens, prior, warm_up, name)
+        return self._curves[key]
 
     def run(
         self, jobs: Sequence[Job], batch_size: int, report_seconds: float, repeatable: bool = False
@@ -120,21 +115,42 @@ class Engine:
         The state lives in this generator alone, so abandoning it leaves the engine usable. A `repeatable` run verifies
         whole drafts, so that nothing depends on a clock.
         """
-        shape, began = self.shape(jobs, batch_size), time.perf_counter()
-        scheduler, key = self.warm_up(shape, jobs[0]), (shape, costs.kind_of_sampling(jobs[0]))
-        if scheduler is not None and repeatable:
-            scheduler = scheduler.pin(self.drafter.draft_tokens, len(scheduler.ladder.sizes) - 1)
-        compile_seconds = time.perf_counter() - began
+        shape, waiting = self.shape(jobs, batch_size), deque(range(len(jobs)))
+        run = partial(self._run, jobs, waiting, report_seconds, repeatable)
+        if (spare := self._spare_shape(shape, jobs, batch_size)) is not None:
+            compiling = self._compiled.begin(shape)
+            yield from run(spare, lambda: not compiling.done())
+        if waiting:
+            yield from run(shape, lambda: True)
 
-        self.last_run = shape, Job([0], 0, jobs[0].sampling, coupled=jobs[0].coupled)
+    def _spare_shape(self, wanted: Shape, jobs: Sequence[Job], batch_size: int) -> Shape | None:
+        """Another that is compiled, and can start at once. Only the native kernels give the same tokens in any."""
+        if self._compiled.has(wanted) or not self.target.placement.backend.is_native or jax.process_count() > 1:
+            return None
+        slots = self._needed_slots(jobs)
+        able = [x for x in self._compiled.shapes() if x.slots >= slots and x.stops >= wanted.stops]
+        able = [x for x in able if min(x.rows, len(jobs)) <= round_up(batch_size, self.shards)]
+        return min(able, key=lambda x: (x.rows < wanted.rows, abs(x.rows - wanted.rows)), default=None)
+
+    def _run(
+        self,
+        jobs: Sequence[Job],
+        waiting: deque[int],
+        report_seconds: float,
+        repeatable: bool,
+        shape: Shape,
+        admitting: Callable[[], bool],
+    ) -> Iterator[list[int]]:
+        began, like = time.perf_counter(), Job([0], 0, jobs[waiting[0]].sampling, coupled=jobs[waiting[0]].coupled)
+        self.compile(shape)
+        compile_seconds, self.last_run = time.perf_counter() - began, (shape, like)
 
         state = self.allocate(shape, [IDLE] * shape.rows)
-        waiting = deque(range(len(jobs)))
         running: dict[int, int] = {}  # row to job
         rounds = 1
-        while waiting or running:
+        while (open_to_more := bool(waiting) and admitting()) or running:
             began = time.perf_counter()
-            if admitted := self._assign(waiting, running, shape.rows):
+            if open_to_more and (admitted := self._assign(waiting, running, shape.rows)):
                 state = self._admit(shape, state, {row: jobs[running[row]] for row in admitted})
                 advanced, seconds = admitted, time.perf_counter() - began
                 self.seconds["prefill"] += seconds
@@ -144,11 +160,11 @@ class Engine:
             else:
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
-                min_active = len(running) if waiting else 1
-                state, scheduler = self.advance(shape, state, scheduler, rounds, min_active, cancelled)
-                if scheduler is not None:
-                    self.seconds["draft"] += float(np.asarray(scheduler.drafting_seconds))
-                    self.schedulers[key] = scheduler.pin()
+                limits = rounds, len(running) if open_to_more else 1, cancelled
+                if self.scheduled:
+                    state = self.advance_scheduled(shape, state, like, repeatable, *limits)
+                else:
+                    state, _ = self.advance(shape, state, None, *limits)
                 advanced, seconds = list(running), time.perf_counter() - began
                 self.seconds["decode"] += seconds
                 for row in advanced:
@@ -160,8 +176,27 @@ class Engine:
             self.tokens += sum(len(job.tokens) for job in current.values())
             if ran:  # the loop may have returned early, so its limit says nothing of its pace
                 rounds = int(hosts.agree(np.clip(ran * report_seconds / seconds, 1, min(2 * rounds, 1024))))
+            if self.scheduled and not waiting and all(job.done for job in current.values()):
+                self.curve(shape, like).store()
             yield [running[row] for row in advanced]
             running = {row: index for row, index in running.items() if not jobs[index].done}
+
+    def advance_scheduled(self, shape: Shape, state: State, like: Job, whole: bool, rounds: int, *limits: Any) -> State:
+        """Runs the loop by the cost curve, and corrects the curve by the time that this took."""
+        curve, key = self.curve(shape, like), (shape.rows, costs.kind_of_sampling(like))
+        scheduler = self.schedulers.get(key) or Scheduler.start(curve.ladder, curve.costs())
+        scheduler = scheduler.replace(costs=curve.costs())
+        if whole:
+            scheduler = scheduler.pin(curve.depth, len(curve.ladder.sizes) - 1)
+        elif curve.survey:
+            scheduler, rounds = scheduler.pin(*curve.survey.pop(0)), 1
+        began = time.perf_counter()
+        state, after = self.advance(shape, state, scheduler, rounds, *limits)
+        seconds = float(hosts.agree(np.float32(time.perf_counter() - began)))
+        assert after is not None
+        self.seconds["draft"] += seconds * curve.learn(jax.tree.map(np.asarray, after.tally), seconds)
+        self.schedulers[key] = after.pin()
+        return state
 
     def allocate(self, shape: Shape, jobs: Sequence[Job]) -> State:
         [program] = self.compile(shape, ["allocate"])
@@ -198,7 +233,7 @@ class Engine:
         return jax.block_until_ready(admit(self.models, state, fresh, self._to_devices(rows))[0])
 
     def _blank(self, shape: Shape) -> Scheduler | None:
-        return costs.unmeasured(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
+        return Scheduler.indifferent(self.ladder(shape), self.drafter.draft_tokens) if self.scheduled else None
 
     def _to_devices(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.target.placement.sharding(("rows",)))

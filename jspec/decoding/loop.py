@@ -14,6 +14,7 @@ from jspec.decoding.context import Context
 from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.ladder import Ladder, is_elastic
 from jspec.decoding.round import propose, settle
 from jspec.decoding.scheduler import Plan, Scheduler
 from jspec.decoding.state import State
@@ -52,7 +53,7 @@ def run(
     if scheduler is not None:
         state, scheduler = (
             with_draft(target, drafter, state, scheduler),
-            scheduler.replace(drafting_seconds=jnp.float32(0)),
+            scheduler.replace(tally=jax.tree.map(jnp.zeros_like, scheduler.tally)),
         )
     return lax.while_loop(unfinished, body, (jnp.int32(0), state, scheduler))[1:]
 
@@ -69,7 +70,11 @@ def with_draft(target: Transformer, drafter: Drafter, state: State, scheduler: S
 
 def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str) -> State:
     state, draft = propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))
-    return settle(target, drafter, state, draft, verifier)
+    packing, rows = None, len(draft.tokens)
+    if is_elastic(target.placement):  # finished rows and invalid nodes then cost nothing
+        ladder = Ladder(rows, (rows * draft.nodes,), elastic=True)
+        draft, packing = ladder.fit(draft, ~state.record.done, ladder.sizes[-1])
+    return settle(target, drafter, state, draft, verifier, packing)
 
 
 def scheduled_round(
@@ -93,14 +98,17 @@ def scheduled_round(
         narrow, packing = ladder.fit(draft.keep(chosen), active, size)
         return settle(target, drafter, state, narrow, verifier, packing)
 
-    for option, size in enumerate(ladder.sizes):
-        state = when(index == option, partial(settle_in, size), state)
+    if ladder.elastic:
+        state = settle_in(ladder.sizes[-1], state)
+    else:
+        for option, size in enumerate(ladder.sizes):
+            state = when(index == option, partial(settle_in, size), state)
 
     with jax.named_scope("schedule"):
         judged, right = _verdicts(draft, before, state.context)
         judged &= (plan.depth > 0) & (chosen | ~rejecting[:, None])  # the text judges a matched node even if unverified
         assert draft.confidences is not None
-        scheduler = scheduler.after_round(plan, Outcomes.of(draft.confidences, judged, right), placement)
+        scheduler = scheduler.after_round(plan, index, Outcomes.of(draft.confidences, judged, right), placement)
         return state.replace(record=state.record.count_verdicts(judged, right), draft=draft), scheduler
 
 

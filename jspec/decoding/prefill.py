@@ -46,7 +46,7 @@ def read_chunk(target: Transformer, drafter: Drafter, state: State, width: int) 
         memory = drafter.observe(target, state.memory, chunk)
         return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
 
-    block = Block.causal(start, width).replace(prefill=True)
+    block = Block.causal(start, width, count).replace(prefill=True)
     out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
     ending = (count > 0) & (start + count == prompt_lengths)
 

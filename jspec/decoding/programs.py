@@ -19,6 +19,7 @@ from jspec.decoding.loop import run, with_draft
 from jspec.decoding.prefill import chunk_size, read_chunk
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request, State
+from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
 from jspec.validation import first_line
@@ -73,8 +74,13 @@ def admit(models: Models, state: State, fresh: State, rows: Int[Array, " shards"
     def on_device(target: Transformer, drafter: Drafter, state: State, fresh: State, rows: Array) -> Any:
         fresh = read_chunk(target, drafter, fresh, chunk_size(target))
 
+        def put_row(old: Any, new: Any) -> Any:
+            if isinstance(old, KVCache):
+                return old.with_row(rows[0], new)
+            return lax.dynamic_update_slice_in_dim(old, new, rows[0], 0)
+
         def insert(state: State) -> State:
-            return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, rows[0], 0), state, fresh)
+            return jax.tree.map(put_row, state, fresh, is_leaf=lambda node: isinstance(node, KVCache))
 
         return when(rows[0] >= 0, insert, state.replace(draft=None)).replace(draft=state.draft), fresh
 

@@ -37,7 +37,7 @@ def settle(
         depths = draft.depths()
         block = Block.tree(start[:, None] + depths, draft.ancestors()).replace(packing=packing)
         out = target(pack(draft.tokens, packing), block, cache, feature_layers=drafter.feature_layers)
-        logits = target.logits(out.hidden)
+        logits = target.logits(out.hidden, block.live(target.placement))
 
     with jax.named_scope("verify"):
         node, token = verify(draft, logits, context, verifier, target.placement.backend, packing)

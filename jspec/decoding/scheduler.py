@@ -12,7 +12,7 @@ worth more the further behind its row is.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,63 +23,31 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.confidence import Outcomes, Outlook
 from jspec.decoding.draft import Draft
+from jspec.decoding.ladder import Ladder
 from jspec.decoding.state import State
-from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement
-from jspec.parallel.pipeline import micro_batches
 
 FADE = 0.96  # what an average keeps of its past in each round, so a probe after a long gap counts for much
 # The share of time spent drafting deeper than seems to pay, to find out whether it does. Catching up may take more.
 PROBE_SHARE = 0.01
 LEAD = 2.0  # tokens ahead of the others, at which a row is e times less likely to be the last
 LEAST_WORTH = 0.2  # a row that ends early still saves its attention
-FREE, NO_PASS = -1, -2
+FREE = -1
 
 Seconds = ArrayLike | Sequence[float]
-
-
-class Ladder(NamedTuple):
-    """The sizes that the target's pass is compiled for: the places that each group of rows may fill."""
-
-    group_rows: int
-    sizes: tuple[int, ...]
-
-    @classmethod
-    def of(cls, rows: int, nodes: int, placement: Placement) -> "Ladder":
-        """From the roots alone to whole drafts, and one for a batch that is half empty.
-
-        Each size is a copy of the model to compile, so there are few.
-        """
-        if placement.size("pipeline") > 1:
-            rows //= micro_batches(rows, 2 * rows, placement)
-        least, most = max(1, rows // 2), rows * (nodes - 1)
-        sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
-        sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
-        return cls(rows, tuple(sorted({least if rows >= 8 else rows, rows, *sizes[:-1].tolist(), rows * nodes})))
-
-    @property
-    def plain(self) -> int:
-        """The index of the size that is plain decoding."""
-        return self.sizes.index(self.group_rows)
-
-    def token_seconds(self, passes: Any) -> Any:
-        """The least that one more token for every row adds to a pass."""
-        added = np.array(self.sizes[self.plain + 1 :], np.float32) / self.group_rows - 1
-        return ((passes[self.plain + 1 :] - passes[self.plain]) / added).min()
-
-    def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
-        """Lays out a draft whose valid nodes fit the size. Roots alone, one row and whole drafts need no packing."""
-        width = 1 if size == self.group_rows else min(draft.nodes, size)
-        draft = draft.narrowed(width)
-        if width * self.group_rows <= size:
-            return draft, None
-        return draft, Packing(draft.valid.sum(1) * active, width, self.group_rows, size)
 
 
 class Costs(NamedTuple):
     passes: Seconds  # a round of each size, without its drafting: the paper's 1 / SPS
     drafts: Seconds  # drafting to each depth, from 0
     catch_up: Seconds = 0.0  # for each round that the drafter has sat out
+
+
+class Tally(NamedTuple):
+    """What the rounds have done since the loop was entered. The host holds it against the clock."""
+
+    drafting: Float[ArrayLike, " 3"]  # the rounds that were caught up on, the proposals, and their further levels
+    passes: Float[ArrayLike, " sizes"]
 
 
 class Plan(NamedTuple):
@@ -90,7 +58,7 @@ class Plan(NamedTuple):
     size: Int[Array, ""]  # the index of the smallest that holds the roots
     rate: Float[Array, ""]  # tokens a second, which is the price of time
     active: Int[Array, ""]  # rows, on all devices
-    catch_up: Float[Array, ""]
+    lag: Float[Array, ""]  # the rounds that the drafter has to catch up on
     worths: Float[Array, " rows"]  # of a token
     outlook: Outlook
 
@@ -106,18 +74,30 @@ class Scheduler(struct.PyTreeNode):
     profits: Float[Array, " sizes"]  # a fading sum of the tokens that each size would have gained, less their price
     savings: Float[Array, ""]  # seconds that a probe may spend
     idle_rounds: Int[Array, ""]
-    drafting_seconds: Float[Array, ""]  # since the loop was entered, by the cost curve
-    pinned: Int[Array, " 2"]  # a depth and the index of a size that overrule all this, for measuring
+    tally: Tally
+    pinned: Int[
+        Array, " 2"
+    ]  # a depth and the index of a size that overrule all this, for a round that surveys the costs
 
     @classmethod
     def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":
         """It starts with a probe, and as if two rows had gained half a token from every level."""
         costs = Costs(*(np.asarray(x, np.float32) for x in costs))
-        steps = np.diff(costs.drafts) + ladder.token_seconds(np.asarray(costs.passes))
+        steps = (
+            np.diff(costs.drafts)
+            + np.interp(2 * ladder.group_rows, ladder.sizes, costs.passes)
+            - costs.passes[ladder.plain]
+        )  # type: ignore
         levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps], dtype=np.float32)
         savings = np.max(costs.drafts)
-        arrays: list = [levels, np.zeros_like(costs.passes), savings, np.int32(0), np.float32(0), None]
+        tally = Tally(np.zeros(3, np.float32), np.zeros_like(costs.passes))
+        arrays: list = [levels, np.zeros_like(costs.passes), savings, np.int32(0), tally, None]
         return cls(ladder, costs, Outcomes.none(), *arrays).pin()
+
+    @classmethod
+    def indifferent(cls, ladder: Ladder, depth: int) -> "Scheduler":
+        """One for which everything costs the same: to compile against, or to pin."""
+        return cls.start(ladder, Costs(np.ones(len(ladder.sizes)), np.zeros(depth + 1)))
 
     def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
         return self.replace(pinned=np.array([depth, size], np.int32))
@@ -126,10 +106,10 @@ class Scheduler(struct.PyTreeNode):
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
         context, running = state.context, ~state.record.done
         lags = jnp.minimum(context.lengths - context.prompt_lengths, self.idle_rounds) * running
-        crowded = (running.reshape(-1, self.ladder.group_rows).sum(1) > self.ladder.sizes[0]).sum()
-        active, lag, crowded = placement.over_rows(jnp.stack([running.sum(), lags.max(), crowded]))
-        size = jnp.where(crowded > 0, self.ladder.plain, 0).astype(jnp.int32)
-        catch_up *= lag / placement.row_shards
+        crowded = (running.reshape(-1, self.ladder.group_rows).sum(1)[:, None] > np.array(self.ladder.sizes)).any(0)
+        active, lag, crowded = placement.over_rows((running.sum(), lags.max(), crowded.astype(jnp.int32)))
+        size, lag = (crowded > 0).sum(), lag / placement.row_shards
+        catch_up *= lag
 
         gained, spent = jnp.pad(jnp.cumsum(self.levels[1:] / self.levels[0], axis=1), ((0, 0), (1, 0)))
         rates = active * (1 + gained) / (passes[size] + jnp.maximum(spent, drafts[1] * (gained > 0)))
@@ -138,12 +118,14 @@ class Scheduler(struct.PyTreeNode):
 
         # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
         level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
-        floor = rate * (self.ladder.token_seconds(passes) / (len(running) * placement.row_shards) + level / active)
+        tokens = self.ladder.token_seconds(passes, active / placement.row_shards, len(drafts) - 1)
+        steps = jnp.maximum(rate * (tokens + level) / active, 1e-6)
         free = self.pinned[0] == FREE
         worths = jnp.where(draining, _worths(state.max_lengths - context.lengths, running), 1)
-        outlook = Outlook(self.outcomes.rates(), jnp.where(running, floor * free / worths, jnp.inf))
-        depth, size = jnp.where(free, jnp.stack([depth, size]), self.pinned)
-        return Plan(depth, paying, size, rate, active, catch_up, worths, outlook)
+        outlook = Outlook(self.outcomes.rates(), jnp.where(running, free / worths, jnp.inf), steps)
+        depth = jnp.where(free, depth, self.pinned[0])
+        size = size if self.ladder.elastic else jnp.where(free, size, self.pinned[1])
+        return Plan(depth, paying, size, rate, active, lag, worths, outlook)
 
     def allot(
         self,
@@ -154,44 +136,51 @@ class Scheduler(struct.PyTreeNode):
         placement: Placement,
     ) -> tuple["Scheduler", Bool[Array, "rows nodes"], Int[Array, ""]]:
         """The nodes to verify and the index of their size. Also learns what each depth and size would have gained."""
-        passes, drafts, _ = map(jnp.asarray, self.costs)
+        passes, drafts, catch_up = map(jnp.asarray, self.costs)
         assert draft.confidences is not None
         chances = plan.outlook.chances(draft.confidences).at[:, 0].set(1)
         survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1) * plan.worths[:, None]
         depths = jnp.where(draft.valid & active[:, None], draft.depths(), 0)
         ranks, gains, left_out, budgets = _rank(survival, depths, active, self.ladder, len(drafts) - 1)
+        costly = depths if draft.free is None else jnp.where(draft.free, 0, depths)
         gains, left_out, reached, rejecting = placement.over_rows(
-            (gains, left_out, (depths[..., None] > jnp.arange(len(drafts) - 1)).sum((0, 1)), (rejecting & active).sum())
+            (gains, left_out, (costly[..., None] > jnp.arange(len(drafts) - 1)).sum((0, 1)), (rejecting & active).sum())
         )
+        reached = jnp.maximum((reached > 0).sum(), draft.free is None)
 
         # A smaller size that leaves nothing out verifies the same nodes, so taking it cannot bias them.
         option = jnp.arange(len(passes))
-        offered = (option == plan.size) | (option > self.ladder.plain)
+        offered = (option == plan.size) | ((option > plan.size) & self.ladder.takes_drafts)
         shrunk = jnp.minimum(option, jnp.where(offered & (left_out == 0), option, len(option)).min(1, keepdims=True))
         profits = jnp.where(offered, gains - plan.rate * (passes[shrunk] - passes[plan.size]), 0)
         level = jnp.arange(len(gains))
         best = jnp.where(offered, jnp.where(rejecting > 0, self.profits, profits), -jnp.inf).argmax(1)
         sizes = shrunk[level, best]
-        size = jnp.where(self.pinned[1] == FREE, sizes[-1], self.pinned[1])
+        size = jnp.where(
+            self.pinned[1] == FREE, sizes[-1], shrunk[-1, self.pinned[1]] if self.ladder.elastic else self.pinned[1]
+        )
 
-        drafting = drafts[jnp.minimum(level + 1, jnp.maximum(1, (reached > 0).sum()))]
+        drafting = drafts[jnp.minimum(level + 1, reached)]
         totals = jnp.stack([gains[level, sizes], plan.active * (drafting + passes[sizes] - passes[plan.size])])
         drawn = jnp.concatenate([jnp.full((1, len(level)), plan.active), jnp.diff(totals, prepend=0)])
-        probing = drafting[-1] - drafts[plan.paying_depth] + plan.catch_up / 4
+        probing = drafting[-1] - drafts[plan.paying_depth] + catch_up * plan.lag / 4
         learned = self.replace(
             levels=jnp.where(level < plan.depth, self.levels + drawn, self.levels),
             profits=self.profits + profits[-1],
-            drafting_seconds=self.drafting_seconds + drafting[-1] + plan.catch_up,
+            tally=self.tally._replace(
+                drafting=self.tally.drafting + (reached > 0) * jnp.array([plan.lag, 1, reached - 1])
+            ),
             savings=jnp.where(
                 plan.depth > plan.paying_depth, jnp.minimum(self.savings - probing, drafts[-1]), self.savings
             ),
         )
         return learned, ranks < budgets[:, size, None], size
 
-    def after_round(self, plan: Plan, outcomes: Outcomes, placement: Placement) -> "Scheduler":
+    def after_round(self, plan: Plan, size: Int[Array, ""], outcomes: Outcomes, placement: Placement) -> "Scheduler":
         return self.replace(
             outcomes=self.outcomes.then(placement.over_rows(outcomes)),
             levels=self.levels * jnp.where(self.levels[0] > 0.1, FADE, 1),
+            tally=self.tally._replace(passes=jnp.asarray(self.tally.passes).at[size].add(1)),
             profits=FADE * self.profits,
             savings=self.savings + PROBE_SHARE * jnp.asarray(self.costs.passes)[plan.size],
             idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
@@ -220,7 +209,7 @@ def _rank(
     order = jnp.argsort(grouped(jnp.where(depths > 0, -survival, 1)), axis=1, stable=True)
     survival, depths = (jnp.take_along_axis(grouped(x), order, axis=1)[:, None, None] for x in (survival, depths))
     sizes = np.array(ladder.sizes)
-    budgets = (sizes - active.reshape(groups, -1).sum(1, keepdims=True)) * (sizes != ladder.group_rows)
+    budgets = (sizes - active.reshape(groups, -1).sum(1, keepdims=True)) * ladder.takes_drafts
 
     wanted = (depths > 0) & (depths <= jnp.arange(1, deepest + 1)[:, None, None])
     fits = jnp.cumsum(wanted, axis=-1) <= budgets[:, None, :, None]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from jspec.decoding.drafter import Drafter
@@ -23,7 +22,11 @@ class Absent(Transformer):
 
     def __init__(self, config: TransformerConfig, dtype: DTypeLike, placement: Placement) -> None:
         self.config = dataclasses.replace(config, layer=dataclasses.replace(config.layer, experts=0))
-        self.dtype, self.placement, self.layers = jnp.dtype(dtype), placement, nnx.List([])
+        self.dtype, self.placement = jnp.dtype(dtype), placement
+
+    @property
+    def layers_here(self) -> int:
+        return 0
 
 
 def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Transformer:

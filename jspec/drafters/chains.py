@@ -42,7 +42,7 @@ def grow_chain(
         survival, going = chain.survival, chain.going
         if (outlook := context.outlook) is not None:
             survival *= outlook.chances(confidence[:, 0])
-            going &= survival >= outlook.floors
+            going &= outlook.goes_on(survival, chain.length + 1)
         return Chain(tokens, kept, confidences, chain.length + 1, survival, going)
 
     def step(state: tuple[Chain, Any]) -> tuple[Chain, Any]:

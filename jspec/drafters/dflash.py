@@ -54,12 +54,12 @@ class DFlashNetwork(DraftNetwork):
         self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.depth)])
         self.norm = Norm(config.layer, dtype)
 
-    def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> tuple[Entries, ...]:
+    def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> Entries:
         """Each layer's keys and values for the features. They skip the layer's input norm, and ask no queries."""
         rows, tokens, _ = features.shape
-        fused = self.hidden_norm(self.fc(features.reshape(rows * tokens, -1)))
+        fused = self.hidden_norm(self.fc(features.reshape(rows * tokens, -1), self.scope), self.scope)
         rotation = self.config.rotary.at(start[:, None] + jnp.arange(tokens), self.config.layer.head_dim)
-        return tuple(layer.self_attn.entries(fused, rotation, rows) for layer in self.layers)
+        return Entries.stack([layer.self_attn.entries(fused, rotation, rows, self.scope) for layer in self.layers])
 
     def __call__(
         self, target: Transformer, root: Int[Array, " rows"], cache: KVCache
@@ -72,8 +72,8 @@ class DFlashNetwork(DraftNetwork):
         for layer, view, window in zip(self.layers, views, config.windows, strict=True):
             causal = window is not None and config.causal_windows
             block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
-            x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.placement)
-        return self.norm(x).reshape(len(root), size, -1)[:, -config.proposals :]
+            x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.scope)
+        return self.norm(x, self.scope).reshape(len(root), size, -1)[:, -config.proposals :]
 
 
 class DFlash(GrowingDrafter):

@@ -20,6 +20,7 @@ from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
 from jspec.drafters.frontier import Frontier, Guess
 from jspec.models.cache import KVCache
 from jspec.models.linear import Linear, Table
+from jspec.models.scope import Scope
 from jspec.models.transformer import Transformer
 from jspec.models.vocabulary import embed, project
 from jspec.models.weights import Module
@@ -44,13 +45,15 @@ class MarkovHead(Module):
         )
 
     def __call__(
-        self, h: Array, e: Array, state: Array
+        self, h: Array, e: Array, state: Array, scope: Scope
     ) -> tuple[Float[Array, "*nodes rank"], Float[Array, "*nodes rank"]]:
         """u_k, and the recurrent state, which only the RNN head uses."""
         if self.gate_proj is not None:
-            return jax.nn.sigmoid(self.gate_proj(jnp.concatenate([h, e], axis=-1))) * e, state
+            return jax.nn.sigmoid(self.gate_proj(jnp.concatenate([h, e], axis=-1), scope)) * e, state
         if self.joint_proj is not None:
-            gate, candidate, output = jnp.split(self.joint_proj(jnp.concatenate([state, e, h], axis=-1)), 3, axis=-1)
+            gate, candidate, output = jnp.split(
+                self.joint_proj(jnp.concatenate([state, e, h], axis=-1), scope), 3, axis=-1
+            )
             keep = jax.nn.sigmoid(gate)
             return jnp.tanh(output), keep * state + (1 - keep) * jnp.tanh(candidate)
         return e, state
@@ -61,9 +64,9 @@ class ConfidenceHead(Module):
         self.with_token = config.confidence == "hidden+token"
         self.proj = Linear(config.layer.width + config.rank * self.with_token, 1, dtype, bias=True)
 
-    def __call__(self, h: Array, e: Array) -> Float[Array, "*nodes"]:
+    def __call__(self, h: Array, e: Array, scope: Scope) -> Float[Array, "*nodes"]:
         """The logit of proposal k being accepted. It sees the token before, never the proposal itself."""
-        return self.proj(jnp.concatenate([h, e], axis=-1) if self.with_token else h)[..., 0]
+        return self.proj(jnp.concatenate([h, e], axis=-1) if self.with_token else h, scope)[..., 0]
 
 
 class DSparkNetwork(DFlashNetwork):
@@ -81,9 +84,9 @@ class DSparkNetwork(DFlashNetwork):
         bias, e = jnp.zeros((*previous.shape, 1)), state
         if self.markov_head is not None:
             e = embed(self.markov_head.markov_w1, previous, self.placement)
-            u, state = self.markov_head(h, e, state)
-            bias = project(self.markov_head.markov_w2, u, self.placement)
-        return bias, None if self.confidence_head is None else self.confidence_head(h, e), state
+            u, state = self.markov_head(h, e, state, self.scope)
+            bias = project(self.markov_head.markov_w2, u, self.scope)
+        return bias, None if self.confidence_head is None else self.confidence_head(h, e, self.scope), state
 
 
 class DSpark(DFlash):

@@ -24,6 +24,7 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear
+from jspec.models.scope import Scope
 from jspec.models.transformer import Layer, Transformer
 from jspec.models.weights import Module
 from jspec.parallel.mesh import Placement
@@ -54,16 +55,16 @@ class Eagle1Network(DraftNetwork):
     def fuse(self, features: Hidden) -> Hidden:
         return features
 
-    def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, tuple[Entries, ...]]:
+    def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
         x, entries = self.attention_input(embedded, hidden).reshape(-1, hidden.shape[-1]), []
         for layer, view in zip(self.layers, views, strict=True):
-            x, new, _ = layer(x, view, self.placement)
+            x, new, _ = layer(x, view, self.scope)
             entries.append(new)
-        return x.reshape(hidden.shape), tuple(entries)
+        return x.reshape(hidden.shape), Entries.stack(entries)
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
         """Of the first layer."""
-        return self.fc(jnp.concatenate([embedded, hidden], axis=-1))
+        return self.fc(jnp.concatenate([embedded, hidden], axis=-1), self.scope)
 
     def logits(self, target: Transformer, output: Hidden) -> Float[Array, "rows tokens draft_vocab"]:
         return self.head(target, output)
@@ -79,16 +80,14 @@ class FusionLayer(Module):
         self.post_attention_layernorm = Norm(config.layer, dtype)
         self.mlp = MLP(config.layer, dtype)
 
-    def __call__(
-        self, both: Float[Array, "tokens 2*width"], view: View, placement: Placement
-    ) -> tuple[Array, Entries, None]:
+    def __call__(self, both: Float[Array, "tokens 2*width"], view: View, scope: Scope) -> tuple[Array, Entries, None]:
         embedded, hidden = jnp.split(both, 2, axis=-1)
-        attended, entries = self.self_attn(self.join(embedded, hidden), view, placement)
-        x = (self.hidden_norm(hidden) if self.norm_before_residual else hidden) + attended
-        return x + self.mlp(self.post_attention_layernorm(x), placement), entries, None
+        attended, entries = self.self_attn(self.join(embedded, hidden, scope), view, scope)
+        x = (self.hidden_norm(hidden, scope) if self.norm_before_residual else hidden) + attended
+        return x + self.mlp(self.post_attention_layernorm(x, scope), scope), entries, None
 
-    def join(self, embedded: Array, hidden: Array) -> Array:
-        return jnp.concatenate([self.input_layernorm(embedded), self.hidden_norm(hidden)], axis=-1)
+    def join(self, embedded: Array, hidden: Array, scope: Scope) -> Array:
+        return jnp.concatenate([self.input_layernorm(embedded, scope), self.hidden_norm(hidden, scope)], axis=-1)
 
 
 class Eagle3Network(DraftNetwork):
@@ -109,25 +108,29 @@ class Eagle3Network(DraftNetwork):
 
     def fuse(self, features: Float[Array, "rows tokens features"]) -> Hidden:
         if self.input_norm is not None:
-            features = self.input_norm(features)
+            features = self.input_norm(features, self.scope)
         if self.config.fc_norm:
             streams = jnp.split(features, len(self.fc_norm), axis=-1)
-            features = jnp.concatenate([norm(x) for norm, x in zip(self.fc_norm, streams, strict=True)], axis=-1)
-        return self.fc(features)
+            features = jnp.concatenate(
+                [norm(x, self.scope) for norm, x in zip(self.fc_norm, streams, strict=True)], axis=-1
+            )
+        return self.fc(features, self.scope)
 
-    def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, tuple[Entries, ...]]:
+    def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
         x, entries = jnp.concatenate([embedded, hidden], axis=-1).reshape(-1, 2 * hidden.shape[-1]), []
         for layer, view in zip(self.layers, views, strict=True):
-            x, new, _ = layer(x, view, self.placement)
+            x, new, _ = layer(x, view, self.scope)
             entries.append(new)
-        return (self.norm(x) if self.config.norm_output else x).reshape(hidden.shape), tuple(entries)
+        return (self.norm(x, self.scope) if self.config.norm_output else x).reshape(hidden.shape), Entries.stack(
+            entries
+        )
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
         """Of the first layer."""
-        return cast(FusionLayer, self.layers[0]).join(embedded, hidden)
+        return cast(FusionLayer, self.layers[0]).join(embedded, hidden, self.scope)
 
     def logits(self, target: Transformer, output: Hidden) -> Float[Array, "rows tokens draft_vocab"]:
-        return self.head(target, output if self.config.norm_output else self.norm(output))
+        return self.head(target, output if self.config.norm_output else self.norm(output, self.scope))
 
 
 class Memory(NamedTuple):
@@ -160,7 +163,7 @@ class Eagle(GrowingDrafter):
         if len(views) == 1:  # only keys and values are needed, so a drafter that is switched off costs little
             x, rotation = network.attention_input(embedded, hidden), views[0].rotation
             attention = cast(Layer, network.layers[0]).self_attn
-            entries: tuple[Entries, ...] = (attention.entries(x.reshape(-1, x.shape[-1]), rotation, len(x)),)
+            entries = Entries.stack([attention.entries(x.reshape(-1, x.shape[-1]), rotation, len(x), network.scope)])
         else:
             entries = network(embedded, hidden, views)[1]
         return Memory(cache.append(entries, chunk.count), last_or(hidden, chunk.count, memory.hidden))
@@ -173,7 +176,7 @@ class Eagle(GrowingDrafter):
         def guess(outputs: Hidden) -> Guess:
             return Guess(network.widen(network.logits(target, outputs)))
 
-        def expand(carry: tuple[Hidden, tuple[Entries, ...]], frontier: Frontier) -> tuple[Guess, tuple]:
+        def expand(carry: tuple[Hidden, Entries], frontier: Frontier) -> tuple[Guess, tuple]:
             outputs, scratch = carry
             # The root's row is one position before the root itself.
             views = network.views(frontier.block(context.lengths - 2), memory.cache, scratch)

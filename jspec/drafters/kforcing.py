@@ -27,6 +27,7 @@ from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.layers import Norm
 from jspec.models.linear import Linear, Precise
+from jspec.models.scope import Scope
 from jspec.models.transformer import Transformer
 from jspec.models.vocabulary import project
 from jspec.models.weights import Module
@@ -65,12 +66,16 @@ class NoiseEncoder(Module):
         self.up_proj = Precise(width, 4 * width, bias=True)
         self.down_proj = Precise(4 * width, width, bias=True)
 
-    def __call__(self, z: Float[Array, "rows k"], temperature: float) -> Float[Array, "rows vectors width"]:
+    def __call__(
+        self, z: Float[Array, "rows k"], temperature: float, scope: Scope
+    ) -> Float[Array, "rows vectors width"]:
         noise = phi(z, self.width)
         own = noise[:, :1] if self.further_projs else noise
-        a = self.combined_proj(jnp.concatenate([own, jnp.broadcast_to(phi(temperature, self.width), own.shape)], -1))
-        a += sum(proj(noise[:, j : j + 1]) for j, proj in enumerate(self.further_projs, 1))
-        return a + self.down_proj(jax.nn.gelu(self.up_proj(self.norm(a)), approximate=False))
+        a = self.combined_proj(
+            jnp.concatenate([own, jnp.broadcast_to(phi(temperature, self.width), own.shape)], -1), scope
+        )
+        a += sum(proj(noise[:, j : j + 1], scope) for j, proj in enumerate(self.further_projs, 1))
+        return a + self.down_proj(jax.nn.gelu(self.up_proj(self.norm(a, scope), scope), approximate=False), scope)
 
 
 class PushForward(Transformer):
@@ -89,23 +94,25 @@ class PushForward(Transformer):
         z: Float[Array, "rows k"],
         start: Int[Array, " rows"],
         cache: KVCache,
-    ) -> tuple[Float[Array, "rows vectors width"], tuple[Entries, ...]]:
+    ) -> tuple[Float[Array, "rows vectors width"], Entries]:
         """One causal pass over each row's first `count` tokens, from position `start` on, and then its noise.
 
         Returns the hidden states of the noise, and the entries of the tokens: those of the noise are never kept.
         """
-        noise = self.noise_encoder(0 * z if self.config.objective == "marginals" else z, self.config.temperature)
+        noise = self.noise_encoder(
+            0 * z if self.config.objective == "marginals" else z, self.config.temperature, self.scope
+        )
         width = tokens.shape[1]
         index, count = jnp.arange(width + noise.shape[1]), count[:, None]
         positions = start[:, None] + jnp.where(index < width, index, index - width + count)
         mask = jnp.tri(len(index), dtype=bool) & ((index < count) | (index >= width))[:, None]
         block = Block.tree(positions, mask | jnp.eye(len(index), dtype=bool))
         out = self.on_vectors(jnp.concatenate([self.embed(tokens), noise], axis=1), block, cache)
-        return out.hidden[:, width:], jax.tree.map(lambda x: x[:, :, :width], out.entries)
+        return out.hidden[:, width:], jax.tree.map(lambda x: x[..., :width, :], out.entries)
 
     def window_logits(self, hidden: Float[Array, "rows vectors width"]) -> Float[Array, "rows k vocab"]:
         """They say how sure it is of each token. Only the marginals baseline's are a distribution to sample from."""
-        further = [project(head, hidden, self.placement) for head in self.further_heads]
+        further = [project(head, hidden, self.scope) for head in self.further_heads]
         return jnp.concatenate([self.logits(hidden), *further], axis=1)
 
     def choose(self, logits: Float[Array, "*slots vocab"], z: Float[Array, "*slots"]) -> Int[Array, "*slots"]:
@@ -155,7 +162,9 @@ class KForcing(Drafter):
         return draft.replace(origin="taped"), memory.append(entries, count)
 
     def _read(self, memory: KVCache, tokens: Array, count: Array) -> KVCache:
-        return memory.append(self.network(tokens, Block.causal(memory.length, tokens.shape[1]), memory).entries, count)
+        return memory.append(
+            self.network(tokens, Block.causal(memory.length, tokens.shape[1], count), memory).entries, count
+        )
 
     def _catch_up(self, memory: KVCache, context: Context, width: int) -> KVCache:
         """After rounds that it has sat out, reads on until no row has more than `width` tokens left."""

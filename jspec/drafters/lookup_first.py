@@ -77,4 +77,5 @@ class LookupFirst(Drafter):
             certain = jnp.roll(lookup.tokens, -1, axis=1)[..., None] == jnp.arange(draft.logits.shape[-1])
             lookup = lookup.replace(logits=jnp.where(certain, 0, -jnp.inf).astype(draft.logits.dtype))
         lookup = lookup.replace(origin=draft.origin, branches=draft.branches)
-        return jax.tree.map(lambda a, b: jnp.where(found.reshape(-1, *[1] * (a.ndim - 1)), a, b), lookup, draft), memory
+        draft = jax.tree.map(lambda a, b: jnp.where(found.reshape(-1, *[1] * (a.ndim - 1)), a, b), lookup, draft)
+        return draft.replace(free=jnp.broadcast_to(found[:, None], draft.tokens.shape)), memory

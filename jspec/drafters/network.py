@@ -53,7 +53,7 @@ class DraftNetwork(Network):
         return target.embed(tokens) if self.embed_tokens is None else embed(self.embed_tokens, tokens, self.placement)
 
     def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
-        return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.placement)
+        return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.scope)
 
     def target_ids(self) -> Int[Array, " draft_vocab"]:
         return jnp.arange(self.config.draft_vocab) + (0 if self.d2t is None else self.d2t[...])
@@ -75,9 +75,9 @@ class DraftNetwork(Network):
     def empty_cache(self, rows: int, slots: int) -> KVCache:
         return KVCache.empty(self.config.layer, self.config.depth, rows, slots, self.dtype, self.placement)
 
-    def views(self, block: Block, cache: KVCache, scratch: tuple[Entries, ...] | None = None) -> list[View]:
+    def views(self, block: Block, cache: KVCache, scratch: Entries | None = None) -> list[View]:
         rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
         return [
-            View(block, rotation, prefix, cache.length, scratch[index] if scratch else None)
-            for index, prefix in enumerate(cache.layers)
+            View(block, rotation, cache.entries, index, cache.length, scratch and scratch.of(index))
+            for index in range(self.config.depth)
         ]

@@ -75,7 +75,9 @@ def grow_tree(
 
     def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
         beam, outlook = state[0], context.outlook
-        sure = outlook is None or (outlook.chances(jnp.exp(beam.values.max(1))) >= outlook.floors).any()
+        sure = (
+            outlook is None or outlook.goes_on(outlook.chances(jnp.exp(beam.values.max(1))), beam.frontier.depth).any()
+        )
         return (beam.frontier.depth < depth) & sure
 
     def step(state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:

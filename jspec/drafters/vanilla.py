@@ -25,7 +25,7 @@ class Memory(NamedTuple):
     cache: KVCache
     tokens: Int[Array, "rows slots"]
 
-    def append(self, tokens: Array, entries: tuple[Entries, ...], count: Int[Array, " rows"]) -> "Memory":
+    def append(self, tokens: Array, entries: Entries, count: Int[Array, " rows"]) -> "Memory":
         step = jnp.arange(tokens.shape[1])
         written = put(self.tokens, self.cache.length[:, None] + step, tokens, step < count[:, None])
         return Memory(self.cache.append(entries, count), written)
@@ -56,7 +56,7 @@ class Vanilla(GrowingDrafter):
         def guess(hidden: Array) -> Guess:
             return Guess(_fit(self.model.logits(hidden), target.config.vocab))
 
-        def expand(scratch: tuple[Entries, ...], frontier: Frontier) -> tuple[Guess, tuple[Entries, ...]]:
+        def expand(scratch: Entries, frontier: Frontier) -> tuple[Guess, Entries]:
             out = self.model(frontier.tokens, frontier.block(context.lengths - 1), cache, scratch=scratch)
             return guess(out.hidden), out.entries
 
@@ -66,7 +66,7 @@ class Vanilla(GrowingDrafter):
         return draft, memory
 
     def _read(self, memory: Memory, tokens: Array, count: Array) -> tuple[Memory, Float[Array, "rows tokens width"]]:
-        out = self.model(tokens, Block.causal(memory.cache.length, tokens.shape[1]), memory.cache)
+        out = self.model(tokens, Block.causal(memory.cache.length, tokens.shape[1], count), memory.cache)
         return memory.append(tokens, out.entries, count), out.hidden
 
     def _catch_up(self, memory: Memory, context: Context) -> tuple[Memory, Float[Array, "rows 1 width"]]:

@@ -14,9 +14,10 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
-from jspec.models.linear import Linear, each
+from jspec.models.linear import Linear, product
 from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
+from jspec.models.scope import Scope
 from jspec.models.weights import Module
 from jspec.parallel.context import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.mesh import Placement
@@ -29,7 +30,8 @@ class View(NamedTuple):
 
     block: Block
     rotation: Rotation | None
-    prefix: Entries | SharedPrefix
+    prefix: Entries | SharedPrefix  # of all layers
+    layer: ArrayLike
     length: Int[Array, " rows"]
     scratch: Entries | None = None
     window: ArrayLike | None = None
@@ -48,34 +50,40 @@ class Attention(Module):
         self.k_norm = nnx.data(Norm(config, dtype, config.head_dim) if config.qk_norm else None)
 
     def __call__(
-        self, x: Float[Array, "tokens inputs"], view: View, placement: Placement
+        self, x: Float[Array, "tokens inputs"], view: View, scope: Scope
     ) -> tuple[Float[Array, "tokens width"], Entries]:
         """Also returns the block's entries. The caller commits those that it wants to keep."""
-        q, k, v = fan_out(partial(each, (self.q_proj, self.k_proj, self.v_proj)), x.astype(self.dtype), placement)
-        queries, entries = (
-            self._heads(q, self.q_norm, view.rotation),
-            self._entries(k, v, view.rotation, len(view.length), view.block.packing),
-        )
+        placement, projections = scope.placement, (self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = fan_out(lambda x: [linear(x, scope) for linear in projections], x, self.dtype, placement)
+        queries = self._heads(q, self.q_norm, view.rotation, scope)
+        entries = self._entries(k, v, view.rotation, len(view.length), scope, view.block.packing)
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
         attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
-        return self.o_proj.add_bias(fan_in(self.o_proj.product, attended.reshape(len(q), -1), placement)), entries
+        output = fan_in(lambda y: product(y, self.o_proj.weight, scope), attended.reshape(len(q), -1), placement)
+        return self.o_proj.add_bias(output, scope), entries
 
-    def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int) -> Entries:
+    def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int, scope: Scope) -> Entries:
         """Keys and values alone, for inputs that ask nothing."""
-        return self._entries(self.k_proj(x), self.v_proj(x), rotation, rows)
+        return self._entries(self.k_proj(x, scope), self.v_proj(x, scope), rotation, rows, scope)
 
     def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
         mask, start = view.block.within(view.window)
         if isinstance(prefix := view.prefix, SharedPrefix):
-            return self._attend_shared(queries, entries, mask, prefix, start, view.length)
+            own = prefix._replace(entries=prefix.entries.of(view.layer))
+            return self._attend_shared(queries, entries, mask, own, start, view.length)
+        # The kernel takes the layers for more rows, and so reads its own where they lie.
+        first_row = view.layer * prefix.keys.shape[1] + view.block.first_row
+        keys, values = (lax.collapse(x, 0, 2) for x in prefix)
         shards, here = placement.size("context"), placement.index("context")
-        attend = partial(tree_attention, stride=shards, offset=here, first_row=view.block.first_row, scale=self.scale)
+        attend = partial(tree_attention, stride=shards, offset=here, first_row=first_row, scale=self.scale)
         if view.block.packing is not None:
             attend = partial(attend, row_offsets=view.block.packing.offsets()[0])
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
-            return attend(queries, *entries, mask, *prefix, view.length, window_start=start, backend=placement.backend)
+            return attend(
+                queries, *entries, mask, keys, values, view.length, window_start=start, backend=placement.backend
+            )
 
         if not view.block.is_striped(placement):
             # Every shard has the block's entries, and only one may count them.
@@ -103,16 +111,18 @@ class Attention(Module):
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
     def _entries(
-        self, k: Array, v: Array, rotation: Rotation | None, rows: int, packing: Packing | None = None
+        self, k: Array, v: Array, rotation: Rotation | None, rows: int, scope: Scope, packing: Packing | None = None
     ) -> Entries:
-        both = self._heads(k, self.k_norm, rotation), self._heads(v, None, None)
+        both = self._heads(k, self.k_norm, rotation, scope), self._heads(v, None, None, scope)
         if packing is not None:
             return Entries(*(unpack(x[:, None], packing).swapaxes(1, 2) for x in both))
         return Entries(*(rearrange(x, "(r w) k d -> r k w d", r=rows) for x in both))
 
-    def _heads(self, x: Array, norm: Norm | None, rotation: Rotation | None) -> Float[Array, "tokens heads head_dim"]:
+    def _heads(
+        self, x: Array, norm: Norm | None, rotation: Rotation | None, scope: Scope
+    ) -> Float[Array, "tokens heads head_dim"]:
         x = x.reshape(len(x), -1, self.head_dim)
-        x = x if norm is None else norm(x)
+        x = x if norm is None else norm(x, scope)
         return (x if rotation is None else rotation(x)).astype(self.dtype)
 
 

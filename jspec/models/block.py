@@ -25,14 +25,25 @@ class Block(struct.PyTreeNode):
     prefill: bool = struct.field(pytree_node=False, default=False)
     # If set, the pass takes and returns tokens as `pack` lays them out. The block and the entries stay by row.
     packing: Packing | None = None
+    count: ArrayLike | None = None  # if set, later tokens of the whole pass are padding, and their results are not read
 
     @classmethod
     def tree(cls, positions: Int[Array, "rows width"], mask: Bool[Array, "*rows width width"]) -> "Block":
         return cls(positions, jnp.broadcast_to(mask, (*positions.shape, positions.shape[1])), positions)
 
     @classmethod
-    def causal(cls, start: Int[Array, " rows"], width: int) -> "Block":
-        return cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool))
+    def causal(cls, start: Int[Array, " rows"], width: int, counts: Int[Array, " rows"] | None = None) -> "Block":
+        """With `counts`, the rest of each row is padding."""
+        block = cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool))
+        if counts is None:
+            return block
+        return block.replace(count=jnp.where(counts > 0, width * jnp.arange(len(start)) + counts, 0).max())
+
+    def live(self, placement: Placement) -> ArrayLike | None:
+        """How many of the pass's tokens must be computed, where skipping the rest saves time."""
+        if not placement.backend.is_native or placement.split_tokens or self.is_striped(placement):
+            return None
+        return self.count if self.packing is None else self.packing.end()
 
     def is_striped(self, placement: Placement) -> bool:
         """Whether each context shard runs, and returns the entries of, only the positions that it will cache."""

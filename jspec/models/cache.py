@@ -1,5 +1,7 @@
 """The keys and values of committed tokens."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,19 +13,28 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.config import LayerConfig
 from jspec.parallel.mesh import Placement
+from pallas_kernels.native import library
 
-DIMS = ("rows", ("stages", "kv_heads"), "slots", "head_dim")
+DIMS = ("layers", "rows", "kv_heads", "slots", "head_dim")
+COPIED_SLOTS = 64  # at a time, when a row is replaced
 
 
 class Entries(NamedTuple):
-    """One layer's keys and values."""
+    """The keys and values of one layer, or of all of them."""
 
-    keys: Float[Array, "rows kv_heads slots head_dim"]
-    values: Float[Array, "rows kv_heads slots head_dim"]
+    keys: Float[Array, "*layers rows kv_heads slots head_dim"]
+    values: Float[Array, "*layers rows kv_heads slots head_dim"]
+
+    @classmethod
+    def stack(cls, layers: Sequence["Entries"]) -> "Entries":
+        return cls(*map(jnp.stack, zip(*layers, strict=True)))
+
+    def of(self, layer: ArrayLike) -> "Entries":
+        return Entries(self.keys[layer], self.values[layer])
 
     def write(self, new: "Entries", slot: ArrayLike) -> "Entries":
         """Puts `new` at the same slot of every row."""
-        return jax.tree.map(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, slot, 2), self, new)
+        return jax.tree.map(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, slot, x.ndim - 2), self, new)
 
 
 class SharedPrefix(NamedTuple):
@@ -33,16 +44,10 @@ class SharedPrefix(NamedTuple):
     first: Int[Array, " rows"]
 
 
-Layers = tuple[Entries, ...]
-
-
 class KVCache(struct.PyTreeNode):
-    """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing.
+    """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing."""
 
-    Layers are separate arrays, because a kernel given a slice of a stack would get a copy.
-    """
-
-    layers: Layers
+    entries: Entries
     length: Int[Array, " rows"]
     placement: Placement = struct.field(pytree_node=False)
 
@@ -52,24 +57,43 @@ class KVCache(struct.PyTreeNode):
     ) -> "KVCache":
         """This device's share of an empty cache."""
         shape = (
+            layers,
             rows,
             max(1, config.kv_heads // placement.size("tensor")),
             -(-slots // placement.size("context")),
             config.head_dim,
         )
-        entries = tuple(Entries(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers))
-        return cls(entries, jnp.zeros(rows, jnp.int32), placement)
+        shapes = [jax.ShapeDtypeStruct(shape, dtype)] * 2
+        if placement.backend.is_native and math.prod(shape):
+            arrays = library.reserve(placement.backend, *shapes)
+        else:
+            arrays = [jnp.zeros(x.shape, x.dtype) for x in shapes]
+        return cls(Entries(*arrays), jnp.zeros(rows, jnp.int32), placement)
 
     def specs(self) -> "KVCache":
-        return jax.tree.map(lambda x: self.placement.spec(DIMS[: x.ndim]), self)
+        return jax.tree.map(lambda x: self.placement.spec(DIMS if x.ndim > 1 else ("rows",)), self)
 
-    def scratch(self, slots: int) -> Layers:
+    def scratch(self, slots: int) -> Entries:
         """Room for the entries of draft nodes, which are no part of the prefix."""
-        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], slots, x.shape[3]), x.dtype), self.layers)
+        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:3], slots, x.shape[4]), x.dtype), self.entries)
+
+    def with_row(self, row: Int[Array, ""], other: "KVCache") -> "KVCache":
+        """Puts another cache's one row in this row's place. It copies only the slots that are filled."""
+        size = min(COPIED_SLOTS, self.entries.keys.shape[3])
+
+        def copy(index: Array, entries: Entries) -> Entries:
+            part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * size, size, 3), other.entries)
+            return jax.tree.map(
+                lambda old, x: lax.dynamic_update_slice(old, x, (0, row, 0, index * size, 0)), entries, part
+            )
+
+        count = -(-other.length[0] // (size * self.placement.size("context")))
+        entries = lax.fori_loop(0, count, copy, self.entries)
+        return self.replace(entries=entries, length=self.length.at[row].set(other.length[0]))
 
     def append(
         self,
-        block: Layers,
+        block: Entries,
         count: Int[Array, " rows"],
         path: Int[Array, "rows steps"] | None = None,
         *,
@@ -82,30 +106,33 @@ class KVCache(struct.PyTreeNode):
         """
         shards, here = self.placement.size("context"), self.placement.index("context")
         if shards > 1 and not striped:
-            steps = block[0].keys.shape[2] if path is None else path.shape[1]
+            steps = block.keys.shape[3] if path is None else path.shape[1]
             own = ((here - self.length) % shards)[:, None] + shards * jnp.arange(-(-steps // shards))
             path = own if path is None else jnp.take_along_axis(path, own, axis=1, mode="clip")
 
         if path is not None:
-            block = jax.tree.map(lambda x: jnp.take_along_axis(x, path[:, None, :, None], axis=2, mode="clip"), block)
+            block = jax.tree.map(
+                lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], axis=3, mode="clip"), block
+            )
         write = scatter_rows if self.placement.device.platform == "gpu" and len(count) > 1 else write_rows
-        layers = write(self.layers, block, (self.length - here + shards - 1) // shards)
-        return self.replace(layers=layers, length=self.length + count)
+        entries = write(self.entries, block, (self.length - here + shards - 1) // shards)
+        return self.replace(entries=entries, length=self.length + count)
 
 
-def write_rows(layers: Layers, block: Layers, slots: Int[Array, " rows"]) -> Layers:
-    """One loop over the rows for all layers. A TPU would turn each layer's scatter into a loop over rows and heads."""
+def write_rows(entries: Entries, block: Entries, slots: Int[Array, " rows"]) -> Entries:
+    """A row at a time, for all layers. A TPU would turn a scatter into a loop over layers, rows and heads."""
 
-    def write_row(row: ArrayLike, layers: Layers) -> Layers:
+    def write_row(row: ArrayLike, entries: Entries) -> Entries:
         def write(cache: Array, new: Array) -> Array:
-            return lax.dynamic_update_slice(cache, lax.dynamic_slice_in_dim(new, row, 1), (row, 0, slots[row], 0))
+            return lax.dynamic_update_slice(cache, lax.dynamic_slice_in_dim(new, row, 1, 1), (0, row, 0, slots[row], 0))
 
-        return jax.tree.map(write, layers, block)
+        return jax.tree.map(write, entries, block)
 
-    return write_row(0, layers) if len(slots) == 1 else lax.fori_loop(0, len(slots), write_row, layers)
+    return write_row(0, entries) if len(slots) == 1 else lax.fori_loop(0, len(slots), write_row, entries)
 
 
-def scatter_rows(layers: Layers, block: Layers, slots: Int[Array, " rows"]) -> Layers:
+def scatter_rows(entries: Entries, block: Entries, slots: Int[Array, " rows"]) -> Entries:
     """The same as one kernel for each array. Indexing the heads too keeps XLA from transposing the whole cache."""
-    write_head = jax.vmap(lambda old, x, slot: lax.dynamic_update_slice_in_dim(old, x, slot, 0), (0, 0, None))
-    return jax.tree.map(lambda cache, new: jax.vmap(write_head)(cache, new, slots), layers, block)
+    write_heads = jax.vmap(lambda old, x, slot: lax.dynamic_update_slice_in_dim(old, x, slot, 0), (0, 0, None))
+    write_layers = jax.vmap(jax.vmap(write_heads), (0, 0, None))
+    return jax.tree.map(lambda cache, new: write_layers(cache, new, slots), entries, block)

@@ -1,8 +1,7 @@
 """A mixture of experts that drops no token, and whose work follows the routing."""
 
-from functools import partial
+from functools import partial, reduce
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -10,11 +9,12 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.config import LayerConfig
 from jspec.models.layers import ACTIVATIONS
-from jspec.models.linear import product
+from jspec.models.linear import Matrix, product
+from jspec.models.scope import Scope
 from jspec.models.weights import Module, weight
 from jspec.parallel.experts import dispatch
-from jspec.parallel.mesh import Placement
 from jspec.parallel.tensor import all_tokens, fan_in
+from pallas_kernels.matmul import matmul
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
 
@@ -25,6 +25,10 @@ def tile_size(routed: int, experts: int) -> int:
 
 
 class Experts(Module):
+    gate_proj: Matrix
+    up_proj: Matrix
+    down_proj: Matrix
+
     def __init__(self, config: LayerConfig, dtype: DTypeLike) -> None:
         self.config = config
         count, width, inner = config.experts, config.width, config.mlp_width
@@ -34,25 +38,30 @@ class Experts(Module):
         self.down_proj = weight((count, width, inner), ("experts", "width", "mlp"), dtype)
 
     def __call__(
-        self, x: Float[Array, "tokens width"], placement: Placement
+        self, x: Float[Array, "tokens width"], scope: Scope
     ) -> tuple[Float[Array, "tokens width"], Int[Array, "tokens k"]]:
         """Also returns each token's experts."""
+        placement = scope.placement
         x = all_tokens(x.astype(self.router.dtype), placement)
-        weights, chosen = lax.top_k(jax.nn.softmax(product(x, self.router[...])), self.config.experts_per_token)
-        if self.config.renormalise_routes:
-            weights /= weights.sum(-1, keepdims=True)
-        here = self.gate_proj.shape[0]
+        logits = product(x, self.router, scope)
+        best, chosen = lax.top_k(logits, self.config.experts_per_token)
+        weights = jnp.exp(best - best[:, :1])
+        among = weights if self.config.renormalise_routes else jnp.exp(logits - best[:, :1])
+        # A product with ones has a fixed order on the native kernels.
+        weights /= matmul(among, jnp.ones((1, among.shape[1])), backend=placement.backend)
+        here = self.gate_proj[...].shape[-3]
         # Every device of the expert axis routes as many pairs as this one, so this is also what each can expect.
         tile = tile_size(chosen.size, here)
-        mix = partial(self._mix, tile=tile, differentiable=placement.backend.name == "reference")
-        return fan_in(lambda y: y, dispatch(mix, x, chosen, weights, here, placement), placement), chosen
+        live = chosen if scope.count is None else jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
+        mixed = dispatch(partial(self._mix, tile=tile, scope=scope), x, live, weights, here, placement)
+        return fan_in(lambda y: y, mixed, placement), chosen
 
-    def _mix(self, x: Array, chosen: Array, weights: Array, *, tile: int, differentiable: bool) -> Array:
+    def _mix(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
         """A grouped product: pairs of a token and an expert are sorted by expert, and run a tile at a time.
 
         `lax.ragged_dot` would run every expert on every token.
         """
-        experts, k = self.gate_proj.shape[0], chosen.shape[1]
+        experts, k = self.gate_proj[...].shape[-3], chosen.shape[1]
         group = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
         order, loads = jnp.argsort(group), jnp.bincount(group, length=experts + 1)[:experts]
         ends, tiles = jnp.cumsum(loads), -(-loads // tile)
@@ -63,15 +72,18 @@ class Experts(Module):
             expert = jnp.minimum((index >= tile_ends).sum(), experts - 1)
             start = ends[expert] - loads[expert] + (index - tile_ends[expert] + tiles[expert]) * tile
             # A tile may run over into the next expert's pairs. That expert's own tiles come later, and overwrite them.
-            y = self._expert(expert, lax.dynamic_slice_in_dim(sorted_x, start, tile))
+            count = None if scope.count is None else ends[expert] - start
+            own = scope._replace(layer=scope.layer * experts + expert, count=count)
+            y = self._expert(lax.dynamic_slice_in_dim(sorted_x, start, tile), own)
             return lax.dynamic_update_slice_in_dim(outputs, y, start, 0)
 
         # Only a loop of fixed length has a gradient. Its extra tiles fall past the last pair.
-        count = group.size // tile + experts if differentiable else tile_ends[-1]
+        count = group.size // tile + experts if scope.placement.backend.name == "reference" else tile_ends[-1]
         outputs = lax.fori_loop(0, count, run_tile, jnp.zeros(sorted_x.shape, jnp.float32))
         by_pair = jnp.where((group < experts)[:, None], outputs[jnp.argsort(order)], 0)
-        return (by_pair.reshape(len(x), k, -1) * weights[..., None]).sum(1)
+        # Term by term, since XLA may order a reduction by the number of tokens.
+        return reduce(jnp.add, jnp.unstack(by_pair.reshape(len(x), k, -1) * weights[..., None], axis=1))
 
-    def _expert(self, index: Array, x: Float[Array, "tile width"]) -> Float[Array, "tile width"]:
-        gate, up = product(x, self.gate_proj[...][index]), product(x, self.up_proj[...][index])
-        return product(ACTIVATIONS[self.config.activation](gate) * up, self.down_proj[...][index])
+    def _expert(self, x: Float[Array, "tile width"], scope: Scope) -> Float[Array, "tile width"]:
+        gate, up = product(x, self.gate_proj, scope), product(x, self.up_proj, scope)
+        return product(ACTIVATIONS[self.config.activation](gate) * up, self.down_proj, scope)

@@ -1,17 +1,19 @@
 """The norm and the MLP. Attributes are named as in Hugging Face checkpoints."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jspec.models.config import LayerConfig
-from jspec.models.linear import Linear, each
+from jspec.models.linear import Linear, product
+from jspec.models.scope import Scope
 from jspec.models.weights import Module, weight
-from jspec.parallel.mesh import Placement
 from jspec.parallel.tensor import fan_in, fan_out
+from pallas_kernels.normalise import normalise
 
 ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}  # GELU in its tanh form
 
@@ -22,14 +24,12 @@ class Norm(Module):
         self.weight = weight((width or config.width,), ("width",), dtype)
         self.bias = nnx.data(weight(self.weight.shape, ("width",), dtype) if self.kind == "layer" else None)
 
-    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        x, scale = x.astype(jnp.float32), self.weight[...].astype(jnp.float32)
-        if self.kind == "layer":
-            x -= x.mean(-1, keepdims=True)
-        x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * (
-            scale + 1 if self.kind == "rms+1" else scale
-        )
-        return x if self.bias is None else x + self.bias[...]
+    def __call__(self, x: Float[Array, "tokens *heads width"], scope: Scope) -> Float[Array, "tokens *heads width"]:
+        flat = x.reshape(-1, x.shape[-1])
+        count = None if scope.count is None else scope.count * (len(flat) // len(x))
+        kind: dict[str, Any] = {"eps": self.eps, "offset": float(self.kind == "rms+1"), "centre": self.kind == "layer"}
+        y = normalise(flat, self.weight[...], scope.layer, count, **kind, backend=scope.placement.backend)
+        return y.reshape(x.shape) if self.bias is None else y.reshape(x.shape) + scope.vector(self.bias[...])
 
 
 class MLP(Module):
@@ -42,13 +42,13 @@ class MLP(Module):
         self.up_proj = widening()
         self.down_proj = Linear(config.mlp_width, config.width, dtype, ("width", "mlp"), bias=config.mlp_bias)
 
-    def __call__(self, x: Float[Array, "tokens width"], placement: Placement) -> Float[Array, "tokens width"]:
+    def __call__(self, x: Float[Array, "tokens width"], scope: Scope) -> Float[Array, "tokens width"]:
         def widen(x: Array) -> Array:
             activate = ACTIVATIONS[self.activation]
             if self.gate_proj is None:
-                return activate(self.up_proj(x))
-            gate, up = each((self.gate_proj, self.up_proj), x)
-            return activate(gate) * up
+                return activate(self.up_proj(x, scope))
+            return activate(self.gate_proj(x, scope)) * self.up_proj(x, scope)
 
-        hidden = fan_out(widen, x.astype(self.dtype), placement)
-        return self.down_proj.add_bias(fan_in(self.down_proj.product, hidden, placement))
+        hidden = fan_out(widen, x, self.dtype, scope.placement)
+        narrowed = fan_in(lambda y: product(y, self.down_proj.weight, scope), hidden, scope.placement)
+        return self.down_proj.add_bias(narrowed, scope)

@@ -1,28 +1,41 @@
-"""Matrices in the canonical layout, [outputs, inputs], which checkpoints and training use."""
+"""Matrices in the canonical layout, [outputs, inputs], which checkpoints, training and inference all use."""
 
-from collections.abc import Sequence
+from types import EllipsisType
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jspec.models.scope import Scope
 from jspec.models.weights import Module, weight
 from jspec.parallel.mesh import Dims
-from pallas_kernels.backend import precision_for
+from pallas_kernels.matmul import Quantized, matmul
 
 
-def product(
-    x: Float[Array, "*tokens inputs"], matrix: Float[Array, "outputs inputs"]
-) -> Float[Array, "*tokens outputs"]:
-    """Activations are float32 between layers, and are rounded to the weight's type only for the product."""
-    contraction = (((x.ndim - 1,), (1,)), ((), ()))
-    return lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
+class QuantizedWeight(Module):
+    """Stands in a matrix's place, for inference alone. Each device has quantised its own share."""
+
+    def __init__(self, matrix: Quantized, dims: Dims) -> None:
+        self.values, self.scales = nnx.Param(matrix.values, dims=dims), nnx.Param(matrix.scales, dims=dims)
+        self.form = matrix.outputs, matrix.inputs, matrix.panel, matrix.dtype
+
+    def __getitem__(self, _: EllipsisType) -> Quantized:
+        return Quantized(self.values[...], self.scales[...], *self.form)
+
+
+Matrix = nnx.Param | QuantizedWeight
+
+
+def product(x: Float[Array, "*tokens inputs"], matrix: Matrix, scope: Scope) -> Float[Array, "*tokens outputs"]:
+    """Activations are float32 between layers, and are rounded only for the product."""
+    y = matmul(x.reshape(-1, x.shape[-1]), matrix[...], scope.layer, scope.count, backend=scope.placement.backend)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 class Linear(Module):
+    weight: Matrix
+
     def __init__(
         self, inputs: int, outputs: int, dtype: DTypeLike, dims: Dims = ("outputs", "inputs"), *, bias: bool = False
     ) -> None:
@@ -30,23 +43,22 @@ class Linear(Module):
         self.weight = weight((outputs, inputs), dims, dtype)
         self.bias = nnx.data(weight((outputs,), dims[:1], dtype) if bias else None)
 
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return self.add_bias(self.product(x))
+    def __call__(self, x: Float[Array, "*tokens inputs"], scope: Scope) -> Float[Array, "*tokens outputs"]:
+        return self.add_bias(product(x, self.weight, scope), scope)
 
-    def product(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return product(x, self.weight[...])
-
-    def add_bias(self, y: Float[Array, "*tokens outputs"]) -> Float[Array, "*tokens outputs"]:
+    def add_bias(self, y: Float[Array, "*tokens outputs"], scope: Scope) -> Float[Array, "*tokens outputs"]:
         """Apart from the product, because partial products are summed over devices in between."""
-        return y if self.bias is None else y + self.bias[...]
+        return y if self.bias is None else y + scope.vector(self.bias[...])
 
     def lookup(self, ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens inputs"]:
         """Rows of the matrix: a tied head is also the embedding."""
-        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)
+        if isinstance(matrix := self.weight[...], Quantized):
+            return matrix.rows(ids)
+        return matrix.at[ids].get(mode="clip").astype(jnp.float32)
 
 
 class Table(Linear):
-    """A matrix that is only ever looked up, and so gains nothing from a faster form."""
+    """A matrix that is only ever looked up, and so gains no speed from being quantised."""
 
 
 class Precise(Linear):
@@ -54,17 +66,3 @@ class Precise(Linear):
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(inputs, outputs, jnp.float32, bias=bias)
-
-
-class Folded(Linear):
-    """Stands for a matrix whose rows were appended to the one before it, so that one product serves both."""
-
-    def __init__(self, original: Linear) -> None:
-        self.outputs, self.bias = original.outputs, nnx.data(original.bias)
-
-
-def each(linears: Sequence[Linear], x: Float[Array, "*tokens inputs"]) -> list[Array]:
-    if not isinstance(linears[-1], Folded):
-        return [linear(x) for linear in linears]
-    parts = jnp.split(linears[0].product(x), np.cumsum([linear.outputs for linear in linears[:-1]]), axis=-1)
-    return [linear.add_bias(part) for linear, part in zip(linears, parts, strict=True)]

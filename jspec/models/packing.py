@@ -24,6 +24,10 @@ class Packing(struct.PyTreeNode):
         """Where each row starts in its group."""
         return jnp.pad(jnp.cumsum(self.counts.reshape(self.groups, -1), axis=1), ((0, 0), (1, 0)))
 
+    def end(self) -> Int[Array, ""]:
+        """One past the last place that is filled."""
+        return (self.groups - 1) * self.capacity + self.counts[-self.group_rows :].sum()
+
     def sources(self) -> tuple[Int[Array, " places"], Int[Array, " places"]]:
         """The row and the token at each place. A spare place repeats some token, and its results are not read."""
         offsets, place = self.offsets(), jnp.arange(self.capacity)

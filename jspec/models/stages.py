@@ -21,10 +21,10 @@ class Stage(NamedTuple):
     output: Float[Array, "rows tokens width"]
     streams: Float[Array, "rows tokens wanted width"]  # those asked for; zero if another stage holds them
     routes: Int[Array, "rows tokens layers k"]
-    entries: tuple[Entries, ...]
+    entries: Entries
 
 
-RunStage = Callable[[Array, Block, KVCache, tuple[Entries, ...] | None], Stage]
+RunStage = Callable[[Array, Block, KVCache, Entries | None], Stage]
 
 
 def through_stages(
@@ -47,17 +47,17 @@ def through_stages(
             extent = array.shape[axis] // count
             return lax.dynamic_slice_in_dim(array, index * extent, extent, axis)
 
-        def insert(old: Any, new: Any) -> Any:
+        def insert(old: Any, new: Any, axis: int = axis) -> Any:
             return jax.tree.map(
                 lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index * b.shape[axis], axis), old, new
             )
 
-        own = block.replace(positions=part(block.positions), mask=part(block.mask))
+        own = block.replace(positions=part(block.positions), mask=part(block.mask), count=None)
         if axis == 0:
             own = own.replace(key_positions=part(block.key_positions), first_row=index * size)
             own = own.replace(packing=jax.tree.map(part, block.packing))
             out = run(x, own, cache.replace(length=part(cache.length)), None)
-            return out.output, insert(whole, out)
+            return out.output, Stage._make([*insert(whole[:-1], out[:-1]), insert(whole.entries, out.entries, 1)])
         out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)
         return out.output, Stage._make([*insert(whole[:-1], out[:-1]), out.entries])
 

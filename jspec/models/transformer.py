@@ -1,12 +1,14 @@
 """The decoder-only transformer."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -19,9 +21,10 @@ from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear, Table
 from jspec.models.packing import pack
 from jspec.models.rotary import Rotation
+from jspec.models.scope import Scope
 from jspec.models.stages import Stage, through_stages
 from jspec.models.vocabulary import embed, project
-from jspec.models.weights import Module, Network
+from jspec.models.weights import Module, Network, stack
 from jspec.parallel.context import stripe, unstripe
 from jspec.parallel.mesh import Placement
 from jspec.parallel.tensor import all_tokens, own_tokens
@@ -40,33 +43,34 @@ class Layer(Module):
         self.mlp_output_norm = nnx.data(Norm(config, dtype) if config.output_norms else None)
 
     def __call__(
-        self, x: Float[Array, "tokens width"], view: View, placement: Placement
+        self, x: Float[Array, "tokens width"], view: View, scope: Scope
     ) -> tuple[Float[Array, "tokens width"], Entries, Int[Array, "tokens k"] | None]:
         """The stream, the block's entries, and each token's experts if there are any."""
 
         def normed(norm: Norm | None, x: Array) -> Array:
-            return x if norm is None else norm(x)
+            return x if norm is None else norm(x, scope)
 
-        attended, entries = self.self_attn(normed(self.input_layernorm, x), view, placement)
+        attended, entries = self.self_attn(normed(self.input_layernorm, x), view, scope)
         x = x + normed(self.attention_output_norm, attended)
-        y = self.post_attention_layernorm(x)
-        y, routes = self.mlp(y, placement) if isinstance(self.mlp, Experts) else (self.mlp(y, placement), None)
+        y = self.post_attention_layernorm(x, scope)
+        y, routes = self.mlp(y, scope) if isinstance(self.mlp, Experts) else (self.mlp(y, scope), None)
         return x + normed(self.mlp_output_norm, y), entries, routes
 
 
-# Layers are unrolled, which runs faster than a scan over stacked weights. This way they are still traced only once.
-_apply = jax.jit(Layer.__call__, static_argnames="placement")
+def is_unrolled(placement: Placement) -> bool:
+    """A GPU waits for the host at each turn of a loop, and copies each layer that it slices there."""
+    return placement.device.platform == "gpu"
 
 
 class Pass(NamedTuple):
     hidden: Float[Array, "rows tokens width"]  # after the final norm: what the head reads
     features: Float[Array, "rows tokens features"]
     routes: Int[Array, "rows tokens layers k"]  # each token's experts
-    entries: tuple[Entries, ...]
+    entries: Entries
 
 
 class Transformer(Network):
-    """On a pipeline of S stages, `layers[j]` holds layer j of every stage, joined along each weight's first axis."""
+    """`layers` is one `Layer` whose weights are stacked. Each stage of a pipeline holds a run of them."""
 
     config: TransformerConfig
 
@@ -76,7 +80,7 @@ class Transformer(Network):
         vocabulary = (width, config.vocab, dtype, ("vocab", "width"))
         self.embed_tokens = Linear(*vocabulary) if config.tied else Table(*vocabulary)
         self.embed_positions = nnx.data(None if config.rotary else Table(width, config.max_positions, dtype))
-        self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.depth)])
+        self.layers = stack(Layer(config.layer, dtype), config.depth)
         self.norm = Norm(config.layer, dtype)
         self.lm_head = nnx.data(None if config.tied else Linear(*vocabulary))
 
@@ -86,7 +90,7 @@ class Transformer(Network):
         block: Block,
         cache: KVCache | None = None,
         *,
-        scratch: tuple[Entries, ...] | None = None,
+        scratch: Entries | None = None,
         feature_layers: tuple[int, ...] = (),
     ) -> Pass:
         """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
@@ -103,7 +107,7 @@ class Transformer(Network):
         block: Block,
         cache: KVCache | None = None,
         *,
-        scratch: tuple[Entries, ...] | None = None,
+        scratch: Entries | None = None,
         feature_layers: tuple[int, ...] = (),
     ) -> Pass:
         """The same for inputs that need not be the embeddings of tokens."""
@@ -124,7 +128,7 @@ class Transformer(Network):
         if block.is_striped(placement):
             streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
 
-        hidden = self.norm(streams[:, :, -1])
+        hidden = self.norm(streams[:, :, -1], Scope(placement))
         features = [hidden if layer == depth else streams[:, :, wanted.index(layer)] for layer in feature_layers]
         return Pass(hidden, jnp.concatenate([hidden[..., :0], *features], axis=-1), routes, out.entries)
 
@@ -133,50 +137,62 @@ class Transformer(Network):
         x: Float[Array, "rows tokens width"],
         block: Block,
         cache: KVCache,
-        scratch: tuple[Entries, ...] | None,
+        scratch: Entries | None,
         *,
         wanted: list[int],
         placement: Placement,
     ) -> Stage:
         """This device's layers. Without a pipeline, that is all of them."""
         rows, tokens, width = x.shape
-        devices, count = placement.size("tensor"), len(self.layers)
+        devices, count = placement.size("tensor"), self.layers_here
         placement = dataclasses.replace(
             placement, split_tokens=block.prefill and devices > 1 and rows * tokens % devices == 0
         )
-        streams, entries, routes = [own_tokens(x.reshape(-1, width), placement)], [], []
-        for index, (layer, (window, rotation)) in enumerate(zip(self.layers, self._ranges(block), strict=True)):
-            view = View(block, rotation, cache.layers[index], cache.length, scratch[index] if scratch else None, window)
-            x, new, chosen = _apply(layer, streams[-1], view, placement)
-            streams.append(x)
-            entries.append(new)
-            routes.append(jnp.zeros((rows * tokens, 0), jnp.int32) if chosen is None else chosen)
+        before, live, range_of = placement.index("pipeline") * count, block.live(placement), self._ranges(block)
+        # Indexing the whole stack would give each layer a gradient of the whole stack's size.
+        sliced = self.layers if placement.backend.name == "reference" else None
 
-        def held(stream: int) -> Array:
-            stage = max(0, stream - 1) // count
-            return jnp.where(placement.index("pipeline") == stage, streams[stream - stage * count], 0)
+        def keep(kept: Array, x: Array, stream: ArrayLike) -> Array:
+            return jnp.where((jnp.array(wanted[:-1], jnp.int32) == stream)[:, None], x[:, None], kept)
+
+        def one_layer(carry: tuple[Array, Array], own: tuple[Array, Layer | None, Entries | None]) -> Any:
+            (x, kept), (index, layer, own_scratch) = carry, own
+            window, rotation = range_of(before + index)
+            view = View(block, rotation, cache.entries, index, cache.length, own_scratch, window)
+            if layer is None:
+                x, entries, chosen = self.layers(x, view, Scope(placement, index, live))
+            else:
+                x, entries, chosen = layer(x, view, Scope(placement))
+            routes = jnp.zeros((rows * tokens, 0), jnp.int32) if chosen is None else chosen
+            return (x, keep(kept, x, before + index + 1)), (entries, routes)
+
+        x = own_tokens(x.reshape(-1, width), placement)
+        kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
+        each = jnp.arange(count), sliced, scratch
+        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=is_unrolled(placement))
+        last = jnp.where(before + count == self.config.depth, x, 0)
 
         flat = (
             all_tokens(x, placement),
-            all_tokens(jnp.stack([held(s) for s in wanted], 1), placement),
-            jnp.stack(routes, 1),
+            all_tokens(jnp.concatenate([kept, last[:, None]], axis=1), placement),
+            routes.swapaxes(0, 1),
         )
         output, kept, chosen = (y.reshape(rows, tokens, *y.shape[1:]) for y in flat)
-        return Stage(output, kept, chosen, tuple(entries))
+        return Stage(output, kept, chosen, entries)
 
-    def _ranges(self, block: Block) -> list[tuple[ArrayLike | None, Rotation | None]]:
-        """Each layer's window and rotation. Where the stages differ in them, they are chosen at run time."""
-        config, count, positions = self.config, len(self.layers), self._positions(block)
+    def _ranges(self, block: Block) -> Callable[[ArrayLike], tuple[ArrayLike | None, Rotation | None]]:
+        """A layer's window and rotation. Layers differ in nothing else, so unlike ones share a trace too."""
+        config, positions = self.config, self._positions(block)
         full = config.rotary.at(positions, config.layer.head_dim) if config.rotary else None
         windowed = config.window_rotary.at(positions, config.layer.head_dim) if config.window_rotary else full
 
-        def of_layer(windows: tuple[int | None, ...]) -> tuple[ArrayLike | None, Rotation | None]:
-            if len(set(windows)) == 1:
-                return windows[0], full if windows[0] is None else windowed
-            window = jnp.array([size or NO_WINDOW for size in windows])[self.placement.index("pipeline")]
+        def of_layer(layer: ArrayLike) -> tuple[ArrayLike | None, Rotation | None]:
+            if len(set(config.windows)) == 1:
+                return config.windows[0], full if config.windows[0] is None else windowed
+            window = jnp.array([size or NO_WINDOW for size in config.windows])[layer]
             return window, jax.tree.map(partial(jnp.where, window == NO_WINDOW), full, windowed)
 
-        return [of_layer(config.windows[index::count]) for index in range(count)]
+        return of_layer
 
     def _positions(self, block: Block) -> Array:
         return pack(self._own(block.positions, block), block.packing)
@@ -188,12 +204,18 @@ class Transformer(Network):
     def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
         return embed(self.embed_tokens, tokens, self.placement) * self.config.embedding_scale
 
-    def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        return project(self.head, hidden, self.placement)
+    def logits(
+        self, hidden: Float[Array, "*tokens width"], count: ArrayLike | None = None
+    ) -> Float[Array, "*tokens vocab"]:
+        return project(self.head, hidden, Scope(self.placement, count=count))
 
     @property
     def head(self) -> Linear:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
+    @property
+    def layers_here(self) -> int:
+        return self.config.depth // self.placement.size("pipeline")
+
     def empty_cache(self, rows: int, slots: int) -> KVCache:
-        return KVCache.empty(self.config.layer, len(self.layers), rows, slots, self.dtype, self.placement)
+        return KVCache.empty(self.config.layer, self.layers_here, rows, slots, self.dtype, self.placement)

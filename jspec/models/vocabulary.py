@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jspec.models.linear import Linear
+from jspec.models.scope import Scope
 from jspec.parallel.mesh import Placement
 
 
@@ -16,7 +17,7 @@ def embed(table: Linear, tokens: Int[Array, "*tokens"], placement: Placement) ->
     return placement.sum(rows, "tensor")  # one device holds each token's row
 
 
-def project(head: Linear, hidden: Float[Array, "*tokens width"], placement: Placement) -> Float[Array, "*tokens vocab"]:
+def project(head: Linear, hidden: Float[Array, "*tokens width"], scope: Scope) -> Float[Array, "*tokens vocab"]:
     # Gathered along a new first axis: along the vocabulary, the TPU compiler would pad each logit to a whole tile.
-    shares = placement.gather(head(hidden)[None], "tensor", 0)
+    shares = scope.placement.gather(head(hidden, scope)[None], "tensor", 0)
     return jnp.concatenate(list(shares), axis=-1)[..., : head.outputs]

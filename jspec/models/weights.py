@@ -7,10 +7,12 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jspec.models.scope import Scope
 from jspec.parallel.mesh import Dims, Placement
 
 Tree = TypeVar("Tree")
@@ -31,6 +33,10 @@ class Network(Module):
 
     placement: Placement
 
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.placement)
+
     def specs(self) -> Self:
         return map_weights(lambda _, weight: self.placement.spec(weight.dims), self)
 
@@ -43,12 +49,21 @@ def weight(shape: tuple[int, ...], dims: Dims, dtype: DTypeLike) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), dims=dims)
 
 
+def stack(layer: Tree, count: int) -> Tree:
+    """The shapes of `count` such layers, with each weight stacked along a new first axis."""
+    return jax.tree.map(lambda w: weight((count, *w.shape), ("layers", *w.dims), w.dtype), layer, is_leaf=is_weight)
+
+
+def is_stacked(weight: nnx.Variable) -> bool:
+    return weight.dims[0] == "layers"
+
+
 def is_weight(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
 def map_weights(function: Callable[[str, nnx.Variable], Any], tree: Tree) -> Tree:
-    """Gives each weight the value `function(name, weight)`, with names such as `layers.0.mlp.up_proj.weight`."""
+    """Gives each weight the value `function(name, weight)`, with names such as `layers.mlp.up_proj.weight`."""
 
     def visit(path: Any, old: nnx.Variable) -> nnx.Variable:
         value = function(jax.tree_util.keystr(path, simple=True, separator="."), old)
@@ -61,6 +76,41 @@ def named_weights(tree: object) -> dict[str, nnx.Variable]:
     found: dict[str, nnx.Variable] = {}
     map_weights(found.setdefault, tree)
     return found
+
+
+def tensor_names(name: str, weight: nnx.Variable) -> list[str]:
+    """What files call a weight. They hold a stack as one tensor for each layer: `layers.0.mlp.up_proj.weight`."""
+    if not is_stacked(weight):
+        return [name]
+    return [name.replace("layers.", f"layers.{index}.", 1) for index in range(weight.shape[0])]
+
+
+def tensor_shapes(tree: object) -> dict[str, nnx.Variable]:
+    """Each tensor as files and training hold it, without its value."""
+    return {
+        tensor: weight(w.shape[is_stacked(w) :], w.dims[is_stacked(w) :], w.dtype)
+        for name, w in named_weights(tree).items()
+        for tensor in tensor_names(name, w)
+    }
+
+
+def to_tensors(tree: object, read: Callable[[jax.Array], Any] = np.asarray) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
+    for name, w in named_weights(tree).items():
+        value = read(w[...])
+        found.update(zip(tensor_names(name, w), value if is_stacked(w) else [value], strict=True))
+    return found
+
+
+def map_tensors(function: Callable[[str, nnx.Variable], Any], tree: Tree) -> Tree:
+    """As `map_weights`, but over `tensor_shapes`."""
+    shapes = tensor_shapes(tree)
+
+    def visit(name: str, w: nnx.Variable) -> jax.Array:
+        values = [function(tensor, shapes[tensor]) for tensor in tensor_names(name, w)]
+        return jnp.stack(values) if is_stacked(w) else values[0]
+
+    return map_weights(visit, tree)
 
 
 def weight_specs(tree: Tree) -> Tree:
@@ -78,14 +128,15 @@ Net = TypeVar("Net", bound=Network)
 def initialise(network: Net, key: jax.Array) -> Net:
     """Random matrices that preserve variance, unit norms and zero biases. Weights that have a value keep it."""
 
-    def draw(name: str, old: nnx.Variable) -> jax.Array:
+    def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
+        if len(shape) == 1:
+            return jnp.full(shape, not name.endswith("bias"))
+        return jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), shape) * shape[-1] ** -0.5
+
+    def fill(name: str, old: nnx.Variable) -> jax.Array:
         if not isinstance(old.get_value(), jax.ShapeDtypeStruct):
             return old.get_value()
-        if old.ndim == 1:
-            value = jnp.full(old.shape, not name.endswith("bias"))
-        else:
-            value = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), old.shape)
-            value *= old.shape[-1] ** -0.5
-        return jax.device_put(value.astype(old.dtype), network.sharding(old))
+        values = [draw(tensor, old.shape[is_stacked(old) :]).astype(old.dtype) for tensor in tensor_names(name, old)]
+        return jax.device_put(jnp.stack(values) if is_stacked(old) else values[0], network.sharding(old))
 
-    return map_weights(draw, network)
+    return map_weights(fill, network)

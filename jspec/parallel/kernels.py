@@ -13,9 +13,11 @@ from jax.typing import DTypeLike
 
 from jspec import disk_cache
 from jspec.parallel import hosts
+from jspec.parallel.mesh import Placement
 from jspec.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
+from pallas_kernels.native import library
 
 log = logging.getLogger("jspec")
 
@@ -28,14 +30,41 @@ def predates_ampere(device: jax.Device) -> bool:
 
 
 @functools.cache
+def native_backend(device: jax.Device) -> Backend:
+    """The fastest build that this processor runs, if it matches the definitions. Otherwise it says why, once."""
+    backend, cause = XLA, None
+    try:
+        backend = library.load(library.runnable()[-1])
+        built = library.installed()[backend.build]
+        disk_cache.measured(f"{built} of {built.stat().st_mtime} is right", lambda: selfcheck.native(backend, device))
+    except Exception as error:  # jax may refuse a library in any way, and XLA still gives the right answer
+        cause = first_line(error) or type(error).__name__
+    if hosts.anywhere(np.array([cause is not None]))[0]:
+        log.warning("Using XLA, which is several times slower on a CPU: %s.", cause or "another process has to")
+        return XLA
+    return backend
+
+
+def describe(placement: Placement) -> str:
+    """The devices and the kernels, for a person to read."""
+    backend, count = placement.backend, placement.mesh.size
+    kernels = {"native": f"native {backend.build}", "tpu": "Pallas", "gpu": "Pallas"}.get(backend.name, "XLA")
+    kernels = "interpreted " * backend.interpret + kernels + " kernels"
+    kernels += "".join(f", XLA for {name}" for name in backend.except_for)
+    return f"{count} x " * (count > 1) + f"{placement.device.device_kind}, {kernels}"
+
+
+@functools.cache
 def choose_backend(
     kernels: str, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
 ) -> Backend:
     """`pallas` never falls back. `auto` takes each kernel that is right and no slower here, else says why, once."""
     if kernels not in ("auto", "xla", "pallas"):
         raise ValueError(f"kernels={kernels!r} is unknown: use 'auto', 'xla' or 'pallas'")
-    if kernels == "xla" or (kernels == "auto" and device.platform == "cpu"):
+    if kernels == "xla":
         return XLA
+    if kernels == "auto" and device.platform == "cpu":
+        return native_backend(device)
     if predates_ampere(device):
         reason = f"the Pallas kernels need an NVIDIA GPU from Ampere on, and this is a {device.device_kind}"
         if kernels == "pallas":

@@ -25,7 +25,7 @@ ROW_AXES = ("data", "expert")
 
 # A dimension that is not listed is whole on every device.
 RULES = {
-    "stages": "pipeline",
+    "layers": "pipeline",
     "slots": "context",
     "experts": "expert",
     "heads": "tensor",
@@ -34,7 +34,7 @@ RULES = {
     "vocab": "tensor",
 }
 
-Dims = tuple[str | tuple[str, ...], ...]
+Dims = tuple[str, ...]
 Tree = TypeVar("Tree")
 
 
@@ -96,11 +96,10 @@ class Placement:
             return lax.psum(x, axes) if axes else x
 
     def spec(self, dims: Dims) -> PartitionSpec:
-        def axes_of(dim: str | tuple[str, ...]) -> tuple[str, ...] | None:
+        def axes_of(dim: str) -> tuple[str, ...] | None:
             if dim == "rows":
                 return tuple(axis for axis in ROW_AXES if self.mesh.shape[axis] > 1) or None
-            names = (dim,) if isinstance(dim, str) else dim
-            return tuple(RULES[name] for name in names if name in RULES and self.size(RULES[name]) > 1) or None
+            return (RULES[dim],) if dim in RULES and self.size(RULES[dim]) > 1 else None
 
         return PartitionSpec(*map(axes_of, dims))
 

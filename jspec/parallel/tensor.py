@@ -11,14 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jspec.parallel.mesh import Placement, Tree
 
 
-def fan_out(product: Callable[[Array], Tree], x: Array, placement: Placement) -> Tree:
-    """`product` of all the tokens, for this device's outputs."""
+def fan_out(product: Callable[[Array], Tree], x: Array, dtype: DTypeLike, placement: Placement) -> Tree:
+    """`product` of all the tokens, for this device's outputs. They travel in `dtype`."""
     if not placement.split_tokens:
         return product(x)
+    x = x.astype(dtype)
     devices, here = placement.size("tensor"), placement.index("tensor")
 
     def store(results: Any, share: Array, hops: Array | int) -> Any:

@@ -41,10 +41,9 @@ class Anchors(NamedTuple):
         """From [rows, length, ...] to [anchors, *offsets, ...]."""
         return _take(x, self.positions, offsets)
 
-    def cache(self, layers: tuple[Entries, ...], placement: Placement) -> KVCache:
+    def cache(self, entries: Entries, placement: Placement) -> KVCache:
         """As decoding would have it: each anchor sees the entries of its document that are strictly before it."""
-        prefixes = tuple(SharedPrefix(entries, self.first) for entries in layers)
-        return KVCache(prefixes, self.positions.reshape(-1), placement)  # type: ignore[arg-type]
+        return KVCache(SharedPrefix(entries, self.first), self.positions.reshape(-1), placement)  # type: ignore[arg-type]
 
 
 def _take(x: Array, positions: Array, offsets: ArrayLike) -> Array:

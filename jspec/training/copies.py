@@ -13,7 +13,7 @@ from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, with_layers
 from jspec.drafters.kforcing import PushForward, PushForwardConfig
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
+from jspec.models.weights import tensor_shapes
 from jspec.training.design import DEFAULT_DRAFT_TOKENS
 from jspec.training.recipe import Recipe
 from jspec.training.student import Student, blank, random_weight
@@ -29,7 +29,7 @@ def pruned(checkpoint: Checkpoint, target: Transformer, layers: int | None) -> S
     kept = np.linspace(0, theirs.depth - 1, layers).round().astype(int).tolist()
     raw = with_layers(checkpoint.config, kept)
     network = blank(Transformer, transformer_config(raw, theirs.source), target)
-    origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in named_weights(network)}
+    origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in tensor_shapes(network)}
     return Student(network, {name: tensors[origin].whole() for name, origin in origins.items()}, 1, raw)
 
 
@@ -84,4 +84,4 @@ def _completed(network: PushForward, values: Values, seed: int) -> Values:
             return values.get("lm_head.weight", table)
         return random_weight(name, shape, random) * (1 if len(shape) == 1 or "up_proj" in name else size)
 
-    return {name: values[name] if name in values else new(name, w.shape) for name, w in named_weights(network).items()}
+    return {name: values[name] if name in values else new(name, w.shape) for name, w in tensor_shapes(network).items()}

@@ -17,7 +17,7 @@ from jspec.drafters.eagle import Eagle3Network
 from jspec.drafters.kforcing import KForcing
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
+from jspec.models.weights import tensor_shapes, to_tensors
 from jspec.parallel import hosts
 from jspec.training import copies
 from jspec.training.batches import Rows
@@ -68,7 +68,7 @@ def _fresh(network: Any, checkpoint: Checkpoint, target: Transformer, ids: np.nd
         # EAGLE-3's `fc` is its residual stream, which the layer could not move if it started at full size.
         return random_weight(name, shape, random) * (0.2 if name == "fc.weight" and fused else 1)
 
-    return {name: draw(name, weight.shape) for name, weight in named_weights(network).items()}
+    return {name: draw(name, weight.shape) for name, weight in tensor_shapes(network).items()}
 
 
 def _levelled(head: np.ndarray) -> np.ndarray:
@@ -95,10 +95,10 @@ def _warm(recipe: Recipe, checkpoint: Checkpoint, target: Transformer) -> Studen
         own = {"own_embedding": old.embed_tokens is not None, "own_head": old.lm_head is not None}
         config = with_heads(dataclasses.replace(config, **own), recipe)
     network = blank(kind, config, target)
-    shapes, loaded = named_weights(network), named_weights(old)
+    shapes, loaded = tensor_shapes(network), to_tensors(old, hosts.to_host)
     values = {
-        name: np.asarray(from_layout(hosts.to_host(weight[...]), shapes[name], config.layer.kv_heads))
-        for name, weight in loaded.items()
+        name: np.asarray(from_layout(value, shapes[name], config.layer.kv_heads))
+        for name, value in loaded.items()
         if name in shapes
     }
     if values.keys() != shapes.keys():

@@ -13,7 +13,7 @@ from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.writing import write_model
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
+from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.text.prompt_files import Entry, Text
 from jspec.training.recipe import Recipe
@@ -50,7 +50,7 @@ def _write_outline(folder: Path, recipe: Recipe, entries: Sequence[Entry]) -> No
     vocab = _write_tokenizer(folder, [entry.prompt for entry in entries], recipe.vocab or BYTES)
     raw = llama(vocab, recipe.width or DEFAULT_WIDTH, recipe.layers or DEFAULT_LAYERS, recipe.length)
     config = transformer_config(raw)
-    shapes = named_weights(Transformer(config, np.float32, Placement(make_mesh())))
+    shapes = tensor_shapes(Transformer(config, np.float32, Placement(make_mesh())))
     write_model(folder, raw, config, {name: np.zeros(w.shape, np.float32) for name, w in shapes.items()}, np.float32)
 
 

@@ -18,7 +18,7 @@ from jspec.checkpoints.layout import abstract, to_layout
 from jspec.drafters.dflash import DFlashNetwork
 from jspec.drafters.kforcing import PushForward
 from jspec.models.transformer import Transformer
-from jspec.models.weights import map_weights, named_weights
+from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch
@@ -61,7 +61,7 @@ class Trainer:
     def start(self, gains: dict[str, np.ndarray]) -> State:
         network, placed, everywhere = (
             self.student.network,
-            named_weights(self.placed),
+            tensor_shapes(self.placed),
             self.target.placement.sharding(()),
         )
         weights, frozen = {}, {}
@@ -98,7 +98,7 @@ class Trainer:
             value = to_layout(values[name].astype(weight.dtype), weight, kv_heads)
             return jax.lax.with_sharding_constraint(value, self.placed.sharding(weight))
 
-        return map_weights(place, self.placed)
+        return map_tensors(place, self.placed)
 
     def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
         recipe, depth, placement = self.recipe, self.student.draft_tokens, target.placement

@@ -73,7 +73,7 @@ def block_verify(
 
 
 def _sweeps(backend: Backend) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    if backend.name in ("reference", "xla"):
+    if backend.name in ("reference", "xla", "native"):
         return reference.log_normalisers, reference.residuals
     from pallas_kernels.block_verify import tiles
 

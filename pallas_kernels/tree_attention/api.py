@@ -1,12 +1,17 @@
 """The one entry point: checks shapes, lays the queries out by row, and calls a back end."""
 
+from functools import partial
+
 import chex
+import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.backend import REFERENCE, Backend
+from pallas_kernels.native import library
 from pallas_kernels.tree_attention import reference, xla
 from pallas_kernels.tree_attention.operands import Attended, Operands
 
@@ -44,15 +49,46 @@ def tree_attention(
         The output and the log-sum-exp of the scores, in float32. A query that sees no key, or that no row
         owns, gets zero and -inf.
     """
-    tokens, heads, head_dim = queries.shape
+    _, heads, head_dim = queries.shape
     rows, width, block = mask.shape
-    kv_heads = keys.shape[1]
+    cache_rows, kv_heads, slots, _ = keys.shape
     chex.assert_shape([block_keys, block_values], (rows, kv_heads, block, head_dim))
-    chex.assert_shape([keys, values], (keys.shape[0], kv_heads, keys.shape[2], head_dim))
+    chex.assert_shape([keys, values], (cache_rows, kv_heads, slots, head_dim))
     chex.assert_shape(lengths, (rows,))
     chex.assert_is_divisible(heads, kv_heads)
-    group = heads // kv_heads
+    chex.assert_scalar_in(rows, 0, cache_rows)
 
+    def slots_below(position: Array) -> Array:
+        return jnp.clip((position - offset + stride - 1) // stride, 0, slots).astype(jnp.int32)
+
+    first = jnp.zeros((rows, width), jnp.int32) if window_start is None else slots_below(window_start)
+    chex.assert_shape(first, (rows, width))
+    if row_offsets is not None:
+        chex.assert_shape(row_offsets, (rows + 1,))
+    entries = (x.astype(keys.dtype) for x in (block_keys, block_values, keys, values))
+    arguments = queries, mask, *entries, first, slots_below(lengths), row_offsets, jnp.asarray(first_row, jnp.int32)
+    scale = head_dim**-0.5 if scale is None else scale
+    if not backend.is_native:
+        return _by_lines(scale, backend.of("tree_attention"), *arguments)
+    return library.transformed_as(partial(_by_lines, scale, REFERENCE), partial(_native, scale, backend))(*arguments)
+
+
+def _native(scale: float, backend: Backend, queries: Array, mask: Array, *arguments: Array) -> tuple[Array, Array]:
+    """It takes the queries as they lie, so a token that no row owns costs nothing."""
+    *entries, first, end, row_offsets, first_row = arguments
+    rows, width, _ = mask.shape
+    row_offsets = width * jnp.arange(rows + 1) if row_offsets is None else row_offsets
+    results = tuple(jax.ShapeDtypeStruct(queries.shape[:rank], jnp.float32) for rank in (3, 2))
+    arrays = queries.astype(jnp.float32), mask, *entries, first, end, row_offsets.astype(jnp.int32), first_row
+    return library.call("tree_attention", backend, results, *arrays, scale=np.float32(scale))
+
+
+def _by_lines(
+    scale: float, backend: Backend, queries: Array, mask: Array, block_keys: Array, block_values: Array,
+    keys: Array, values: Array, first: Array, end: Array, row_offsets: Array | None, first_row: Array,
+) -> tuple[Array, Array]:  # fmt: skip
+    (tokens, heads, head_dim), (rows, width, _) = queries.shape, mask.shape
+    group = heads // keys.shape[1]
     if row_offsets is None:
         counts = jnp.full(rows, width, jnp.int32)
         by_row = queries.reshape(rows, width, heads, head_dim)
@@ -60,23 +96,19 @@ def tree_attention(
         counts = jnp.diff(row_offsets)
         by_row = queries.at[row_offsets[:-1, None] + jnp.arange(width)].get(mode="clip")
 
-    def slots_below(position: Array) -> Array:
-        return jnp.clip((position - offset + stride - 1) // stride, 0, keys.shape[2]).astype(jnp.int32)
-
-    first = jnp.zeros((rows, width), jnp.int32) if window_start is None else slots_below(window_start)
     operands = Operands(
         queries=rearrange(by_row.astype(keys.dtype), "r w (k g) d -> r k (w g) d", g=group),
-        block_keys=block_keys.astype(keys.dtype),
-        block_values=block_values.astype(values.dtype),
+        block_keys=block_keys,
+        block_values=block_values,
         mask=jnp.repeat(mask, group, axis=1),
         keys=keys,
         values=values,
         first=jnp.repeat(first, group, axis=1),
-        end=jnp.where(counts > 0, slots_below(lengths), 0),
+        end=jnp.where(counts > 0, end, 0),
         lines=counts * group,
-        first_row=jnp.asarray(first_row, jnp.int32),
+        first_row=first_row,
     )
-    output, log_sum = _attend(operands, head_dim**-0.5 if scale is None else scale, backend.of("tree_attention"))
+    output, log_sum = _attend(operands, scale, backend)
     output = rearrange(output, "r k (w g) d -> (r w) (k g) d", g=group)
     log_sum = rearrange(log_sum, "r k (w g) -> (r w) (k g)", g=group)
     if row_offsets is None:
@@ -99,7 +131,7 @@ def _attend(operands: Operands, scale: float, backend: Backend) -> Attended:
             from pallas_kernels.tree_attention import tpu
 
             return tpu.attend(operands, scale, backend.interpret)
-        case "gpu":
+        case _:
             from pallas_kernels.tree_attention import gpu
 
             return gpu.attend(operands, scale, backend.interpret)

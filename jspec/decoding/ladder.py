@@ -1,0 +1,69 @@
+"""The sizes that a scheduler can choose for the target's pass."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jspec.decoding.draft import Draft
+from jspec.models.packing import Packing
+from jspec.parallel.mesh import Placement
+from jspec.parallel.pipeline import micro_batches
+
+ELASTIC_SIZES = 32
+
+
+class Ladder(NamedTuple):
+    """The places that each group of rows may fill.
+
+    An `elastic` pass takes the time of its live tokens, so one program serves every size. Otherwise each size is a copy
+    of the model to compile, and there are few.
+    """
+
+    group_rows: int
+    sizes: tuple[int, ...]
+    elastic: bool = False
+
+    @classmethod
+    def of(cls, rows: int, nodes: int, placement: Placement) -> "Ladder":
+        """From the roots alone to whole drafts, and less for a batch that is partly empty."""
+        if is_elastic(placement):
+            sizes = np.geomspace(1, rows * nodes, ELASTIC_SIZES).round().astype(int)
+            return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True)
+        if placement.size("pipeline") > 1:
+            rows //= micro_batches(rows, 2 * rows, placement)
+        least, most = max(1, rows // 2), rows * (nodes - 1)
+        sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
+        sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
+        return cls(rows, tuple(sorted({least if rows >= 8 else rows, rows, *sizes[:-1].tolist(), rows * nodes})))
+
+    @property
+    def plain(self) -> int:
+        """The index of the size that is plain decoding."""
+        return self.sizes.index(self.group_rows)
+
+    @property
+    def takes_drafts(self) -> np.ndarray:
+        """Which sizes do. The program of plain decoding has one place for each row, even if some rows are empty."""
+        return (np.array(self.sizes) != self.group_rows) | self.elastic
+
+    def token_seconds(self, passes: Any, rows: Any, depth: int) -> Float[Array, " depth"]:
+        """What each further token for all of `rows` rows adds to a pass. Between rigid sizes, the least that one can."""
+        sizes = np.array(self.sizes, np.float32)
+        if self.elastic:
+            return jnp.diff(jnp.interp(rows * jnp.arange(1.0, depth + 2), sizes, passes, right="extrapolate"))
+        added = sizes[self.plain + 1 :] - self.group_rows
+        return jnp.full(depth, rows * ((passes[self.plain + 1 :] - passes[self.plain]) / added).min())
+
+    def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
+        """Lays out a draft whose valid nodes fit the size. A rigid pass that has room for everything needs no packing."""
+        width = 1 if size == self.group_rows else min(draft.nodes, size)
+        draft = draft.narrowed(width)
+        if size == 1 or (width * self.group_rows <= size and not self.elastic):
+            return draft, None
+        return draft, Packing(draft.valid.sum(1) * active, width, self.group_rows, size)
+
+
+def is_elastic(placement: Placement) -> bool:
+    return placement.backend.is_native and placement.size("pipeline") == 1

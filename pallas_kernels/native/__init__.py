@@ -1,0 +1,1 @@
+"""The CPU's kernels, in C++. `library` finds and calls them."""

@@ -1,0 +1,146 @@
+// What XLA calls. This file is built once for each instruction set.
+//
+// Python has checked the shapes. Indices are data, so they are clamped here, as XLA's own would be.
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "attention.h"
+#include "matmul.h"
+#include "quantized.h"
+#if defined(__AMX_BF16__)
+#include "amx.h"
+#endif
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+
+static int64_t clamped(S32 index, int64_t most) { return std::clamp<int64_t>(*index.typed_data(), 0, most); }
+
+static int64_t start_of(S32 layer, int64_t all, int64_t each) { return clamped(layer, all / each - 1) * each; }
+
+// Calls `function` with the buffer's numbers, which are float32 or bfloat16.
+template <class Function>
+static ffi::Error typed(Any buffer, Function function) {
+  if (buffer.element_type() == ffi::F32)
+    function(static_cast<const float*>(buffer.untyped_data()));
+  else if (buffer.element_type() == ffi::BF16)
+    function(static_cast<const bfloat16*>(buffer.untyped_data()));
+  else
+    return ffi::Error::InvalidArgument("the native kernels take float32 or bfloat16");
+  return ffi::Error::Success();
+}
+
+// The live tokens. The results of the others are zero.
+static Product live(F32 x, S32 count, Result y) {
+  Product p{x.typed_data(), y->typed_data(), clamped(count, x.dimensions()[0]), y->dimensions()[1], x.dimensions()[1]};
+  std::fill(p.y + p.tokens * p.outputs, p.y + y->element_count(), 0.0f);
+  return p;
+}
+
+static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S32 count, Result y) {
+  Product p = live(x, count, y);
+  int64_t offset = start_of(layer, weights.element_count(), p.outputs * p.inputs);
+  return typed(weights, [&](auto* w) {
+#if defined(__AMX_BF16__)
+    if constexpr (std::is_same_v<decltype(w), const bfloat16*>) {
+      if (p.tokens && amx::suits(p)) return amx::multiply(pool, p, w + offset);
+    }
+#endif
+    if (p.tokens) dense::multiply(pool, p, w + offset);
+  });
+}
+
+static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count, Result y) {
+  Product p = live(x, count, y);
+  int64_t groups = parts(p.outputs, quantized::PANEL) * quantized::PANEL * parts(p.inputs, quantized::GROUP);
+  int64_t first = start_of(layer, scales.element_count(), groups), bits = values.size_bytes() / scales.element_count() / 4;
+  auto* words = static_cast<const uint32_t*>(values.untyped_data()) + first * bits;
+  auto* own = static_cast<const bfloat16*>(scales.untyped_data()) + first;
+  if (p.tokens) (bits == 8 ? quantized::multiply<8> : quantized::multiply<4>)(pool, p, words, own);
+  return ffi::Error::Success();
+}
+
+// XLA would choose the order of this sum by the number of tokens.
+static ffi::Error normalise(F32 x, Any weights, S32 layer, S32 count, Result y, float eps, float offset, bool centre) {
+  Product p = live(x, count, y);
+  auto mean = [&](auto term) {
+    Floats total = {};
+    int64_t i = 0;
+    for (; i + LANES <= p.inputs; i += LANES)
+      for (int k = 0; k < LANES; k++) total[k] += term(i + k);
+    for (; i < p.inputs; i++) total[i % LANES] += term(i);
+    return sum(total) / p.inputs;
+  };
+  return typed(weights, [&](auto* w) {
+    w += start_of(layer, weights.element_count(), p.inputs);
+    for (int64_t t = 0; t < p.tokens; t++) {
+      const float* own = p.x + t * p.inputs;
+      float middle = centre ? mean([&](int64_t i) { return own[i]; }) : 0;
+      float factor = 1 / std::sqrt(mean([&](int64_t i) { return (own[i] - middle) * (own[i] - middle); }) + eps);
+      for (int64_t i = 0; i < p.inputs; i++) p.y[t * p.inputs + i] = (own[i] - middle) * (factor * (to_float(w[i]) + offset));
+    }
+  });
+}
+
+static ffi::Error tree_attention(ffi::ThreadPool pool, F32 queries, ffi::Buffer<ffi::PRED> mask, Any block_keys, Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets,
+                                 S32 first_row, Result output, Result log_sum, float scale) {
+  auto cache = keys.dimensions(), seen = mask.dimensions(), asked = queries.dimensions();
+  int64_t start = clamped(first_row, cache[0] - seen[0]) * cache[1] * cache[2] * cache[3];
+  return typed(keys, [&](auto* cached) {
+    auto of = [](Any buffer) { return static_cast<decltype(cached)>(buffer.untyped_data()); };
+    attention::attend<std::decay_t<decltype(*cached)>>(
+        pool, {queries.typed_data(), of(block_keys), of(block_values), mask.typed_data(), cached + start,
+               of(values) + start, first.typed_data(), end.typed_data(), offsets.typed_data(), output->typed_data(),
+               log_sum->typed_data(), asked[0], seen[0], seen[1], seen[2], asked[1], cache[1], cache[2], cache[3], scale});
+  });
+}
+
+// Writes nothing, so the system backs only the pages that come to be used. Huge pages would undo that.
+static ffi::Error reserve(ffi::RemainingRets results) {
+#if defined(MADV_NOHUGEPAGE)
+  for (size_t i = 0; i < results.size(); i++) {
+    Any buffer = *results.get<Any>(i).value();
+    uintptr_t begin = reinterpret_cast<uintptr_t>(buffer.untyped_data()), huge = 2 << 20, first = parts(begin, huge) * huge;
+    if (buffer.size_bytes() > huge) madvise(reinterpret_cast<void*>(first), begin + buffer.size_bytes() - first, MADV_NOHUGEPAGE);
+  }
+#endif
+  return ffi::Error::Success();
+}
+
+// clang-format off
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_matmul, matmul,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_quantized_matmul, quantized_matmul,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_normalise, normalise,
+    ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>()
+        .Attr<float>("eps").Attr<float>("offset").Attr<bool>("centre"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_tree_attention, tree_attention,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Any>().Arg<Any>().Arg<Any>()
+        .Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
+// clang-format on
+
+// How many of the builds in `library.py` this processor can run. Each needs what those before it do.
+extern "C" int jspec_level() {
+  int level = 1;
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+  bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  for (bool has : {HAS("avx2") && HAS("fma"), avx512, !!HAS("avx512vnni"), !!HAS("avx512bf16")}) {
+    if (!has) break;
+    level++;
+  }
+#if defined(SYS_arch_prctl)
+  constexpr int ASK_FOR = 0x1023, TILE_REGISTERS = 18;  // Linux grants them on request, if the processor has them
+  if (level == 5 && syscall(SYS_arch_prctl, ASK_FOR, TILE_REGISTERS) == 0) level++;
+#endif
+#endif
+  return level;
+}
+#pragma GCC visibility pop

@@ -1,0 +1,159 @@
+// y = x W^T for float32 or bfloat16 weights, in the checkpoint's own layout.
+//
+// An output is one vector of partial sums, added to along the inputs and summed at the end. That order is the same in
+// every size of tile, so a token's result does not depend on the others.
+#pragma once
+
+#include "simd.h"
+#include "threads.h"
+
+#ifndef XH
+#define XH 2
+#endif
+#ifndef XS
+#define XS 4
+#endif
+constexpr int STREAMS = XS;
+
+struct Product {
+  const float* x;
+  float* y;
+  int64_t tokens, outputs, inputs;
+};
+
+// Brings the next task's weights from memory while this one's are multiplied, at an even pace.
+// Memory serves several streams, a `gap` apart, faster than one.
+struct Prefetcher {
+  uintptr_t at, stride, gap = LINE;
+
+  template <int COUNT>
+  INLINE void step() {
+    UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, XH);
+    at += stride;
+  }
+};
+
+// Cuts tokens into groups of at most `most`, as even as can be.
+struct Groups {
+  int64_t tokens, count;
+  Groups(int64_t tokens, int64_t most) : tokens(tokens), count(parts(tokens, most)) {}
+  int64_t first(int64_t group) const { return group * tokens / count; }
+  int size(int64_t group) const { return first(group + 1) - first(group); }
+};
+
+namespace dense {
+
+#ifndef XROWS
+#define XROWS 2
+#define XTOKENS 6
+#define XPANEL 16
+#define XBLOCK 512
+#endif
+constexpr int ROWS = REGISTERS == 16 ? XROWS : 4, TOKENS = REGISTERS == 16 ? XTOKENS : 6;  // of a tile, which fills the registers
+constexpr int PANEL = XPANEL;   // the rows of a task, which stay in the second cache for all of the tokens
+constexpr int BLOCK = XBLOCK;  // the inputs of a group of tokens that stay in the first cache for all of the panel
+
+// What the inputs are held as: floats, unless the processor multiplies bfloat16.
+#if defined(__AVX512BF16__)
+template <class T>
+using Input = T;
+INLINE Floats multiply_add(Halves a, Halves b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+template <class T>
+using Input = float;
+#endif
+using ::multiply_add;
+
+// `x` holds, for each step, each token's STEP inputs.
+template <int N, class T>
+void tile(const T* const* rows, const Input<T>* x, int64_t steps, Floats (*partial)[TOKENS], Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  Floats acc[ROWS][N];
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int t = 0; t < N; t++) acc[r][t] = partial[r][t];
+  for (int64_t i = 0; i < steps * STEP; i += STEP, x += N * STEP) {
+    ahead.step<STREAMS>();
+    constexpr bool WIDENED = std::is_same_v<Input<T>, float>;
+    UNROLL for (int half = 0; half < 1 + WIDENED; half++) {
+      auto vector = [half](auto* from) {
+        if constexpr (WIDENED) return widen(from, half);
+        else return load<Halves>(from);
+      };
+      decltype(vector(x)) w[ROWS];
+      UNROLL for (int r = 0; r < ROWS; r++) w[r] = in_register(vector(rows[r] + i));
+      UNROLL for (int t = 0; t < N; t++) {
+        auto a = in_register(vector(x + t * STEP));
+        UNROLL for (int r = 0; r < ROWS; r++) acc[r][t] = multiply_add(w[r], a, acc[r][t]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int t = 0; t < N; t++) partial[r][t] = acc[r][t];
+  shared = ahead;
+}
+
+// The outputs from `top` on, for N tokens.
+template <int N, class T>
+void panel(const Product& p, const T* weights, int64_t top, const Input<T>* x, float* y, Prefetcher& ahead) {
+  Floats partial[PANEL][TOKENS];
+  for (auto& row : partial) std::fill_n(row, N, Floats{});
+  int64_t whole = p.inputs / STEP * STEP;
+  for (int64_t i = 0, size; i < p.inputs; i += size) {
+    size = i < whole ? std::min<int64_t>(BLOCK, whole - i) : STEP;
+    for (int r = 0; r < PANEL && top + r < p.outputs; r += ROWS) {
+      const T* rows[ROWS];
+      for (int k = 0; k < ROWS; k++) rows[k] = weights + std::min(top + r + k, p.outputs - 1) * p.inputs + i;
+      if (i < whole) {
+        tile<N>(rows, x + i * N, size / STEP, partial + r, ahead);
+        continue;
+      }
+      Padded<T> ends[ROWS];
+      for (int k = 0; k < ROWS; k++) rows[k] = (ends[k] = Padded<T>(rows[k], p.inputs - i)).numbers;
+      tile<N>(rows, x + i * N, 1, partial + r, ahead);
+    }
+  }
+  for (int t = 0; t < N; t++) {
+    float out[PANEL];
+    for (int r = 0; r < PANEL; r += 4)
+      store(out + r, sums(partial[r][t], partial[r + 1][t], partial[r + 2][t], partial[r + 3][t]));
+    std::copy_n(out, std::min<int64_t>(PANEL, p.outputs - top), y + t * p.outputs + top);
+  }
+}
+
+// Rounds a token's inputs to the weights' type, and puts them in the order in which `widen` gives the weights.
+template <class T, class X>
+void arrange(const float* x, int64_t inputs, X* __restrict to, int64_t stride) {
+  auto step = [&](const float* from) {
+    float numbers[STEP];
+    for (int j = 0; j < STEP; j++) numbers[j] = rounded<T>(from[j]);
+    if constexpr (std::is_same_v<X, bfloat16>) {
+      for (int j = 0; j < STEP; j++) to[j] = load<uint32_t>(numbers + j) >> 16;
+    } else {
+      UNROLL for (int j = 0; j < LANES; j++) to[widened_place<T>(2 * j)] = numbers[2 * j];
+      UNROLL for (int j = 0; j < LANES; j++) to[widened_place<T>(2 * j + 1)] = numbers[2 * j + 1];
+    }
+    to += stride;
+  };
+  for (int64_t i = 0; i + STEP <= inputs; i += STEP) step(x + i);
+  if (inputs % STEP) step(Padded<float>(x + inputs / STEP * STEP, inputs % STEP).numbers);
+}
+
+template <class T>
+void multiply(xla::ffi::ThreadPool pool, const Product& p, const T* weights) {
+  static thread_local Scratch scratch;
+  Groups groups(p.tokens, TOKENS);
+  int64_t steps = parts(p.inputs, STEP);
+  auto* x = scratch.get<Input<T>>(p.tokens * steps * STEP);
+  parallel(pool, groups.count, [&](int64_t g) {
+    for (int64_t t = 0, first = groups.first(g), size = groups.size(g); t < size; t++)
+      arrange<T>(p.x + (first + t) * p.inputs, p.inputs, x + (first * steps + t) * STEP, size * STEP);
+  });
+  parallel(pool, parts(p.outputs, PANEL), [&](int64_t task) {
+    uintptr_t next = reinterpret_cast<uintptr_t>(weights) + (task + 1) * PANEL * p.inputs * sizeof(T);
+    Prefetcher ahead{next, static_cast<uintptr_t>(parts(ROWS * STEP * sizeof(T), STREAMS * groups.count)), PANEL * p.inputs * sizeof(T) / STREAMS};
+    for (int64_t g = 0; g < groups.count; g++)
+      with_constant<TOKENS>(groups.size(g), [&](auto n) {
+        panel<n>(p, weights, task * PANEL, x + groups.first(g) * steps * STEP, p.y + groups.first(g) * p.outputs, ahead);
+      });
+  });
+}
+
+}  // namespace dense

@@ -1,0 +1,144 @@
+"""Every build of the C++ kernels that this processor runs, against the definitions."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import REFERENCE
+from pallas_kernels.matmul import matmul, panel_for, quantize
+from pallas_kernels.native import library
+from pallas_kernels.normalise import normalise
+from pallas_kernels.selfcheck import attention_inputs
+from pallas_kernels.tree_attention import tree_attention
+
+SANITIZED = os.environ.get("SANITIZED_BUILD")
+BUILDS = ["sanitized"] if SANITIZED else library.runnable() if library.installed() else []
+KINDS = ["float32", "bfloat16", "int8", "int4"]
+# Tokens, outputs and inputs: below a vector, between tiles, past a block of inputs, and whole tiles.
+SHAPES = [(1, 1, 1), (7, 19, 45), (15, 35, 1100), (50, 48, 576)]
+
+
+@pytest.fixture(params=BUILDS)
+def native(request):
+    return library.load(request.param, SANITIZED)
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def stack_of(kind, outputs, inputs, backend):
+    weights = normal(3, outputs, inputs) / inputs**0.5
+    if kind.startswith("int"):
+        return jax.jit(quantize, static_argnums=(1, 2))(weights, int(kind[3]), panel_for(backend))
+    return weights.astype(jnp.dtype(kind))
+
+
+def test_ci_has_the_native_kernels():
+    if not os.environ.get("CI"):
+        pytest.skip("elsewhere there may be no compiler")
+    assert BUILDS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), SHAPES)
+def test_a_product_is_its_definition_and_no_token_depends_on_another(native, kind, tokens, outputs, inputs):
+    x, weights = normal(tokens, inputs), stack_of(kind, outputs, inputs, native)
+    whole = np.asarray(matmul(x, weights, 2, tokens, backend=native))
+    # Quantised weights meet inputs of 16 bits.
+    np.testing.assert_allclose(whole, matmul(x, weights, 2, tokens), atol=4e-4 if "int" in kind else 1e-5)
+    for count in range(tokens):
+        others = np.where(np.arange(tokens)[:, None] < count, x[::-1], np.nan)
+        some = np.asarray(matmul(others, weights, 2, count, backend=native))
+        np.testing.assert_array_equal(some[:count], whole[::-1][:count])
+        assert not some[count:].any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_stays_in_its_token_and_indices_stay_in_range(native, kind):
+    x, weights = normal(7, 45), stack_of(kind, 19, 45, native)
+    expected = np.array(matmul(x, weights, 2, 7, backend=native))
+    x[3, 44] = expected[3] = np.nan
+    np.testing.assert_array_equal(matmul(x, weights, 99, 99, backend=native), expected)
+    assert not np.any(matmul(x, weights, -5, -5, backend=native))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("panel", [1, 16])
+def test_each_weight_is_within_a_level_of_its_own_group(bits, panel):
+    weights = normal(19, 96) * np.repeat(np.float32([1000, 1, 0]), 32)
+    quantized = jax.jit(quantize, static_argnums=(1, 2))(weights, bits, panel)
+    level = np.repeat(np.abs(weights).reshape(19, 3, 32).max(-1), 32, axis=1) / 2 ** (bits - 1)
+    error = np.abs(quantized.dequantized() - weights)
+    assert (error <= 1.5 * level).all()
+    assert error[:, 32:64].mean() < 0.3 * level[:, 32:64].mean()
+    np.testing.assert_array_equal(quantized.rows(jnp.array([[18, 3]]))[0], np.asarray(quantized.dequantized())[[18, 3]])
+
+
+@pytest.mark.parametrize(("width", "dtype", "options"), [(3, "float32", {"centre": True}), (77, "bfloat16", {"offset": 1})])
+def test_a_norm_is_its_definition(native, width, dtype, options):
+    run = partial(normalise, normal(5, width) + 2, normal(3, width).astype(jnp.dtype(dtype)), 1, 4, eps=1e-3, **options)
+    np.testing.assert_allclose(run(backend=native), run(), atol=1e-5)
+
+
+def attend(backend, **inputs):
+    return jax.jit(partial(tree_attention, backend=backend))(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "dtype"),
+    [(9, 3, 64, "bfloat16"), (2, 2, 6, "float32"), (7, 1, 90, "bfloat16"), (2, 1, 256, "float32")],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_attention_is_its_definition(native, heads, kv_heads, head_dim, dtype, packed):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": dtype}
+    inputs = attention_inputs([0, 1, 67, 131], **shape, width=7, slots=131)
+    inputs["mask"][0, 0] = False
+    if packed:
+        inputs |= {"row_offsets": np.int32([0, 2, 2, 9, 14]), "window_start": np.arange(28, dtype=np.int32).reshape(4, 7) * 4}
+    (output, log_sum), expected = attend(native, **inputs), attend(REFERENCE, **inputs)
+    np.testing.assert_allclose(output, expected[0], atol=1e-5 if dtype == "float32" else 1e-2)
+    np.testing.assert_allclose(log_sum, expected[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("start", [0, 30, 62])
+def test_a_node_attends_alike_whether_its_ancestors_are_cached_or_in_the_tree(native, start):
+    inputs = attention_inputs([61], heads=4, kv_heads=2, head_dim=40, width=9, slots=70, dtype="bfloat16")
+    path = [0, 2, 3, 6, 8]  # at positions 61 to 65
+    inputs["mask"][0, 8] = np.isin(np.arange(9), [node for i, node in enumerate(path) if 61 + i >= start])
+    in_tree = attend(native, **inputs, window_start=np.full((1, 9), start))
+    alone = {"queries": inputs["queries"][8:], "mask": np.ones((1, 1, 1), bool), "lengths": np.int32([65])}
+    for name in ("keys", "values"):
+        inputs[name][:, :, 61:66] = inputs[f"block_{name}"][:, :, path]
+        alone |= {name: inputs[name], f"block_{name}": inputs[f"block_{name}"][:, :, 8:]}
+    for got, wanted in zip(attend(native, **alone, window_start=np.full((1, 1), start)), in_tree, strict=True):
+        np.testing.assert_array_equal(got[0], wanted[8])
+
+
+def test_gradients_and_vmap_use_the_definition(native):
+    x, weights = normal(4, 5, 45), normal(3, 19, 45)
+
+    def loss(weights, backend):
+        return jnp.square(jax.vmap(lambda x: matmul(x, weights, 1, backend=backend))(x)).sum()
+
+    np.testing.assert_allclose(jax.grad(loss)(weights, native), jax.grad(loss)(weights, REFERENCE), rtol=1e-5)
+    np.testing.assert_allclose(loss(weights, native), loss(weights, REFERENCE), rtol=1e-5)
+
+
+@pytest.mark.installs
+def test_all_of_this_under_the_address_sanitizer(tmp_path):
+    built, source = tmp_path / "sanitized.so", Path(library.__file__).with_name("kernels.cc")
+    flags = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fsanitize=address -shared -fPIC"
+    subprocess.run(["g++", *flags.split(), "-isystem", jax.ffi.include_dir(), source, "-o", built], check=True)
+    runtimes = [subprocess.check_output(["g++", f"-print-file-name={x}"], text=True) for x in ("libasan.so", "libstdc++.so")]
+    settings = {"LD_PRELOAD": " ".join(map(str.strip, runtimes)), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", "sanitized"]
+    done = subprocess.run(command, env=os.environ | settings | {"SANITIZED_BUILD": str(built)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
