@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,11 +36,13 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=["int8"], help="jspec's target; give llama.cpp a Q8_0 file to match")
     parser.add_argument("--draft-tokens", type=int, help="also run jspec's draft model at this fixed depth")
+    parser.add_argument("--modes", nargs="*", default=["draft model", "n-gram", "both"], help="beside plain decoding")
     parser.add_argument("--prompts", help="a prompt file, in place of the built-in prompts")
     parser.add_argument("--limit", type=int, default=6)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=1, help="above 1, only plain decoding, and no transformers")
-    parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only the last N tokens of each prompt")
+    parser.add_argument("--prompt-tokens", type=int, default=0, help="make each prompt N tokens long")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--peer-dtype", default="bfloat16")
     parser.add_argument("--peer-modes", nargs="*", default=["plain", "assisted", "lookup"], help="of transformers")
@@ -69,35 +72,42 @@ def best_setting(serve: Callable, settings: dict[str, list[str]], prompts: list[
 def main() -> None:
     args = arguments()
     target, rows = jspec.load_model(args.model), args.batch_size
-    drafters = {"plain": None, "draft model": args.drafter, "n-gram": "ngram"} if rows == 1 else {"plain": None}
+    drafters = {"plain": None, "draft model": args.drafter, "n-gram": "ngram", "both": f"ngram+{args.drafter}"}
+    drafters = {mode: drafters[mode] for mode in ["plain", *args.modes * (rows == 1)]}
     llms = {name: jspec.LLM(target, x, quantize=args.quantize, batch_size=rows) for name, x in drafters.items()}
     if args.draft_tokens:
         fixed = jspec.LLM(target, args.drafter, draft_tokens=args.draft_tokens, quantize=args.quantize, batch_size=rows)
         llms[f"draft model, depth {args.draft_tokens}"] = fixed
     texts = [entry.prompt for entry in read_prompts(args.prompts)] if args.prompts else PROMPTS
+    if args.prompt_tokens:  # each prompt is then the ones before it too, so that it is long enough
+        texts = ["\n\n".join(texts[index + 1 :] + texts[: index + 1]) for index in range(args.limit)]
     prompts = [encode(text, llms["plain"].tokenizer)[-args.prompt_tokens :] for text in texts[: args.limit]]
     turns = [[prompts[(start + row) % len(prompts)] for row in range(rows)] for start in range(0, len(prompts), rows)]
     length = max(map(len, prompts)) + args.max_new_tokens + 128
     field: dict[str, Contender] = {f"jspec, {name}": partial(contenders.ours, llm) for name, llm in llms.items()}
 
+    bandwidth = profile.bandwidth_meter(target.placement)
     with contextlib.ExitStack() as running:
         if args.peer_modes and rows == 1:
             worker = contenders.transformers(args.peer_python, args.model, args.drafter, args.peer_dtype)
             in_mode = running.enter_context(worker)
             field |= {f"transformers, {mode}": in_mode(mode) for mode in args.peer_modes}
         for run in field.values():  # waits for the worker to load, so that it disturbs no trial
-            run([prompt[:8] for prompt in turns[0]], 4)
+            run([prompt[:8] for prompt in turns[0]], 8)
         if args.llama_cpp:
             server, model, drafter = args.llama_cpp
 
             def serve(flags: list[str]) -> contextlib.AbstractContextManager[Contender]:
-                files = ["--model", model, *["--model-draft", drafter] * ("draft-simple" in flags)]
+                files = ["--model", model, *["--model-draft", drafter] * any("draft-simple" in flag for flag in flags)]
                 return contenders.llama_cpp(server, files + flags, rows, length, os.cpu_count() or 1)
 
             for mode in drafters:
                 best = best_setting(serve, settings := contenders.LLAMA_SETTINGS[mode], prompts[:TRIAL_PROMPTS])
                 field[f"llama.cpp, {mode} {best}".strip()] = running.enter_context(serve(settings[best]))
-        timings = [{name: run(batch, args.max_new_tokens) for name, run in field.items()} for batch in turns]
+        timings, limits = [], []
+        for batch in turns * args.repeats:  # the bandwidth drifts too, so it is measured just before plain decoding
+            limits.append(bandwidth())
+            timings.append({name: run(batch, args.max_new_tokens) for name, run in field.items()})
 
     speeds = {name: speed([turn[name] for turn in timings]) for name in field}
     bests = {name.partition(",")[0]: x for name, x in sorted(speeds.items(), key=lambda pair: pair[1])}
@@ -108,7 +118,7 @@ def main() -> None:
         table.append({"name": name, "speed": x, "plain": x / speeds["jspec, plain"], "prefill": prefill} | ratios)
     print(f"jax {jax.__version__}, {len(prompts)} prompts, {args.max_new_tokens} new tokens, batch {rows}")
     print_table(table, {key: column for key, column in COLUMNS.items() if key in table[0]})
-    limit, traffic = profile.bandwidth(target.placement), profile.weight_traffic(llms["plain"].target) or 0
+    limit, traffic = statistics.harmonic_mean(limits), profile.weight_traffic(llms["plain"].target) or 0
     share = traffic * speeds["jspec, plain"] / rows / limit
     print(f"jspec's plain decoding reads its weights at {share:.0%} of the measured {limit / 1e9:.1f} GB/s.")
 

@@ -39,6 +39,13 @@ LLAMA_SETTINGS = {
         ]
         for match, most in [("1", "2"), ("2", "3"), ("3", "5")]
     },
+    "both": {
+        f"up to {most}, after a match of {match}": [
+            *("--spec-type", "ngram-simple,draft-simple", "--spec-draft-n-max", most),
+            *(("--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", size) if size else ()),
+        ]
+        for most, match, size in [("3", "its default", ""), ("2", "3", "3"), ("3", "3", "5"), ("3", "4", "7")]
+    },
 }
 
 

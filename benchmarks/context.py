@@ -1,6 +1,7 @@
-"""What a long context, and a large cache that is nearly empty, add to a round. The caches are not prefilled."""
+"""What a long context adds to a round. The caches are not prefilled."""
 
 import sys
+from typing import Any
 
 import jspec
 from jspec.benchmark import profile
@@ -10,15 +11,25 @@ from pallas_kernels.timing import race
 SHORT, LONG, LARGE = 128, 4096, 8192
 
 
+class Repeat(jspec.Drafter):
+    """Always fills its draft, where a lookup would find nothing."""
+
+    def propose(self, target: Any, memory: Any, context: Any, depth: Any) -> tuple[jspec.Draft, Any]:
+        return jspec.Draft.chain(context.root, context.read(context.lengths - 3, 3)), memory
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     target = jspec.load_model(model)
-    cases = {"short": (SHORT, 2 * SHORT), "short, in a large cache": (SHORT, LARGE), "long": (LONG, LARGE)}
-    for nodes, engine in {1: jspec.LLM(target).engine, 4: jspec.LLM(target, "ngram", draft_tokens=3).engine}.items():
+    cases = {"short": SHORT, "long": LONG}
+    for nodes, engine in {
+        1: jspec.LLM(target).engine,
+        4: jspec.LLM(target, Repeat(draft_tokens=3), draft_tokens=3).engine,
+    }.items():
         laps = {}
-        for name, (length, room) in cases.items():
-            job = Job([0], room)
+        for name, length in cases.items():
+            job = Job([0], LARGE)
             laps[name] = profile.round_stopwatch(engine, engine.shape([job], 1), job, length, rounds=4)
-        print(f"{nodes} nodes:", "; ".join(f"{name} {1e3 * x:.0f} ms" for name, x in race(laps).items()))
+        print(f"{nodes} nodes:", "; ".join(f"{name} {1e3 * x:.0f} ms" for name, x in race(laps, 9).items()))
     traffic = (LONG - SHORT) * profile.cache_traffic(target) / profile.bandwidth(target.placement)
     print(f"Reading the longer cache at the device's bandwidth takes {1e3 * traffic:.0f} ms.")
 

@@ -3,18 +3,17 @@
 import resource
 import sys
 
-import jax
-
 import jspec
+from jspec.benchmark.profile import device_bytes
 
 
 def main(
-    model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct", drafter: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct", drafter: str = "ngram+HuggingFaceTB/SmolLM2-135M-Instruct"
 ) -> None:
     llm = jspec.LLM(model, drafter)
-    held = 0
-    for _ in llm.stream("Why is the sky blue?"):
-        held = held or sum({array.unsafe_buffer_pointer(): array.nbytes for array in jax.live_arrays()}.values())
+    [result] = llm.generate("Why is the sky blue?")
+    tokens = result.stats.prompt_tokens + len(result.tokens)  # the rest of a cache is reserved, and never touched
+    held = device_bytes((llm.target, llm.drafter)) + llm.engine.row_bytes(tokens)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"weights and caches {held / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB, ratio {peak / held:.2f}")
 

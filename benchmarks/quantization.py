@@ -10,13 +10,13 @@ from jspec.perplexity import perplexity
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
-PIECE, PIECES = 256, 4
+PIECE, PIECES = 256, 8
 
 
 def main(path: str, model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     text = "\n\n".join(entry.prompt for entry in read_prompts(path))
     for quantize in (None, "int8"):
-        llm = jspec.LLM(model, quantize=quantize, batch_size=32)
+        llm = jspec.LLM(model, quantize=quantize)
         ids = encode(text, llm.tokenizer, raw=True)[: PIECE * PIECES]
         pieces = [ids[start : start + PIECE] for start in range(0, len(ids), PIECE)]
         figure = perplexity(llm.target, pieces, [1] * len(pieces))

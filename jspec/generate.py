@@ -3,7 +3,7 @@
   python -m jspec.generate "Why is the sky blue?"
   python -m jspec.generate --prompts FILE --json --model M --drafter D
 
-Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts.
+Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts, after a lookup.
 """
 
 import json
@@ -52,17 +52,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
-    import jax
-
     from jspec.llm import LLM
     from jspec.parallel.kernels import describe
 
     settings = flags.pick(values, flags.GENERATION)
     llm = LLM(**flags.pick(values, flags.MODEL))
-    if jax.process_index() == 0:
-        print(f"Running on {describe(llm.target.placement)}.", file=sys.stderr)
     shown = printable if sys.stdout.isatty() else str
-    totals = Totals()
+    totals = Totals(describe(llm.target.placement))
     with command.locating(entries):
         if "prompt" in values and not (values.get("json") or values.get("color")):
             stream = llm.stream(values["prompt"], **settings)
@@ -85,8 +81,8 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
 class Totals:
     """The line of figures. One prompt's speed leaves out its prefill; that of several is over the whole run."""
 
-    def __init__(self) -> None:
-        self.began = time.perf_counter()
+    def __init__(self, device: str) -> None:
+        self.device, self.began = device, time.perf_counter()
         self.results = self.tokens = self.rounds = self.accepted = 0
         self.expert_load: Any = 0
 
@@ -111,7 +107,7 @@ class Totals:
         per_round = 1 + self.accepted / max(1, self.rounds)
         return (
             f"{self.tokens} tokens, {speed:.1f} tokens/s, {per_round:.2f} tokens per round"
-            f" ({also}, compiling {self.last.compile_seconds:.1f} s)"
+            f" ({also}, compiling {self.last.compile_seconds:.1f} s) on {self.device}"
         )
 
 

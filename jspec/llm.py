@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import array
+import functools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
-from jspec.options import Options, as_list, model_defaults, per_prompt
+from jspec.options import DEFAULT_NEW_TOKENS, Options, as_list, model_defaults, per_prompt
 from jspec.parallel import hosts
 from jspec.preparation import is_scheduled, prepare
 from jspec.result import Result
@@ -83,6 +84,15 @@ class LLM:
             if value is not None:
                 check_integer(name, value, 1)
         disk_cache.keep_compilations()
+        tokenizer_of = functools.cache(lambda source: load_tokenizer(source) if has_tokenizer(source) else None)
+
+        def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
+            tokenizer_of(target.config.source)
+            yield
+            if quantize is None:  # jax keeps the trace, which is the one that a single prompt will need
+                engine = Engine(target, drafter, verify, scheduled=is_scheduled(drafter, draft_tokens, verify))
+                engine.lower(engine.shape([Job([0], DEFAULT_NEW_TOKENS + 1)], 1), "advance")
+
         self.target, self.drafter = prepare(
             model,
             drafter,
@@ -99,6 +109,7 @@ class LLM:
             drafter_vocab=drafter_vocab,
             mesh=mesh,
             kernels=kernels,
+            meanwhile=meanwhile,
         )
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
@@ -106,7 +117,7 @@ class LLM:
         scheduled = is_scheduled(self.drafter, draft_tokens, verify)
         self.engine = Engine(self.target, self.drafter, verify, progress.step, scheduled)
 
-        self.tokenizer = load_tokenizer(config.source) if config.source and has_tokenizer(config.source) else None
+        self.tokenizer = tokenizer_of(config.source)
         checkpoint = Checkpoint(config.source) if config.source else None
         generation = checkpoint.json("generation_config.json") if checkpoint else {}
         self._defaults = model_defaults(generation)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jspec import progress
-from jspec.checkpoints.drafter import load_drafter, split_lookup
+from jspec.checkpoints.drafter import load_drafter, reads_target, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
-from jspec.checkpoints.layout import as_drafter, moved
-from jspec.checkpoints.model import STUDENT, empty_model, load_model
+from jspec.checkpoints.layout import abstract, as_drafter, moved
+from jspec.checkpoints.model import STUDENT, begin_reading, empty_model
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
@@ -38,8 +38,12 @@ def prepare(
     kernels: str,
     verify: str = "auto",
     drafter_vocab: int | None = None,
+    meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
 ) -> tuple[Transformer, Drafter]:
-    """Weights that were loaded here are freed as they are quantised. The caller's own are left as they are."""
+    """Weights that were loaded here are freed as they are quantised. The caller's own are left as they are.
+
+    While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
+    """
     check_shape(**shape)
     check_choice("quantize", quantize or "none", ("int8", "none"))
     check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
@@ -49,12 +53,16 @@ def prepare(
         if verify == "none" and (with_lookup or STUDENT not in config):
             raise ValueError(NEEDS_STUDENT)
 
+    reading = None
     if isinstance(model, Transformer):
         target = _adopt(model, dtype, mesh, kernels)
     elif verify == "none":
         target = empty_model(Checkpoint(model), dtype, mesh, kernels)
     else:
-        target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
+        empty = empty_model(checkpoint := Checkpoint(model), dtype, mesh, kernels)
+        reading = begin_reading(checkpoint, empty)
+        needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter)
+        target = reading.result() if needed or drafter_vocab else abstract(empty)
     if drafter is None or drafter == "none":
         ready = Drafter()
         if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
@@ -76,8 +84,13 @@ def prepare(
         drafter_quantize = drafter_quantize if drafter_quantize in ("int8", "int4") else quantize
     elif drafter_quantize == "auto":
         drafter_quantize = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+    ready = ready.map_networks(partial(quantized, kind=drafter_quantize, consume=not isinstance(drafter, Drafter)))
+    if reading is not None:
+        for _ in () if reading.done() else meanwhile(target, ready):
+            if reading.done():
+                break
+        target = reading.result()
     with progress.step("Quantising"):
-        ready = ready.map_networks(partial(quantized, kind=drafter_quantize, consume=not isinstance(drafter, Drafter)))
         return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
 
 

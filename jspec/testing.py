@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import chi2
 
+from jspec.checkpoints.placing import place
 from jspec.decoding.context import Context
 from jspec.decoding.decode import decode, decode_and_report
 from jspec.decoding.drafter import Drafter
@@ -20,7 +21,7 @@ from jspec.models.block import Block
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.models.weights import initialise
-from jspec.parallel.mesh import Placement, make_mesh
+from jspec.parallel.mesh import make_mesh
 
 __all__ = ["Report", "check_lossless", "tiny_model"]
 
@@ -43,7 +44,9 @@ def tiny_model(
     routing = {"experts": experts, "experts_per_token": min(2, experts)}
     layer = LayerConfig(width=32, heads=4, kv_heads=2, head_dim=8, mlp_width=64, **routing)  # type: ignore[arg-type]
     config = TransformerConfig(layer=layer, vocab=vocab, max_positions=256, windows=(window,) * layers)
-    return initialise(Transformer(config, jnp.float32, Placement(make_mesh())), jax.random.key(seed))
+    return initialise(
+        Transformer(config, jnp.float32, place(layer, jnp.float32, make_mesh(), "auto")), jax.random.key(seed)
+    )
 
 
 def check_lossless(

@@ -87,7 +87,7 @@ def native(backend: Backend, device: jax.Device) -> bool:
         return [*products, normalise(x, x, 1, eps=1e-6, backend=backend), *tree_attention(**attention, backend=backend)]
 
     panel = panel_for(backend)
-    both = jax.jit(lambda *inputs: [everything(*inputs, which) for which in (backend, REFERENCE)])
+    both = jax.jit(lambda *inputs: [everything(inputs[0], inputs[1], which) for which in (backend, REFERENCE)])
     for got, wanted in zip(*both(*jax.device_put((weights, attention), device)), strict=True):
         if not np.allclose(got, wanted, rtol=2e-2, atol=2e-2):
             raise AssertionError(f"the native {backend.build} kernels differ from their definitions")

@@ -4,6 +4,7 @@ import math
 import re
 from importlib.util import find_spec
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -58,13 +59,21 @@ def kernels_in(instructions):
     return {name: sum(name in call.attributes for call in calls) for name in KERNELS}
 
 
+def matrices(*networks):
+    """The shapes that a device holds: of each stack, and of one of its layers."""
+    shapes = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(networks)]
+    return [shape[first:] for shape in shapes for first in range(len(shape) - 1) if min(shape[-2:]) >= 128]
+
+
 def copies_of(instructions, shapes):
-    """Copies and transposes of one of the sizes. A TPU's moves to and from its fast memory, S(1), aside."""
+    """Copies, slices and transposes of one of the sizes. A TPU's moves to and from its fast memory, S(1), aside."""
     large = {("bf16", math.prod(shape)) for shape in shapes}
 
     def copies(i):
         if i.opcode == "fusion":
-            return re.search("copy|transpose", i.name)
-        return i.opcode in ("copy", "transpose") or (i.opcode == "copy-start" and "S(1)" not in i.shape)
+            return re.search(r"copy|transpose|^(loop|wrapped)_(dynamic_)?slice", i.name)
+        return i.opcode in ("copy", "transpose", "slice", "dynamic-slice") or (
+            i.opcode == "copy-start" and "S(1)" not in i.shape
+        )
 
     return [i for i in instructions if copies(i) and i.arrays[0] in large]

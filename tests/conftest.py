@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -9,13 +10,23 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each test worker compiles on its own
 # The models here are tiny, so nearly all of the time goes into compiling them.
-FLAGS = "--xla_backend_optimization_level=0"
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):  # halves that time, and later releases do not know the flag
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
+gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 os.environ["JAX_NUM_CPU_DEVICES"] = "32"
-CACHE = tempfile.TemporaryDirectory()
-os.environ["JSPEC_CACHE"] = CACHE.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses inherit it, and so share their programs
+    CACHE = tempfile.TemporaryDirectory()
+    os.environ["JSPEC_CACHE"] = CACHE.name
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_compilations():
+    from jspec import disk_cache
+
+    disk_cache.keep_compilations()
 
 
 @pytest.fixture(autouse=True, scope="module")

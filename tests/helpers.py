@@ -10,10 +10,11 @@ from safetensors.numpy import load_file, save_file
 
 from jspec import Draft, Drafter
 from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.placing import place
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
-from jspec.models.weights import initialise, map_weights, named_weights
-from jspec.parallel.mesh import Placement, make_mesh
+from jspec.models.weights import initialise, map_tensors, tensor_shapes, to_tensors
+from jspec.parallel.mesh import make_mesh
 
 TINY = {
     "model_type": "llama",
@@ -31,15 +32,22 @@ TEMPLATE = (
 )
 
 
-def random_model(seed=0, dtype=jnp.float32, **changes):
-    model = Transformer(transformer_config(TINY | changes), dtype, Placement(make_mesh()))
+def random_model(seed=0, dtype=jnp.float32, kernels="auto", **changes):
+    """On the native kernels, where they are built. `kernels="xla"` takes the path that accelerators take."""
+    config = transformer_config(TINY | changes)
+    model = Transformer(config, dtype, place(config.layer, dtype, make_mesh(), kernels))
     return initialise(model, jax.random.key(seed))
 
 
 def perturbed(model, size=0.15):
     """A drafter that is often right and often wrong."""
     random = np.random.default_rng(1)
-    return map_weights(lambda _, w: w[...] * (1 + size * random.standard_normal(w.shape, np.float32)), model)
+    tensors = to_tensors(model)
+    noisy = {
+        name: tensors[name] * (1 + size * random.standard_normal(w.shape, np.float32))
+        for name, w in tensor_shapes(model).items()
+    }
+    return map_tensors(lambda name, w: jnp.asarray(noisy[name], w.dtype), model)
 
 
 def write_checkpoint(folder, config, tensors):
@@ -54,8 +62,8 @@ def read_checkpoint(folder):
 
 
 def write_model(folder, seed=0, **changes):
-    weights = named_weights(random_model(seed, **changes))
-    tensors = {("" if "lm_head" in name else "model.") + name: np.asarray(w[...]) for name, w in weights.items()}
+    weights = to_tensors(random_model(seed, **changes))
+    tensors = {("" if "lm_head" in name else "model.") + name: w for name, w in weights.items()}
     return write_checkpoint(folder, TINY | changes, tensors)
 
 

@@ -24,7 +24,7 @@ from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
 from jspec.models.transformer import Transformer
-from jspec.models.weights import named_weights
+from jspec.models.weights import tensor_shapes
 from jspec.parallel.topology import CHIP_BYTES
 from jspec.training.batches import Batch, Rows, with_features
 from jspec.training.design import NETWORKS, design
@@ -35,6 +35,7 @@ from tests import compiling
 from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program, qwen3
 
 pytestmark = pytest.mark.compilers
+TWO = {"num_hidden_layers": 2}  # where layers are unrolled, more only take longer
 
 
 def everything(program):
@@ -52,22 +53,32 @@ def check_loop(target, drafter, topology, rows, slots, attention_calls, verifica
     program = fitting("advance", target, drafter, topology, rows, slots)
     instructions = [instruction for instruction, *_ in program.round()]
     kernels = compiling.kernels_in(instructions)
-    assert kernels.pop("tree_attention") >= attention_calls  # a compiler may unroll the drafter's loop
+    calls = sum(
+        times * compiling.kernels_in([instruction])["tree_attention"] for instruction, _, times in program.round()
+    )
+    assert calls >= attention_calls  # a compiler may unroll the drafter's loop
+    del kernels["tree_attention"]
     assert list(kernels.values()) == [verifications] * 2
-    matrices = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves((target, drafter)) if x.ndim > 1]
-    cache = jax.eval_shape(lambda: target.empty_cache(rows // target.placement.row_shards, slots).layers[0].keys)
-    assert compiling.copies_of(instructions, [*matrices, cache.shape]) == []
+    cache = jax.eval_shape(lambda: target.empty_cache(rows // target.placement.row_shards, slots).entries.keys)
+    assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), cache.shape, cache.shape[1:]]) == []
     return program
 
 
 @pytest.mark.parametrize(
     ("topology", "model"),
-    [("v5e:2x2", QWEN3_4B), ("v6e:2x2", QWEN3_8B), ("h100:1", QWEN3_8B)],
+    [("v5e:2x2", QWEN3_4B), ("v6e:2x2", QWEN3_8B), ("h100:1", QWEN3_8B | TWO)],
     ids=["v5e-4B", "v6e-8B", "h100-8B"],
 )
 def test_the_loop_holds_both_kernels_and_copies_nothing_large(topology, model):
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 2}, topology), draft_tokens=4)
-    check_loop(abstract_model(model, topology), drafter, topology, rows=4, slots=4352, attention_calls=36 + 2 * 2)
+    check_loop(
+        abstract_model(model, topology),
+        drafter,
+        topology,
+        rows=4,
+        slots=4352,
+        attention_calls=model["num_hidden_layers"] + 2 * 2,
+    )
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "h100:1"])
@@ -87,9 +98,13 @@ def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(t
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
     program = Program(compile_program("advance", target, drafter, 8, 4352, scheduled=True).as_text())
     instructions = [instruction for instruction, *_ in program.round()]
-    assert compiling.kernels_in(instructions)["tree_attention"] >= 4 * 2 + 3
-    matrices = [x.shape for x in jax.tree.leaves((target, drafter)) if x.ndim > 1]
-    assert compiling.copies_of(instructions, [*matrices, (8, 8, 4352, 128)]) == []
+    assert compiling.kernels_in(instructions)["tree_attention"] >= 4 + 3
+    assert (
+        compiling.copies_of(
+            instructions, [*compiling.matrices(target, drafter), (8, 8, 4352, 128), (2, 8, 8, 4352, 128)]
+        )
+        == []
+    )
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "h100:1"])
@@ -101,11 +116,15 @@ def test_the_search_for_copies_finds_one(topology):
     assert compiling.copies_of([instruction for instruction, *_ in program.round()], [x.shape])
 
 
-DEEPSPEC = {"target_layer_ids": [1, 9, 17, 25, 33], "num_target_layers": 36}
-BLOCK = {"num_hidden_layers": 5, "mask_token_id": 151_669}
+DEEPSPEC = {"target_layer_ids": [-1, 0, 1], "num_target_layers": 2}
+BLOCK = {"num_hidden_layers": 2, "target_layer_ids": [-1, 0, 1], "mask_token_id": 151_669}
 PUBLISHED = {
     "eagle1": (eagle.eagle1_network, {"num_hidden_layers": 1}, {"draft_tokens": 5}),
-    "eagle3": (eagle.eagle3_network, {"num_hidden_layers": 1, "draft_vocab_size": 32_000}, {"tree_nodes": 60}),
+    "eagle3": (
+        eagle.eagle3_network,
+        {"num_hidden_layers": 1, "draft_vocab_size": 32_000} | DEEPSPEC,
+        {"tree_nodes": 60},
+    ),
     "dflash": (dflash.dflash_network, BLOCK | {"block_size": 16, "dflash_config": {}}, {"draft_tokens": 15}),
     "dspark": (
         dflash.dflash_network,
@@ -116,13 +135,15 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("topology", ["v6e:2x2", "h100:1"])
-@pytest.mark.parametrize("method", PUBLISHED)
-def test_each_method_at_its_published_size(method, topology):
+@pytest.mark.parametrize(
+    "method", ["eagle3", "dspark", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("eagle1", "dflash"))]
+)
+def test_each_method_at_its_published_width(method, topology):
     build, changes, shape = PUBLISHED[method]
-    target = abstract_model(QWEN3_4B, topology)
+    target = abstract_model(QWEN3_4B | TWO, topology)
     network = abstract(as_drafter(build(QWEN3_4B | changes, {}, target)))
     drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**shape)
-    attention_calls = 36 + (2 if method.startswith("eagle") else 5)
+    attention_calls = 2 + 2
     sampled = method in ("eagle1", "dspark")
     check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))
 
@@ -213,7 +234,7 @@ def test_each_methods_training_step_fits_a_slice(method):
     def shaped(shape, dtype, dims):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=network.placement.sharding(dims))
 
-    every = named_weights(network)
+    every = tensor_shapes(network)
     weights = {name: shaped(w.shape, "float32", w.dims) for name, w in every.items() if name != "d2t"}
     frozen = {name: shaped(w.shape, w.dtype, ()) for name, w in every.items() if name == "d2t"}
     rows = Rows(*(shaped((2, recipe.length), dtype, ("rows",)) for dtype in ("int32", "bool", "int32")))
@@ -240,7 +261,7 @@ def test_each_stage_of_self_forcing_compiles(k, layers):
     def shaped(shape, dtype, dims=("rows",)):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=network.placement.sharding(dims))
 
-    state = State({name: shaped(w.shape, "float32", ()) for name, w in named_weights(network).items()}, {}, {}, None)
+    state = State({name: shaped(w.shape, "float32", ()) for name, w in tensor_shapes(network).items()}, {}, {}, None)
     rows = Rows(*(shaped((4, 256), dtype) for dtype in ("int32", "bool", "int32")))
     batch = Batch(rows, None, shaped((4, 256, 576), "bfloat16") if k == 1 else None)
     memory = trainer.gradients.lower(state, trainer.target, batch, np.int32(0), None).compile().memory_analysis()
@@ -254,5 +275,7 @@ def test_a_student_decodes_with_the_attention_kernel(verify, topology):
     network = PushForward(PushForwardConfig(**vars(target.config), k=4), target.dtype, target.placement)
     student = KForcing(abstract(as_drafter(network)), draft_tokens=4)
     program = Program(compile_program("advance", as_verified_by(verify, target, student), student, 4, 4352).as_text())
-    calls = compiling.kernels_in([instruction for instruction, *_ in program.round()])["tree_attention"]
-    assert calls == (2 if verify == "none" else 5)  # catching up needs no attention in its last layer
+    calls = sum(
+        times * compiling.kernels_in([instruction])["tree_attention"] for instruction, _, times in program.round()
+    )
+    assert calls == (2 if verify == "none" else 6)

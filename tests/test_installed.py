@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,8 +28,10 @@ recipe = Recipe("eagle3", draft_tokens=3, length=64, steps=2, evaluations=1)
 SHOWN = {"1": (0, 2), "2": (3, 2), "3": (2, 1), "4": (0, 1)}  # pictures, and pieces of HTML
 
 
-def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+def pip(*arguments, **environment):
+    """With this environment's build tools, and one build of the kernels, which saves minutes."""
+    command = [sys.executable, "-m", "pip", "--quiet", *map(str, arguments), "--no-deps", "--no-build-isolation"]
+    subprocess.run(command, check=True, env=os.environ | {"CMAKE_ARGS": "-DPORTABLE_ONLY=ON"} | environment)
 
 
 @pytest.fixture(scope="module")
@@ -48,25 +51,37 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip("wheel", "--no-deps", "--wheel-dir", folder, repository)
+    pip("wheel", "--wheel-dir", folder, repository)
     return next(folder.glob("*.whl"))
 
 
 @installs
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
 def test_an_installed_package_generates_from_an_empty_folder(way, wheel, repository, chat_model, tmp_path):
     site, empty = tmp_path / "site", tmp_path / "empty"
-    pip("install", "--no-deps", "--target", site, wheel if way == "wheel" else f"git+{repository.as_uri()}")
+    source = {"wheel": wheel, "git": f"git+{repository.as_uri()}", "no compiler": repository}[way]
+    pip("install", "--target", site, source, **{"CXX": "false"} if way == "no compiler" else {})
+    assert ("none-any" in next(site.glob("*.dist-info/WHEEL")).read_text()) == (way == "no compiler")
+    # Hides the kernels that this environment has, if the new install lacks them.
+    (site / "jspec_native").mkdir(exist_ok=True)
+    (site / "jspec_native/__init__.py").touch()
     empty.mkdir()
 
     def python(*arguments):
         environment = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output([sys.executable, *arguments], cwd=empty, env=environment, text=True)
+        return subprocess.run(
+            [sys.executable, *arguments], cwd=empty, env=environment, text=True, capture_output=True, check=True
+        )
 
-    assert python("-c", "from jspec.cli import presets; print(presets.folder())") == f"{site}/jspec/configs\n"
+    assert python("-c", "from jspec.cli import presets; print(presets.folder())").stdout == f"{site}/jspec/configs\n"
     assert all((site / name / "py.typed").is_file() for name in ("jspec", "pallas_kernels"))
     flags = "--config", "small", "--model", chat_model, "--draft-tokens", "2", "--max-new-tokens", "5", "--json"
-    assert len(json.loads(python("-m", "jspec.generate", "Hi", *flags))["stats"]["accepted"]) >= 2
+    done = python("-m", "jspec.generate", "Hi", *flags)
+    assert len(json.loads(done.stdout)["stats"]["accepted"]) >= 2
+    assert done.stderr.endswith(
+        "on cpu, XLA kernels\n" if way == "no compiler" else "on cpu, native portable kernels\n"
+    )
+    assert done.stderr.count("C++17 compiler") == (way == "no compiler")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -88,7 +103,7 @@ def test_a_notebook_runs(path, wheel, chat_model, tmp_path, monkeypatch):
     for name, value in {"PIP_DRY_RUN": 1, "PIP_REPORT": tmp_path / "report.json", "PYTHONPATH": ROOT}.items():
         monkeypatch.setenv(name, str(value))
     shutil.copy(wheel, tmp_path)
-    notebook = nbformat.read(path, as_version=4)
+    notebook = nbformat.reads(re.sub(r"jspec-[\w.-]+\.whl", wheel.name, path.read_text()), as_version=4)
     [settings] = (cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ()))
     settings.source += "\n" + SMALL[path.stem[0]].format(model=str(chat_model))
     NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()

@@ -125,7 +125,7 @@ def test_mistakes_are_named_before_anything_compiles(llm, prompts, options, mess
         {"dtype": "float16"},
         {"kernels": "triton"},
         {"quantize": "int4"},
-        {"drafter_quantize": "int4"},
+        {"drafter_quantize": "int2"},
         {"batch_size": 0},
         {"max_length": 257},
     ],

@@ -18,6 +18,7 @@ from pallas_kernels.backend import Backend
 from tests.compiling import KERNELS, QWEN3_06B
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(("name", "kernels"), [("admit", {"tree_attention"}), ("advance", set(KERNELS))])
 def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, monkeypatch):
     program = getattr(programs, name)

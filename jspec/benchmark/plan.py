@@ -1,5 +1,6 @@
 """What the loop would take on a slice that is not there: the real compiler's figures, from configs alone."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -76,7 +77,8 @@ def plans(
 
 def plan(engine: Engine, rows: int, length: int) -> dict[str, Any]:
     """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
-    shape = engine.shape([Job([0], length)] * rows, rows)
+    jobs = [Job([0], length)] * rows
+    shape = dataclasses.replace(engine.shape(jobs, rows), slots=engine.needed_slots(jobs))
     figures = {
         "mesh": describe(engine.target.placement.mesh.shape),
         "rows": shape.rows,

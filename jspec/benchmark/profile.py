@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
 from jspec.result import Result
+from pallas_kernels.matmul import matmul
 from pallas_kernels.timing import Stopwatch, race, stopwatch
 
 PROBE_BYTES = 1 << 30  # far more than any cache of a processor
@@ -37,13 +38,19 @@ def device_bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
-@functools.cache
-def bandwidth(placement: Placement) -> float:
-    """The bytes a second that one device can read: the faster of a sum and a product with a vector."""
+def bandwidth_meter(placement: Placement) -> Callable[[], float]:
+    """Measures the bytes a second that one device can read: the fastest of a sum and the products with a vector."""
     size = min(PROBE_BYTES, (capacity.free_bytes(placement) or PROBE_BYTES) // 4)
     inputs = {"x": jnp.ones((max(1, size // 4 // 4096), 4096), jnp.float32, device=placement.mesh.local_devices[0])}
     ways = {"sum": stopwatch(lambda x: x.sum(1), inputs), "product": stopwatch(lambda x: x @ x[0], inputs)}
-    return inputs["x"].nbytes / min(race(ways, 15).values())
+    if placement.backend.is_native:
+        ways["native"] = stopwatch(lambda x: matmul(x[:1], x, backend=placement.backend), inputs)
+    return lambda: inputs["x"].nbytes / min(race(ways, 15).values())
+
+
+@functools.cache
+def bandwidth(placement: Placement) -> float:
+    return bandwidth_meter(placement)()
 
 
 def weight_traffic(model: Transformer) -> int | None:
@@ -76,10 +83,13 @@ def peak_bytes(engine: Engine, shape: Shape) -> int:
     return max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
 
 
-def memory(engine: Engine, shape: Shape) -> dict[str, int]:
-    own = jax.eval_shape(lambda: engine.drafter.start(engine.target, shape.rows // engine.shards, shape.slots))
+def memory(engine: Engine, shape: Shape, like: Job) -> dict[str, int]:
+    """Without the room for longer rows that the native kernels reserve, and never touch."""
+    rows, slots = shape.rows // engine.shards, engine.needed_slots([like])
+    own = jax.eval_shape(lambda: engine.drafter.start(engine.target, rows, slots))
+    untouched = (rows + 1) * (engine.row_bytes(shape.slots) - engine.row_bytes(slots))
     return {
-        "peak_bytes": peak_bytes(engine, shape),
+        "peak_bytes": peak_bytes(engine, shape) - untouched,
         "drafter_bytes": device_bytes(engine.drafter) + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)),
     }
 
@@ -123,7 +133,7 @@ def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds
 
 def draft_seconds(engine: Engine, shape: Shape, like: Job, drafts: int = 4) -> float:
     """Of one proposal at the drafter's full depth."""
-    state = stand_in(engine, shape, like, min(shape.slots // 2, 256))
+    state = stand_in(engine, shape, like, engine.needed_slots([like]) // 2)
 
     def on_device(target: Transformer, drafter: Drafter, state: State, count: Any) -> State:
         def draft(_: Any, state: State) -> State:

@@ -50,8 +50,10 @@ class Case:
     def copies_that_fit(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> int:
         """Of this run's state, in half of the free memory."""
         engine = self.llm.engine
-        shape = engine.shape(self.llm._jobs(list(prompts), self._options(prompts, options)), self.batch_size)
-        size = engine.row_bytes(shape.slots) * (shape.rows // engine.shards + 1)
+        jobs = self.llm._jobs(list(prompts), self._options(prompts, options))
+        size = engine.row_bytes(engine.needed_slots(jobs)) * (
+            engine.shape(jobs, self.batch_size).rows // engine.shards + 1
+        )
         return max(1, (capacity.free_bytes(engine.target.placement) or 0) // 2 // size)
 
     def steps(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Iterator[int]:
@@ -118,7 +120,7 @@ class Case:
             drafting = self.passes * profile.draft_seconds(engine, *self.last_run)
         return {
             "drafting_share": min(1.0, drafting / max(self.decode_seconds, 1e-9)),
-            **profile.memory(engine, self.last_run[0]),
+            **profile.memory(engine, *self.last_run),
             "bandwidth_share": profile.bandwidth_share(model, self.results, self.passes, self.decode_seconds),
             "bandwidth": profile.bandwidth(model.placement),
         }

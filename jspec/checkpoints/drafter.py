@@ -57,6 +57,15 @@ def split_lookup(source: Source) -> tuple[Source, bool]:
     return rest, True
 
 
+def reads_target(source: Source) -> bool:
+    """Whether loading it needs the target's weights, to compare them with its own copies."""
+    source, _ = split_lookup(source)
+    if source in ("ngram", "none"):
+        return False
+    _refuse_variants(checkpoint := Checkpoint(source))
+    return _method(checkpoint.config, open_tensors(checkpoint)) != "vanilla"
+
+
 def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
     _refuse_variants(checkpoint)
     check_same_tokenizer(target.config.source, checkpoint.folder, checkpoint.name)

@@ -24,7 +24,7 @@ def snapshot(name: str, patterns: Sequence[str]) -> Path:
     if folder and all((folder / file).is_file() for file in disk_cache.load(str(folder)) or SIGNS_OF_A_WHOLE_COPY):
         return folder
     try:
-        offered = _listing(name, folder and folder.name)
+        offered = _listing(name, folder.name if folder else None)
     except OSError:
         if folder is None:
             raise

@@ -49,7 +49,7 @@ def distribute(network: Net, tensors: dict[str, Stored], description: str) -> Ne
         shape, sharding = _shape(name, weight, tensors), network.sharding(weight)
         holders, arrays = defaultdict(list), []
         for device, index in sharding.addressable_devices_indices_map(shape).items():
-            holders[tuple(x.indices(size) for x, size in zip(index, shape, strict=True))].append(device)
+            holders[tuple(x.indices(size) for x, size in zip(index or (), shape, strict=True))].append(device)
         for bounds, devices in holders.items():
             shard = read(name, weight, tuple(slice(*x) for x in bounds), sharding.shard_shape(shape))
             arrays += jax.block_until_ready([jax.device_put(shard, device, may_alias=True) for device in devices])

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -12,7 +13,7 @@ from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.names import canonical_names
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.checkpoints.stored import Stored
-from jspec.checkpoints.tensors import fill, open_tensors
+from jspec.checkpoints.tensors import check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 
@@ -60,6 +61,15 @@ def read_config(checkpoint: Checkpoint) -> TransformerConfig:
 
 def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
     return fill(empty, canonical_tensors(checkpoint, empty.config), checkpoint.name)
+
+
+def begin_reading(checkpoint: Checkpoint, empty: Transformer) -> Future[Transformer]:
+    """As `read_model`, in a thread. What is wrong with the files is raised at once."""
+    tensors, pool = canonical_tensors(checkpoint, empty.config), ThreadPoolExecutor(1)
+    check_tensors(empty, tensors, checkpoint.name)
+    reading = pool.submit(fill, empty, tensors, checkpoint.name)
+    pool.shutdown(wait=False)
+    return reading
 
 
 def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict[str, Stored]:

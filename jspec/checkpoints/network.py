@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jspec.checkpoints.config import Raw, layer_config, rotary_config, size
 from jspec.checkpoints.layout import as_drafter
@@ -76,7 +77,9 @@ def load_network(network: Net, tensors: Tensors, owner: str, target: Transformer
 
 
 def _same(own: Linear | None, theirs: Linear) -> bool:
-    return own is not None and bool(jnp.array_equal(own.weight[...], theirs.weight[...]))
+    if own is None or not isinstance(own.weight, nnx.Param) or not isinstance(theirs.weight, nnx.Param):
+        return False
+    return bool(jnp.array_equal(own.weight[...], theirs.weight[...]))
 
 
 def _likeness(own: Linear, theirs: Linear) -> float:

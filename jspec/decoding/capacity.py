@@ -1,6 +1,6 @@
 """How many rows the devices have room for, worked out from shapes before anything is allocated."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +9,15 @@ from rich.filesize import decimal
 
 from jspec import host_memory
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.jobs import IDLE, Shape
+from jspec.decoding.jobs import IDLE, Shape, bucket
 from jspec.decoding.state import State
+from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 
 LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
+ROOMY_SLOTS, ROOMY_BYTES = 8192, 1 << 20
 DEFAULT_SHARE = 0.7  # of the free memory; the rest is for the compiler and for what this estimate leaves out
 
 
@@ -39,14 +41,29 @@ def free_bytes(placement: Placement) -> int | None:
     return int(hosts.agree(np.int32(max(0, free) >> 20))) << 20 or None
 
 
-def row_bytes(target: Transformer, drafter: Drafter, slots: int) -> int:
-    """What one more row takes on each device that holds it."""
+def row_bytes(target: Transformer, drafter: Drafter, slots: int, lazy: bool = True) -> int:
+    """What one more row takes on each device that holds it. `lazy` counts the caches that take memory as they fill."""
 
-    def size(tree: Any) -> int:
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    def is_lazy(node: Any) -> bool:
+        return not lazy and isinstance(node, KVCache) and node.placement.backend.is_native
 
     state = jax.eval_shape(lambda idle: State.empty(target, drafter, idle), Shape(1, slots, 1).request([IDLE]))
-    return size(state) + LOGIT_COPIES * 4 * drafter.nodes * target.config.vocab
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state, is_leaf=is_lazy) if not is_lazy(x))
+    return size + LOGIT_COPIES * 4 * drafter.nodes * target.config.vocab
+
+
+def roomy_slots(bytes_of: Callable[..., int], rows: int, needed: int, positions: int, spare: int) -> int:
+    """Where an empty cache costs nothing, room for much longer rows than these, which will then compile nothing.
+
+    A system may refuse far more addresses than it has memory, and a drafter's own arrays may not be lazy.
+    """
+    roomy = bucket(min(positions, ROOMY_SLOTS), 1)
+    while roomy + spare > needed and (
+        rows * bytes_of(roomy + spare) > host_memory.total_bytes() // 2
+        or bytes_of(roomy + spare, False) - bytes_of(needed, False) > ROOMY_BYTES
+    ):
+        roomy //= 2
+    return max(needed, roomy + spare)
 
 
 def fit_rows(wanted: int, each: int, placement: Placement, tokens: int, may_shrink: bool) -> int:

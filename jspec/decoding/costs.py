@@ -37,16 +37,13 @@ def kind_of_sampling(job: Job) -> tuple[bool, ...]:
 def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarray:
     """Seconds, by round figures for the kind of device: a call, the three costs of drafting, and each size of pass."""
     cores = min(os.cpu_count() or 1, 8)
-    bandwidth, rate = (15e9 * cores, 40e9 * cores) if target.placement.device.platform == "cpu" else (1e12, 2e14)
+    bandwidth, rate = (13e9 * cores, 35e9 * cores) if target.placement.device.platform == "cpu" else (1e12, 2e14)
 
-    def seconds(tree: Any, tokens: Any) -> Any:  # the rate is that of 16-bit weights, and grows as they narrow
-        size = sum(
-            math.prod(getattr(x, "shape", ())) * np.dtype(getattr(x, "dtype", "i1")).itemsize
-            for x in jax.tree.leaves(tree)
-        )
-        return 1e-4 + size / target.placement.mesh.size * np.linalg.norm(
-            np.broadcast_arrays(1 / bandwidth, tokens / 2 / rate), 3, 0
-        )
+    def seconds(tree: Any, tokens: Any) -> Any:
+        """The longer of reading and multiplying, with a rounded corner. Narrower weights also multiply faster."""
+        arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
+        size = sum(x.size * x.dtype.itemsize for x in arrays) / target.placement.mesh.size
+        return 1e-4 + size * np.cbrt(bandwidth**-3 + (tokens / 2 / rate) ** 3)
 
     level = seconds(drafter, ladder.group_rows)
     return np.array([5e-4, level / 4, level, level, *seconds(target, np.array(ladder.sizes))])
@@ -61,9 +58,8 @@ class CostCurve:
         self.unknown[PASSES, PASSES] = UNKNOWN_SHAPE**2 * (np.exp(-(distances**2)) + 0.05 * (distances == 0))
         self.mean, self.covariance = np.log(seconds), self.unknown + UNKNOWN_SPEED**2
         # The first rounds are pinned to a depth and a size, one by one, so that drafting can be told from verifying.
-        plain, sizes = ladder.plain, range(ladder.plain + 1, len(ladder.sizes))
-        if ladder.elastic:
-            sizes = range(0)
+        plain = ladder.plain
+        sizes = () if ladder.elastic else range(plain + 1, len(ladder.sizes))
         self.survey = [(0, plain), (1, plain), (depth, plain), *((depth, size) for size in sizes)] * (1 + 2 * warm_up)
         self.untrusted = len(self.survey) // 3 * warm_up
         with contextlib.suppress(TypeError, ValueError):
@@ -77,7 +73,7 @@ class CostCurve:
         return np.exp(self.mean)
 
     def costs(self) -> Costs:
-        """In plain rounds, so that what a scheduler has learned survives a change of speed. More work never costs less."""
+        """In plain rounds, so that a scheduler's averages survive a change of speed. More work never costs less."""
         seconds = self.seconds / self.seconds[PASSES][self.ladder.plain]
         (catch_up, first, further), passes = seconds[DRAFTING], seconds[PASSES]
         passes = np.maximum.accumulate(np.where(np.arange(len(passes)) < self.ladder.plain, passes.clip(0, 1), passes))

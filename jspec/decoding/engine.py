@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec import host_memory
 from jspec.decoding import capacity, costs, programs
 from jspec.decoding.compiled import Compiled
 from jspec.decoding.costs import CostCurve
@@ -25,7 +24,6 @@ from jspec.parallel import hosts
 from pallas_kernels.backend import round_up
 
 SMALLEST_BUCKET = 256
-ROOMY_SLOTS = 8192  # where an empty cache takes neither time nor memory
 EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
 QUEUED_CHUNKS = 8  # of a prompt, so that an accelerator does not wait for the host
 
@@ -45,7 +43,7 @@ class Engine:
         # Over all runs: "compile", "prefill", "decode", and the part of that which the scheduler puts down to "draft".
         self.seconds: dict[str, float] = defaultdict(float)
         self.tokens = self.rounds = 0  # over all runs
-        self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first
+        self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first, with its longest limit
         self._announce = announce
         self._compiled = Compiled(self.lower)
         self._curves: dict[tuple, CostCurve] = {}
@@ -55,28 +53,22 @@ class Engine:
     def shape(self, jobs: Sequence[Job], batch_size: int) -> Shape:
         each, native = -(-len(jobs) // self.shards), self.target.placement.backend.is_native
         each = min(-(-batch_size // self.shards), each if each <= EXACT_ROWS and not native else bucket(each, 1))
-        slots = self._needed_slots(jobs)
-        if (
-            native
-        ):  # so that a longer prompt compiles nothing. A system may refuse far more addresses than it has memory
-            spare, roomy = (
-                spare_slots(self.target, self.drafter),
-                bucket(min(self.target.config.max_positions, ROOMY_SLOTS), 1),
-            )
-            room = host_memory.total_bytes() // 2 // (each * self.target.placement.mesh.size)
-            while roomy + spare > slots and self.row_bytes(roomy + spare) > room:
-                roomy //= 2
-            slots = max(slots, roomy + spare)
+        slots = self.needed_slots(jobs)
+        if native:
+            limits = self.target.config.max_positions, spare_slots(self.target, self.drafter)
+            slots = capacity.roomy_slots(self.row_bytes, each * self.target.placement.mesh.size, slots, *limits)
         return Shape(each * self.shards, slots, stops=bucket(max(len(job.stop_tokens) for job in jobs), 16))
 
     def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
         """Refuses what the free memory cannot hold."""
         placement, tokens = self.target.placement, max(job.max_length for job in jobs)
-        wanted = min(self.shape(jobs, batch_size).rows, round_up(len(jobs), self.shards))
-        rows = capacity.fit_rows(wanted, self.row_bytes(self._needed_slots(jobs)), placement, tokens, may_shrink)
+        wanted = self.shape(jobs, batch_size).rows
+        if placement.backend.is_native:  # rows that stay empty take no memory
+            wanted = min(wanted, round_up(len(jobs), self.shards))
+        rows = capacity.fit_rows(wanted, self.row_bytes(self.needed_slots(jobs)), placement, tokens, may_shrink)
         return self.shape(jobs, batch_size if rows == wanted else rows)
 
-    def _needed_slots(self, jobs: Sequence[Job]) -> int:
+    def needed_slots(self, jobs: Sequence[Job]) -> int:
         return bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter)
 
     def ladder(self, shape: Shape) -> Ladder:
@@ -127,7 +119,7 @@ class Engine:
         """Another that is compiled, and can start at once. Only the native kernels give the same tokens in any."""
         if self._compiled.has(wanted) or not self.target.placement.backend.is_native or jax.process_count() > 1:
             return None
-        slots = self._needed_slots(jobs)
+        slots = self.needed_slots(jobs)
         able = [x for x in self._compiled.shapes() if x.slots >= slots and x.stops >= wanted.stops]
         able = [x for x in able if min(x.rows, len(jobs)) <= round_up(batch_size, self.shards)]
         return min(able, key=lambda x: (x.rows < wanted.rows, abs(x.rows - wanted.rows)), default=None)
@@ -141,7 +133,8 @@ class Engine:
         shape: Shape,
         admitting: Callable[[], bool],
     ) -> Iterator[list[int]]:
-        began, like = time.perf_counter(), Job([0], 0, jobs[waiting[0]].sampling, coupled=jobs[waiting[0]].coupled)
+        began, first = time.perf_counter(), jobs[waiting[0]]
+        like = Job([0], max(job.max_length for job in jobs), first.sampling, coupled=first.coupled)
         self.compile(shape)
         compile_seconds, self.last_run = time.perf_counter() - began, (shape, like)
 

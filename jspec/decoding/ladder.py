@@ -49,15 +49,16 @@ class Ladder(NamedTuple):
         return (np.array(self.sizes) != self.group_rows) | self.elastic
 
     def token_seconds(self, passes: Any, rows: Any, depth: int) -> Float[Array, " depth"]:
-        """What each further token for all of `rows` rows adds to a pass. Between rigid sizes, the least that one can."""
+        """What each further token for all of `rows` rows adds to a pass. With rigid sizes, the least that one can."""
         sizes = np.array(self.sizes, np.float32)
         if self.elastic:
-            return jnp.diff(jnp.interp(rows * jnp.arange(1.0, depth + 2), sizes, passes, right="extrapolate"))
+            tokens = rows * jnp.arange(1.0, depth + 2)[:, None]
+            return jnp.diff((((tokens - sizes[:-1]) / np.diff(sizes)).clip(0, 1) * jnp.diff(passes)).sum(1))
         added = sizes[self.plain + 1 :] - self.group_rows
         return jnp.full(depth, rows * ((passes[self.plain + 1 :] - passes[self.plain]) / added).min())
 
     def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
-        """Lays out a draft whose valid nodes fit the size. A rigid pass that has room for everything needs no packing."""
+        """Lays out a draft whose valid nodes fit the size. A rigid pass with room for everything needs no packing."""
         width = 1 if size == self.group_rows else min(draft.nodes, size)
         draft = draft.narrowed(width)
         if size == 1 or (width * self.group_rows <= size and not self.elastic):

@@ -83,11 +83,8 @@ class Scheduler(struct.PyTreeNode):
     def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":
         """It starts with a probe, and as if two rows had gained half a token from every level."""
         costs = Costs(*(np.asarray(x, np.float32) for x in costs))
-        steps = (
-            np.diff(costs.drafts)
-            + np.interp(2 * ladder.group_rows, ladder.sizes, costs.passes)
-            - costs.passes[ladder.plain]
-        )  # type: ignore
+        passes = np.asarray(costs.passes)
+        steps = np.diff(costs.drafts) + np.interp(2 * ladder.group_rows, ladder.sizes, passes) - passes[ladder.plain]
         levels = 2 * np.stack([np.ones_like(steps), np.full_like(steps, 0.5), steps], dtype=np.float32)
         savings = np.max(costs.drafts)
         tally = Tally(np.zeros(3, np.float32), np.zeros_like(costs.passes))

@@ -1,5 +1,6 @@
 """`ngram+<drafter>`: a lookup where the text has a good match, and another drafter elsewhere."""
 
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,11 @@ from jspec.drafters.ngram import look_up, lookup_confidences
 from jspec.models.transformer import Transformer
 
 GOOD_MATCH = 4  # tokens; such a match goes on about three times in four
+
+
+@partial(jax.jit, inline=True)  # traced once, for its shapes and for its work
+def _propose(drafter: Drafter, target: Transformer, memory: Any, context: Context, depth: Array) -> tuple[Draft, Any]:
+    return drafter.propose(target, memory, context, depth)
 
 
 class LookupFirst(Drafter):
@@ -62,7 +68,7 @@ class LookupFirst(Drafter):
             context, needed = context.replace(outlook=outlook.replace(floors=floors)), floors < jnp.inf
 
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
-            return self.inner.propose(target, carry[1], context, depth)
+            return _propose(self.inner, target, carry[1], context, depth)
 
         blank = placeholder(lambda: draft_rest((None, memory))[0])
         draft, memory = when(needed.any(), draft_rest, (blank, memory))

@@ -38,7 +38,7 @@ class Vanilla(GrowingDrafter):
     default_width: ClassVar[int] = 4  # each level is a pass of a whole model
 
     def with_headroom(self) -> Self:
-        return self if self.tree_nodes else self.replace(draft_tokens=SCHEDULED_DEPTH)
+        return self if self.tree_nodes == "static" else self.resized(draft_tokens=SCHEDULED_DEPTH)
 
     def start(self, target: Transformer, rows: int, slots: int) -> Memory:
         return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, slots), jnp.int32))

@@ -14,7 +14,7 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
-from jspec.models.linear import Linear, product
+from jspec.models.linear import Linear, each, product
 from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
 from jspec.models.scope import Scope
@@ -54,7 +54,7 @@ class Attention(Module):
     ) -> tuple[Float[Array, "tokens width"], Entries]:
         """Also returns the block's entries. The caller commits those that it wants to keep."""
         placement, projections = scope.placement, (self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = fan_out(lambda x: [linear(x, scope) for linear in projections], x, self.dtype, placement)
+        q, k, v = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
         queries = self._heads(q, self.q_norm, view.rotation, scope)
         entries = self._entries(k, v, view.rotation, len(view.length), scope, view.block.packing)
         if view.scratch is not None:

@@ -1,6 +1,5 @@
 """The keys and values of committed tokens."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,7 +63,7 @@ class KVCache(struct.PyTreeNode):
             config.head_dim,
         )
         shapes = [jax.ShapeDtypeStruct(shape, dtype)] * 2
-        if placement.backend.is_native and math.prod(shape):
+        if placement.backend.is_native and layers and slots:
             arrays = library.reserve(placement.backend, *shapes)
         else:
             arrays = [jnp.zeros(x.shape, x.dtype) for x in shapes]

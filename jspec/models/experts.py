@@ -73,7 +73,7 @@ class Experts(Module):
             start = ends[expert] - loads[expert] + (index - tile_ends[expert] + tiles[expert]) * tile
             # A tile may run over into the next expert's pairs. That expert's own tiles come later, and overwrite them.
             count = None if scope.count is None else ends[expert] - start
-            own = scope._replace(layer=scope.layer * experts + expert, count=count)
+            own = Scope(scope.placement, scope.layer * experts + expert, count)
             y = self._expert(lax.dynamic_slice_in_dim(sorted_x, start, tile), own)
             return lax.dynamic_update_slice_in_dim(outputs, y, start, 0)
 

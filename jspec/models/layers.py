@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jspec.models.config import LayerConfig
-from jspec.models.linear import Linear, product
+from jspec.models.linear import Linear, each, product
 from jspec.models.scope import Scope
 from jspec.models.weights import Module, weight
 from jspec.parallel.tensor import fan_in, fan_out
@@ -47,7 +47,8 @@ class MLP(Module):
             activate = ACTIVATIONS[self.activation]
             if self.gate_proj is None:
                 return activate(self.up_proj(x, scope))
-            return activate(self.gate_proj(x, scope)) * self.up_proj(x, scope)
+            gate, up = each((self.gate_proj, self.up_proj), x, scope)
+            return activate(gate) * up
 
         hidden = fan_out(widen, x, self.dtype, scope.placement)
         narrowed = fan_in(lambda y: product(y, self.down_proj.weight, scope), hidden, scope.placement)

@@ -1,9 +1,11 @@
 """Matrices in the canonical layout, [outputs, inputs], which checkpoints, training and inference all use."""
 
+from collections.abc import Sequence
 from types import EllipsisType
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -55,6 +57,16 @@ class Linear(Module):
         if isinstance(matrix := self.weight[...], Quantized):
             return matrix.rows(ids)
         return matrix.at[ids].get(mode="clip").astype(jnp.float32)
+
+
+def each(linears: Sequence[Linear], x: Float[Array, "tokens inputs"], scope: Scope) -> list[Array]:
+    """A GPU's compiler would merge products that share an input, and copy their layers out of the stacks to do so."""
+    results: list[Array] = []
+    for linear in linears:
+        if results and scope.placement.device.platform == "gpu":
+            x, results = lax.optimization_barrier((x, results))
+        results.append(linear(x, scope))
+    return results
 
 
 class Table(Linear):

@@ -1,5 +1,6 @@
 """A pass that is smaller than its rows: each row brings as many tokens as it needs, and they lie end to end."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int, Shaped
@@ -31,7 +32,8 @@ class Packing(struct.PyTreeNode):
     def sources(self) -> tuple[Int[Array, " places"], Int[Array, " places"]]:
         """The row and the token at each place. A spare place repeats some token, and its results are not read."""
         offsets, place = self.offsets(), jnp.arange(self.capacity)
-        row = (place[:, None] >= offsets[:, None, 1:-1]).sum(-1)
+        method = "compare_all" if self.group_rows <= 256 else "scan"  # a loop, where comparing all would be quadratic
+        row = jax.vmap(lambda starts: jnp.searchsorted(starts, place, "right", method=method))(offsets[:, 1:-1])
         token = jnp.minimum(place - jnp.take_along_axis(offsets, row, axis=1), self.width - 1)
         return (row + self.group_rows * jnp.arange(self.groups)[:, None]).reshape(-1), token.reshape(-1)
 

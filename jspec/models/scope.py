@@ -1,6 +1,6 @@
 """Where a module is being applied."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jax.typing import ArrayLike
 from jaxtyping import Array
@@ -9,7 +9,8 @@ from jspec.parallel.mesh import Placement
 from pallas_kernels.backend import layer_of
 
 
-class Scope(NamedTuple):
+@dataclass(frozen=True)
+class Scope:
     """Kernels get a whole stack of weights and an index, because a slice of the stack would be a copy."""
 
     placement: Placement

@@ -1,6 +1,7 @@
 """Weights as annotated leaves. A module is built from shapes alone, then filled from a file or at random."""
 
 import copy
+import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -87,11 +88,12 @@ def tensor_names(name: str, weight: nnx.Variable) -> list[str]:
 
 def tensor_shapes(tree: object) -> dict[str, nnx.Variable]:
     """Each tensor as files and training hold it, without its value."""
-    return {
-        tensor: weight(w.shape[is_stacked(w) :], w.dims[is_stacked(w) :], w.dtype)
-        for name, w in named_weights(tree).items()
-        for tensor in tensor_names(name, w)
-    }
+    found: dict[str, nnx.Variable] = {}
+    for stacked, group in itertools.groupby(named_weights(tree).items(), lambda pair: is_stacked(pair[1])):
+        columns = [[(tensor, w) for tensor in tensor_names(name, w)] for name, w in group]
+        for tensor, w in itertools.chain(*zip(*columns, strict=True)):  # layer by layer, as a seed draws them
+            found[tensor] = weight(w.shape[stacked:], w.dims[stacked:], w.dtype)
+    return found
 
 
 def to_tensors(tree: object, read: Callable[[jax.Array], Any] = np.asarray) -> dict[str, np.ndarray]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -36,7 +37,9 @@ def native_backend(device: jax.Device) -> Backend:
     try:
         backend = library.load(library.runnable()[-1])
         built = library.installed()[backend.build]
-        disk_cache.measured(f"{built} of {built.stat().st_mtime} is right", lambda: selfcheck.native(backend, device))
+        with ThreadPoolExecutor(1) as pool:  # the caller may be tracing, which another thread is not
+            key = f"{built} of {built.stat().st_mtime} is right"
+            pool.submit(disk_cache.measured, key, lambda: selfcheck.native(backend, device)).result()
     except Exception as error:  # jax may refuse a library in any way, and XLA still gives the right answer
         cause = first_line(error) or type(error).__name__
     if hosts.anywhere(np.array([cause is not None]))[0]:

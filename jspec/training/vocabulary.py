@@ -8,11 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.drafters.network import DraftNetwork
-from jspec.models.linear import product
 from jspec.models.transformer import Transformer
 from jspec.models.vocabulary import embed
 from jspec.parallel.mesh import Tree
 from pallas_kernels.backend import pad_axis
+from pallas_kernels.matmul import matmul
 
 CHUNK_LOGITS = 1 << 24
 
@@ -33,7 +33,7 @@ def teacher(target: Transformer, network: DraftNetwork) -> Callable[[Array], Flo
     if network.d2t is None:
         return lambda hidden: jax.nn.softmax(target.logits(hidden))
     head = embed(target.head, network.target_ids(), target.placement).astype(target.dtype)
-    return lambda hidden: jax.nn.softmax(product(hidden, head))
+    return lambda hidden: jax.nn.softmax(matmul(lax.collapse(hidden, 0, -1), head).reshape(*hidden.shape[:-1], -1))
 
 
 def soft_cross_entropy(labels: Float[Array, "*tokens vocab"], logits: Array) -> Float[Array, "*tokens"]:

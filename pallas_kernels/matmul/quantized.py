@@ -1,7 +1,7 @@
 """Weights of 8 or 4 bits, with a scale for each group of 32 inputs of each output.
 
-Outputs are taken `panel` at a time, and a panel is one row of `values`: four bytes of each of its outputs, then the next
-four of each. A CPU's vector then holds one output in each lane. With a panel of 1, this is the plain [outputs, inputs].
+Outputs are taken `panel` at a time, and a panel is one row of `values`: four bytes of each of its outputs, then the
+next four. A CPU's vector then holds one output in each lane. With a panel of 1, this is the plain [outputs, inputs].
 """
 
 from dataclasses import dataclass, field, replace

@@ -21,7 +21,7 @@ function(build name)
 endfunction()
 
 build(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT PORTABLE_ONLY)
   set(AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   build(avx2 -mavx2 -mfma)
   build(avx512 ${AVX512})

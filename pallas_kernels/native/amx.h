@@ -11,25 +11,27 @@ constexpr int SIDE = 16, TILE_WORDS = SIDE * SIDE;
 
 inline bool suits(const Product& p) { return p.outputs % SIDE == 0 && p.inputs % STEP == 0; }
 
-inline void multiply(xla::ffi::ThreadPool pool, const Product& p, const bfloat16* weights) {
+inline void multiply(Threads team, const Product& p, const bfloat16* weights) {
   static thread_local Scratch scratch;
   int64_t steps = p.inputs / STEP, groups = parts(p.tokens, SIDE), pairs = parts(groups, 2);
   uint32_t* x = scratch.get<uint32_t>(groups * steps * TILE_WORDS);  // [groups, steps, pairs of inputs, tokens]
-  parallel(pool, groups, [&](int64_t g) {
+  parallel(team, groups, [&](int64_t g) {
     for (int64_t t = g * SIDE; t < std::min(p.tokens, (g + 1) * SIDE); t++)
       for (int64_t step = 0; step < steps; step++) {
         bfloat16 numbers[STEP];
         dense::arrange<bfloat16>(p.x + t * p.inputs + step * STEP, STEP, numbers, 0);
-        for (int j = 0; j < SIDE; j++) x[(g * steps + step) * TILE_WORDS + j * SIDE + t % SIDE] = load<uint32_t>(numbers + 2 * j);
+        for (int j = 0; j < SIDE; j++)
+          x[(g * steps + step) * TILE_WORDS + j * SIDE + t % SIDE] = load<uint32_t>(numbers + 2 * j);
       }
   });
-  parallel(pool, p.outputs / SIDE, [&](int64_t task) {
+  parallel(team, p.outputs / SIDE, [&](int64_t task) {
     alignas(LINE) uint8_t shapes[LINE] = {1};
     for (int tile = 0; tile < 5; tile++) shapes[16 + 2 * tile] = LINE, shapes[48 + tile] = SIDE;
     asm volatile("ldtilecfg %0" ::"m"(shapes) : "memory");
     const bfloat16* rows = weights + task * SIDE * p.inputs;
     uintptr_t row_bytes = 2 * p.inputs;
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(rows) + SIDE * row_bytes, static_cast<uintptr_t>(parts(LINE, pairs)), row_bytes};
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(rows) + SIDE * row_bytes, static_cast<uintptr_t>(parts(LINE, pairs)),
+                     row_bytes};
     for (int64_t g = 0; g < groups; g += 2) {
       _tile_zero(0);
       _tile_zero(1);

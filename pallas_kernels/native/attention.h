@@ -64,7 +64,8 @@ INLINE void mix(const float* weights, const T* values, int64_t count, int64_t di
     });
   for (int64_t j = 0; dim % STEP && j < count; j++) {
     Padded<T> end(values + j * dim + steps * STEP, dim % STEP);
-    for (int k : {0, 1}) total[2 * steps + k] = multiply_add(widen(end.numbers, k), splat(weights[j]), total[2 * steps + k]);
+    for (int k : {0, 1})
+      total[2 * steps + k] = multiply_add(widen(end.numbers, k), splat(weights[j]), total[2 * steps + k]);
   }
 }
 
@@ -104,7 +105,11 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
   for (int l = 0; l < lines; l++) {
     int64_t token = (begin + l) / group, node = row * p.width + token;
     float* own = memory + l * room;
-    all[l] = {own, own + padded, own + 2 * padded, p.mask + node * p.block, std::clamp<int64_t>(p.first[node], 0, end),
+    all[l] = {own,
+              own + padded,
+              own + 2 * padded,
+              p.mask + node * p.block,
+              std::clamp<int64_t>(p.first[node], 0, end),
               (p.offsets[row] + token) * p.heads + head * group + (begin + l) % group};
     dense::arrange<T>(p.queries + all[l].place * dim, dim, all[l].query, STEP);
     std::fill_n(all[l].total, padded, 0.0f);
@@ -131,19 +136,21 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
       }
   };
 
-  walk(p.keys, p.block_keys, 4 * STEP * sizeof(T), [&](Line& line, const T* keys, int64_t at, int64_t n, Prefetcher& ahead) {
-    Prefetcher own = ahead;
-    score(line.query, keys, n, dim, line.scores + at, own);
-    ahead = own;
-  });
+  walk(p.keys, p.block_keys, 4 * STEP * sizeof(T),
+       [&](Line& line, const T* keys, int64_t at, int64_t n, Prefetcher& ahead) {
+         Prefetcher own = ahead;
+         score(line.query, keys, n, dim, line.scores + at, own);
+         ahead = own;
+       });
   float totals[LINES];
   for (int l = 0; l < lines; l++) {
     int64_t count = end - all[l].first + std::count(all[l].sees, all[l].sees + p.block, true);
     std::tie(totals[l], p.log_sum[all[l].place]) = softmax(all[l].scores + all[l].first, count, p.scale);
   }
-  walk(p.values, p.block_values, std::min<int64_t>(dim, 4 * STEP) * sizeof(T), [&](Line& line, const T* values, int64_t at, int64_t n, Prefetcher& ahead) {
-    mix(line.scores + at, values, n, dim, reinterpret_cast<Floats*>(line.total), ahead);
-  });
+  walk(p.values, p.block_values, std::min<int64_t>(dim, 4 * STEP) * sizeof(T),
+       [&](Line& line, const T* values, int64_t at, int64_t n, Prefetcher& ahead) {
+         mix(line.scores + at, values, n, dim, reinterpret_cast<Floats*>(line.total), ahead);
+       });
   for (int l = 0; l < lines; l++) {
     float factor = totals[l] == 0 ? 0 : 1 / totals[l];
     for (int64_t i = 0; i < dim; i++) p.output[all[l].place * dim + i] = all[l].total[widened_place<T>(i)] * factor;
@@ -151,11 +158,11 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
 }
 
 template <class T>
-void attend(xla::ffi::ThreadPool pool, const Problem<T>& p) {
+void attend(Threads team, const Problem<T>& p) {
   std::fill_n(p.output, p.tokens * p.heads * p.dim, 0.0f);
   std::fill_n(p.log_sum, p.tokens * p.heads, -INFINITY);
   int64_t group = p.heads / p.kv_heads, chunks = parts(p.width * group, LINES);
-  parallel(pool, p.kv_heads * p.rows * chunks, [&](int64_t task) {
+  parallel(team, p.kv_heads * p.rows * chunks, [&](int64_t task) {
     int64_t head = task / chunks / p.rows, row = task / chunks % p.rows, begin = task % chunks * LINES;
     int64_t from = p.offsets[row], to = std::min<int64_t>({p.offsets[row + 1], from + p.width, p.tokens});
     int64_t lines = std::min<int64_t>(LINES, (to - from) * group - begin);

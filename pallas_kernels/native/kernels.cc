@@ -47,20 +47,22 @@ static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S3
   return typed(weights, [&](auto* w) {
 #if defined(__AMX_BF16__)
     if constexpr (std::is_same_v<decltype(w), const bfloat16*>) {
-      if (p.tokens && amx::suits(p)) return amx::multiply(pool, p, w + offset);
+      if (p.tokens && amx::suits(p)) return amx::multiply({pool, p.size()}, p, w + offset);
     }
 #endif
-    if (p.tokens) dense::multiply(pool, p, w + offset);
+    if (p.tokens) dense::multiply({pool, p.size()}, p, w + offset);
   });
 }
 
-static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count, Result y) {
+static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count,
+                                   Result y) {
   Product p = live(x, count, y);
   int64_t groups = parts(p.outputs, quantized::PANEL) * quantized::PANEL * parts(p.inputs, quantized::GROUP);
-  int64_t first = start_of(layer, scales.element_count(), groups), bits = values.size_bytes() / scales.element_count() / 4;
+  int64_t first = start_of(layer, scales.element_count(), groups),
+          bits = values.size_bytes() / scales.element_count() / 4;
   auto* words = static_cast<const uint32_t*>(values.untyped_data()) + first * bits;
   auto* own = static_cast<const bfloat16*>(scales.untyped_data()) + first;
-  if (p.tokens) (bits == 8 ? quantized::multiply<8> : quantized::multiply<4>)(pool, p, words, own);
+  if (p.tokens) (bits == 8 ? quantized::multiply<8> : quantized::multiply<4>)({pool, p.size()}, p, words, own);
   return ffi::Error::Success();
 }
 
@@ -81,21 +83,28 @@ static ffi::Error normalise(F32 x, Any weights, S32 layer, S32 count, Result y, 
       const float* own = p.x + t * p.inputs;
       float middle = centre ? mean([&](int64_t i) { return own[i]; }) : 0;
       float factor = 1 / std::sqrt(mean([&](int64_t i) { return (own[i] - middle) * (own[i] - middle); }) + eps);
-      for (int64_t i = 0; i < p.inputs; i++) p.y[t * p.inputs + i] = (own[i] - middle) * (factor * (to_float(w[i]) + offset));
+      for (int64_t i = 0; i < p.inputs; i++)
+        p.y[t * p.inputs + i] = (own[i] - middle) * (factor * (to_float(w[i]) + offset));
     }
   });
 }
 
-static ffi::Error tree_attention(ffi::ThreadPool pool, F32 queries, ffi::Buffer<ffi::PRED> mask, Any block_keys, Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets,
-                                 S32 first_row, Result output, Result log_sum, float scale) {
+static ffi::Error tree_attention(ffi::ThreadPool pool, F32 queries, ffi::Buffer<ffi::PRED> mask, Any block_keys,
+                                 Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets, S32 first_row,
+                                 Result output, Result log_sum, float scale) {
   auto cache = keys.dimensions(), seen = mask.dimensions(), asked = queries.dimensions();
   int64_t start = clamped(first_row, cache[0] - seen[0]) * cache[1] * cache[2] * cache[3];
+  int64_t longest = seen[0] ? *std::max_element(end.typed_data(), end.typed_data() + seen[0]) : 0;
+  int64_t multiplications = 2 * queries.element_count() * (longest + seen[2]);
   return typed(keys, [&](auto* cached) {
     auto of = [](Any buffer) { return static_cast<decltype(cached)>(buffer.untyped_data()); };
-    attention::attend<std::decay_t<decltype(*cached)>>(
-        pool, {queries.typed_data(), of(block_keys), of(block_values), mask.typed_data(), cached + start,
-               of(values) + start, first.typed_data(), end.typed_data(), offsets.typed_data(), output->typed_data(),
-               log_sum->typed_data(), asked[0], seen[0], seen[1], seen[2], asked[1], cache[1], cache[2], cache[3], scale});
+    // clang-format off
+    attention::Problem<std::decay_t<decltype(*cached)>> problem{
+        queries.typed_data(), of(block_keys), of(block_values), mask.typed_data(), cached + start, of(values) + start,
+        first.typed_data(), end.typed_data(), offsets.typed_data(), output->typed_data(), log_sum->typed_data(),
+        asked[0], seen[0], seen[1], seen[2], asked[1], cache[1], cache[2], cache[3], scale};
+    // clang-format on
+    attention::attend({pool, multiplications}, problem);
   });
 }
 
@@ -104,8 +113,10 @@ static ffi::Error reserve(ffi::RemainingRets results) {
 #if defined(MADV_NOHUGEPAGE)
   for (size_t i = 0; i < results.size(); i++) {
     Any buffer = *results.get<Any>(i).value();
-    uintptr_t begin = reinterpret_cast<uintptr_t>(buffer.untyped_data()), huge = 2 << 20, first = parts(begin, huge) * huge;
-    if (buffer.size_bytes() > huge) madvise(reinterpret_cast<void*>(first), begin + buffer.size_bytes() - first, MADV_NOHUGEPAGE);
+    uintptr_t begin = reinterpret_cast<uintptr_t>(buffer.untyped_data()), huge = 2 << 20,
+              first = parts(begin, huge) * huge;
+    if (buffer.size_bytes() > huge)
+      madvise(reinterpret_cast<void*>(first), begin + buffer.size_bytes() - first, MADV_NOHUGEPAGE);
   }
 #endif
   return ffi::Error::Success();

@@ -28,7 +28,9 @@ def installed() -> dict[str, Path]:
 def runnable() -> tuple[str, ...]:
     """The builds that this processor can run, of which the last is the fastest."""
     if "portable" not in (paths := installed()):
-        raise OSError("jspec was installed without its native kernels: install it again where there is a C++17 compiler")
+        raise OSError(
+            "jspec was installed without its native kernels: install it again where there is a C++17 compiler"
+        )
     return tuple(build for build in BUILDS[: ctypes.CDLL(str(paths["portable"])).jspec_level()] if build in paths)
 
 

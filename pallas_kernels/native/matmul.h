@@ -7,31 +7,26 @@
 #include "simd.h"
 #include "threads.h"
 
-#ifndef XH
-#define XH 2
-#endif
-#ifndef XS
-#define XS 4
-#endif
-constexpr int STREAMS = XS;
-
 struct Product {
   const float* x;
   float* y;
   int64_t tokens, outputs, inputs;
+
+  int64_t size() const { return tokens * outputs * inputs; }
 };
 
-// Brings the next task's weights from memory while this one's are multiplied, at an even pace.
-// Memory serves several streams, a `gap` apart, faster than one.
+// Brings weights from memory while others are multiplied, at an even pace, in streams that are a `gap` apart.
 struct Prefetcher {
   uintptr_t at, stride, gap = LINE;
 
   template <int COUNT>
   INLINE void step() {
-    UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, XH);
+    UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, 2);
     at += stride;
   }
 };
+
+constexpr int NEAR = 2048;  // how many bytes ahead to prefetch what is read only once
 
 // Cuts tokens into groups of at most `most`, as even as can be.
 struct Groups {
@@ -43,15 +38,9 @@ struct Groups {
 
 namespace dense {
 
-#ifndef XROWS
-#define XROWS 2
-#define XTOKENS 6
-#define XPANEL 16
-#define XBLOCK 512
-#endif
-constexpr int ROWS = REGISTERS == 16 ? XROWS : 4, TOKENS = REGISTERS == 16 ? XTOKENS : 6;  // of a tile, which fills the registers
-constexpr int PANEL = XPANEL;   // the rows of a task, which stay in the second cache for all of the tokens
-constexpr int BLOCK = XBLOCK;  // the inputs of a group of tokens that stay in the first cache for all of the panel
+constexpr int ROWS = REGISTERS / 8, TOKENS = 6;  // of a tile, which fills the registers
+constexpr int PANEL = 8;    // the tiles of a task, which stay in the second cache for all of the tokens
+constexpr int BLOCK = 768;  // the inputs of a group of tokens that stay in the first cache for all of the panel
 
 // What the inputs are held as: floats, unless the processor multiplies bfloat16.
 #if defined(__AVX512BF16__)
@@ -66,23 +55,26 @@ using ::multiply_add;
 
 // `x` holds, for each step, each token's STEP inputs.
 template <int N, class T>
-void tile(const T* const* rows, const Input<T>* x, int64_t steps, Floats (*partial)[TOKENS], Prefetcher& shared) {
+__attribute__((noinline)) void tile(const T* const* rows, const Input<T>* x, int64_t steps, Floats (&partial)[ROWS][N],
+                                    Prefetcher& shared) {
   Prefetcher ahead = shared;
   Floats acc[ROWS][N];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int t = 0; t < N; t++) acc[r][t] = partial[r][t];
   for (int64_t i = 0; i < steps * STEP; i += STEP, x += N * STEP) {
-    ahead.step<STREAMS>();
+    ahead.step<ROWS>();
     constexpr bool WIDENED = std::is_same_v<Input<T>, float>;
     UNROLL for (int half = 0; half < 1 + WIDENED; half++) {
       auto vector = [half](auto* from) {
-        if constexpr (WIDENED) return widen(from, half);
-        else return load<Halves>(from);
+        if constexpr (WIDENED)
+          return widen(from, half);
+        else
+          return load<Halves>(from);
       };
       decltype(vector(x)) w[ROWS];
       UNROLL for (int r = 0; r < ROWS; r++) w[r] = in_register(vector(rows[r] + i));
       UNROLL for (int t = 0; t < N; t++) {
         auto a = in_register(vector(x + t * STEP));
-        UNROLL for (int r = 0; r < ROWS; r++) acc[r][t] = multiply_add(w[r], a, acc[r][t]);
+        UNROLL for (int r = 0; r < ROWS; r++) acc[r][t] = in_register(multiply_add(w[r], a, acc[r][t]));
       }
     }
   }
@@ -90,32 +82,34 @@ void tile(const T* const* rows, const Input<T>* x, int64_t steps, Floats (*parti
   shared = ahead;
 }
 
-// The outputs from `top` on, for N tokens.
+// Memory serves several streams faster than one, so a tile takes a row from each of ROWS shares of the matrix.
+// This gives, for N tokens, the outputs from `top` on in each share.
 template <int N, class T>
 void panel(const Product& p, const T* weights, int64_t top, const Input<T>* x, float* y, Prefetcher& ahead) {
-  Floats partial[PANEL][TOKENS];
-  for (auto& row : partial) std::fill_n(row, N, Floats{});
-  int64_t whole = p.inputs / STEP * STEP;
+  Floats partial[PANEL][ROWS][N] = {};
+  int64_t share = parts(p.outputs, ROWS), whole = p.inputs / STEP * STEP, block = N == p.tokens ? whole : BLOCK;
   for (int64_t i = 0, size; i < p.inputs; i += size) {
-    size = i < whole ? std::min<int64_t>(BLOCK, whole - i) : STEP;
-    for (int r = 0; r < PANEL && top + r < p.outputs; r += ROWS) {
+    size = i < whole ? std::min(block, whole - i) : STEP;
+    for (int r = 0; r < PANEL && top + r < share; r++) {
       const T* rows[ROWS];
-      for (int k = 0; k < ROWS; k++) rows[k] = weights + std::min(top + r + k, p.outputs - 1) * p.inputs + i;
+      for (int k = 0; k < ROWS; k++) rows[k] = weights + std::min(k * share + top + r, p.outputs - 1) * p.inputs + i;
       if (i < whole) {
-        tile<N>(rows, x + i * N, size / STEP, partial + r, ahead);
+        tile<N>(rows, x + i * N, size / STEP, partial[r], ahead);
         continue;
       }
       Padded<T> ends[ROWS];
       for (int k = 0; k < ROWS; k++) rows[k] = (ends[k] = Padded<T>(rows[k], p.inputs - i)).numbers;
-      tile<N>(rows, x + i * N, 1, partial + r, ahead);
+      tile<N>(rows, x + i * N, 1, partial[r], ahead);
     }
   }
-  for (int t = 0; t < N; t++) {
-    float out[PANEL];
-    for (int r = 0; r < PANEL; r += 4)
-      store(out + r, sums(partial[r][t], partial[r + 1][t], partial[r + 2][t], partial[r + 3][t]));
-    std::copy_n(out, std::min<int64_t>(PANEL, p.outputs - top), y + t * p.outputs + top);
-  }
+  for (int k = 0; k < ROWS; k++)
+    for (int t = 0; t < N; t++) {
+      float out[PANEL];
+      for (int r = 0; r < PANEL; r += 4)
+        store(out + r, sums(partial[r][k][t], partial[r + 1][k][t], partial[r + 2][k][t], partial[r + 3][k][t]));
+      int64_t first = k * share + top, count = std::min<int64_t>({PANEL, share - top, p.outputs - first});
+      for (int r = 0; r < count; r++) y[t * p.outputs + first + r] = out[r];
+    }
 }
 
 // Rounds a token's inputs to the weights' type, and puts them in the order in which `widen` gives the weights.
@@ -137,21 +131,23 @@ void arrange(const float* x, int64_t inputs, X* __restrict to, int64_t stride) {
 }
 
 template <class T>
-void multiply(xla::ffi::ThreadPool pool, const Product& p, const T* weights) {
+void multiply(Threads team, const Product& p, const T* weights) {
   static thread_local Scratch scratch;
   Groups groups(p.tokens, TOKENS);
   int64_t steps = parts(p.inputs, STEP);
   auto* x = scratch.get<Input<T>>(p.tokens * steps * STEP);
-  parallel(pool, groups.count, [&](int64_t g) {
+  parallel(team, groups.count, [&](int64_t g) {
     for (int64_t t = 0, first = groups.first(g), size = groups.size(g); t < size; t++)
       arrange<T>(p.x + (first + t) * p.inputs, p.inputs, x + (first * steps + t) * STEP, size * STEP);
   });
-  parallel(pool, parts(p.outputs, PANEL), [&](int64_t task) {
-    uintptr_t next = reinterpret_cast<uintptr_t>(weights) + (task + 1) * PANEL * p.inputs * sizeof(T);
-    Prefetcher ahead{next, static_cast<uintptr_t>(parts(ROWS * STEP * sizeof(T), STREAMS * groups.count)), PANEL * p.inputs * sizeof(T) / STREAMS};
+  uintptr_t share = parts(p.outputs, ROWS), row = p.inputs * sizeof(T), pace = parts(STEP * sizeof(T), groups.count);
+  parallel(team, parts(share, PANEL), [&](int64_t task) {
+    uintptr_t own = reinterpret_cast<uintptr_t>(weights) + task * PANEL * row;
+    Prefetcher ahead{own + (groups.count == 1 ? NEAR : PANEL * row), pace, share * row};
     for (int64_t g = 0; g < groups.count; g++)
       with_constant<TOKENS>(groups.size(g), [&](auto n) {
-        panel<n>(p, weights, task * PANEL, x + groups.first(g) * steps * STEP, p.y + groups.first(g) * p.outputs, ahead);
+        panel<n>(p, weights, task * PANEL, x + groups.first(g) * steps * STEP, p.y + groups.first(g) * p.outputs,
+                 ahead);
       });
   });
 }

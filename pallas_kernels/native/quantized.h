@@ -10,11 +10,8 @@
 
 namespace quantized {
 
-#ifndef XQ
-#define XQ 5
-#endif
 constexpr int GROUP = 32, PANEL = 16;
-constexpr int VECTORS = PANEL / LANES, TOKENS = LANES == 16 ? 12 : XQ;  // of a tile
+constexpr int VECTORS = PANEL / LANES, TOKENS = LANES == 16 ? 8 : LANES == 8 ? 6 : 3;  // of a tile
 
 // A word holds 32 / BITS weights of one output, so each of its halves holds FIELDS.
 template <int BITS>
@@ -29,14 +26,14 @@ void tile(const uint32_t* words, const bfloat16* scales, const int16_t* x, int64
     Ints acc[N][VECTORS] = {};
     __builtin_prefetch(scales + 16 * PANEL);
     UNROLL for (int word = 0; word < BITS; word++, words += PANEL) {
-      if (word % STREAMS == 0) ahead.step<STREAMS>();
+      ahead.step<1>();
       UNROLL for (int field = 0; field < FIELDS<BITS>; field++) {
         Shorts w[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
           w[v] = (Shorts)(load<Halves>(words + v * LANES) << (16 - BITS * (field + 1))) >> (16 - BITS);
         }
         UNROLL for (int t = 0; t < N; t++) {
-          Shorts pair = (Shorts)(load<int32_t>(x + t * GROUP + 2 * (word * FIELDS<BITS> + field)) + Ints{});
+          Shorts pair = (Shorts)in_register(splat(load<float>(x + t * GROUP + 2 * (word * FIELDS<BITS> + field))));
           UNROLL for (int v = 0; v < VECTORS; v++) acc[t][v] = multiply_add(w[v], pair, acc[t][v]);
         }
       }
@@ -76,22 +73,22 @@ float arrange(const float* x, int64_t inputs, int16_t* to, int64_t stride) {
 }
 
 template <int BITS>
-void multiply(xla::ffi::ThreadPool pool, const Product& p, const uint32_t* words, const bfloat16* scales) {
+void multiply(Threads team, const Product& p, const uint32_t* words, const bfloat16* scales) {
   static thread_local Scratch for_inputs, for_scales;
   Groups tokens(p.tokens, TOKENS);
   int64_t groups = parts(p.inputs, GROUP), size = groups * BITS * PANEL;
   int16_t* x = for_inputs.get<int16_t>(p.tokens * groups * GROUP);
   float* x_scales = for_scales.get<float>(p.tokens);
-  parallel(pool, tokens.count, [&](int64_t g) {
+  parallel(team, tokens.count, [&](int64_t g) {
     for (int64_t t = 0, first = tokens.first(g), n = tokens.size(g); t < n; t++) {
       int16_t* to = x + (first * groups + t) * GROUP;
       x_scales[first + t] = arrange<BITS>(p.x + (first + t) * p.inputs, p.inputs, to, n * GROUP);
     }
   });
-  parallel(pool, parts(p.outputs, PANEL), [&](int64_t task) {
+  parallel(team, parts(p.outputs, PANEL), [&](int64_t task) {
     const uint32_t* own = words + task * size;
-    uintptr_t next = reinterpret_cast<uintptr_t>(own) + 4 * size;
-    Prefetcher ahead{next, static_cast<uintptr_t>(parts(LINE, tokens.count)), static_cast<uintptr_t>(4 * size / STREAMS)};
+    uintptr_t next = reinterpret_cast<uintptr_t>(own) + (tokens.count == 1 ? NEAR : 4 * size);
+    Prefetcher ahead{next, static_cast<uintptr_t>(parts(LINE, tokens.count))};
     for (int64_t g = 0; g < tokens.count; g++) {
       alignas(LINE) float y[TOKENS][PANEL] = {};
       int64_t first = tokens.first(g), outputs = std::min<int64_t>(PANEL, p.outputs - task * PANEL);
@@ -99,7 +96,8 @@ void multiply(xla::ffi::ThreadPool pool, const Product& p, const uint32_t* words
         tile<BITS, n>(own, scales + task * groups * PANEL, x + first * groups * GROUP, groups, y, ahead);
       });
       for (int t = 0; t < tokens.size(g); t++)
-        for (int o = 0; o < outputs; o++) p.y[(first + t) * p.outputs + task * PANEL + o] = y[t][o] * x_scales[first + t];
+        for (int o = 0; o < outputs; o++)
+          p.y[(first + t) * p.outputs + task * PANEL + o] = y[t][o] * x_scales[first + t];
     }
   });
 }

@@ -15,6 +15,8 @@
 constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX2__)
 constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__x86_64__)
+constexpr int LANES = 4, REGISTERS = 16;
 #else
 constexpr int LANES = 4, REGISTERS = 32;
 #endif
@@ -48,7 +50,7 @@ INLINE void store(void* to, V v) {
 template <class V>
 INLINE V in_register(V v) {
 #if defined(__AVX2__)
-  asm("" : "+v"(v));
+  asm volatile("" : "+v"(v));
 #endif
   return v;
 }

@@ -1,6 +1,8 @@
 // Shares tasks among XLA's own threads. The caller works too, so it never waits for a thread to start.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -9,7 +11,7 @@
 #include "simd.h"
 #include "xla/ffi/api/ffi.h"
 
-constexpr int MOST_THREADS = 64;
+constexpr int MOST_THREADS = 64, WORTH_A_THREAD = 1 << 15;
 // A small product takes less time than waking a thread, so a helper waits this long for the next.
 constexpr std::chrono::microseconds LINGER{100};
 
@@ -69,16 +71,34 @@ inline void help() {
   board.helpers--;
 }
 
+// XLA has a thread for each simulated device, which may be many more than there are cores to spin on.
+inline int cores() {
+#if defined(__linux__)
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::thread::hardware_concurrency();
+}
+
+struct Threads {
+  xla::ffi::ThreadPool pool;
+  int64_t most;
+
+  Threads(xla::ffi::ThreadPool pool, int64_t multiplications) : pool(pool) {
+    static const int available = std::min(cores(), MOST_THREADS);
+    most = std::min<int64_t>({pool.num_threads(), available, 1 + multiplications / WORTH_A_THREAD});
+  }
+};
+
 // Runs task(0) to task(tasks - 1). Of several simulated devices, those that find the board taken work alone.
-inline void parallel(xla::ffi::ThreadPool pool, int64_t tasks, const std::function<void(int64_t)>& task) {
-  int threads = std::min<int64_t>({pool.num_threads(), MOST_THREADS, tasks});
+inline void parallel(Threads team, int64_t tasks, const std::function<void(int64_t)>& task) {
+  int threads = std::min(team.most, tasks);
   if (threads < 2 || board.taken.exchange(true)) return Job(task, tasks, 1).work(0);
   Job job(task, tasks, threads);
   board.job = &job;
   board.posted++;
   for (int missing = threads - 1 - board.helpers; missing > 0; missing--) {
     board.helpers++;
-    pool.Schedule([] { help(); });
+    team.pool.Schedule([] { help(); });
   }
   job.work(0);
   board.job = nullptr;

@@ -1,6 +1,7 @@
 """The one entry point: checks shapes, lays the queries out by row, and calls a back end."""
 
 from functools import partial
+from typing import Any
 
 import chex
 import jax
@@ -66,7 +67,15 @@ def tree_attention(
     if row_offsets is not None:
         chex.assert_shape(row_offsets, (rows + 1,))
     entries = (x.astype(keys.dtype) for x in (block_keys, block_values, keys, values))
-    arguments = queries, mask, *entries, first, slots_below(lengths), row_offsets, jnp.asarray(first_row, jnp.int32)
+    arguments: Any = (
+        queries,
+        mask,
+        *entries,
+        first,
+        slots_below(lengths),
+        row_offsets,
+        jnp.asarray(first_row, jnp.int32),
+    )
     scale = head_dim**-0.5 if scale is None else scale
     if not backend.is_native:
         return _by_lines(scale, backend.of("tree_attention"), *arguments)

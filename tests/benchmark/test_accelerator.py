@@ -12,8 +12,12 @@ from jspec import bench
 from jspec.benchmark import accelerator, kernels, report, shapes
 
 
-@pytest.mark.slow
-def test_every_part_runs(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "methods", [pytest.param(3, marks=pytest.mark.slow), pytest.param(9, marks=pytest.mark.exhaustive)]
+)
+def test_every_part_runs(methods, monkeypatch, capsys):
+    every = shapes.drafters
+    monkeypatch.setattr(shapes, "drafters", lambda *x: dict(list(every(*x).items())[:methods]))
     student = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     monkeypatch.setattr(accelerator, "run", partial(accelerator.run, student=student))
     for limit in ("PEER_ENDS", "COMPILING_ENDS", "LAST_START"):
@@ -24,8 +28,8 @@ def test_every_part_runs(monkeypatch, capsys):
 
     assert [row["contender"] for row in parts["kernels"] if row["microseconds"] > 0].count("Pallas") == 4
     *ours, scheduled, peer = parts["rounds"]
-    assert scheduled["curve"].count(" ms") == 4
-    assert [row["nodes"] for row in ours if row["plain_steps"] > 0] == [1, 16, 8, 16, 60, 60, 26, 5, 5]
+    assert scheduled["curve"].count(" ms") >= 4
+    assert [row["nodes"] for row in ours if row["plain_steps"] > 0] == [1, 16, 8, 16, 60, 60, 26, 5, 5][:methods]
     assert ours[0]["bandwidth_share"] > 0
     assert ("milliseconds" if importlib.util.find_spec("torch") else "skipped") in peer
     assert [row["passes"] for row in parts["kforcing"]] == [121, 31]

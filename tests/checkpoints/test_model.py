@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jspec
-from jspec.models.weights import named_weights
+from jspec.models.weights import to_tensors
 from tests.helpers import read_checkpoint, write_chat_model, write_checkpoint, write_model, write_tokenizer
 
 
@@ -27,8 +27,8 @@ def test_shards_load_as_one_file_does_and_known_leftovers_are_ignored(parts, tmp
         save_file({name: x for name, x in tensors.items() if files[name] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (tmp_path / "config.json").write_text(json.dumps(config))
-    for name, weight in named_weights(jspec.load_model(tmp_path)).items():
-        np.testing.assert_array_equal(weight[...], tensors.get(name, tensors.get(f"model.{name}")))
+    for name, weight in to_tensors(jspec.load_model(tmp_path)).items():
+        np.testing.assert_array_equal(weight, tensors.get(name, tensors.get(f"model.{name}")))
     (tmp_path / "part-1.safetensors").unlink()
     with pytest.raises(OSError, match=r"lacks part-1\.safetensors"):
         jspec.load_model(tmp_path)

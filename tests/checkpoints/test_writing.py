@@ -10,7 +10,7 @@ import jspec
 from jspec.checkpoints.config import rotary_config, transformer_config
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
 from jspec.checkpoints.writing import _scaling, with_layers, write_drafter, write_model
-from jspec.models.weights import named_weights
+from jspec.models.weights import to_tensors
 from tests.fixtures import FIXTURES, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import Spy, read_checkpoint, write_checkpoint
 from tests.parity import make
@@ -18,7 +18,7 @@ from tests.scheduling import fixed
 
 
 def values_of(network):
-    return {name: np.asarray(weight[...]) for name, weight in named_weights(network).items()}
+    return to_tensors(network)
 
 
 def rewritten(name, folder, **more):

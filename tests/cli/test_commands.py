@@ -21,6 +21,7 @@ def run(module, capsys, *arguments):
     return 0, *capsys.readouterr()
 
 
+@pytest.mark.smoke
 def test_generate_streams_the_answer_and_one_line_of_figures(chat_model, capsys):
     status, out, err = run(generate, capsys, "Hi", "--model", chat_model, "--max-new-tokens", 9)
     assert (status, out) == (0, jspec.LLM(chat_model).generate("Hi", max_new_tokens=9)[0].text + "\n")
@@ -69,7 +70,7 @@ def test_a_mistake_is_one_line_and_status_2(capsys, arguments, message):
 
 
 def test_the_default_preset_applies_only_without_a_model():
-    assert generate.parser().values(["Hi"])["drafter"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert generate.parser().values(["Hi"])["drafter"] == "ngram+HuggingFaceTB/SmolLM2-135M-Instruct"
     assert "drafter" not in generate.parser().values(["Hi", "--model", "m"])
 
 

@@ -33,7 +33,7 @@ def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts
 
 def test_the_default_batch_follows_the_free_memory(target, monkeypatch):
     llm, rows = jspec.LLM(target), []
-    monkeypatch.setattr(llm.engine, "warm_up", lambda shape, _: rows.append(shape.rows))
+    monkeypatch.setattr(llm.engine, "compile", lambda shape: rows.append(shape.rows))
     for megabytes in (4096, 16, 8):
         monkeypatch.setattr(host_memory, "free_bytes", lambda megabytes=megabytes: megabytes << 20)
         llm.warm_up(PROMPTS, max_new_tokens=4000)  # 1.1 MB a row

@@ -41,6 +41,7 @@ def test_a_constant_draft_appears_as_often_as_the_target_wants():
     assert (out.accepted[:, 0] > 0).mean() == pytest.approx(0.05, abs=0.005)
 
 
+@pytest.mark.smoke
 def test_rows_of_one_batch_each_follow_their_own_settings():
     kind = np.arange(SAMPLES // 6) % 4
     sampling = Sampling(temperature=np.array([0, 0.7, 1.3, 1])[kind], top_k=np.where(kind == 3, 2, 0))

@@ -31,6 +31,7 @@ def tokens_of(results):
     return [result.tokens for result in results]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", ["plain", "ngram", "model", "self"])
 def test_greedy_output_on_a_ragged_batch(llms, name):
     results = llms[name].generate(PROMPTS, max_new_tokens=[40, 1, 33, 40], logprobs=True)
@@ -141,7 +142,7 @@ def test_tables_padded_to_different_sizes(target_vocab, drafter_vocab):
 
 
 def poisoned(model):
-    return map_weights(lambda name, w: w[...] * (jnp.nan if name == "layers.0.mlp.up_proj.weight" else 1), model)
+    return map_weights(lambda name, w: w[...] * (jnp.nan if name == "layers.mlp.up_proj.weight" else 1), model)
 
 
 def test_nan_in_the_drafter_is_one_warning_and_in_the_target_an_error(llms):

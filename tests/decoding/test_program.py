@@ -14,9 +14,12 @@ from jax.extend.core import jaxprs_in_params
 import jspec
 from jspec.decoding.engine import Engine
 from jspec.decoding.jobs import Shape
+from jspec.drafters.lookup_first import LookupFirst
 from jspec.drafters.vanilla import Vanilla
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
+from tests.parallel.meshes import drafter_for
 from tests.scheduling import fixed
+from tests.students import random_student
 
 TOKENS, LENGTHS = np.array(random_prompts(40, 40)), np.array([40, 3])
 
@@ -36,7 +39,7 @@ def test_decoding_is_one_while_with_no_callback_and_no_sort(drafting):
     jaxpr = jax.make_jaxpr(partial(jspec.decode, max_new_tokens=8))(*arguments).jaxpr
     assert list(primitives(jaxpr, lambda name: name not in ("while", "scan", "cond"))).count("while") == 1
     everything = set(primitives(jaxpr, lambda name: True))
-    assert "dot_general" in everything
+    assert {"dot_general", "ffi_call"} & everything
     assert not [name for name in everything if re.search("callback|debug|infeed|outfeed|sort|top_k", name)]
 
 
@@ -67,15 +70,25 @@ def test_new_settings_lengths_and_weights_compile_nothing():
     assert_greedy(second, [1, 2, 3], result.tokens)
 
 
-@pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_prefill_memory_is_linear_in_the_prompt_and_the_loop_copies_no_cache(scheduled):
-    target = random_model(max_position_embeddings=1 << 16)
-    engine = Engine(target, Vanilla(target), "auto", scheduled=scheduled)
-    (short, _), (long, advance) = (engine.compile(Shape(2, n, 16), ["admit", "advance"]) for n in (2048, 16384))
-    assert long.memory_analysis().temp_size_in_bytes <= 8 * short.memory_analysis().temp_size_in_bytes
-    for program in (long, advance):
-        assert "[2,2,16384,8]" in program.as_text()
-        assert not re.findall(r"\[[12],2,16384,8\]\S* copy\(", program.as_text())
+@pytest.mark.parametrize(
+    ("method", "kernels"),
+    [
+        pytest.param("ngram+vanilla", "auto", marks=pytest.mark.smoke),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("eagle3", "auto"), ("vanilla", "xla")]),
+        *(pytest.param(name, "auto", marks=pytest.mark.exhaustive) for name in ("dspark", "kforcing")),
+    ],
+)
+def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(method, kernels):
+    target, slots = random_model(kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
+    drafter = random_student(target) if method == "kforcing" else drafter_for(target, method.removeprefix("ngram+"))
+    drafter = LookupFirst.around(drafter) if "+" in method else drafter
+    programs = Engine(target, drafter.resized(draft_tokens=2), "auto", scheduled=kernels == "auto").compile(
+        Shape(2, slots, 16)
+    )
+    assert programs[2].memory_analysis().temp_size_in_bytes < 4 * 32 * slots * 4  # heads, tokens, slots, float32
+    for program in programs:
+        assert f",2,{slots},8]" in program.as_text()
+        assert not re.findall(rf"[\[,]2,{slots},8\]\S* copy\(", program.as_text())
 
 
 def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):

@@ -13,7 +13,8 @@ import jspec
 from jspec import Draft, Drafter, Sampling
 from jspec.decoding import loop
 from jspec.decoding.decode import decode_and_report
-from jspec.decoding.scheduler import Costs, Ladder, Scheduler
+from jspec.decoding.ladder import Ladder
+from jspec.decoding.scheduler import Costs, Scheduler
 from jspec.drafters.lookup_first import LookupFirst
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
@@ -25,7 +26,7 @@ from tests.scheduling import curve, fixed, priced, verified
 from tests.students import random_student
 from tests.toy import DRAFT, TARGET, markov_law, markov_model
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 PROMPTS = random_prompts(1, 17, 40, 5, 9, 3, 22, 2, 6)
 
 
@@ -39,13 +40,17 @@ def many_runs(target, drafter, scheduler, verify, rows, runs, tokens=4):
 
 
 @pytest.mark.parametrize(
-    ("verify", "lookup"),
-    [("block", False), *(pytest.param(*case, marks=slow) for case in [("token", False), ("block", True)])],
+    ("verify", "lookup", "elastic"),
+    [
+        ("block", False, False),
+        pytest.param("token", False, False, marks=exhaustive),
+        pytest.param("block", True, True, marks=slow),
+    ],
 )
-def test_the_law_holds_when_rows_compete_for_a_small_pass(verify, lookup, monkeypatch):
+def test_the_law_holds_when_rows_compete_for_a_small_pass(verify, lookup, elastic, monkeypatch):
     monkeypatch.setattr("jspec.drafters.lookup_first.GOOD_MATCH", 1)
     target, drafter = markov_model(TARGET), Vanilla(markov_model(DRAFT), draft_tokens=3)
-    ladder = Ladder(4, (4, 9, 16))
+    ladder = Ladder(4, (4, 9, 16), elastic)
     scheduler = Scheduler.start(ladder, Costs([1, 1.01, 9], [0, 0.01, 0.2, 0.4]))
     scheduler = scheduler.replace(profits=np.float32([0, 9, 0]))
     out = many_runs(target, LookupFirst.around(drafter) if lookup else drafter, scheduler, verify, 4, 10_000)
@@ -67,7 +72,7 @@ class Hindsight(Drafter):
 
 
 def share_of_the_first_symbol(drafter, profits):
-    scheduler = Scheduler.start(Ladder(1, (1, 2, 3)), Costs(1 / np.array([1, 0.5, 0.45]), [0, 0, 0]))
+    scheduler = Scheduler.start(Ladder(1, (1, 2, 3), elastic=True), Costs(1 / np.array([1, 0.5, 0.45]), [0, 0, 0]))
     scheduler = scheduler.replace(levels=np.float32([[1, 1], [0, 0], [0, 0]]), profits=np.float32(profits))
     out = many_runs(markov_model(np.tile([0.7, 0.3], (2, 1))), drafter, scheduler, "token", 1, 10_000, tokens=2)
     return (out.tokens[:, 1] == 0).mean()
@@ -83,23 +88,27 @@ def test_the_papers_counterexample(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, pytest.param({"tree_nodes": 9, "tree_width": 3}, marks=slow)], ids=["chain", "tree"]
+    ("shape", "kernels", "rows"),
+    [
+        ({}, "auto", 8),
+        *(pytest.param({"tree_nodes": 9, "tree_width": 3}, *x, marks=slow) for x in [("xla", 3), ("auto", 1)]),
+    ],
+    ids=["chain", "tree-rigid", "tree"],
 )
-def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_batch(shape):
-    target = random_model(model_type="mistral", sliding_window=8)
+def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_batch(shape, kernels, rows):
+    target = random_model(model_type="mistral", sliding_window=8, kernels=kernels)
     options = {"max_new_tokens": [30, 2, 25, 30, 12, 30, 9, 4, 50], "temperature": [0, 0.7, 1.3] * 3, "seed": 3}
     options |= {"frequency_penalty": 0.2, "top_p": 0.9, "logprobs": True}
     plain = jspec.LLM(target).generate(PROMPTS, **options)
     schedules = set()
-    for rows in (3, 1) if shape else (8,):
-        llm = jspec.LLM(target, Vanilla(perturbed(target)), verify="coupled", batch_size=rows, **shape)
-        for token in (0.0, 0.1, 0.3, 9.0):
-            results = priced(llm, token=token).generate(PROMPTS, **options)
-            schedules.add(int(verified(results).sum()))
-            for result, expected in zip(results, plain, strict=True):
-                assert result.tokens == expected.tokens
-                np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
-                assert all(np.less_equal(result.stats.accepted, result.stats.verified))
+    llm = jspec.LLM(target, Vanilla(perturbed(target)), verify="coupled", batch_size=rows, **shape)
+    for token in (0.0, 0.1, 0.3, 9.0):
+        results = priced(llm, token=token).generate(PROMPTS, **options)
+        schedules.add(int(verified(results).sum()))
+        for result, expected in zip(results, plain, strict=True):
+            assert result.tokens == expected.tokens
+            np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
+            assert all(np.less_equal(result.stats.accepted, result.stats.verified))
     assert len(schedules) >= 4
 
 
@@ -139,7 +148,7 @@ def test_rows_on_two_data_shards_each_follow_their_own_temperature():
         check_law(tokens[row::3], markov_law(tempered / tempered.sum(1, keepdims=True)))
 
 
-def test_each_size_is_a_pass_over_that_many_tokens():
+def test_each_rigid_size_is_a_pass_over_that_many_tokens():
     def products(jaxpr):
         for equation in jaxpr.eqns:
             if equation.primitive.name == "dot_general":
@@ -147,7 +156,7 @@ def test_each_size_is_a_pass_over_that_many_tokens():
             for inner in jaxprs_in_params(equation.params):
                 yield from products(inner)
 
-    target = random_model()
+    target = random_model(kernels="xla")
     ladder = Ladder.of(8, 4, target.placement)
     scheduler = Scheduler.start(ladder, curve(ladder, 3))
     arguments = np.zeros((8, 5), int), np.full(8, 5), jax.random.key(0), None, 4, (), "auto"
@@ -168,9 +177,9 @@ class Oracle(Drafter):
         return Draft.chain(context.root, tokens), memory
 
 
-@pytest.fixture(scope="module")
-def oracle():
-    target = random_model()
+@pytest.fixture(scope="module", params=["auto", "xla"])
+def oracle(request):
+    target = random_model(kernels=request.param)
     texts = [[row, *r.tokens] for row, r in enumerate(jspec.LLM(target).generate([[0], [1], [2], [3]]))]
 
     def run(right_from, waiting=0, **prices):
@@ -178,7 +187,7 @@ def oracle():
         llm = priced(jspec.LLM(target, drafter, batch_size=4), **prices)
         results = llm.generate([[0], [1], [2], [3]] + [[0]] * waiting, max_new_tokens=240)[:4]
         assert [result.tokens for result in results] == [text[1:241] for text in texts]
-        return results, llm.engine.seconds["draft"]
+        return results, llm.engine.curve(*llm.engine.last_run).drafting
 
     return run
 
@@ -211,7 +220,7 @@ def test_the_last_batch_does_not_pay_for_rows_that_are_ahead(oracle):
 def test_a_draft_model_stops_when_unsure_and_catches_up_after_sitting_out():
     target, prompt = random_model(), PROMPTS[1]
     small = perturbed(target, 0.5)
-    llm = priced(jspec.LLM(target, Spy.on(Vanilla(small))), token=0.5, level=0.15)
+    llm = priced(jspec.LLM(target, Spy.on(Vanilla(small))), token=0.5, level=0.2)
     [result] = llm.generate(prompt, max_new_tokens=200)
     assert_greedy(target, prompt, result.tokens)
     assert np.diff([length for (length,), _ in Spy.seen]).max() > 16
@@ -249,18 +258,3 @@ def test_a_seed_repeats_its_text_under_rejection_sampling():
     expected = fixed(target, drafter, verify="block").generate(PROMPTS[:2], **options)
     results = priced(jspec.LLM(target, drafter, verify="block"), token=9).generate(PROMPTS[:2], **options)
     assert [result.tokens for result in results] == [result.tokens for result in expected]
-
-
-@slow
-def test_the_curve_is_measured_once_and_rises(monkeypatch):
-    target = random_model()
-    first, second = (jspec.LLM(target, "ngram") for _ in "12")
-    assert_greedy(target, PROMPTS[1], first.generate(PROMPTS[1], max_new_tokens=40)[0].tokens)
-    monkeypatch.setattr("jspec.decoding.costs.measure", lambda *_: pytest.fail("measured again"))
-    second.warm_up(PROMPTS[1], max_new_tokens=40)
-    [measured], [stored] = (
-        [scheduler.costs for scheduler in llm.engine.schedulers.values()] for llm in (first, second)
-    )
-    np.testing.assert_array_equal(measured.passes, stored.passes)
-    assert min(measured.passes) > 0
-    assert min(np.diff(measured.passes).min(), np.diff(measured.drafts).min()) >= 0

@@ -21,7 +21,7 @@ def spied(name, row, **shape):
     return result, {lengths[row] - 1: draft for lengths, draft in Spy.seen}
 
 
-@pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 @pytest.mark.parametrize("name", FIXTURES)
 def test_every_round_of_a_chain(name, row):
     expected, ids = expected_of(name), drafter_of(name).network.target_ids()
@@ -52,7 +52,7 @@ def test_the_logits_behind_a_chosen_block(monkeypatch):
     np.testing.assert_allclose(np.array(seen)[:8, 1], expected_of("dflash")["draft_logits"], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 @pytest.mark.parametrize("name", ["eagle1", "eagle3"])
 def test_every_round_of_a_dynamic_tree(name, row):
     expected = expected_of(name)

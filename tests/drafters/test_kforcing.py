@@ -12,7 +12,7 @@ from jspec.checkpoints.kforcing import write_student
 from jspec.decoding.context import Context
 from jspec.decoding.sampling import pick
 from jspec.drafters.kforcing import phi
-from jspec.models.weights import map_weights, named_weights
+from jspec.models.weights import map_weights, named_weights, to_tensors
 from jspec.testing import check_law, check_lossless
 from tests.helpers import TINY, full_logits, random_model, random_prompts, read_checkpoint, write_chat_model
 from tests.scheduling import fixed
@@ -55,7 +55,7 @@ def test_worked_examples_on_a_known_tape(monkeypatch):
     monkeypatch.setattr(
         Context, "tape", lambda self, depths: jnp.take_along_axis(jnp.array(tapes), self.lengths[:, None] + depths, 1)
     )
-    target, prompts = markov_model(TARGET), (np.zeros((101, 1), int), np.ones(101, int))
+    target, prompts = markov_model(TARGET, kernels="xla"), (np.zeros((101, 1), int), np.ones(101, int))
     poor, perfect = (decode(target, Table(q), *prompts, KEY, WARM, max_new_tokens=5) for q in (DRAFT, TARGET))
     assert poor.tokens[0].tolist() == [0, 1, 2, 2, 0]
     assert poor.accepted[0, :2].tolist() == [1, 2]
@@ -134,7 +134,7 @@ def test_a_mesh_gives_the_text_of_one_device(verify, monkeypatch):
 
 def save(folder, raw, student, dtype=np.float32):
     folder.mkdir(exist_ok=True)
-    values = {name: np.asarray(weight[...]) for name, weight in named_weights(student.network).items()}
+    values = to_tensors(student.network)
     write_student(folder, raw, student.network.config, values, dtype)
     return folder
 

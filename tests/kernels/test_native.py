@@ -82,7 +82,9 @@ def test_each_weight_is_within_a_level_of_its_own_group(bits, panel):
     np.testing.assert_array_equal(quantized.rows(jnp.array([[18, 3]]))[0], np.asarray(quantized.dequantized())[[18, 3]])
 
 
-@pytest.mark.parametrize(("width", "dtype", "options"), [(3, "float32", {"centre": True}), (77, "bfloat16", {"offset": 1})])
+@pytest.mark.parametrize(
+    ("width", "dtype", "options"), [(3, "float32", {"centre": True}), (77, "bfloat16", {"offset": 1})]
+)
 def test_a_norm_is_its_definition(native, width, dtype, options):
     run = partial(normalise, normal(5, width) + 2, normal(3, width).astype(jnp.dtype(dtype)), 1, 4, eps=1e-3, **options)
     np.testing.assert_allclose(run(backend=native), run(), atol=1e-5)
@@ -102,7 +104,10 @@ def test_attention_is_its_definition(native, heads, kv_heads, head_dim, dtype, p
     inputs = attention_inputs([0, 1, 67, 131], **shape, width=7, slots=131)
     inputs["mask"][0, 0] = False
     if packed:
-        inputs |= {"row_offsets": np.int32([0, 2, 2, 9, 14]), "window_start": np.arange(28, dtype=np.int32).reshape(4, 7) * 4}
+        inputs |= {
+            "row_offsets": np.int32([0, 2, 2, 9, 14]),
+            "window_start": np.arange(28, dtype=np.int32).reshape(4, 7) * 4,
+        }
     (output, log_sum), expected = attend(native, **inputs), attend(REFERENCE, **inputs)
     np.testing.assert_allclose(output, expected[0], atol=1e-5 if dtype == "float32" else 1e-2)
     np.testing.assert_allclose(log_sum, expected[1], atol=1e-5)
@@ -133,12 +138,19 @@ def test_gradients_and_vmap_use_the_definition(native):
 
 
 @pytest.mark.installs
-def test_all_of_this_under_the_address_sanitizer(tmp_path):
+@pytest.mark.parametrize("target", ["this processor", pytest.param("emulated AVX-512", marks=pytest.mark.exhaustive)])
+def test_all_of_this_under_the_address_sanitizer(target, tmp_path):
     built, source = tmp_path / "sanitized.so", Path(library.__file__).with_name("kernels.cc")
-    flags = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fsanitize=address -shared -fPIC"
-    subprocess.run(["g++", *flags.split(), "-isystem", jax.ffi.include_dir(), source, "-o", built], check=True)
-    runtimes = [subprocess.check_output(["g++", f"-print-file-name={x}"], text=True) for x in ("libasan.so", "libstdc++.so")]
+    flags = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fsanitize=address -shared -fPIC"
+    emulated = ["-mavx2", "-mfma", "-Wno-psabi", "-include", Path(__file__).with_name("emulated.h")]
+    choice = ["-march=native"] if target == "this processor" else emulated
+    subprocess.run(["g++", *flags.split(), *choice, "-isystem", jax.ffi.include_dir(), source, "-o", built], check=True)
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={x}"], text=True) for x in ("libasan.so", "libstdc++.so")
+    ]
     settings = {"LD_PRELOAD": " ".join(map(str.strip, runtimes)), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", "sanitized"]
-    done = subprocess.run(command, env=os.environ | settings | {"SANITIZED_BUILD": str(built)}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | settings | {"SANITIZED_BUILD": str(built)}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -5,6 +5,7 @@ import pytest
 
 from jspec.models.config import LayerConfig
 from jspec.models.experts import Experts
+from jspec.models.scope import Scope
 from jspec.models.weights import map_weights
 from jspec.parallel.experts import capacity
 from jspec.parallel.mesh import Placement, make_mesh
@@ -44,7 +45,7 @@ def test_no_token_is_dropped_on_its_way_to_its_experts(favoured):
     assert capacity(128, 2, 4) < 128, "so the uneven routing needs a second exchange"
     specs = map_weights(lambda _, w: placement.spec(w.dims), experts), placement.spec(("rows",))
     run = jax.shard_map(
-        lambda e, x: e(x, placement)[0], mesh=placement.mesh, in_specs=specs, out_specs=specs[1], check_vma=False
+        lambda e, x: e(x, Scope(placement))[0], mesh=placement.mesh, in_specs=specs, out_specs=specs[1], check_vma=False
     )
     np.testing.assert_allclose(jax.jit(run)(experts, x), dense(experts, x), atol=1e-5)
 
@@ -54,12 +55,14 @@ def test_no_token_is_dropped_on_its_way_to_its_experts(favoured):
 def test_the_work_is_at_most_twice_the_routed_work(count, experts, k, favoured, monkeypatch):
     rows, run_expert = [], Experts._expert
 
-    def counted(self, index, x):
+    def counted(self, x, scope):
         jax.debug.callback(lambda: rows.append(len(x)))
-        return run_expert(self, index, x)
+        return run_expert(self, x, scope)
 
     monkeypatch.setattr(Experts, "_expert", counted)
     mixture, x = layer(experts, k, favoured), tokens(count)
-    np.testing.assert_allclose(jax.jit(lambda: mixture(x, Placement(make_mesh()))[0])(), dense(mixture, x), atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(lambda: mixture(x, Scope(Placement(make_mesh())))[0])(), dense(mixture, x), atol=1e-5
+    )
     jax.effects_barrier()
     assert count * k <= sum(rows) <= 2 * count * k

@@ -11,6 +11,7 @@ from tests.helpers import full_logits, random_model, write_checkpoint
 from tests.parity import make
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", make.CASES)
 def test_logits_match_transformers(name, tmp_path):
     config, tensors, expected = make.load(name)

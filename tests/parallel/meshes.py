@@ -55,7 +55,7 @@ def drafter_for(target, method):
 
 def on_mesh(target, drafter, mesh, tree):
     shape = {"draft_tokens": 3} | ({"tree_nodes": 8, "tree_width": 3} if tree else {})
-    options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": "auto", "rows": 1}
+    options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": "auto"}
     return prepare(target, drafter, shape=shape, mesh=mesh, **options)
 
 

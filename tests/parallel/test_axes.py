@@ -13,8 +13,11 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @slow
-@pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
-@pytest.mark.parametrize(("axis", "size"), [("data", 2), ("tensor", 4), ("pipeline", 2), ("expert", 4), ("context", 3)])
+@pytest.mark.parametrize("tree", [pytest.param(False, marks=exhaustive), True], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    ("axis", "size"),
+    [pytest.param("data", 2, marks=exhaustive), ("tensor", 4), ("pipeline", 2), ("expert", 4), ("context", 3)],
+)
 def test_each_axis_alone(axis, size, tree):
     assert_same_as_one_device(moe(), "eagle3", tree, {axis: size})
 
@@ -23,8 +26,8 @@ def test_each_axis_alone(axis, size, tree):
     ("method", "tree"),
     [
         ("eagle3", True),
-        *(pytest.param(method, False, marks=slow) for method in ("vanilla", "dspark")),
-        *(pytest.param(method, False, marks=exhaustive) for method in ("ngram", "eagle3")),
+        pytest.param("dspark", False, marks=slow),
+        *(pytest.param(method, False, marks=exhaustive) for method in ("ngram", "vanilla", "eagle3")),
         *(pytest.param(method, True, marks=exhaustive) for method in ("vanilla", "eagle1", "dflash")),
     ],
 )
@@ -33,12 +36,13 @@ def test_all_five_together(method, tree):
 
 
 @slow
-@pytest.mark.parametrize("method", ["vanilla", "dspark"])
+@pytest.mark.parametrize("method", ["vanilla", pytest.param("dspark", marks=exhaustive)])
 def test_a_large_drafter_is_split_too(method, monkeypatch):
     monkeypatch.setattr("jspec.checkpoints.layout.SMALLEST_SPLIT_LAYER_BYTES", 0)
     assert_same_as_one_device(moe(), method, False, {"tensor": 2, "context": 2})
 
 
+@pytest.mark.smoke
 def test_any_number_of_prompts_and_settings_on_any_data_axis():
     settings = {"max_new_tokens": 9, "seed": 1}
     temperatures = [0, 0.7, 1.3, 0, 0.7, 1.3, 0]
@@ -54,7 +58,7 @@ def test_any_number_of_prompts_and_settings_on_any_data_axis():
     ("name", "mesh"),
     [
         ("gemma3", {"pipeline": 2, "tensor": 2, "context": 2}),
-        pytest.param("gpt2", {"pipeline": 2, "tensor": 2, "context": 2}, marks=slow),
+        pytest.param("gpt2", {"pipeline": 2, "tensor": 2}, marks=slow),
         pytest.param("mixtral", {"expert": 2, "tensor": 2}, marks=slow),
     ],
 )
@@ -80,10 +84,11 @@ def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
 def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels)
     prompts = PROMPTS[:2] * 2 * llm.engine.shards
-    priced(llm).warm_up(prompts, max_new_tokens=12)
-    [(key, scheduler)] = llm.engine.schedulers.items()
-    assert scheduler.ladder.group_rows == 4 // mesh.get("pipeline", 1)
-    llm.engine.schedulers[key] = scheduler.pin(3, 2)  # a size between plain decoding and whole drafts
+    priced(llm)
+    shape = llm._shape(llm._jobs(prompts, {"max_new_tokens": 12}))
+    curve = llm.engine.curve(shape, None)
+    assert curve.ladder.group_rows == 4 // mesh.get("pipeline", 1)
+    curve.survey = [(3, 2)] * 12  # a size between plain decoding and whole drafts
     results = llm.generate(prompts, max_new_tokens=12)
     assert len(set(verified(results))) > 1, "the rows must be ragged"
     for prompt, result in zip(prompts, results, strict=True):

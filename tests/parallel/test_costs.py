@@ -53,7 +53,7 @@ def test_each_axis_divides_the_weights_or_the_cache(axis):
 def test_a_small_drafter_is_replicated_and_its_cache_follows_the_context():
     _, drafter = on_mesh(moe(), drafter_for(moe(), "eagle3"), {"tensor": 2, "context": 2}, tree=False)
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(drafter))
-    assert drafter.network.empty_cache(1, 64).layers[0].keys.shape == (1, 2, 32, 8)
+    assert drafter.network.empty_cache(1, 64).entries.keys.shape == (1, 1, 2, 32, 8)
 
 
 FINISHED = {("rows", "all-reduce"): 1}

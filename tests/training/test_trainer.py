@@ -29,7 +29,8 @@ def gradients(*arguments, **settings):
     [
         ("dspark", {"draft_vocab": 21}, {"data": 2, "tensor": 4}),
         pytest.param("eagle3", {"draft_vocab": 21}, {"data": 2, "tensor": 2, "pipeline": 2, "context": 2}, marks=slow),
-        *(pytest.param(m, {}, {"data": 2, "tensor": 2}, marks=slow) for m in ("eagle1", "dflash", "vanilla")),
+        pytest.param("vanilla", {}, {"data": 2, "tensor": 2}, marks=slow),
+        *(pytest.param(m, {}, {"data": 2, "tensor": 2}, marks=pytest.mark.exhaustive) for m in ("eagle1", "dflash")),
         pytest.param("kforcing", {"draft_tokens": 1}, {"data": 2, "tensor": 2}, marks=slow),
     ],
 )
