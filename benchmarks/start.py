@@ -14,7 +14,10 @@ with tempfile.TemporaryDirectory() as cache:
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout is not None
             process.stdout.read(1)
-            print(f"{run}: first token after {time.perf_counter() - began:.1f} s", flush=True)
+            first = time.perf_counter() - began
+            process.stdout.read1()
+            process.stdout.read(1)
+            print(f"{run}: first token after {first:.1f} s, the next after {time.perf_counter() - began:.1f} s")
             process.stdout.read()
 
     import jspec
@@ -25,3 +28,5 @@ with tempfile.TemporaryDirectory() as cache:
         waited = llm.engine.seconds["compile"]
         llm.generate([[100] * tokens] * prompts, max_new_tokens=4)
         print(f"{prompts} of {tokens} tokens: waited {llm.engine.seconds['compile'] - waited:.1f} s for the compiler")
+    for prompts in (3, 16, 7):  # lets the compiler finish before its folder goes
+        llm.warm_up([[100]] * prompts)

@@ -6,6 +6,7 @@
 Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts, after a lookup.
 """
 
+import gc
 import json
 import sys
 import time
@@ -112,4 +113,5 @@ class Totals:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
     command.run(main)

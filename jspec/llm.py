@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import array
+import contextlib
 import functools
 import logging
 import warnings
@@ -51,7 +52,8 @@ class LLM:
             `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
         dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
         quantize: `"int8"` quantises the target, which changes its output slightly.
-        drafter_quantize: `"int8"`, `"int4"` or None, which cannot change checked output. `"auto"` takes the fastest.
+        drafter_quantize: `"int8"`, `"int4"` or None, which cannot change checked output.
+            `"auto"` is int8 for bfloat16 on the native kernels.
         drafter_vocab: cuts the drafter's head to this many frequent tokens. It cannot change the output either.
         max_length: a limit on prompt and output together, below the model's own.
         mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
@@ -91,7 +93,8 @@ class LLM:
             yield
             if quantize is None:  # jax keeps the trace, which is the one that a single prompt will need
                 engine = Engine(target, drafter, verify, scheduled=is_scheduled(drafter, draft_tokens, verify))
-                engine.lower(engine.shape([Job([0], DEFAULT_NEW_TOKENS + 1)], 1), "advance")
+                with contextlib.suppress(ValueError):  # `generate` will raise it
+                    engine.lower(engine.shape([Job([0], DEFAULT_NEW_TOKENS + 1)], 1), "advance")
 
         self.target, self.drafter = prepare(
             model,

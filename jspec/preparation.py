@@ -13,12 +13,12 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter, reads_target, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract, as_drafter, moved
-from jspec.checkpoints.model import STUDENT, begin_reading, empty_model
+from jspec.checkpoints.model import STUDENT, empty_model, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.drafters.short_head import shorten_head
-from jspec.models.quantization import quantized
+from jspec.models.quantization import BITS, quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 from jspec.validation import check_choice
@@ -53,45 +53,43 @@ def prepare(
         if verify == "none" and (with_lookup or STUDENT not in config):
             raise ValueError(NEEDS_STUDENT)
 
-    reading = None
+    def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
+        ready = _drafter_for(target, drafter, shape, verify)
+        if drafter_vocab is not None:
+            ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
+        target, kind = as_verified_by(verify, target, ready), drafter_quantize
+        if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
+            kind = kind if kind in BITS else quantize
+        elif kind == "auto":  # int4 drafts sooner, but was measured to lose more than that in acceptance
+            kind = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+        return target, ready.map_networks(partial(quantized, kind=kind, consume=not isinstance(drafter, Drafter)))
+
     if isinstance(model, Transformer):
-        target = _adopt(model, dtype, mesh, kernels)
+        target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))
     elif verify == "none":
-        target = empty_model(Checkpoint(model), dtype, mesh, kernels)
+        target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
     else:
         empty = empty_model(checkpoint := Checkpoint(model), dtype, mesh, kernels)
-        reading = begin_reading(checkpoint, empty)
-        needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter)
-        target = reading.result() if needed or drafter_vocab else abstract(empty)
-    if drafter is None or drafter == "none":
-        ready = Drafter()
-        if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
-            log.warning("%s has no effect without a drafter.", unused[0])
-    else:
-        ready = (
-            _follow(drafter, target).resized(**shape)
-            if isinstance(drafter, Drafter)
-            else load_drafter(drafter, target, **shape)
-        )
-    scheduled = is_scheduled(ready, shape["draft_tokens"] or "auto", verify)
-    if scheduled and not isinstance(drafter, Drafter):
-        ready = for_scheduling(ready, verify)
-    if drafter_vocab is not None:
-        ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
-    target = as_verified_by(verify, target, ready)
-
-    if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
-        drafter_quantize = drafter_quantize if drafter_quantize in ("int8", "int4") else quantize
-    elif drafter_quantize == "auto":
-        drafter_quantize = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
-    ready = ready.map_networks(partial(quantized, kind=drafter_quantize, consume=not isinstance(drafter, Drafter)))
-    if reading is not None:
-        for _ in () if reading.done() else meanwhile(target, ready):
-            if reading.done():
-                break
-        target = reading.result()
+        with reading(checkpoint, empty) as read:
+            needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter, empty)
+            outline, ready = with_drafter(read.result() if needed or drafter_vocab else abstract(empty))
+            for _ in () if read.done() else meanwhile(outline, ready):
+                if read.done():
+                    break
+            target = read.result()
     with progress.step("Quantising"):
         return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
+
+
+def _drafter_for(target: Transformer, drafter: Source | Drafter | None, shape: dict[str, Any], verify: str) -> Drafter:
+    if drafter is None or drafter == "none":
+        if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
+            log.warning("%s has no effect without a drafter.", unused[0])
+        return Drafter()
+    if isinstance(drafter, Drafter):
+        return _follow(drafter, target).resized(**shape)
+    loaded = load_drafter(drafter, target, **shape)
+    return for_scheduling(loaded, verify) if is_scheduled(loaded, shape["draft_tokens"] or "auto", verify) else loaded
 
 
 def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:

@@ -28,7 +28,7 @@ class Backend:
 
     @property
     def is_native(self) -> bool:
-        """Then a token's result does not depend on its neighbours, and only live tokens cost time."""
+        """Then a kernel's result for a token does not depend on its neighbours, and only live tokens cost time."""
         return self.name == "native"
 
     def of(self, kernel: str) -> "Backend":

@@ -18,7 +18,7 @@ def test_greedy_text_is_that_of_transformers():
     assert [{"tokens": r.tokens, "text": r.text} for r in results] == json.loads(FILE.read_text())
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.exhaustive)])
 def test_the_default_path_gives_the_tokens_of_plain_decoding(quantize):
     """The scheduler, a quantised drafter and bfloat16, in a batch."""
     target = jspec.load_model(MODEL)

@@ -57,12 +57,13 @@ def split_lookup(source: Source) -> tuple[Source, bool]:
     return rest, True
 
 
-def reads_target(source: Source) -> bool:
+def reads_target(source: Source, target: Transformer) -> bool:
     """Whether loading it needs the target's weights, to compare them with its own copies."""
     source, _ = split_lookup(source)
     if source in ("ngram", "none"):
         return False
     _refuse_variants(checkpoint := Checkpoint(source))
+    check_same_tokenizer(target.config.source, checkpoint.folder, checkpoint.name)  # before any download
     return _method(checkpoint.config, open_tensors(checkpoint)) != "vanilla"
 
 

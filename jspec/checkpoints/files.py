@@ -60,7 +60,8 @@ class Checkpoint:
             index = self.json(f"{single}.index.json").get("weight_map", {})
             return not all((self.folder / name).is_file() for name in set(index.values()) or [single])
 
-        for single in sorted(WEIGHT_FILES, key=absent):  # what is on disk comes before what the hub may have
+        # What is on disk comes before what the hub may have.
+        for single in sorted(WEIGHT_FILES, key=absent) if self.on_hub else WEIGHT_FILES:
             shards = sorted(set(self.json(f"{single}.index.json").get("weight_map", {}).values()))
             names = shards or [single]
             if any(Path(name).name != name for name in names):

@@ -12,8 +12,9 @@ from huggingface_hub import errors, utils
 
 from jspec import disk_cache, progress
 
-# Another program may have fetched only a config. One that has these has loaded the model and its tokenizer.
+# Another program may have fetched only a config. One that left these has loaded the model and its tokenizer.
 SIGNS_OF_A_WHOLE_COPY = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
+SIGNS_OF_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 def snapshot(name: str, patterns: Sequence[str]) -> Path:
@@ -21,7 +22,7 @@ def snapshot(name: str, patterns: Sequence[str]) -> Path:
     with _explained(name):
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
     folder = Path(cached).parent if isinstance(cached, str) else None
-    if folder and all((folder / file).is_file() for file in disk_cache.load(str(folder)) or SIGNS_OF_A_WHOLE_COPY):
+    if folder and _is_whole(folder):
         return folder
     try:
         offered = _listing(name, folder.name if folder else None)
@@ -44,6 +45,13 @@ def fetch(name: str, folder: Path, files: Sequence[str]) -> None:
     offered = _listing(name, folder.name)
     with contextlib.nullcontext() if progress.is_watched() else utils.disable_progress_bars(), _explained(name):
         _download(name, folder, [file for file in files if file in offered])
+
+
+def _is_whole(folder: Path) -> bool:
+    there = {path.name for path in folder.iterdir()}
+    if listed := disk_cache.load(str(folder)):
+        return there.issuperset(listed)
+    return there.issuperset(SIGNS_OF_A_WHOLE_COPY) and not there.isdisjoint(SIGNS_OF_WEIGHTS)
 
 
 def _listing(name: str, revision: str | None) -> list[str]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -12,7 +14,7 @@ from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.names import canonical_names
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
-from jspec.checkpoints.stored import Stored
+from jspec.checkpoints.stored import Index, Stored
 from jspec.checkpoints.tensors import check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
@@ -63,13 +65,23 @@ def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
     return fill(empty, canonical_tensors(checkpoint, empty.config), checkpoint.name)
 
 
-def begin_reading(checkpoint: Checkpoint, empty: Transformer) -> Future[Transformer]:
-    """As `read_model`, in a thread. What is wrong with the files is raised at once."""
-    tensors, pool = canonical_tensors(checkpoint, empty.config), ThreadPoolExecutor(1)
+@contextlib.contextmanager
+def reading(checkpoint: Checkpoint, empty: Transformer) -> Iterator[Future[Transformer]]:
+    """As `read_model`, in a thread that ends with this context. What is wrong with the files is raised at once."""
+    tensors, left = canonical_tensors(checkpoint, empty.config), threading.Event()
     check_tensors(empty, tensors, checkpoint.name)
-    reading = pool.submit(fill, empty, tensors, checkpoint.name)
-    pool.shutdown(wait=False)
-    return reading
+
+    def read(tensor: Stored, index: Index) -> np.ndarray:
+        if left.is_set():
+            raise CancelledError
+        return tensor.read(index)
+
+    stoppable = {name: tensor._replace(read=partial(read, tensor)) for name, tensor in tensors.items()}
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(fill, empty, stoppable, checkpoint.name)
+        finally:
+            left.set()
 
 
 def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict[str, Stored]:

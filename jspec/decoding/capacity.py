@@ -57,6 +57,8 @@ def roomy_slots(bytes_of: Callable[..., int], rows: int, needed: int, positions:
 
     A system may refuse far more addresses than it has memory, and a drafter's own arrays may not be lazy.
     """
+    if jax.process_count() > 1:  # their memories may differ, and their programs must not
+        return needed
     roomy = bucket(min(positions, ROOMY_SLOTS), 1)
     while roomy + spare > needed and (
         rows * bytes_of(roomy + spare) > host_memory.total_bytes() // 2

@@ -1,50 +1,54 @@
-"""The programs of each shape, compiled once: while the caller waits, or beside a run that makes do with others."""
+"""The programs of each shape. They compile in threads, and a caller waits only for those that it needs next."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from typing import Any
 
 import jax
 
-from jspec import host_memory
 from jspec.decoding import programs
 from jspec.decoding.jobs import Shape
+
+
+def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)  # Ctrl-C should not have to wait for the compiler
+    return future
 
 
 class Compiled:
     def __init__(self, lower: Callable[[Shape, str], jax.stages.Lowered]) -> None:
         self._lower = lower
-        self._programs: dict[tuple[Shape, str], jax.stages.Compiled] = {}
-        self._begun: dict[Shape, Future] = {}
-        self._one_at_a_time = threading.Lock()
+        self._programs: dict[tuple[Shape, str], Future[jax.stages.Compiled]] = {}
+        self._tracing = threading.Lock()
 
     def has(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> bool:
-        return all((shape, name) in self._programs for name in names)
+        futures = [self._programs.get((shape, name)) for name in names]
+        return all(future is not None and future.done() and not future.exception() for future in futures)
 
     def shapes(self) -> list[Shape]:
         """Those that can run at once."""
         return [shape for shape, name in list(self._programs) if name == "advance" and self.has(shape)]
 
+    def start(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> None:
+        """The largest first, so that the others are traced while it compiles. One that failed is tried again."""
+        for name in reversed(names):
+            if self._is_missing(shape, name):
+                with self._tracing:
+                    if self._is_missing(shape, name):
+                        lowered = self._lower(shape, name)
+                        self._programs[shape, name] = _in_thread(programs.compile_within_memory, lowered)
+
     def get(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
-        if not self.has(shape, names):
-            with self._one_at_a_time:
-                self._compile(shape, [name for name in reversed(names) if (shape, name) not in self._programs])
-        return tuple(self._programs[shape, name] for name in names)
+        self.start(shape, names)
+        return tuple(self._programs[shape, name].result() for name in names)
 
-    def begin(self, shape: Shape) -> Future:
-        """If this fails, `get` will try again, and raise the error to someone who is listening."""
-        if shape not in self._begun:
-            pool = ThreadPoolExecutor(1)
-            self._begun[shape] = pool.submit(self.get, shape)
-            pool.shutdown(wait=False)
-        return self._begun[shape]
+    def in_background(self, shape: Shape) -> Future:
+        """If this fails, `get` will raise the error to someone who is listening."""
+        return _in_thread(self.get, shape)
 
-    def _compile(self, shape: Shape, names: Sequence[str]) -> None:
-        """The largest first, so that the others are traced while it compiles."""
-        pool = ThreadPoolExecutor()
-        with ExitStack() as leaving:
-            leaving.callback(pool.shutdown, wait=False)  # Ctrl-C should not have to wait for the compiler
-            started = {name: pool.submit(programs.compile_within_memory, self._lower(shape, name)) for name in names}
-            self._programs |= {(shape, name): future.result() for name, future in started.items()}
-        host_memory.release()
+    def _is_missing(self, shape: Shape, name: str) -> bool:
+        future = self._programs.get((shape, name))
+        return future is None or (future.done() and future.exception() is not None)

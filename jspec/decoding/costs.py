@@ -24,7 +24,7 @@ from jspec.models.transformer import Transformer
 UNKNOWN_SPEED, UNKNOWN_SHAPE, UNKNOWN_DRAFTER = 3.0, 0.25, 0.7
 SPEED_DRIFT, SHAPE_DRIFT = 0.05, 0.02  # in one call, and the second as a share of what was unknown at first
 NOISE = 0.06
-SURPRISE = 3.0  # an error counts for no more of these than this, since a busy machine stalls at random
+SURPRISE = 3.0  # a slow call counts for no more deviations than this, since a busy machine stalls at random
 CALL, DRAFTING, PASSES = 0, slice(1, 4), slice(4, None)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jspec import host_memory
 from jspec.decoding import capacity, costs, programs
 from jspec.decoding.compiled import Compiled
 from jspec.decoding.costs import CostCurve
@@ -62,10 +63,12 @@ class Engine:
     def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
         """Refuses what the free memory cannot hold."""
         placement, tokens = self.target.placement, max(job.max_length for job in jobs)
-        wanted = self.shape(jobs, batch_size).rows
-        if placement.backend.is_native:  # rows that stay empty take no memory
-            wanted = min(wanted, round_up(len(jobs), self.shards))
-        rows = capacity.fit_rows(wanted, self.row_bytes(self.needed_slots(jobs)), placement, tokens, may_shrink)
+        wanted, slots = self.shape(jobs, batch_size).rows, self.needed_slots(jobs)
+        each = self.row_bytes(slots)
+        if placement.backend.is_native:  # the caches of rows that stay empty take no memory, but the rest of them does
+            used = min(wanted, round_up(len(jobs), self.shards))
+            wanted, each = used, each + (wanted - used) * self.row_bytes(slots, False) // used
+        rows = capacity.fit_rows(wanted, each, placement, tokens, may_shrink)
         return self.shape(jobs, batch_size if rows == wanted else rows)
 
     def needed_slots(self, jobs: Sequence[Job]) -> int:
@@ -78,11 +81,16 @@ class Engine:
         """Abstract weights will do."""
         return programs.lower(name, self.models, shape, self.verifier, self._blank(shape))
 
-    def compile(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
+    def compile(
+        self, shape: Shape, names: Sequence[str] = programs.NAMES, then: Sequence[str] = ()
+    ) -> tuple[jax.stages.Compiled, ...]:
+        """Waits for `names`. `then` are begun too."""
         if not self._compiled.has(shape, names):
             began = time.perf_counter()
             with self._announce("Compiling"):
+                self._compiled.start(shape, [*names, *then])
                 self._compiled.get(shape, names)
+            host_memory.release()
             self.seconds["compile"] += time.perf_counter() - began
         return self._compiled.get(shape, names)
 
@@ -109,14 +117,14 @@ class Engine:
         """
         shape, waiting = self.shape(jobs, batch_size), deque(range(len(jobs)))
         run = partial(self._run, jobs, waiting, report_seconds, repeatable)
-        if (spare := self._spare_shape(shape, jobs, batch_size)) is not None:
-            compiling = self._compiled.begin(shape)
+        if not repeatable and (spare := self._spare_shape(shape, jobs, batch_size)) is not None:
+            compiling = self._compiled.in_background(shape)
             yield from run(spare, lambda: not compiling.done())
         if waiting:
             yield from run(shape, lambda: True)
 
     def _spare_shape(self, wanted: Shape, jobs: Sequence[Job], batch_size: int) -> Shape | None:
-        """Another that is compiled, and can start at once. Only the native kernels give the same tokens in any."""
+        """Another that is compiled, and can start at once. Only the native kernels give the same logits in any."""
         if self._compiled.has(wanted) or not self.target.placement.backend.is_native or jax.process_count() > 1:
             return None
         slots = self.needed_slots(jobs)
@@ -133,10 +141,10 @@ class Engine:
         shape: Shape,
         admitting: Callable[[], bool],
     ) -> Iterator[list[int]]:
-        began, first = time.perf_counter(), jobs[waiting[0]]
+        compiled_before, first = self.seconds["compile"], jobs[waiting[0]]
         like = Job([0], max(job.max_length for job in jobs), first.sampling, coupled=first.coupled)
-        self.compile(shape)
-        compile_seconds, self.last_run = time.perf_counter() - began, (shape, like)
+        self.compile(shape, programs.NAMES[:-1], then=programs.NAMES[-1:])  # the loop compiles during the first prefill
+        self.last_run = shape, like
 
         state = self.allocate(shape, [IDLE] * shape.rows)
         running: dict[int, int] = {}  # row to job
@@ -148,9 +156,10 @@ class Engine:
                 advanced, seconds = admitted, time.perf_counter() - began
                 self.seconds["prefill"] += seconds
                 for row in advanced:
-                    jobs[running[row]].compile_seconds = compile_seconds
                     jobs[running[row]].prefill_seconds = seconds
             else:
+                self.compile(shape)
+                began = time.perf_counter()
                 cancelled = np.array([row not in running for row in range(shape.rows)])
                 # While prompts wait, the loop returns as soon as a row is free.
                 limits = rounds, len(running) if open_to_more else 1, cancelled
@@ -163,6 +172,8 @@ class Engine:
                 for row in advanced:
                     jobs[running[row]].decode_seconds += seconds
             current = {row: jobs[running[row]] for row in advanced}
+            for job in current.values():
+                job.compile_seconds = self.seconds["compile"] - compiled_before
             self.tokens -= sum(len(job.tokens) for job in current.values())
             ran = read(state, current)
             self.rounds += ran

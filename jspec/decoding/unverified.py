@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import NO_FILTERS
+from jspec.models.cache import COPIED_SLOTS, KVCache
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
@@ -24,9 +25,9 @@ class Absent(Transformer):
         self.config = dataclasses.replace(config, layer=dataclasses.replace(config.layer, experts=0))
         self.dtype, self.placement = jnp.dtype(dtype), placement
 
-    @property
-    def layers_here(self) -> int:
-        return 0
+    def empty_cache(self, rows: int, slots: int) -> KVCache:
+        """Only its lengths are used. It keeps a few slots, because an array of size 0 loses its sharding."""
+        return KVCache.empty(self.config.layer, 1, rows, COPIED_SLOTS, self.dtype, self.placement)
 
 
 def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Transformer:

@@ -84,4 +84,4 @@ class LookupFirst(Drafter):
             lookup = lookup.replace(logits=jnp.where(certain, 0, -jnp.inf).astype(draft.logits.dtype))
         lookup = lookup.replace(origin=draft.origin, branches=draft.branches)
         draft = jax.tree.map(lambda a, b: jnp.where(found.reshape(-1, *[1] * (a.ndim - 1)), a, b), lookup, draft)
-        return draft.replace(free=jnp.broadcast_to(found[:, None], draft.tokens.shape)), memory
+        return draft.replace(free=jnp.broadcast_to((found & ~needed)[:, None], draft.tokens.shape)), memory

@@ -34,8 +34,12 @@ def predates_ampere(device: jax.Device) -> bool:
 def native_backend(device: jax.Device) -> Backend:
     """The fastest build that this processor runs, if it matches the definitions. Otherwise it says why, once."""
     backend, cause = XLA, None
+    # Builds round differently, so all processes take the same.
+    lacking = hosts.anywhere(np.array([build not in library.runnable() for build in library.BUILDS]))
     try:
-        backend = library.load(library.runnable()[-1])
+        if lacking.all():
+            raise OSError("jspec was installed without its native kernels: install it again with a C++17 compiler")
+        backend = library.load([*itertools.compress(library.BUILDS, ~lacking)][-1])
         built = library.installed()[backend.build]
         with ThreadPoolExecutor(1) as pool:  # the caller may be tracing, which another thread is not
             key = f"{built} of {built.stat().st_mtime} is right"

@@ -2,15 +2,10 @@
 //
 // Python has checked the shapes. Indices are data, so they are clamped here, as XLA's own would be.
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "attention.h"
 #include "matmul.h"
 #include "quantized.h"
-#if defined(__AMX_BF16__)
-#include "amx.h"
-#endif
 
 namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
@@ -45,11 +40,6 @@ static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S3
   Product p = live(x, count, y);
   int64_t offset = start_of(layer, weights.element_count(), p.outputs * p.inputs);
   return typed(weights, [&](auto* w) {
-#if defined(__AMX_BF16__)
-    if constexpr (std::is_same_v<decltype(w), const bfloat16*>) {
-      if (p.tokens && amx::suits(p)) return amx::multiply({pool, p.size()}, p, w + offset);
-    }
-#endif
     if (p.tokens) dense::multiply({pool, p.size()}, p, w + offset);
   });
 }
@@ -147,10 +137,6 @@ extern "C" int jspec_level() {
     if (!has) break;
     level++;
   }
-#if defined(SYS_arch_prctl)
-  constexpr int ASK_FOR = 0x1023, TILE_REGISTERS = 18;  // Linux grants them on request, if the processor has them
-  if (level == 5 && syscall(SYS_arch_prctl, ASK_FOR, TILE_REGISTERS) == 0) level++;
-#endif
 #endif
   return level;
 }

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from pallas_kernels.backend import Backend
 
-BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
+BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
 FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "reserve")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
@@ -27,11 +27,12 @@ def installed() -> dict[str, Path]:
 @functools.cache
 def runnable() -> tuple[str, ...]:
     """The builds that this processor can run, of which the last is the fastest."""
-    if "portable" not in (paths := installed()):
-        raise OSError(
-            "jspec was installed without its native kernels: install it again where there is a C++17 compiler"
-        )
-    return tuple(build for build in BUILDS[: ctypes.CDLL(str(paths["portable"])).jspec_level()] if build in paths)
+    paths = installed()
+    try:
+        level = ctypes.CDLL(str(paths["portable"])).jspec_level()
+    except (KeyError, OSError):  # not built, or built for another system
+        return ()
+    return tuple(build for build in BUILDS[:level] if build in paths)
 
 
 @functools.cache

@@ -42,7 +42,14 @@ def test_the_prefix_names_a_lookup_before_a_checkpoint():
         jspec.LLM(target_of("eagle3"), "ngram+")
 
 
-@pytest.mark.parametrize("name", ["dspark", *(pytest.param(x, marks=slow) for x in ("vanilla", "eagle1", "eagle3"))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dspark",
+        *(pytest.param(x, marks=slow) for x in ("vanilla", "eagle3")),
+        pytest.param("eagle1", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_short_head_keeps_the_logits_of_its_tokens_and_the_text(name):
     if name == "vanilla":
         target, prompt = random_model(vocab_size=128, tie_word_embeddings=True), [1, 2, 3]

@@ -126,7 +126,7 @@ def test_the_law_of_a_tree():
     ("name", "form"),
     [
         pytest.param(name, form, marks=() if form == in_ci else pytest.mark.exhaustive)
-        for name, in_ci in {"eagle1": "chain", "eagle3": "tree", "dflash": "tree", "dspark": "chain"}.items()
+        for name, in_ci in {"eagle1": None, "eagle3": "tree", "dflash": None, "dspark": "chain"}.items()
         for form in ("chain", "tree")
     ],
 )

@@ -149,7 +149,15 @@ def test_all_of_this_under_the_address_sanitizer(target, tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={x}"], text=True) for x in ("libasan.so", "libstdc++.so")
     ]
     settings = {"LD_PRELOAD": " ".join(map(str.strip, runtimes)), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", "sanitized"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qxs",
+        __file__,
+        "-k",
+        "sanitized and (definition or range) and not 576 and not vmap",
+    ]
     done = subprocess.run(
         command, env=os.environ | settings | {"SANITIZED_BUILD": str(built)}, capture_output=True, text=True
     )

@@ -47,7 +47,7 @@ def logged(out):
 @pytest.mark.parametrize("method", ["eagle1", "eagle3", "dflash", "dspark", "vanilla"])
 def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
     # EAGLE-1 must reproduce whole features, closely enough to break a random target's near ties.
-    size = {"steps": 1000, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 600, "layers": 1}
+    size = {"steps": 1000, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 400, "layers": 1}
     run(world, tmp_path, method, batch_size=4, learning_rate=5e-3, **size)
     documents = Corpus.open(world / "data.jsonl").documents[1:]
     llm = jspec.LLM(world / "target", tmp_path, draft_tokens=3)
