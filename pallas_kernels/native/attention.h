@@ -8,8 +8,9 @@
 
 namespace attention {
 
-constexpr int LINES = 16;  // of a task, which share one read of the cache
-constexpr int TILE = 64;   // slots that stay in the first cache for all of those lines
+constexpr int LINES = 16;                          // of a task, which share one read of the cache
+constexpr int TILE = 64;                           // slots that stay in the first cache for all of those lines
+constexpr int TOGETHER = REGISTERS / 8, SPAN = 2;  // the lines, and the steps of a value, that fill the registers
 
 template <class T>
 struct Problem {
@@ -23,13 +24,25 @@ struct Problem {
   float scale;
 };
 
-// The products of a query with `count` consecutive keys.
-template <class T>
-INLINE void score(const float* query, const T* keys, int64_t count, int64_t dim, float* scores, Prefetcher& ahead) {
+struct Line {
+  float *query, *total, *scores;  // the scores are by slot, and those of the block follow
+  const bool* sees;
+  int64_t first, place;
+};
+
+// Scores `count` consecutive keys for N lines, from index `at` on.
+template <int N, class T>
+void score(const Line* lines, const T* keys, int64_t at, int64_t count, int64_t dim, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const float* queries[N];
+  UNROLL for (int l = 0; l < N; l++) queries[l] = lines[l].query;
   for (int64_t j = 0; j < count; j += 4) {
-    Floats acc[4] = {};
-    auto add = [&](int k, const T* key, int64_t i) {
-      UNROLL for (int half : {0, 1}) acc[k] = multiply_add(widen(key, half), widen(query + i, half), acc[k]);
+    Floats acc[N][4] = {};
+    auto add = [&](int k, const T* key, int64_t i) __attribute__((always_inline)) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        Floats wide = widen(key, half);
+        UNROLL for (int l = 0; l < N; l++) acc[l][k] = multiply_add(wide, widen(queries[l] + i, half), acc[l][k]);
+      }
     };
     const T* key[4];
     UNROLL for (int k = 0; k < 4; k++) key[k] = keys + std::min(j + k, count - 1) * dim;
@@ -39,33 +52,40 @@ INLINE void score(const float* query, const T* keys, int64_t count, int64_t dim,
       UNROLL for (int k = 0; k < 4; k++) add(k, key[k] + i, i);
     }
     if (i < dim) UNROLL for (int k = 0; k < 4; k++) add(k, Padded<T>(key[k] + i, dim - i).numbers, i);
-    store(scores + j, sums(acc[0], acc[1], acc[2], acc[3]));
+    UNROLL for (int l = 0; l < N; l++)
+        store(lines[l].scores + at + j, sums(acc[l][0], acc[l][1], acc[l][2], acc[l][3]));
   }
+  shared = ahead;
 }
 
-// Adds `count` consecutive values to `total`, each with its weight.
-template <class T>
-INLINE void mix(const float* weights, const T* values, int64_t count, int64_t dim, Floats* total, Prefetcher& ahead) {
+// Adds `count` consecutive values to the totals of N lines, with their weights from index `at` on.
+template <int N, class T>
+void mix(const Line* lines, const T* values, int64_t at, int64_t count, int64_t dim, Prefetcher& shared) {
   int64_t steps = dim / STEP;
-  for (int64_t first = 0; first < steps; first += 4)
-    with_constant<4>(steps - first, [&](auto constant) {
+  auto total = [&](int l) { return reinterpret_cast<Floats*>(lines[l].total); };
+  const float* weights[N];
+  UNROLL for (int l = 0; l < N; l++) weights[l] = lines[l].scores + at;
+  for (int64_t first = 0; first < steps; first += SPAN)
+    with_constant<SPAN>(steps - first, [&](auto constant) {
       constexpr int n = decltype(constant)::value;
-      Prefetcher own = ahead;
-      Floats acc[2 * n];
-      UNROLL for (int k = 0; k < 2 * n; k++) acc[k] = total[2 * first + k];
+      Prefetcher ahead = shared;
+      Floats acc[N][2 * n];
+      UNROLL for (int l = 0; l < N; l++) UNROLL for (int k = 0; k < 2 * n; k++) acc[l][k] = total(l)[2 * first + k];
       for (int64_t j = 0; j < count; j++) {
-        own.step<(n * STEP * sizeof(T) + LINE - 1) / LINE>();
+        ahead.step<(n * STEP * sizeof(T) + LINE - 1) / LINE>();
         UNROLL for (int k = 0; k < 2 * n; k++) {
-          acc[k] = multiply_add(widen(values + j * dim + (first + k / 2) * STEP, k % 2), splat(weights[j]), acc[k]);
+          Floats wide = widen(values + j * dim + (first + k / 2) * STEP, k % 2);
+          UNROLL for (int l = 0; l < N; l++) acc[l][k] = multiply_add(wide, splat(weights[l][j]), acc[l][k]);
         }
       }
-      UNROLL for (int k = 0; k < 2 * n; k++) total[2 * first + k] = acc[k];
-      ahead = own;
+      UNROLL for (int l = 0; l < N; l++) UNROLL for (int k = 0; k < 2 * n; k++) total(l)[2 * first + k] = acc[l][k];
+      shared = ahead;
     });
   for (int64_t j = 0; dim % STEP && j < count; j++) {
     Padded<T> end(values + j * dim + steps * STEP, dim % STEP);
-    for (int k : {0, 1})
-      total[2 * steps + k] = multiply_add(widen(end.numbers, k), splat(weights[j]), total[2 * steps + k]);
+    for (int l = 0; l < N; l++)
+      for (int k : {0, 1})
+        total(l)[2 * steps + k] = multiply_add(widen(end.numbers, k), splat(weights[l][j]), total(l)[2 * steps + k]);
   }
 }
 
@@ -97,11 +117,7 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
   int64_t end = std::clamp<int64_t>(p.end[row], 0, p.slots), lowest = end;
   int64_t room = 2 * padded + parts(end + p.block + LANES, LANES) * LANES;
   float* memory = scratch.get<float>(lines * room);
-  struct Line {
-    float *query, *total, *scores;  // the scores are by slot, and those of the block follow
-    const bool* sees;
-    int64_t first, place;
-  } all[LINES];
+  Line all[LINES];
   for (int l = 0; l < lines; l++) {
     int64_t token = (begin + l) / group, node = row * p.width + token;
     float* own = memory + l * room;
@@ -116,40 +132,42 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
     lowest = std::min(lowest, all[l].first);
   }
 
-  // Calls visit(line, entries, index of the first score, count, prefetcher) over each line's list.
+  // Calls visit(N, lines, entries, index of the first score, count, prefetcher) over the lists of N lines at a time.
   auto walk = [&](const T* cache, const T* block, int64_t bytes_a_step, auto visit) {
     cache += (row * p.kv_heads + head) * p.slots * dim;
     block += (row * p.kv_heads + head) * p.block * dim;
     for (int64_t top = lowest; top < end; top += TILE) {
       uintptr_t next = reinterpret_cast<uintptr_t>(cache) + (top + TILE) * dim * sizeof(T);
-      Prefetcher ahead{next, static_cast<uintptr_t>(top + TILE < end ? parts(bytes_a_step, lines) : 0)};
-      for (int l = 0; l < lines; l++) {
+      Prefetcher ahead{next,
+                       static_cast<uintptr_t>(top + TILE < end ? parts(bytes_a_step, parts(lines, TOGETHER)) : 0)};
+      for (int l = 0, alike; l < lines; l += alike) {
         int64_t from = std::max(top, all[l].first), to = std::min(top + TILE, end);
-        if (from < to) visit(all[l], cache + from * dim, from, to - from, ahead);
+        for (alike = 1; alike < std::min(TOGETHER, lines - l) && std::max(top, all[l + alike].first) == from;) alike++;
+        if (from < to)
+          with_constant<TOGETHER>(alike,
+                                  [&](auto n) { visit(n, all + l, cache + from * dim, from, to - from, ahead); });
       }
     }
     Prefetcher idle{reinterpret_cast<uintptr_t>(block), 0};
     for (int l = 0; l < lines; l++)
       for (int64_t from = 0, to, index = end; from < p.block; index += to - from, from = to + 1) {
         to = std::find(all[l].sees + from, all[l].sees + p.block, false) - all[l].sees;
-        if (from < to) visit(all[l], block + from * dim, index, to - from, idle);
+        if (from < to) visit(std::integral_constant<int, 1>{}, all + l, block + from * dim, index, to - from, idle);
       }
   };
 
   walk(p.keys, p.block_keys, 4 * STEP * sizeof(T),
-       [&](Line& line, const T* keys, int64_t at, int64_t n, Prefetcher& ahead) {
-         Prefetcher own = ahead;
-         score(line.query, keys, n, dim, line.scores + at, own);
-         ahead = own;
+       [&](auto n, Line* first, const T* keys, int64_t at, int64_t count, Prefetcher& ahead) {
+         score<n>(first, keys, at, count, dim, ahead);
        });
   float totals[LINES];
   for (int l = 0; l < lines; l++) {
     int64_t count = end - all[l].first + std::count(all[l].sees, all[l].sees + p.block, true);
     std::tie(totals[l], p.log_sum[all[l].place]) = softmax(all[l].scores + all[l].first, count, p.scale);
   }
-  walk(p.values, p.block_values, std::min<int64_t>(dim, 4 * STEP) * sizeof(T),
-       [&](Line& line, const T* values, int64_t at, int64_t n, Prefetcher& ahead) {
-         mix(line.scores + at, values, n, dim, reinterpret_cast<Floats*>(line.total), ahead);
+  walk(p.values, p.block_values, std::min<int64_t>(dim, SPAN * STEP) * sizeof(T),
+       [&](auto n, Line* first, const T* values, int64_t at, int64_t count, Prefetcher& ahead) {
+         mix<n>(first, values, at, count, dim, ahead);
        });
   for (int l = 0; l < lines; l++) {
     float factor = totals[l] == 0 ? 0 : 1 / totals[l];

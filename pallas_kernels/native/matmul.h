@@ -24,6 +24,12 @@ struct Prefetcher {
     UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, 2);
     at += stride;
   }
+
+  // Asks for each line once, however slow the pace. On Intel's cores a repeat holds a buffer that loads need.
+  template <int COUNT>
+  INLINE void step_once() {
+    at % LINE < stride ? step<COUNT>() : step<0>();
+  }
 };
 
 constexpr int NEAR = 2048;  // how many bytes ahead to prefetch what is read only once
@@ -61,7 +67,7 @@ __attribute__((noinline)) void tile(const T* const* rows, const Input<T>* x, int
   Floats acc[ROWS][N];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int t = 0; t < N; t++) acc[r][t] = partial[r][t];
   for (int64_t i = 0; i < steps * STEP; i += STEP, x += N * STEP) {
-    ahead.step<ROWS>();
+    ahead.step_once<ROWS>();
     constexpr bool WIDENED = std::is_same_v<Input<T>, float>;
     UNROLL for (int half = 0; half < 1 + WIDENED; half++) {
       auto vector = [half](auto* from) {
