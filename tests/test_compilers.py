@@ -96,12 +96,12 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
 def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 2}, topology)
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
-    program = Program(compile_program("advance", target, drafter, 8, 4352, scheduled=True).as_text())
+    program = Program(compile_program("advance", target, drafter, 2, 4352, scheduled=True).as_text())
     instructions = [instruction for instruction, *_ in program.round()]
     assert compiling.kernels_in(instructions)["tree_attention"] >= 4 + 3
     assert (
         compiling.copies_of(
-            instructions, [*compiling.matrices(target, drafter), (8, 8, 4352, 128), (2, 8, 8, 4352, 128)]
+            instructions, [*compiling.matrices(target, drafter), (2, 8, 4352, 128), (2, 2, 8, 4352, 128)]
         )
         == []
     )

@@ -80,6 +80,7 @@ def test_block_thresholds_are_two_sevenths_zero_and_three_fourteenths(backend, u
 
 @every
 @rules
+@pytest.mark.smoke
 def test_edges(backend, rule):
     check = partial(verify, rule=rule, backend=backend, draws=16)
     p, q = [0.0, 0.5, 0.5], [0.5, 0.5, 0.0]

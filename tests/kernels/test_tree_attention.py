@@ -72,6 +72,7 @@ def test_equals_the_definition_on_odd_shapes(backend, heads, kv_heads, head_dim,
 
 
 @every
+@pytest.mark.smoke
 def test_packed_queries_equal_padded_ones(backend):
     inputs = small()
     owned = np.array([0, 1, 8, 9, 10, 11, 12])  # 2, 0, 4 and 1 queries
