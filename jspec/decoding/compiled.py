@@ -19,8 +19,8 @@ def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
 
 
 class Compiled:
-    def __init__(self, lower: Callable[[Shape, str], jax.stages.Lowered]) -> None:
-        self._lower = lower
+    def __init__(self, lower: Callable[[Shape, str], jax.stages.Lowered], options: dict[str, Any]) -> None:
+        self._lower, self._options = lower, options
         self._programs: dict[tuple[Shape, str], Future[jax.stages.Compiled]] = {}
         self._tracing = threading.Lock()
 
@@ -39,7 +39,7 @@ class Compiled:
                 with self._tracing:
                     if self._is_missing(shape, name):
                         lowered = self._lower(shape, name)
-                        self._programs[shape, name] = _in_thread(programs.compile_within_memory, lowered)
+                        self._programs[shape, name] = _in_thread(programs.compile_within_memory, lowered, self._options)
 
     def get(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
         self.start(shape, names)

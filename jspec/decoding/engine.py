@@ -46,7 +46,7 @@ class Engine:
         self.tokens = self.rounds = 0  # over all runs
         self.last_run: tuple[Shape, Job] | None = None  # its shape, and a prompt like its first, with its longest limit
         self._announce = announce
-        self._compiled = Compiled(self.lower)
+        self._compiled = Compiled(self.lower, programs.compiler_options(target.placement))
         self._curves: dict[tuple, CostCurve] = {}
         self.schedulers: dict[tuple, Scheduler] = {}  # what one run has learned serves the next
         self.row_bytes = cache(partial(capacity.row_bytes, target, drafter))
@@ -75,7 +75,8 @@ class Engine:
         return bucket(max(job.max_length for job in jobs), SMALLEST_BUCKET) + spare_slots(self.target, self.drafter)
 
     def ladder(self, shape: Shape) -> Ladder:
-        return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement)
+        whole = self.verifier in ("block", "token")  # a repeatable run needs that
+        return Ladder.of(shape.rows // self.shards, self.drafter.nodes, self.target.placement, whole)
 
     def lower(self, shape: Shape, name: str) -> jax.stages.Lowered:
         """Abstract weights will do."""

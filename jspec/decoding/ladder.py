@@ -12,6 +12,7 @@ from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
 ELASTIC_SIZES = 32
+ELASTIC_PLACES = 16  # or two for each row, or one whole draft
 
 
 class Ladder(NamedTuple):
@@ -26,10 +27,15 @@ class Ladder(NamedTuple):
     elastic: bool = False
 
     @classmethod
-    def of(cls, rows: int, nodes: int, placement: Placement) -> "Ladder":
-        """From the roots alone to whole drafts, and less for a batch that is partly empty."""
+    def of(cls, rows: int, nodes: int, placement: Placement, whole: bool = True) -> "Ladder":
+        """From the roots alone to whole drafts, and less for a batch that is partly empty.
+
+        XLA's own operations run over an elastic pass's empty places too. So unless it must hold `whole` drafts, it
+        ends where a CPU's arithmetic makes further nodes too dear anyway.
+        """
         if is_elastic(placement):
-            sizes = np.geomspace(1, rows * nodes, ELASTIC_SIZES).round().astype(int)
+            most = rows * nodes if whole else min(rows * nodes, max(ELASTIC_PLACES, 2 * rows, rows + nodes - 1))
+            sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
             return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True)
         if placement.size("pipeline") > 1:
             rows //= micro_batches(rows, 2 * rows, placement)

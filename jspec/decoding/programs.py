@@ -1,5 +1,6 @@
 """The compiled programs that the host drives: make room, admit a prompt, and advance."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from jspec.decoding.state import Request, State
 from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
 from jspec.models.weights import weight_specs
+from jspec.parallel.mesh import Placement
 from jspec.validation import first_line
 
 # `begin` is `allocate` for the prompts being admitted.
@@ -133,10 +135,18 @@ def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Sch
         return advance.lower(models, state, cancelled, count, count, verifier, scheduler)
 
 
-def compile_within_memory(program: jax.stages.Lowered) -> jax.stages.Compiled:
+def compiler_options(placement: Placement) -> dict[str, Any]:
+    """Before 0.12, XLA widens a whole bfloat16 array on a CPU to read or write a part of it, such as a cache."""
+    widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
+    return {"xla_disable_hlo_passes": "float-normalization-bf16"} if widens else {}
+
+
+def compile_within_memory(program: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
     host_memory.release()
+    if options and re.search("(dot_general|convolution).*bf16", program.as_text()):  # its own products need that pass
+        options = {}
     try:
-        return program.compile()
+        return program.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

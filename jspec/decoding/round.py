@@ -1,5 +1,7 @@
 """One round: draft, score, verify, commit."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -10,7 +12,7 @@ from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.state import State
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
-from jspec.models.packing import Packing, pack, unpack
+from jspec.models.packing import Packing, pack, reduce_filled, unpack
 from jspec.models.transformer import Transformer
 
 
@@ -50,7 +52,8 @@ def settle(
         # By index, because the logits are too large to unpack.
         by_place = logits.reshape(-1, logits.shape[-1])
         places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
-        logprobs = by_place[places, emitted] - jax.nn.logsumexp(by_place, -1)[places]
+        totals = reduce_filled(partial(jax.nn.logsumexp, axis=-1), logits, packing, target.placement.backend)
+        logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
 
         corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
         record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])

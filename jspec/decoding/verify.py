@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context, Purpose, argmax, draw_each
 from jspec.decoding.draft import Draft
 from jspec.decoding.sampling import pick
-from jspec.models.packing import Packing, pack, unpack
+from jspec.models.packing import Packing, pack, reduce_filled, unpack
 from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
@@ -38,7 +38,12 @@ def verify(
     owners = context if packing is None else jax.tree.map(lambda x: x[packing.sources()[0]], context)
     logits = owners.process(logits, pack(draft.paths(), packing))
     noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
-    matched = match(draft, unpack(choose(draft, logits, pack(draft.depths(), packing), owners, noisy), packing))
+    choices = lax.cond(
+        noisy.any(),
+        lambda: sample(draft, logits, pack(draft.depths(), packing), owners, noisy),
+        lambda: reduce_filled(argmax, logits, packing, backend),
+    )
+    matched = match(draft, unpack(choices, packing))
     if draft.origin != "sampled" or verifier == "coupled":
         return matched
     rejecting = faces_rejection(draft, context, verifier)
@@ -55,23 +60,19 @@ def faces_rejection(draft: Draft, context: Context, verifier: str) -> Bool[Array
     return context.sampling.sampled & ~context.coupled & (draft.origin == "sampled" and verifier != "coupled")
 
 
-def choose(
+def sample(
     draft: Draft, logits: Array, depths: Int[Array, "rows nodes"], context: Context, noisy: Bool[Array, " rows"]
 ) -> Int[Array, "rows nodes"]:
     """Samples at every node as plain decoding would at that position, with the same seed.
 
     Greedy decoding is the case of no noise. For a taped draft, it is inverse-CDF sampling on the tape.
     """
-
-    def sample() -> Array:
-        if draft.origin == "taped":
-            return jnp.where(noisy[:, None], pick(logits, context.tape(depths)), argmax(logits))
-        if depths.shape[1] <= draft.depth + 1:
-            return argmax(logits + context.noise(depths, logits.shape[-1]))
-        by_level = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])  # siblings share their noise
-        return argmax(logits + jnp.take_along_axis(by_level, depths[..., None], axis=1))
-
-    return lax.cond(noisy.any(), sample, lambda: argmax(logits))
+    if draft.origin == "taped":
+        return jnp.where(noisy[:, None], pick(logits, context.tape(depths)), argmax(logits))
+    if depths.shape[1] <= draft.depth + 1:
+        return argmax(logits + context.noise(depths, logits.shape[-1]))
+    by_level = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])  # siblings share their noise
+    return argmax(logits + jnp.take_along_axis(by_level, depths[..., None], axis=1))
 
 
 def match(draft: Draft, choices: Int[Array, "rows nodes"]) -> Verdict:

@@ -1,9 +1,14 @@
 """A pass that is smaller than its rows: each row brings as many tokens as it needs, and they lie end to end."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Int, Shaped
+
+from pallas_kernels.backend import Backend
 
 
 class Packing(struct.PyTreeNode):
@@ -49,3 +54,18 @@ def pack(x: Shaped[Array, "rows width *rest"], packing: Packing | None) -> Shape
 
 def unpack(x: Shaped[Array, "places 1 *rest"], packing: Packing | None) -> Shaped[Array, "rows width *rest"]:
     return x if packing is None else x[:, 0].at[packing.places()].get(mode="promise_in_bounds")
+
+
+def reduce_filled(
+    reduce: Callable[[Array], Array], x: Shaped[Array, "places 1 vocab"], packing: Packing | None, backend: Backend
+) -> Shaped[Array, "places 1"]:
+    """On the native kernels most places may be empty, and a sweep of the vocabulary is worth skipping."""
+    if packing is None or not backend.is_native:
+        return reduce(x)
+    empty = jax.eval_shape(reduce, x)
+
+    def one(place: Array, results: Array) -> Array:
+        own = reduce(lax.dynamic_slice_in_dim(x, place, 1))
+        return lax.dynamic_update_slice_in_dim(results, own, place, 0)
+
+    return lax.fori_loop(0, packing.end(), one, jnp.zeros(empty.shape, empty.dtype))

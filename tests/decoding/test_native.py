@@ -76,7 +76,7 @@ def test_a_longer_prompt_compiles_nothing_and_more_prompts_do_not_wait(monkeypat
     assert events == []
 
     compile_now, allowed, prompts = programs.compile_within_memory, threading.Event(), random_prompts(3, 9, 40, 5, 7)
-    monkeypatch.setattr(programs, "compile_within_memory", lambda x: allowed.wait(300) and compile_now(x))
+    monkeypatch.setattr(programs, "compile_within_memory", lambda *x: allowed.wait(300) and compile_now(*x))
     results = llm.results(prompts, max_new_tokens=9)
     early = [next(results), next(results)]
     assert llm.engine.last_run[0].rows == 1

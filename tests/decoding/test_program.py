@@ -79,7 +79,8 @@ def test_new_settings_lengths_and_weights_compile_nothing():
     ],
 )
 def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(method, kernels):
-    target, slots = random_model(kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
+    dtype = jnp.bfloat16 if "+" in method else jnp.float32
+    target, slots = random_model(dtype=dtype, kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
     drafter = random_student(target) if method == "kforcing" else drafter_for(target, method.removeprefix("ngram+"))
     drafter = LookupFirst.around(drafter) if "+" in method else drafter
     programs = Engine(target, drafter.resized(draft_tokens=2), "auto", scheduled=kernels == "auto").compile(
@@ -89,6 +90,7 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
     for program in programs if kernels == "auto" else programs[2:]:  # XLA makes one array of zeros into several
         assert f",2,{slots},8]" in program.as_text()
         assert not re.findall(rf"[\[,]2,{slots},8\]\S* copy\(", program.as_text())
+        assert dtype == jnp.float32 or not re.findall(rf"f32\[[\d,]*{slots},8\]", program.as_text())
 
 
 def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):
