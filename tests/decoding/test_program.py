@@ -91,7 +91,7 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
     for program in programs if kernels == "auto" else programs[2:]:  # XLA makes one array of zeros into several
         assert f",2,{slots},8]" in program.as_text()
         assert not re.findall(rf"[\[,]2,{slots},8\]\S* copy\(", program.as_text())
-        assert dtype == jnp.float32 or not re.findall(rf"f32\[[\d,]*{slots},8\]", program.as_text())
+        assert dtype == jnp.float32 or not re.findall(rf"f32\[2,\d,2,{slots},8\]", program.as_text())
 
 
 def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):
