@@ -10,7 +10,7 @@ import numpy as np
 from jspec.decoding.jobs import IDLE, Job
 from jspec.options import Options, as_list
 from jspec.result import Result, Stats
-from jspec.text.transcript import Transcript
+from jspec.text.transcript import CONTEXT_TOKENS, Transcript
 
 Update = tuple[int, str, Result | None]  # a prompt's index, its new text, and its result if that was the last of it
 
@@ -21,6 +21,9 @@ def updates(
     """Ends a job at a stop string, and drops it from the list once it is finished."""
     transcripts: dict[int, Transcript] = {}
     decode, warned = partial(_decode, tokenizer), False
+    stops = as_list(options.get("stop"))
+    added = tokenizer.added_tokens_decoder if stops else {}
+    hidden = {id_: x.content for id_, x in added.items() if x.special and any(x.content in stop for stop in stops)}
     for advanced in reports:
         for index in advanced:
             job = jobs[index]
@@ -33,9 +36,11 @@ def updates(
             if job.drafter_nan and not warned:
                 warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
                 warned = True
-            new_transcript: Callable[..., Transcript] = partial(Transcript, decode, preceding=job.prompt[-4:])
+            new_transcript: Callable[..., Transcript] = partial(
+                Transcript, decode, preceding=job.prompt[-CONTEXT_TOKENS:]
+            )
             if index not in transcripts:
-                transcripts[index] = new_transcript(stops=as_list(options.get("stop")))
+                transcripts[index] = new_transcript(stops=stops, hidden=hidden)
             transcript, result = transcripts[index], None
             transcript.extend(job.tokens[transcript.count : len(job.tokens) - job.stopped])
             job.done |= transcript.stopped

@@ -20,7 +20,7 @@ from typing import Any
 from jspec import options, progress
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags, processes
-from jspec.text.prompt_files import Entry, read_prompts
+from jspec.text.prompt_files import Entry
 from jspec.validation import check_integer
 
 SWEPT = ("drafter", "draft_tokens", "verify", "batch_size", "temperature")
@@ -29,6 +29,7 @@ SWEPT = ("drafter", "draft_tokens", "verify", "batch_size", "temperature")
 def parser() -> command.Parser:
     parser = command.Parser("bench", __doc__)
     parser.add_argument("--prompts", metavar="FILE", help="in place of the built-in prompts")
+    parser.add_argument("--encoding", **flags.ENCODING)
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
     parser.add_argument("--quality", **flags.switch("also report the text's perplexity under the model, and diversity"))
     parser.add_argument("--judge", metavar="ID|DIR", help="the same, with the perplexity under this model")
@@ -82,9 +83,7 @@ def _plan(values: command.Values) -> None:
 
 
 def _measure(values: command.Values) -> None:
-    entries = (
-        read_prompts(values["prompts"]) if "prompts" in values else [Entry("a built-in prompt", p) for p in PROMPTS]
-    )
+    entries = command.entries(values) or [Entry("a built-in prompt", prompt) for prompt in PROMPTS]
     entries = entries[: check_integer("limit", values.get("limit", len(entries)), 1)]
     settings: Any = {"max_new_tokens": 64} | flags.pick(values, flags.GENERATION.keys() - SWEPT)
     check_integer("max_new_tokens", settings["max_new_tokens"], 2)

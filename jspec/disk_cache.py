@@ -41,9 +41,27 @@ def keep_compilations() -> None:
         with contextlib.suppress(OSError):
             path = folder() / _machine() / "compiled"
             path.mkdir(parents=True, exist_ok=True)
+            _remove_damaged(path)
             jax.config.update("jax_compilation_cache_dir", str(path))
             if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a start has many small programs
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _remove_damaged(programs: Path) -> None:
+    """A kill or a full disk cuts a file short, and jax never replaces one. Each is checked when it changes."""
+    from jax._src.compilation_cache import decompress_executable
+
+    sound, stamps = load("sound programs") or {}, {}
+    for file in programs.glob("*-cache"):
+        try:
+            if sound.get(file.name) != (stamp := [file.stat().st_size, file.stat().st_mtime_ns]):
+                decompress_executable(file.read_bytes())
+            stamps[file.name] = stamp
+        except Exception:  # each compression library has its own
+            with contextlib.suppress(OSError):
+                file.unlink()
+    if stamps != sound:
+        store("sound programs", stamps)
 
 
 def _path(what: str) -> Path:

@@ -19,7 +19,7 @@ from jspec import options
 from jspec.cli import command, flags, processes
 from jspec.result import Result, imbalance
 from jspec.text.colours import LEGEND, as_ansi, printable
-from jspec.text.prompt_files import Entry, read_prompts
+from jspec.text.prompt_files import Entry
 
 
 def parser() -> command.Parser:
@@ -27,6 +27,7 @@ def parser() -> command.Parser:
     parser.usage = "%(prog)s (PROMPT | --prompts FILE) [options]"
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
+    parser.add_argument("--encoding", **flags.ENCODING)
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
     flags.add(parser, "model and drafter", flags.MODEL)
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise ValueError("--json has no colours: leave out one of --json and --color")
     if values.get("prompt") == "":
         raise ValueError("the prompt is empty")
-    entries = read_prompts(values["prompts"]) if "prompts" in values else [Entry("the prompt", values["prompt"])]
+    entries = command.entries(values) or [Entry("the prompt", values["prompt"])]
     # A setting out of range should not have to wait for the model to load.
     options.per_prompt(flags.pick(values, flags.GENERATION), {}, 1)
     with processes.joined(values) as first:

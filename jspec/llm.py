@@ -4,6 +4,7 @@ import array
 import contextlib
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Unpack
@@ -22,8 +23,9 @@ from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
+from jspec.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
 from jspec.models.transformer import Transformer
-from jspec.options import DEFAULT_NEW_TOKENS, Options, as_list, model_defaults, per_prompt
+from jspec.options import DEFAULT_NEW_TOKENS, Options, as_list, logit_biases, per_prompt
 from jspec.parallel import hosts
 from jspec.preparation import is_scheduled, prepare
 from jspec.result import Result
@@ -60,6 +62,7 @@ class LLM:
         kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas, or on a CPU the native kernels, where they pass a check.
         batch_size: how many rows decode at once. Further prompts take the place of finished ones.
             By default, as many as the free memory holds and the device can use.
+        generation_config: keys that replace those of the model's `generation_config.json`. None removes one.
     """
 
     def __init__(
@@ -80,11 +83,21 @@ class LLM:
         mesh: Mapping[str, int] | None = None,
         kernels: str = "auto",
         batch_size: int | None = None,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         check_choice("verify", verify, VERIFIERS)
         for name, value in (("max_length", max_length), ("batch_size", batch_size), ("drafter_vocab", drafter_vocab)):
             if value is not None:
                 check_integer(name, value, 1)
+        if not isinstance(changes := generation_config or {}, Mapping):
+            raise ValueError(f"generation_config={changes!r} must be a mapping")
+        self.lossy = verify == "none"
+        source = model.config.source if isinstance(model, Transformer) else model
+        # Before the weights are read. A student alone samples as it has learned to, whatever the file says.
+        generation = GenerationConfig.of(
+            None if source is None else Checkpoint(source),
+            {**WITHOUT_UNSUPPORTED, **changes} if self.lossy else changes,
+        )
         disk_cache.keep_compilations()
         tokenizer_of = functools.cache(lambda source: load_tokenizer(source) if has_tokenizer(source) else None)
 
@@ -121,25 +134,29 @@ class LLM:
         self.engine = Engine(self.target, self.drafter, verify, progress.step, scheduled)
 
         self.tokenizer = tokenizer_of(config.source)
-        checkpoint = Checkpoint(config.source) if config.source else None
-        generation = checkpoint.json("generation_config.json") if checkpoint else {}
-        self._defaults = model_defaults(generation)
-        self.lossy = verify == "none"
+        ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
+        self.eos_token_ids, self._generation = list(dict.fromkeys(ends)), generation
         if self.lossy:
             log.warning("verify='none' is lossy: the text is the student's imitation of the model, and is not checked.")
-            self._defaults = model_defaults({}) | {"temperature": self.drafter.tape_temperature}
-        stated = [generation.get("eos_token_id"), checkpoint and checkpoint.config.get("eos_token_id")]
-        self.eos_token_ids = next(
-            filter(None, map(as_list, [*stated, getattr(self.tokenizer, "eos_token_id", None)])), []
-        )
+            self._generation = GenerationConfig(
+                {"do_sample": True, "temperature": self.drafter.tape_temperature, **changes}
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("target", "drafter") and name in vars(self):
+            raise ValueError(
+                f"an LLM's {name} cannot be replaced: make a new one, as in jspec.LLM(model, drafter). "
+                "Weights of the same shape compile nothing again"
+            )
+        super().__setattr__(name, value)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
         """One `Result` for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
 
-        The options are `max_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `presence_penalty`, `frequency_penalty` and `seed` (each one value, or one for each prompt), and `stop`,
-        `stop_token_ids`, `ignore_eos`, `logprobs`, `raw` and `chat_template_kwargs`. Defaults come from the
-        model's `generation_config.json`, else decoding is greedy.
+        The options are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty` and `seed` (each one value, or one for each
+        prompt), and `logit_bias`, `stop`, `stop_token_ids`, `ignore_eos`, `logprobs`, `raw`, `chat_template_kwargs`
+        and `tools`. Defaults come from the model's `generation_config.json`, else decoding is greedy.
         """
         return list(self.results(prompts, **options))
 
@@ -170,16 +187,21 @@ class LLM:
 
     def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
         """Checks everything, so that a mistake is reported before any work starts."""
-        settings = per_prompt(options, self._defaults, len(prompts))
+        settings = per_prompt(options, self._generation.defaults, len(prompts))
         self._check_against_tape([*settings, {"logprobs": options.get("logprobs")}])
-        if options.get("stop") and self.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer, and the model has none: use stop_token_ids")
+        if self._stop_strings(options) and self.tokenizer is None:
+            whose = "stop strings" if options.get("stop") else "the stop_strings of generation_config.json"
+            raise ValueError(f"{whose} need a tokenizer, and the model has none: use stop=[] and stop_token_ids")
         last_id = self.target.config.vocab - 1
         stops = [check_integer("stop_token_ids", x, 0, last_id) for x in as_list(options.get("stop_token_ids"))]
         stops += [] if options.get("ignore_eos") else self.eos_token_ids
         filters = [name for name in ("top_k", "top_p", "min_p") if options.get(name) is not None]
-        if filters and options.get("temperature") is None and not self._defaults["temperature"]:
+        if filters and options.get("temperature") is None and not self._generation.defaults["temperature"]:
             log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
+        if any(setting["temperature"] for setting in settings):
+            self._generation.check_sampling()
+        nudges = logit_biases("logit_bias", options.get("logit_bias") or {}, last_id + 1)
+        biases = [*self._generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
 
         jobs, verifier = [], self.engine.verifier
         entropy = hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
@@ -188,7 +210,8 @@ class LLM:
                 ids = array.array("i", self._encode(prompt, options))  # compact, since thousands may wait
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
-            seed, new_tokens = setting.pop("seed", None), setting.pop("max_new_tokens")
+            seed, (fewest, most) = setting.pop("seed", None), self._generation.limits(setting, len(ids))
+            own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
             # A prompt with a seed of its own gets the stream that it would get alone.
             stream = 0 if seed is not None and np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
             key = (
@@ -197,8 +220,11 @@ class LLM:
                 .tolist()
             )
             coupled = verifier == "coupled" or (verifier == "auto" and seed is not None)
-            jobs.append(Job(ids, min(len(ids) + new_tokens, self.max_length), Sampling(**setting), stops, key, coupled))
+            jobs.append(Job(ids, min(len(ids) + most, self.max_length), Sampling(**setting), stops, key, coupled, own))
         return jobs
+
+    def _stop_strings(self, options: Options) -> list[str]:
+        return self._generation.stop if options.get("stop") is None else as_list(options.get("stop"))
 
     def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
         for setting in settings if self.drafter.tape_temperature is not None else ():
@@ -213,7 +239,7 @@ class LLM:
         # Tokenising a huge text would take minutes.
         if (size := characters(prompt)) > LONGEST_TOKEN * self.max_length:
             raise ValueError(f"it has {size} characters, over the limit of {self.max_length} tokens: shorten it")
-        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options)
+        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options, tools=options.get("tools"))
         if len(ids) > self.max_length:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
         check_ids(ids, self.target.config.vocab)
@@ -226,4 +252,4 @@ class LLM:
         sampled = any(job.sampling.temperature for job in jobs)
         repeatable = self.engine.verifier in ("block", "token") and seeded and sampled
         reports = self.engine.run(jobs, self._shape(jobs).rows, seconds, repeatable) if jobs else ()
-        return updates(reports, jobs, options, self.tokenizer, self.lossy)
+        return updates(reports, jobs, {**options, "stop": self._stop_strings(options)}, self.tokenizer, self.lossy)

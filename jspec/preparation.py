@@ -13,7 +13,7 @@ from jspec import progress
 from jspec.checkpoints.drafter import load_drafter, reads_target, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract, as_drafter, moved
-from jspec.checkpoints.model import STUDENT, empty_model, reading
+from jspec.checkpoints.model import STUDENT, empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_shape
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
@@ -69,7 +69,7 @@ def prepare(
     elif verify == "none":
         target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
     else:
-        empty = empty_model(checkpoint := Checkpoint(model), dtype, mesh, kernels)
+        empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
         with reading(checkpoint, empty) as read:
             needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter, empty)
             outline, ready = with_drafter(read.result() if needed or drafter_vocab else abstract(empty))

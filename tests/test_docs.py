@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jspec import bench, generate, train
+from jspec import bench, check, generate, train
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,7 +41,10 @@ def commands():
     for page in PAGES:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL):
             for name, arguments in re.findall(r"python -m jspec\.(\w+)(.*)", block):
-                yield {"generate": generate, "bench": bench, "train": train}[name], shlex.split(arguments, True)
+                yield (
+                    {"generate": generate, "bench": bench, "check": check, "train": train}[name],
+                    shlex.split(arguments, True),
+                )
 
 
 def test_every_command_has_only_real_flags_and_presets():

@@ -1,12 +1,17 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jspec
+from jspec.models.weights import map_tensors, to_tensors
 from jspec.text.prompts import encode
 from tests.helpers import compilations, random_model
 
@@ -106,6 +111,9 @@ def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
         ("Hi", {"seed": "x"}, "seed='x'"),
         ("Hi", {"stop": [""]}, "not empty"),
         ("Hi", {"stop_token_ids": [999]}, "stop_token_ids=999"),
+        ("Hi", {"logit_bias": {999: 1}}, "logit_bias id=999"),
+        ("Hi", {"logit_bias": {1: float("inf")}}, r"logit_bias\[1\]=inf"),
+        ("Hi", {"min_tokens": 3}, "did you mean min_new_tokens"),
         ("Hi", {"max_tokens": 5}, "did you mean max_new_tokens"),
     ],
 )
@@ -136,6 +144,68 @@ def test_settings_out_of_range_are_named(chat_model, options):
         jspec.LLM(chat_model, "ngram", **options)
 
 
+def test_what_would_be_ignored_says_so(llm):
+    with pytest.raises(ValueError, match="target cannot be replaced: make a new one"):
+        llm.target = llm.target
+    with pytest.warns(RuntimeWarning, match="logprobs=5 is taken as True.*top_logprobs"):
+        assert len(llm.generate("Hi", max_new_tokens=2, logprobs=5)[0].logprobs) == 2
+    with pytest.warns(RuntimeWarning, match="leaves out tools"):
+        llm.generate("Hi", max_new_tokens=2, tools=[{"type": "function", "function": {"name": "f"}}])
+
+
+def test_a_drafter_without_a_depth_is_told_so():
+    class Stacking(jspec.Drafter):
+        def propose(self, target, memory, context, depth):
+            return jspec.Draft.chain(context.root, jnp.stack([context.root] * self.draft_tokens, 1)), memory
+
+    with pytest.raises(ValueError, match=r"Stacking\(draft_tokens=4\)"):
+        jspec.decode(random_model(), Stacking(), [[1]], [1], jax.random.key(0), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_a_rejected_token_whose_embedding_is_nan_changes_nothing(kernels):
+    sound = random_model(kernels=kernels)
+    tensors = to_tensors(sound)
+    tensors["embed_tokens.weight"] = np.where(
+        np.isin(np.arange(32), [0, 3])[:, None], np.nan, tensors["embed_tokens.weight"]
+    )
+    damaged = map_tensors(lambda name, _: jnp.asarray(tensors[name]), sound)
+
+    class Damaging(jspec.Drafter):
+        def propose(self, target, memory, context, depth):
+            logits = jnp.broadcast_to(jnp.where(jnp.arange(32) == 3, 0, -jnp.inf), (len(context.root), 2, 32))
+            return jspec.Draft.chain(context.root, logits.argmax(-1), logits=logits), memory
+
+    options = {"max_new_tokens": 9, "temperature": [0, 1], "logit_bias": {0: -np.inf, 3: -np.inf}}
+    expected, results = (
+        jspec.LLM(model, Damaging(draft_tokens=2), draft_tokens=2, verify="block").generate(
+            [[5, 6]] * 2, seed=0, **options
+        )
+        for model in (sound, damaged)
+    )
+    assert [(x.tokens, len(x.tokens)) for x in results] == [(x.tokens, 9) for x in expected]
+
+
+def test_programs_that_were_cut_short_are_compiled_once_more(tmp_path):
+    script = """
+import jax
+from jspec import disk_cache
+disk_cache.keep_compilations()
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
+jax.jit(lambda x: x + 1)(1)
+"""
+    settings = os.environ | {"JSPEC_CACHE": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def run():
+        done = subprocess.run([sys.executable, "-c", script], env=settings, capture_output=True, text=True, check=True)
+        return done.stdout, done.stderr
+
+    assert [run(), run()] == [("", ""), ("hit\n", "")]
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        os.truncate(file, file.stat().st_size // 2)
+    assert [run(), run()] == [("", ""), ("hit\n", "")]
+
+
 def test_a_model_without_a_tokenizer_asks_for_ids():
     with pytest.raises(ValueError, match="no tokenizer, so give token ids"):
         jspec.LLM(random_model()).generate("Hi")
@@ -143,8 +213,8 @@ def test_a_model_without_a_tokenizer_asks_for_ids():
 
 def test_importing_starts_no_back_end_and_help_does_not_even_import_jax():
     script = """
-import contextlib, sys, jspec, jspec.generate, jspec.bench
-for command in (jspec.generate, jspec.bench):
+import contextlib, sys, jspec, jspec.generate, jspec.bench, jspec.check
+for command in (jspec.generate, jspec.bench, jspec.check):
     with contextlib.suppress(SystemExit):
         command.main(["--help"])
 assert "jax" not in sys.modules
@@ -159,6 +229,10 @@ assert not {"torch", "transformers"} & set(sys.modules)
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(chat_model, monkeypatch):
     llm = jspec.LLM(chat_model, max_length=64)
     monkeypatch.delattr("jspec.llm.encode")
-    for prompt in ("a" * 10_000, [{"role": "user", "content": "a" * 10_000}]):
+    for prompt in (
+        "a" * 10_000,
+        [{"role": "user", "content": "a" * 10_000}],
+        [{"role": "user", "content": [{"text": "a" * 10_000}]}],
+    ):
         with pytest.raises(ValueError, match="10000 characters, over the limit of 64 tokens"):
             llm.generate(prompt)

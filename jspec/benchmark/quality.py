@@ -27,7 +27,7 @@ class Judge:
     def figures(
         self, prompts: Sequence[Any], results: Sequence[Result], tokenizer: Any, options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        form = {name: options[name] for name in ("raw", "chat_template_kwargs") if name in options}
+        form = {name: options[name] for name in ("raw", "chat_template_kwargs", "tools") if name in options}
         before = [encode(prompt, tokenizer, **form) for prompt in prompts]
         whole = [ids + result.tokens for ids, result in zip(before, results, strict=True)]
         if self.tokenizer is not None:

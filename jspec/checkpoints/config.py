@@ -26,10 +26,12 @@ FIXED: Raw = {
     "mlp_only_layers": [],
 }
 
-ACTIVATIONS = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+ACTIVATIONS = dict.fromkeys(("silu", "swish"), "silu") | dict.fromkeys(("gelu", "gelu_python"), "exact gelu")
+ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu") | {"relu": "relu"}
 
 ROTARY_KEYS = {
     "default": set(),
+    "dynamic": set(),  # the default, until past the positions that the model has
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
@@ -40,15 +42,14 @@ COMMON_ROTARY_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max
 def transformer_config(raw: Raw, source: str | None = None) -> TransformerConfig:
     raw = with_defaults(raw)
     architecture = (raw.get("architectures") or ["ForCausalLM"])[0]
-    if not architecture.endswith(("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")):
+    if not architecture.endswith(("ForCausalLM", "Model", "Gemma3ForConditionalGeneration")):
         raise ValueError(f"the architecture {architecture} is not a causal language model")
     layer, gemma = layer_config(raw), raw["model_type"] == "gemma3_text"
     rotary = None if raw["model_type"] == "gpt2" else rotary_config(raw)
-    extended = int(rotary.factor * rotary.original_positions) if rotary and rotary.scaling == "yarn" else 0
     return TransformerConfig(
         layer=layer,
         vocab=size(raw, "vocab_size"),
-        max_positions=max(size(raw, "max_position_embeddings"), extended),
+        max_positions=_max_positions(raw, rotary),
         windows=windows(raw),
         rotary=rotary,
         window_rotary=rotary_config(raw | raw["window_rope"]) if gemma else None,
@@ -56,6 +57,24 @@ def transformer_config(raw: Raw, source: str | None = None) -> TransformerConfig
         tied=bool(raw.get("tie_word_embeddings")),
         source=source,
     )
+
+
+def _max_positions(raw: Raw, rotary: Rotary | None) -> int:
+    """Scaling stretches the context, which some configs count already: Gemma's, and those that name the original."""
+    stated = size(raw, "max_position_embeddings")
+    if (
+        rotary is None
+        or rotary.scaling not in ("linear", "yarn")
+        or (rotary.scaling, raw["model_type"]) == ("linear", "gemma3_text")
+    ):
+        return stated
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    original = (
+        rotary.original_positions
+        if rotary.scaling == "yarn"
+        else size(rope, "original_max_position_embeddings", stated)
+    )
+    return max(stated, int(rotary.factor * original))
 
 
 def with_defaults(raw: Raw) -> Raw:
@@ -147,7 +166,7 @@ def rotary_config(raw: Raw) -> Rotary:
         return check_number(key, rope.get(key, default), 0, above=True)
 
     base = number("rope_theta", (raw.get("rope_parameters") or {}).get("rope_theta", 10_000))
-    if kind == "default":
+    if kind in ("default", "dynamic"):
         return Rotary(base)
     positions = size(raw, "max_position_embeddings")
     original = size(rope, "original_max_position_embeddings", size(raw, "original_max_position_embeddings", positions))

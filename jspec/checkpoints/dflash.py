@@ -5,10 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
+from jspec.checkpoints.config import Raw, size, windows, with_defaults
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
 from jspec.checkpoints.model import blaming
-from jspec.checkpoints.network import Tensors, load_network, network_settings, refuse_unknown_keys
+from jspec.checkpoints.network import (
+    FIXED,
+    Tensors,
+    check_variant,
+    flattened,
+    layer_keys,
+    load_network,
+    network_settings,
+    refuse_unknown_keys,
+)
 from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
 from jspec.drafters.dspark import DSpark, DSparkConfig, DSparkNetwork
 from jspec.models.transformer import Transformer
@@ -17,7 +26,8 @@ from jspec.validation import check_choice, check_integer, check_number
 CALIBRATION_VERSION = 1
 HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
 TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
-SECTION_KEYS = ("target_layer_ids", "mask_token_id", "block_size", "projector_type", *HEAD_KEYS, *TRAINING_KEYS)
+BLOCK_KEYS = ("mask_token_id", "block_size", "sample_from_anchor", "is_causal", "causal", "attention_mode")
+SECTION_KEYS = ("target_layer_ids", *BLOCK_KEYS, *FIXED, *HEAD_KEYS, *TRAINING_KEYS)
 
 
 def read_dflash(checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> DFlash:
@@ -58,29 +68,32 @@ def block_drafter(network: DFlashNetwork) -> DFlash:
 
 
 def _config(raw: Raw, names: Collection[str], target: Transformer) -> DFlashConfig:
-    layers = with_defaults(raw.get("transformer_layer_config", raw) | {"is_causal": None})
+    check_variant(raw)
+    refuse_unknown_keys(raw.get("dflash_config") or {}, "dflash_config", SECTION_KEYS)
+    layers, flat = with_defaults(layer_keys(raw) | {"is_causal": None}), flattened(raw)
+    check_choice("attention_mode", str(flat.get("attention_mode", "gqa")).lower(), ("gqa", "mha"))
     if "speculators_model_type" in raw:
-        streams = raw.get("aux_hidden_state_layer_ids") or []
-        predicts_next = raw.get("sample_from_anchor", raw["speculators_model_type"] == "dspark")
+        streams = flat.get("aux_hidden_state_layer_ids") or []
+        from_anchor = False  # its class says otherwise, but a file without the key is older than the key
     else:
         if any(windows(layers)):
             raise ValueError("sliding_window is implemented only for DFlash drafters in the speculators format")
-        section = raw.get("dflash_config") or {}
-        refuse_other_values(section, {"projector_type": "dspark"})
-        refuse_unknown_keys(section, "dflash_config", SECTION_KEYS)
-        predicts_next = "dflash_config" not in raw or section.get("projector_type") == "dspark"
-        raw = raw | section
-        outputs = raw.get("target_layer_ids") or spread_layers(size(raw, "num_hidden_layers"), target.config.depth)
+        outputs = flat.get("target_layer_ids") or spread_layers(size(raw, "num_hidden_layers"), target.config.depth)
         streams = [layer + 1 for layer in outputs]
+        deepspec = "dflash_config" not in raw and "markov_rank" in raw
+        from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
+    predicts_next, causal = bool(flat.get("sample_from_anchor", from_anchor)), flat.get("is_causal", flat.get("causal"))
+    each = windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else windows(layers)
 
-    settings = network_settings(raw, layers, streams, names, target)
+    settings, raw = network_settings(raw, layers, streams, names, target), flat
     settings |= {
         "layer": replace(settings["layer"], qk_norm=True),  # Qwen3's layer, whatever the target is
         "block_size": check_integer("block_size", raw.get("block_size"), 2 - predicts_next, 64),
         "mask_token": check_integer("mask_token_id", raw.get("mask_token_id"), 0, settings["vocab"] - 1),
-        "predicts_next": bool(predicts_next),
-        "windows": windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else windows(layers),
-        "causal_windows": not raw.get("sliding_window_non_causal"),
+        "predicts_next": predicts_next,
+        "windows": each,
+        "causal_windows": causal is None and any(each) and not raw.get("sliding_window_non_causal"),
+        "causal": bool(causal),
     }
     rank, confident = check_integer("markov_rank", raw.get("markov_rank") or 0, 0), raw.get("enable_confidence_head")
     if not rank and not confident:

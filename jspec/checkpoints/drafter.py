@@ -10,7 +10,7 @@ from jspec.checkpoints.eagle import chain_depth, eagle1_network, eagle3_network,
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.kforcing import read_student, student_network
 from jspec.checkpoints.layout import abstract, as_drafter
-from jspec.checkpoints.model import STUDENT, blaming, read_config, read_model
+from jspec.checkpoints.model import STUDENT, blaming, read_config, read_model, stored_config
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
@@ -19,6 +19,7 @@ from jspec.drafters.kforcing import KForcing
 from jspec.drafters.lookup_first import LookupFirst
 from jspec.drafters.ngram import NGram
 from jspec.drafters.vanilla import Vanilla
+from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 
 SPECULATORS = {"eagle3": "eagle3", "dflash": "block", "dspark": "block"}
@@ -75,7 +76,7 @@ def _read(checkpoint: Checkpoint, target: Transformer) -> Drafter:
     tensors = open_tensors(checkpoint)
     method = _method(checkpoint.config, tensors)
     if method == "vanilla":
-        return Vanilla(read_model(checkpoint, _draft_model(checkpoint, target)))
+        return Vanilla(read_model(checkpoint, _draft_model(stored_config(checkpoint), target)))
     return {"eagle1": read_eagle1, "eagle3": read_eagle3, "block": read_dflash}[method](checkpoint, tensors, target)
 
 
@@ -94,15 +95,15 @@ def abstract_drafter(source: Source, target: Transformer) -> Drafter:
         return KForcing(student, draft_tokens=student.config.k)
     method = _method(raw, ["fc.weight"] if raw.get("num_hidden_layers") == 1 else [])
     if method == "vanilla":
-        return Vanilla(abstract(_draft_model(checkpoint, target)))
+        return Vanilla(abstract(_draft_model(read_config(checkpoint), target)))
     with blaming(checkpoint):
         build = {"eagle1": eagle1_network, "eagle3": eagle3_network, "block": dflash_network}[method]
         network = abstract(as_drafter(build(raw, (), target)))
         return block_drafter(network) if method == "block" else Eagle(network, draft_tokens=chain_depth(raw))
 
 
-def _draft_model(checkpoint: Checkpoint, target: Transformer) -> Transformer:
-    return as_drafter(Transformer(read_config(checkpoint), target.dtype, target.placement))
+def _draft_model(config: TransformerConfig, target: Transformer) -> Transformer:
+    return as_drafter(Transformer(config, target.dtype, target.placement))
 
 
 def _refuse_variants(checkpoint: Checkpoint) -> None:
@@ -114,14 +115,16 @@ def _refuse_variants(checkpoint: Checkpoint) -> None:
             raise ValueError(f"speculators_model_type {kind!r} is not implemented: jspec has {', '.join(SPECULATORS)}")
         if "DFlash2DraftModel" in (raw.get("architectures") or ()):
             raise ValueError("DFlash 2 (DFlash2DraftModel) is not implemented")
-        with_defaults({"model_type": "llama"} | raw.get("transformer_layer_config", raw) | {"is_causal": None})
+        layers = {"model_type": "llama"} | raw.get("transformer_layer_config", raw) | {"is_causal": None}
+        may_be_eagle = raw.get("num_hidden_layers") == 1 or "draft_vocab_size" in raw  # whose type is not read
+        with_defaults(layers | {"model_type": "llama"} if may_be_eagle else layers)
 
 
 def _method(raw: Raw, names: Collection[str]) -> str:
     """`architectures` cannot tell EAGLE-1, EAGLE-3 and a plain Llama apart, so the tensors have the last word."""
     if kind := raw.get("speculators_model_type"):
         return SPECULATORS[kind]
-    if {"dflash_config", "markov_rank"} & raw.keys():
+    if {"dflash_config", "markov_rank"} & raw.keys() or ("block_size" in raw and "fc.weight" in names):
         return "block"
     fuses = any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in names)
     if fuses or {"draft_vocab_size", "ttt_length"} & raw.keys():

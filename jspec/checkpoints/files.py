@@ -49,20 +49,24 @@ class Checkpoint:
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.is_file() else {}
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} of {self.name} is damaged: {error}") from error
         if not isinstance(content, dict):
             raise ValueError(f"{name} of {self.name} is damaged: it must hold a JSON object")
         return content
 
     def weight_files(self) -> list[Path]:
+        def shards_of(single: str) -> list[str]:
+            """As in transformers, one whole file comes before an index that was left beside it."""
+            index = {} if (self.folder / single).is_file() else self.json(f"{single}.index.json")
+            return sorted(set(index.get("weight_map", {}).values()))
+
         def absent(single: str) -> bool:
-            index = self.json(f"{single}.index.json").get("weight_map", {})
-            return not all((self.folder / name).is_file() for name in set(index.values()) or [single])
+            return not all((self.folder / name).is_file() for name in shards_of(single) or [single])
 
         # What is on disk comes before what the hub may have.
         for single in sorted(WEIGHT_FILES, key=absent) if self.on_hub else WEIGHT_FILES:
-            shards = sorted(set(self.json(f"{single}.index.json").get("weight_map", {}).values()))
+            shards = shards_of(single)
             names = shards or [single]
             if any(Path(name).name != name for name in names):
                 raise ValueError(f"{single}.index.json of {self.name} names files outside its folder")

@@ -1,7 +1,6 @@
 """Loads a language model from a Hugging Face checkpoint."""
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -30,7 +29,14 @@ def load_model(
     `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16.
     """
     checkpoint = Checkpoint(source)
-    return read_model(checkpoint, empty_model(checkpoint, dtype, mesh, kernels))
+    return read_model(checkpoint, model_to_read(checkpoint, dtype, mesh, kernels))
+
+
+def model_to_read(
+    checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str
+) -> Transformer:
+    empty = empty_model(checkpoint, dtype, mesh, kernels)  # a mistake here should not have to wait for a download
+    return Transformer(stored_config(checkpoint), empty.dtype, empty.placement)
 
 
 def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:
@@ -61,6 +67,22 @@ def read_config(checkpoint: Checkpoint) -> TransformerConfig:
         return transformer_config(checkpoint.config, str(checkpoint.folder))
 
 
+def stored_config(checkpoint: Checkpoint) -> TransformerConfig:
+    """Corrects the checkpoint's config where a fine-tune has left it tied, with a head of its own. transformers too."""
+    if (config := read_config(checkpoint)).tied:
+        with blaming(checkpoint):
+            tensors = canonical_names(open_tensors(checkpoint), checkpoint.config["model_type"], config)
+        head, table = tensors.get("lm_head.weight"), tensors.get("embed_tokens.weight")
+        if head and table and (head.shape != table.shape or not all(map(_same_bytes, head.pieces(), table.pieces()))):
+            for section in (checkpoint.config, checkpoint.config.get("text_config", {})):
+                section["tie_word_embeddings"] = False
+    return read_config(checkpoint)
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.tobytes() == b.astype(a.dtype, copy=False).tobytes()
+
+
 def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
     return fill(empty, canonical_tensors(checkpoint, empty.config), checkpoint.name)
 
@@ -89,23 +111,5 @@ def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict
     with blaming(checkpoint):
         tensors = canonical_names(stored, checkpoint.config["model_type"], config)
     if config.tied and "lm_head.weight" in tensors:
-        _drop_tied_copy(tensors, checkpoint.name)
+        tensors.setdefault("embed_tokens.weight", tensors.pop("lm_head.weight"))  # it may have either name, or both
     return tensors
-
-
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Tells a model from its fine-tunes, wherever it is kept, by a corner of each tensor. Runs and data store it."""
-    read_config(checkpoint)  # refuses an unsupported model before its weights are downloaded
-    digest = hashlib.sha256()
-    for name, tensor in sorted(open_tensors(checkpoint).items()):
-        corner = tensor.read(tuple(slice(0, min(size, 16)) for size in tensor.shape))
-        digest.update(f"{name}{tensor.shape}".encode() + np.asarray(corner, "<f4").tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _drop_tied_copy(tensors: dict[str, Stored], owner: str) -> None:
-    """A tied matrix may be stored under either name, or under both."""
-    head = tensors.pop("lm_head.weight")
-    table = tensors.setdefault("embed_tokens.weight", head)
-    if table is not head and not np.array_equal(head.whole(), table.whole()):
-        raise ValueError(f"{owner} sets tie_word_embeddings, but its lm_head.weight differs from its embedding")

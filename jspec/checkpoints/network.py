@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jspec.checkpoints.config import Raw, layer_config, rotary_config, size
+from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rotary_config, size
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
@@ -16,6 +16,73 @@ from jspec.models.linear import Linear
 from jspec.models.transformer import Transformer
 
 Net = TypeVar("Net", bound=DraftNetwork)
+
+EXPORT, EXPORT_VERSION = "jspec_export", 2
+SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
+LAYER_KEYS: tuple[str, ...] = (
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "partial_rotary_factor",
+    "hidden_act",
+    "rms_norm_eps",
+)
+LAYER_KEYS += ("sliding_window", "layer_types")
+# The one value that is implemented, of keys that change a drafter's maths and add no tensor to show it.
+FIXED: Raw = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_aux_hidden_state": True,
+    "use_mtp_layernorm": False,
+    "parallel_draft_step": 1,
+    "parallel_drafting": False,
+    "projector_type": "dspark",
+    "causal_head": False,
+    "use_swa": False,
+    "attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "is_neox_style": True,
+    "input_embedding_scale": 1,
+    "output_multiplier": 1,
+    "logit_scale": 1,
+    "final_logit_softcapping": 0,
+}
+
+
+def flattened(raw: Raw) -> Raw:
+    """Writers disagree on the level at which a key stands, so it counts at any. A method's own section wins."""
+    levels = [raw.get(SECTIONS[0]), raw, *map(raw.get, SECTIONS[1:])]
+    flat = {key: value for level in levels for key, value in (level or {}).items() if value is not None}
+    if flat.get(EXPORT, EXPORT_VERSION) != EXPORT_VERSION:
+        raise ValueError(f"{EXPORT} is {flat[EXPORT]!r}, and this jspec reads up to version {EXPORT_VERSION}")
+    return flat
+
+
+def layer_keys(raw: Raw) -> Raw:
+    """The part of a config that describes the layers."""
+    if (nested := raw.get(SECTIONS[0])) is None:
+        return raw
+    beside = {key: raw[key] for key in LAYER_KEYS if raw.get(key) is not None}
+    for key, value in beside.items():
+        theirs = nested.get(key) if nested.get(key) is not None else (nested.get("rope_parameters") or {}).get(key)
+        if theirs not in (None, value):
+            raise ValueError(f"{key} is {value!r} at the top, but {theirs!r} in {SECTIONS[0]}: keep one")
+    return nested | beside
+
+
+def check_variant(raw: Raw, but: Collection[str] = ()) -> None:
+    for level in (raw, *(raw.get(name) or {} for name in SECTIONS)):
+        refuse_other_values(level, {key: value for key, value in FIXED.items() if key not in but})
+
+
+def _is_first_export(raw: Raw) -> bool:
+    """Version 1 of our exports has no mark, but no other writer gives both names of the type, and no version."""
+    marks = {EXPORT, "transformers_version", "speculators_version"}
+    return (
+        {"dtype", "torch_dtype"} <= raw.keys()
+        and not marks & raw.keys()
+        and bool({"qkv_bias", "speculators_config"} & raw.keys())
+    )
 
 
 def another_target(cause: str) -> ValueError:
@@ -27,6 +94,7 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
     if layer["model_type"] not in ("llama", "mistral", "qwen2", "qwen3"):
         raise ValueError(f"a drafter made of {layer['model_type']} layers is not implemented")
     config, width, vocab = target.config, size(layer, "hidden_size"), size(layer, "vocab_size")
+    scale, raw = config.embedding_scale if _is_first_export(raw) else 1.0, flattened(raw)
     feature_width, draft_vocab = size(raw, "target_hidden_size", width), size(raw, "draft_vocab_size", vocab)
     for key, made_for, actual in (
         ("hidden size", feature_width, config.layer.width),
@@ -49,6 +117,7 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
         "draft_vocab": draft_vocab,
         "feature_layers": tuple(streams),
         "feature_width": feature_width,
+        "embedding_scale": scale,
         # What cannot be borrowed is required, so that its absence is an error.
         "own_embedding": "embed_tokens.weight" in names or width != feature_width,
         "own_head": "lm_head.weight" in names or width != feature_width or draft_vocab != vocab,

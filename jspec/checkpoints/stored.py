@@ -1,7 +1,8 @@
 """Tensors that have not been read yet, and views of them that read no more than is asked for."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,12 @@ class Stored(NamedTuple):
 
     def whole(self) -> np.ndarray:
         return np.array(self.read((slice(None),) * len(self.shape)))
+
+    def pieces(self, numbers: int = 1 << 22) -> Iterator[np.ndarray]:
+        """All of it, a few rows at a time."""
+        rows, rest = max(1, numbers // max(1, math.prod(self.shape[1:]))), (slice(None),) * (len(self.shape) - 1)
+        for first in range(0, self.shape[0] if self.shape else 1, rows):
+            yield self.read((slice(first, first + rows), *rest) if self.shape else ())
 
     def transposed(self) -> "Stored":
         return Stored(self.shape[::-1], self.dtype, lambda index: self.read(index[::-1]).T)

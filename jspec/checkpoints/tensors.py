@@ -15,8 +15,9 @@ from jspec.checkpoints.pickles import open_pickle
 from jspec.checkpoints.stored import Index, Stored
 from jspec.models.weights import Net, tensor_shapes
 
-# Buffers that old versions of transformers saved, and that follow from the config.
-LEFTOVERS = ("rotary_emb.inv_freq",)
+# Buffers that old versions of transformers saved, which follow from the config, and the value head that TRL leaves.
+LEFTOVERS: tuple[str, ...] = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+LEFTOVERS += ("v_head.summary.weight", "v_head.summary.bias")
 SAFETENSORS_TYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -52,7 +53,10 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(header_bytes))
-            return {name: describe(name, header[name]) for name in checked.keys()}  # noqa: SIM118
+            masks = {
+                name for name in header if name.endswith(".attn.bias") and header[name]["dtype"] == "U8"
+            }  # GPT-2's
+            return {name: describe(name, header[name]) for name in checked.keys() if name not in masks}  # noqa: SIM118
     except SafetensorError as error:
         raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
 

@@ -13,8 +13,9 @@ from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.dflash import CALIBRATION_VERSION
 from jspec.checkpoints.eagle import VARIANTS
 from jspec.checkpoints.files import CALIBRATION, SMALL_FILES, Checkpoint, write_whole
-from jspec.checkpoints.model import canonical_tensors, read_config
+from jspec.checkpoints.model import canonical_tensors, read_config, stored_config
 from jspec.checkpoints.names import published_names
+from jspec.checkpoints.network import EXPORT, EXPORT_VERSION
 from jspec.drafters.dflash import DFlashConfig
 from jspec.drafters.dspark import DSparkConfig
 from jspec.drafters.eagle import Eagle1Network
@@ -57,26 +58,29 @@ def write_drafter(
     target: Checkpoint,
     temperatures: Sequence[float] | None = None,
 ) -> None:
-    config, theirs = network.config, read_config(target)
+    config, theirs = network.config, stored_config(target)
     layers, tensors = _layers(config, theirs.max_positions), canonical_tensors(target, theirs)
     if isinstance(network, Eagle1Network):
         raw = layers | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
         raw |= {"bias": config.fc_bias, "qkv_bias": config.layer.qkv_bias}
-        borrowed = {} if config.own_embedding else {"embed_tokens.weight": tensors["embed_tokens.weight"].whole()}
+        borrowed = {}
     else:
-        raw = _speculator(config, depth, target) | {"transformer_layer_config": layers}
+        raw = _speculator(config, depth, target, layers)
         head = tensors.get("lm_head.weight", tensors["embed_tokens.weight"])
         borrowed = {} if config.own_head else {"lm_head.weight": head.whole()}
+    if not config.own_embedding and (isinstance(network, Eagle1Network) or config.embedding_scale != 1):
+        table = tensors["embed_tokens.weight"].whole()
+        borrowed["embed_tokens.weight"] = table.astype(np.float32) * config.embedding_scale
     if "d2t" in values:
         ids = np.arange(config.draft_vocab) + values["d2t"]
         values = values | {"d2t": values["d2t"].astype(np.int64), "t2d": np.isin(np.arange(config.vocab), ids)}
     (folder / CALIBRATION).unlink(missing_ok=True)
-    _write(folder, raw, values | borrowed, network.dtype)
+    _write(folder, raw | {EXPORT: EXPORT_VERSION}, values | borrowed, network.dtype)
     if temperatures is not None:
         _write_json(folder / CALIBRATION, {"version": CALIBRATION_VERSION, "temperatures": list(temperatures)})
 
 
-def _speculator(config: Any, depth: int, target: Checkpoint) -> Raw:
+def _speculator(config: Any, depth: int, target: Checkpoint, layers: Raw) -> Raw:
     kind = "dspark" if isinstance(config, DSparkConfig) else "dflash" if isinstance(config, DFlashConfig) else "eagle3"
     proposal = {"proposal_type": "greedy", "speculative_tokens": depth, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     raw = {
@@ -94,22 +98,31 @@ def _speculator(config: Any, depth: int, target: Checkpoint) -> Raw:
     }
     if kind == "eagle3":
         flags = {flag: getattr(config, flag) for flag in VARIANTS}
-        return raw | flags | {"eagle_aux_hidden_state_layer_ids": config.feature_layers}
+        layers = layers | {"num_aux_hidden_states": len(config.feature_layers)}  # vLLM reads it only here
+        return (
+            raw
+            | flags
+            | {"transformer_layer_config": layers, "eagle_aux_hidden_state_layer_ids": config.feature_layers}
+        )
     raw |= {
+        "transformer_layer_config": layers | ({"is_causal": True} if config.causal else {}),
         "aux_hidden_state_layer_ids": config.feature_layers,
         "block_size": config.block_size,
         "mask_token_id": config.mask_token,
         "sample_from_anchor": config.predicts_next,
-        "sliding_window_non_causal": not config.causal_windows,
+        "sliding_window_non_causal": not (config.causal or config.causal_windows),  # vLLM applies it to all layers
     }
     if kind == "dspark":
         raw |= {"markov_rank": config.rank, "markov_head_type": config.head}
-        raw |= {"enable_confidence_head": True, "confidence_head_with_markov": config.confidence == "hidden+token"}
+        raw |= {
+            "enable_confidence_head": config.confidence is not None,
+            "confidence_head_with_markov": config.confidence == "hidden+token",
+        }
     return raw
 
 
 def _layers(config: Any, max_positions: int) -> Raw:
-    layer, windows = config.layer, getattr(config, "windows", ())
+    layer, windows = config.layer, config.windows or (None,) * config.depth
     raw = {
         "model_type": "qwen3" if layer.qk_norm else "qwen2" if layer.qkv_bias != layer.output_bias else "llama",
         "vocab_size": config.vocab,
@@ -119,7 +132,7 @@ def _layers(config: Any, max_positions: int) -> Raw:
         "num_attention_heads": layer.heads,
         "num_key_value_heads": layer.kv_heads,
         "head_dim": layer.head_dim,
-        "hidden_act": {"silu": "silu", "gelu": "gelu_pytorch_tanh"}[layer.activation],
+        "hidden_act": {"gelu": "gelu_pytorch_tanh", "exact gelu": "gelu"}.get(layer.activation, layer.activation),
         "rms_norm_eps": layer.norm_eps,
         "attention_bias": layer.output_bias,
         "mlp_bias": layer.mlp_bias,
@@ -127,9 +140,10 @@ def _layers(config: Any, max_positions: int) -> Raw:
         "rope_theta": config.rotary.base,
         "rope_scaling": _scaling(config.rotary),
         "tie_word_embeddings": False,
+        # Without these, some versions of SGLang run a block causally.
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
     }
     if any(windows):
-        raw["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
         raw |= {"sliding_window": max(filter(None, windows)), "use_sliding_window": True}
     return raw
 

@@ -7,12 +7,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli.presets import read_preset
 from jspec.text.colours import printable
-from jspec.text.prompt_files import Entry
+from jspec.text.prompt_files import Entry, read_prompts
 from jspec.text.prompts import PromptError
 from jspec.validation import did_you_mean
 
@@ -32,6 +32,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.default_preset = default_preset
+        self.unread: Collection[str] = ()  # settings of other commands that a preset may hold
         self.add_argument("--config", metavar="NAME|FILE", help="a YAML preset, which flags override")
 
     def error(self, message: str) -> NoReturn:
@@ -48,10 +49,15 @@ class Parser(argparse.ArgumentParser):
             raise ValueError(f"did not expect {word!r}: put several words in quotes, and a value after its flag")
         flags = vars(namespace)
         name = flags.pop("config", None if "model" in flags else self.default_preset)
-        values = ({} if name is None else read_preset(name, self._actions)) | flags
+        values = ({} if name is None else read_preset(name, self._actions, self.unread)) | flags
         if values.get("model") is None and self.default_preset:
             raise ValueError(f"the preset {name} names no model: add --model")
         return values
+
+
+def entries(values: Values) -> list[Entry]:
+    """Those of `--prompts`, if it was given."""
+    return read_prompts(values["prompts"], encoding=values.get("encoding")) if "prompts" in values else []
 
 
 @contextlib.contextmanager
@@ -60,6 +66,8 @@ def locating(entries: Sequence[Entry]) -> Iterator[None]:
     try:
         yield
     except PromptError as error:
+        if not entries:
+            raise
         raise ValueError(f"{entries[error.index].where}: {error.cause}") from error
 
 

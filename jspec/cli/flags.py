@@ -6,6 +6,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from jspec.validation import check_nesting
+
 
 def number_or(word: str, text: str) -> int | str:
     if text != word and not text.lstrip("-").isdecimal():
@@ -20,13 +22,18 @@ def mesh(text: str) -> dict[str, int]:
     return {axis.strip(): int(size) for axis, size in pairs}
 
 
-def json_object(text: str) -> dict[str, Any]:
+def _json(kind: type, example: str, text: str) -> Any:
     try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(
-            f'{text!r} is not a JSON object such as {{"enable_thinking": false}}'
-        ) from None
+        check_nesting("it", value := json.loads(text))
+        if isinstance(value, kind | list):
+            return kind(value)
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text[:80]!r} is not {example}")
+
+
+json_object = partial(_json, dict, 'a JSON object such as {"enable_thinking": false}')
+json_list = partial(_json, list, "a JSON list")
 
 
 def _flag(kind: Any, metavar: str, description: str, **more: Any) -> dict[str, Any]:
@@ -53,10 +60,12 @@ MODEL = {
     "mesh": _flag(mesh, "AXES", "such as data=2,tensor=4"),
     "kernels": _flag(str, "KIND", "auto, xla or pallas"),
     "batch_size": _flag(int, "N", "rows decoded at once; by default, from the free memory"),
+    "generation_config": _flag(json_object, "JSON", "keys that replace those of the model's generation_config.json"),
 }
 LOADING = ("dtype", "mesh", "kernels")  # those that `load_model` takes
 GENERATION = {
     "max_new_tokens": _flag(int, "N", "the most tokens to generate for a prompt"),
+    "min_new_tokens": _flag(int, "N", "no end-of-text or stop token comes sooner"),
     "temperature": _flag(float, "T", "0 is greedy"),
     "top_k": _flag(int, "K", "sample among the K likeliest tokens"),
     "top_p": _flag(float, "P", "sample among the likeliest tokens that have this mass"),
@@ -65,13 +74,16 @@ GENERATION = {
     "presence_penalty": _flag(float, "X", "subtract from the logit of a token that was generated"),
     "frequency_penalty": _flag(float, "X", "the same, for each time that it was"),
     "seed": _flag(int, "N", "repeats a sample; with --verify auto, whatever the drafter (except K-Forcing)"),
+    "logit_bias": _flag(json_object, "JSON", 'added to the logits of token ids, such as {"42": -100}'),
     "stop": _flag(str, "TEXT", "stop before any of these strings", nargs="+", action="extend"),
     "stop_token_ids": _flag(int, "ID", "stop at any of these tokens", nargs="+", action="extend"),
     "ignore_eos": switch("go on past the model's end-of-text token"),
     "logprobs": switch("add each token's log-probability to --json"),
     "raw": switch("skip the chat template"),
     "chat_template_kwargs": _flag(json_object, "JSON", 'such as {"enable_thinking": false}'),
+    "tools": _flag(json_list, "JSON", "the schemas of functions that the model may call"),
 }
+ENCODING = _flag(str, "NAME", "of the input file, such as cp1252; UTF-8, UTF-16 and UTF-32 need none")
 HOSTS = {
     "coordinator": _flag(str, "HOST:PORT", "the address of process 0, or 'auto' to ask a TPU pod or a cluster"),
     "num_processes": _flag(int, "N", "how many there are"),

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.confidence import Outlook
-from jspec.decoding.sampling import Sampling, penalise, shape
+from jspec.decoding.sampling import Bias, Sampling, penalise, shape
 
 
 class Purpose(enum.IntEnum):
@@ -39,6 +39,7 @@ class Context(struct.PyTreeNode):
     coupled: Bool[Array, " rows"]
     # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
     outlook: Outlook | None = None
+    bias: Bias | None = None
 
     @property
     def root(self) -> Int[Array, " rows"]:
@@ -51,6 +52,9 @@ class Context(struct.PyTreeNode):
         self, logits: Float[Array, "rows nodes vocab"], paths: Int[Array, "rows nodes steps"] | None = None
     ) -> Float[Array, "rows nodes vocab"]:
         """Applies each row's settings. Penalties see the committed text and the node's own path, never a sibling."""
+        if self.bias is not None:
+            depths = 0 if paths is None else (paths >= 0).sum(-1)
+            logits = self.bias(logits, (self.lengths - self.prompt_lengths)[:, None] + depths)
 
         def penalised() -> Array:
             slot, vocab = jnp.arange(self.tokens.shape[1]), logits.shape[-1]

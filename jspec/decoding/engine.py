@@ -58,7 +58,8 @@ class Engine:
         if native:
             limits = self.target.config.max_positions, spare_slots(self.target, self.drafter)
             slots = capacity.roomy_slots(self.row_bytes, each * self.target.placement.mesh.size, slots, *limits)
-        return Shape(each * self.shards, slots, stops=bucket(max(len(job.stop_tokens) for job in jobs), 16))
+        stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
+        return Shape(each * self.shards, slots, bucket(stops, 16), biases and bucket(biases, 16))
 
     def fitting_shape(self, jobs: Sequence[Job], batch_size: int, may_shrink: bool) -> Shape:
         """Refuses what the free memory cannot hold."""
@@ -130,6 +131,7 @@ class Engine:
             return None
         slots = self.needed_slots(jobs)
         able = [x for x in self._compiled.shapes() if x.slots >= slots and x.stops >= wanted.stops]
+        able = [x for x in able if x.biases >= wanted.biases]
         able = [x for x in able if min(x.rows, len(jobs)) <= round_up(batch_size, self.shards)]
         return min(able, key=lambda x: (x.rows < wanted.rows, abs(x.rows - wanted.rows)), default=None)
 

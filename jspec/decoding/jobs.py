@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jspec.decoding.context import Context
-from jspec.decoding.sampling import Sampling
+from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.state import Request, State
 from jspec.parallel import hosts
 
@@ -22,6 +22,7 @@ class Job:
     stop_tokens: Sequence[int] = ()
     key: Sequence[int] = (0, 0)
     coupled: bool = False
+    biases: Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Shape:
     rows: int
     slots: int
     stops: int
+    biases: int = 0
 
     def request(self, jobs: Sequence[Job]) -> Request:
         def padded(lists: list[Sequence[int]], width: int, fill: int) -> np.ndarray:
@@ -70,6 +72,12 @@ class Shape:
             "keys": np.array([job.key for job in jobs], np.uint32),
             "coupled": np.array([job.coupled for job in jobs]),
         }
+        if self.biases:
+            table: Any = np.array(
+                [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float
+            )
+            kinds = np.int32, np.float32, np.int32
+            context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
         stops: Any = padded([job.stop_tokens for job in jobs], self.stops, -1)
         return Request(Context(**context), limits, stops)

@@ -20,7 +20,13 @@ from jspec.models.transformer import Transformer
 def propose(
     target: Transformer, drafter: Drafter, state: State, context: Context, depth: Int[Array, ""]
 ) -> tuple[State, Draft]:
-    draft, memory = drafter.propose(target, state.memory, context, depth)
+    try:
+        draft, memory = drafter.propose(target, state.memory, context, depth)
+    except (ValueError, TypeError, IndexError) as error:
+        if drafter.draft_tokens:
+            raise
+        name = type(drafter).__name__
+        raise ValueError(f"{name} failed with a depth of 0 ({error}): make it as {name}(draft_tokens=4)") from error
     record = state.record
     record = record.replace(drafter_nan=record.drafter_nan | (~record.done & draft.not_numbers().any(1)))
     draft = _confident(_trusted(draft, drafter, context.root, target.config.vocab), drafter)

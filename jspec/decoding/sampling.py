@@ -46,6 +46,23 @@ class Sampling(struct.PyTreeNode):
         return (jnp.array([1, 0, 0]) != penalties.T).any(-1)
 
 
+class Bias(struct.PyTreeNode):
+    """Each amount is added to its token's logit, until the row has generated `until` tokens. -1 pads the tokens."""
+
+    tokens: Int[Array, "rows entries"]
+    amounts: Float[Array, "rows entries"]
+    until: Int[Array, "rows entries"]
+
+    def __call__(
+        self, logits: Float[Array, "rows nodes vocab"], generated: Int[Array, "rows nodes"]
+    ) -> Float[Array, "rows nodes vocab"]:
+        def add(logits: Array, tokens: Array, amounts: Array) -> Array:
+            return logits.at[:, tokens].add(amounts, mode="drop", wrap_negative_indices=False)
+
+        amounts = jnp.where(generated[..., None] < self.until[:, None], self.amounts[:, None], 0)
+        return jax.vmap(add)(logits, self.tokens, amounts)
+
+
 def _columns(sampling: Sampling) -> Sampling:
     return jax.tree.map(lambda x: x[:, None, None], sampling)
 

@@ -35,9 +35,9 @@ class DFlashConfig(NetworkConfig):
     # The slot convention, which the tensors do not reveal. If set, slot s predicts the token after its position, so
     # the root's slot proposes too. Otherwise slot s predicts its own token, and the root's slot is not read.
     predicts_next: bool
-    # For each layer, how many positions before the root it sees. Such a layer may be causal within the block.
-    windows: tuple[int | None, ...]
+    # Windows count the positions before the root. The layers that have one, or all, may be causal within the block.
     causal_windows: bool = False
+    causal: bool = False
 
     @property
     def proposals(self) -> int:
@@ -70,7 +70,7 @@ class DFlashNetwork(DraftNetwork):
         views = self.views(Block.causal(cache.length, size), cache)
         at_root = jnp.broadcast_to(cache.length[:, None], (len(root), size))  # windows are measured from there
         for layer, view, window in zip(self.layers, views, config.windows, strict=True):
-            causal = window is not None and config.causal_windows
+            causal = config.causal or (window is not None and config.causal_windows)
             block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
             x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.scope)
         return self.norm(x, self.scope).reshape(len(root), size, -1)[:, -config.proposals :]

@@ -154,7 +154,7 @@ class KForcing(Drafter):
 
         logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
         tokens = lax.cond(
-            context.sampling.penalised.any(),
+            context.sampling.penalised.any() | (context.bias is not None),
             lambda: self._penalised(logits, z, context),
             lambda: network.choose(logits, z),
         )

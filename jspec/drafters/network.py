@@ -31,6 +31,10 @@ class NetworkConfig:
     feature_width: int  # of each stream
     own_embedding: bool = False
     own_head: bool = False
+    # For each layer, how many positions it sees. Empty, or None, is all of them.
+    windows: tuple[int | None, ...] = ()
+    # Of a borrowed embedding. Trainers use plain rows even where the target scales them, but our version 1 did not.
+    embedding_scale: float = 1.0
 
 
 class Offsets(nnx.Variable):
@@ -50,7 +54,9 @@ class DraftNetwork(Network):
         self.d2t = nnx.data(offsets if config.draft_vocab < config.vocab else None)
 
     def embed(self, target: Transformer, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
-        return target.embed(tokens) if self.embed_tokens is None else embed(self.embed_tokens, tokens, self.placement)
+        if self.embed_tokens is None:
+            return embed(target.embed_tokens, tokens, target.placement) * self.config.embedding_scale
+        return embed(self.embed_tokens, tokens, self.placement)
 
     def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
         return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.scope)
@@ -78,6 +84,6 @@ class DraftNetwork(Network):
     def views(self, block: Block, cache: KVCache, scratch: Entries | None = None) -> list[View]:
         rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
         return [
-            View(block, rotation, cache.entries, index, cache.length, scratch and scratch.of(index))
-            for index in range(self.config.depth)
+            View(block, rotation, cache.entries, index, cache.length, scratch and scratch.of(index), window)
+            for index, window in enumerate(self.config.windows or (None,) * self.config.depth)
         ]

@@ -21,7 +21,7 @@ class LayerConfig:
     output_norms: bool = False  # on what attention and the MLP add to the stream
     qk_norm: bool = False
     attention_scale: float | None = None
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Literal["silu", "gelu", "exact gelu", "relu"] = "silu"
     gated: bool = True
     qkv_bias: bool = False
     output_bias: bool = False

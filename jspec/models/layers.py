@@ -1,5 +1,7 @@
 """The norm and the MLP. Attributes are named as in Hugging Face checkpoints."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +17,12 @@ from jspec.models.weights import Module, weight
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.normalise import normalise
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}  # GELU in its tanh form
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,  # in its tanh form
+    "exact gelu": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+}
 
 
 class Norm(Module):

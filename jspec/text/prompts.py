@@ -1,8 +1,11 @@
 """From prompts to token ids. Generation, benchmarks and training all go through here."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from jspec.text import chats
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -29,30 +32,53 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") else chats.plain(value)
+
+
+def warn_of(part: str) -> None:
+    warnings.warn(f"the chat template leaves out {part}, so the model does not see them", RuntimeWarning, 2)
 
 
 def encode(
-    prompt: Any, tokenizer: Any, *, raw: bool = False, chat_template_kwargs: Mapping[str, Any] | None = None
+    prompt: Any,
+    tokenizer: Any,
+    *,
+    raw: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[Any] | None = None,
+    dropped: Callable[[str], None] = warn_of,
 ) -> list[int]:
+    """A chat's own tools take the place of `tools`."""
     if not isinstance(prompt, str | list | tuple):
         raise ValueError(f"it must be a string, a list of messages or a list of token ids, not {type(prompt).__name__}")
     if not prompt:
         raise ValueError("it is empty")
     if not isinstance(prompt, str) and all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in prompt):
+        if tools:
+            raise ValueError("tools go into the chat template, which token ids skip: give text or messages")
         return [int(token) for token in prompt]
-    if not isinstance(prompt, str) and not all(
-        isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt
-    ):
+    if not isinstance(prompt, str) and not all(map(chats.is_message, prompt)):
         raise ValueError("a list must hold only whole token ids, or only messages with a 'role' and a 'content'")
     if tokenizer is None:
         raise ValueError("the model has no tokenizer, so give token ids")
-    if not isinstance(prompt, str) and (raw or not tokenizer.chat_template):
+    if not raw and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        text = chats.render(messages, tokenizer, template_options(prompt, chat_template_kwargs, tools), dropped)
+        return ids_of(text, tokenizer, templated=True)
+    if tools or not isinstance(prompt, str):
         cause = "raw=True skips the chat template" if raw else "the model has no chat template"
-        raise ValueError(f"{cause}, so give a string in place of messages")
+        way_out = "give a string in place of messages, with no system text"
+        raise ValueError(f"{cause}, so {'leave out tools' if tools else way_out}")
+    return ids_of(str(prompt), tokenizer, templated=False)
 
-    templated = not raw and bool(tokenizer.chat_template)
-    text = _render(prompt, tokenizer, chat_template_kwargs or {}) if templated else str(prompt)
+
+def template_options(prompt: Any, options: Mapping[str, Any] | None, tools: Any = None) -> dict[str, Any]:
+    if tools := getattr(prompt, "tools", None) or tools:
+        chats.check_tools(tools)
+    return dict(options or {}) | ({"tools": list(tools)} if tools else {})
+
+
+def ids_of(text: str, tokenizer: Any, *, templated: bool) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -65,26 +91,20 @@ def encode(
     return list(ids)
 
 
-def _render(prompt: Any, tokenizer: Any, options: Mapping[str, Any]) -> str:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    try:
-        defaults = {"add_generation_prompt": not options.get("continue_final_message")}
-        return tokenizer.apply_chat_template(messages, tokenize=False, **defaults | dict(options))
-    except Exception as error:  # templates raise what they like
-        raise ValueError(f"the chat template refused it: {error}") from error
-
-
 def check_ids(ids: list[int], vocab: int) -> None:
     if outside := [token for token in ids if not 0 <= token < vocab]:
         raise ValueError(f"it holds the token id {outside[0]}, but the model's ids are 0 to {vocab - 1}")
 
 
-def shared_length(ids: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(ids: Sequence[Any], other: Sequence[Any]) -> int:
     """Of their common start. Text that is added may change the last tokens of what it follows."""
     return next((i for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), min(len(ids), len(other)))
 
 
 def characters(prompt: Any) -> int:
     """Of a text, or of the contents of messages."""
-    texts = [x.get("content") for x in prompt if isinstance(x, dict)] if isinstance(prompt, list) else [prompt]
-    return sum(len(text) for text in texts if isinstance(text, str))
+    if isinstance(prompt, Mapping):
+        return characters(prompt.get("content") or prompt.get("text"))
+    if isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], int | list | tuple):
+        return sum(map(characters, prompt))
+    return len(prompt) if isinstance(prompt, str) else 0

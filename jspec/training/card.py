@@ -20,6 +20,10 @@ It makes that model generate faster by speculative decoding, and does not change
 **{tokens_per_round:.2f} tokens per round**, the target's own included, for a chain of {depth} at temperature \
 {temperature:g}, over up to {new_tokens} tokens for each of {held_back} prompts held back from training.
 The share of rounds that accept each position of the draft: {by_position}.
+
+## Other engines
+
+No serving engine has been run on these files. {obstacles}
 """
 ALONE = """
 With `--verify none` it generates {depth} tokens a pass without that model. That is lossy: the text is an imitation.

@@ -7,7 +7,7 @@ import numpy as np
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.kforcing import student_config
-from jspec.checkpoints.model import STUDENT, canonical_tensors, read_config
+from jspec.checkpoints.model import STUDENT, canonical_tensors, stored_config
 from jspec.checkpoints.tensors import check_tensors, fill
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, with_layers
@@ -21,7 +21,7 @@ from jspec.training.student import Student, blank, random_weight
 
 def pruned(checkpoint: Checkpoint, target: Transformer, layers: int | None) -> Student:
     """Evenly spaced layers of a model, with its embedding and its head."""
-    theirs = read_config(checkpoint)
+    theirs = stored_config(checkpoint)
     if (layers := layers or theirs.depth) > theirs.depth:
         raise ValueError(f"layers={layers} is more than the {theirs.depth} of {checkpoint.name}")
     tensors = canonical_tensors(checkpoint, theirs)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jspec import progress
 from jspec.decoding.sampling import UNSHAPED
+from jspec.generation_config import WITHOUT_UNSUPPORTED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
@@ -29,38 +30,42 @@ BATCHES_AT_ONCE = 8  # of the model's own prompts, so that answers are saved bef
 def load_corpus(
     path: Path,
     target: Transformer,
-    identity: str,
+    identity: dict[str, str],
     entries: Sequence[Entry],
     recipe: DataRecipe,
     length: int,
     *,
     unshaped: bool = False,
+    notices: Sequence[str] = (),
 ) -> Corpus:
     """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them.
 
     `unshaped` answers are sampled without the filters and penalties of the model's `generation_config.json`.
+    The `notices` are logged once nothing is left to refuse, and before the work begins.
     """
-    digest = hashlib.sha256(repr([entry.prompt for entry in entries]).encode()).hexdigest()[:16]
     names = ("samples", "max_new_tokens", "chat_template_kwargs")
-    header = {"target": identity, "vocab": target.config.vocab, "prompts": digest if entries else "its own"}
+    header: dict[str, Any] = {**identity, "vocab": target.config.vocab, "prompts": _digest([x.prompt for x in entries])}
     header |= {name: getattr(recipe, name) for name in names} | {"temperature": recipe.temperature or 0.0}
-    optional = {"length": length, "unshaped": unshaped}  # a file may lack these
+    optional = {"length": length, "unshaped": unshaped, **identity}  # a file may lack these
     header |= optional
 
     writes = jax.process_index() == 0
     corpus = Corpus.open(path, writes=writes) if path.is_file() and path.stat().st_size else None
     hosts.meet()  # before the one that writes changes what the others find
     if corpus is not None:
+        if not corpus.header.keys() >= identity.keys():  # the oldest files left out a record's system text and tools
+            header["prompts"] = _digest([getattr(entry.prompt, "bare", entry.prompt) for entry in entries])
         as_it_is = corpus.complete and recipe.data and not entries
-        for name in ("target",) if as_it_is else header:
+        for name in identity if as_it_is else header:
             if corpus.header.get(name, optional.get(name)) != header[name]:
-                other = "another target" if name == "target" else f"other {name} ({corpus.header.get(name)})"
+                other = "another target" if name in identity else f"other {name} ({corpus.header.get(name)})"
                 raise ValueError(f"{path} was made with {other}: delete it, or name another file with --data")
         if corpus.complete:
+            _warn(notices)
             return corpus
 
     rows = recipe.data_batch_size or 32 * target.placement.row_shards
-    llm = LLM(target, batch_size=rows, max_length=length)
+    llm = LLM(target, batch_size=rows, max_length=length, generation_config=WITHOUT_UNSUPPORTED)
     sources = tokenize(entries, llm.tokenizer, target.config.vocab, length, recipe.chat_template_kwargs or {})
     if too_long := sum(isinstance(source, list) and not _has_room(source, llm) for source in sources):
         log.warning("%d prompts leave no room for an answer within length=%d, and are left out.", too_long, length)
@@ -68,10 +73,20 @@ def load_corpus(
     sources = [sources[index] for index in np.random.default_rng(0).permutation(len(sources))][: recipe.samples]
     if not sources and not getattr(llm.tokenizer, "chat_template", None):
         raise ValueError("only a chat model can write its own prompts: give --prompts or --text")
+    _warn(notices)
     corpus = corpus or Corpus.create(path, header, writes=writes)
     sampling = {"max_new_tokens": recipe.max_new_tokens, "temperature": header["temperature"]}
     _fill(corpus, llm, sources, recipe, sampling | (UNSHAPED if unshaped else {}))
     return corpus
+
+
+def _warn(notices: Sequence[str]) -> None:
+    for notice in notices:
+        log.warning("%s", notice)
+
+
+def _digest(prompts: list[Any]) -> str:
+    return hashlib.sha256(repr(prompts).encode()).hexdigest()[:16] if prompts else "its own"
 
 
 def _fill(corpus: Corpus, llm: LLM, sources: Sequence[Source], recipe: DataRecipe, sampling: Any) -> None:
@@ -104,7 +119,7 @@ def _answered(llm: LLM, sources: Sequence[Source | None], first: int, sampling: 
     for seed, source in enumerate(sources, first):
         if seed in prompts:
             tokens = np.array(prompts[seed] + next(results).tokens)
-            yield Document(tokens, [(len(prompts[seed]), len(tokens))])
+            yield Document(tokens, [*getattr(source, "answers", ()), (len(prompts[seed]), len(tokens))])
         else:
             yield source if isinstance(source, Document) else None
 

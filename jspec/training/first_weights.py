@@ -10,7 +10,7 @@ import numpy as np
 from jspec.checkpoints.drafter import load_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import from_layout
-from jspec.checkpoints.model import canonical_tensors
+from jspec.checkpoints.model import canonical_tensors, stored_config
 from jspec.checkpoints.writing import Values
 from jspec.drafters.dflash import DFlashNetwork
 from jspec.drafters.eagle import Eagle3Network
@@ -103,7 +103,10 @@ def _warm(recipe: Recipe, checkpoint: Checkpoint, target: Transformer) -> Studen
     }
     if values.keys() != shapes.keys():
         values = _fresh(network, checkpoint, target, np.arange(config.draft_vocab), recipe.seed) | values
-    source = Checkpoint(recipe.init).config if isinstance(old, Transformer) else None
+    source = None
+    if isinstance(old, Transformer):
+        stored_config(origin := Checkpoint(recipe.init))
+        source = origin.config
     return Student(network, values, drafter.draft_tokens, source)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import UNSHAPED
+from jspec.generation_config import WITHOUT_UNSUPPORTED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.perplexity import perplexity
@@ -51,7 +52,14 @@ def decode(
     target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrate: bool
 ) -> dict[str, Any]:
     """Really decodes their prompts."""
-    llm = LLM(target, drafter, draft_tokens=drafter.draft_tokens, drafter_quantize=None, batch_size=16)
+    llm = LLM(
+        target,
+        drafter,
+        draft_tokens=drafter.draft_tokens,
+        drafter_quantize=None,
+        batch_size=16,
+        generation_config=WITHOUT_UNSUPPORTED,
+    )
     prompts = [x.prompt for x in sequences]
     whole: Any = {} if drafter.tape_temperature is None else UNSHAPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)

@@ -15,7 +15,8 @@ from jspec.checkpoints.writing import write_model
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.text.prompt_files import Entry, Text
+from jspec.text.prompt_files import Entry
+from jspec.text.records import Text
 from jspec.training.recipe import Recipe
 
 DEFAULT_WIDTH, DEFAULT_LAYERS, BYTES = 256, 4, 256

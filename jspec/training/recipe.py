@@ -55,6 +55,9 @@ class DataRecipe(_Checked):
         None, float, "of the answers, the held-back decoding and a K-Forcing student (0; for K-Forcing 1)", 0, 100
     )
     chat_template_kwargs: dict[str, Any] | None = _setting(None, dict, 'such as {"enable_thinking": false}')  # noqa: RUF009
+    encoding: str | None = _setting(
+        None, str, "of the prompts and the text, such as cp1252; UTF-8 and UTF-16 need none"
+    )
 
 
 @dataclass(frozen=True)

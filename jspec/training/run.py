@@ -15,8 +15,9 @@ import numpy as np
 from jspec import disk_cache, progress
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.kforcing import write_student
-from jspec.checkpoints.model import fingerprint, load_model
+from jspec.checkpoints.model import load_model
 from jspec.checkpoints.writing import write_drafter, write_model
+from jspec.drafters.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.training import checkpoints, held_back
@@ -25,8 +26,9 @@ from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
+from jspec.training.engines import obstacles
 from jspec.training.first_weights import feature_gains, make_student
-from jspec.training.identity import claim
+from jspec.training.identity import alone_in, claim, fingerprints
 from jspec.training.journal import Journal
 from jspec.training.new_model import starting_point
 from jspec.training.recipe import FUSING, DataRecipe, Recipe
@@ -58,13 +60,13 @@ def train(
     folder, data = Path(out).expanduser(), data or DataRecipe()
     temperature = recipe.temperature_for(data)
     data, entries = replace(data, temperature=temperature), read_entries(data)
-    with starting_point(model, recipe, entries) as (checkpoint, recipe):
-        stages, identity = remaining_stages(folder, recipe), fingerprint(checkpoint)
+    with starting_point(model, recipe, entries) as (checkpoint, recipe), alone_in(folder):
+        stages, identity = remaining_stages(folder, recipe), fingerprints(checkpoint)
         for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
             del fixed["batch_size"]  # claimed once the mesh has settled it
             taped = {"temperature": temperature} if recipe.method == "kforcing" else {}
-            claim(stage.out, {"target": identity, **fixed, **taped})
+            claim(stage.out, identity | fixed | taped)
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
@@ -74,9 +76,18 @@ def train(
         if (recipe.batch_size or shards) % shards:
             raise ValueError(f"batch_size={recipe.batch_size} must be a multiple of the mesh's {shards} data shards")
         # A mistake in the drafter's shape should not have to wait for the data.
-        make_student(stages[0].start, checkpoint, target, pack([], length), temperature)
+        outline = make_student(stages[0].start, checkpoint, target, pack([], length), temperature).network
         path = Path(data.data or folder / "data.jsonl").expanduser()
-        corpus = load_corpus(path, target, identity, entries, data, length, unshaped=recipe.method == "kforcing")
+        corpus = load_corpus(
+            path,
+            target,
+            identity,
+            entries,
+            data,
+            length,
+            unshaped=recipe.method == "kforcing",
+            notices=obstacles(outline, target.config),
+        )
         return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]
 
 
@@ -88,9 +99,12 @@ class Run:
         self.held_back, rows = held_back.split(corpus, self.recipe.held_back, length)
         size = self.recipe.batch_size or target.placement.row_shards
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
-        claim(self.out, {"data": digest, "rows_at_once": size})
+        recorded = claim(self.out, {"data": digest, "rows_at_once": size})
 
         self.student = make_student(stage.start, checkpoint, target, rows, temperature)
+        if recorded.get("scaled_embedding") and isinstance(network := self.student.network, DraftNetwork):
+            config = replace(network.config, embedding_scale=target.config.embedding_scale)
+            self.student = self.student._replace(network=network.replace(config=config))
         self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)
         self.trainer = Trainer(self.student, target, self.recipe)
         self.temperature = temperature if self.recipe.method == "kforcing" else corpus.header.get("temperature") or 0
@@ -171,5 +185,6 @@ class Run:
             journal.plot()
             facts = {"depth": student.draft_tokens, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
             facts |= {"held_back": len(self.held_back), "tokens": int(self.batches.rows.supervised.sum())}
+            facts |= {"obstacles": " ".join(obstacles(student.network, self.target.config))}
             write_card(self.out, self.checkpoint, self.recipe, record, **facts)
         return record

@@ -6,21 +6,29 @@ from typing import Any
 import numpy as np
 
 from jspec.llm import LLM
-from jspec.text.prompt_files import KEYS, Entry, Text, read_prompts
-from jspec.text.prompts import check_ids, encode, shared_length
+from jspec.text.chats import PLACEHOLDER
+from jspec.text.prompt_files import Entry, read_prompts
+from jspec.text.prompts import check_ids, encode, template_options
+from jspec.text.records import KEYS, Text
 from jspec.text.textfile import read_text
+from jspec.training.conversations import answers_in, refuse
 from jspec.training.corpus import Document
 from jspec.training.recipe import DataRecipe
 
 Source = list[int] | Document  # a prompt, or a sequence that needs no answer
 LONGEST_OWN_PROMPT = 128
-PLACEHOLDER = "\ue000"
+
+
+class Continued(list):
+    """A prompt that holds earlier answers."""
+
+    answers: list[tuple[int, int]]
 
 
 def read_entries(recipe: DataRecipe) -> list[Entry]:
-    entries = read_prompts(recipe.prompts, keys=(*KEYS, "text")) if recipe.prompts else []
+    entries = read_prompts(recipe.prompts, (*KEYS, "text"), recipe.encoding) if recipe.prompts else []
     if recipe.text:
-        if not (text := read_text(recipe.text)).strip():
+        if not (text := read_text(recipe.text, recipe.encoding)).strip():
             raise ValueError(f"{recipe.text} holds no text")
         entries.append(Entry(recipe.text, Text(text)))
     return entries
@@ -32,32 +40,24 @@ def tokenize(
     sources: list[Source] = []
     for where, prompt in entries:
         try:
-            ids = encode(prompt, tokenizer, raw=isinstance(prompt, Text), chat_template_kwargs=options)
+            ids = encode(prompt, tokenizer, raw=isinstance(prompt, Text), chat_template_kwargs=options, dropped=refuse)
             check_ids(ids, vocab)
             if isinstance(prompt, Text):
                 pieces = (np.array(ids[start : start + length]) for start in range(0, len(ids) - 1, length))
                 sources += [Document(piece, [(1, len(piece))]) for piece in pieces]
             elif isinstance(prompt[-1], dict) and prompt[-1]["role"] == "assistant":
-                sources.append(_conversation(prompt, tokenizer, options))
+                ids, answers = answers_in(prompt, tokenizer, template_options(prompt, options))
+                if not answers:
+                    raise ValueError("the conversation has no answer after a prompt")
+                sources.append(Document(np.array(ids), answers))
+            elif isinstance(prompt[-1], dict):
+                sources.append(continued := Continued(ids))
+                continued.answers = answers_in(prompt, tokenizer, template_options(prompt, options))[1]
             else:
                 sources.append(ids)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from error
     return sources
-
-
-def _conversation(messages: list[dict[str, Any]], tokenizer: Any, options: dict[str, Any]) -> Document:
-    """An assistant's turn is what it adds to the prompt for it. Templates may rewrite earlier turns, so compare."""
-
-    def rendered(count: int, prompting: bool) -> list[int]:
-        return encode(messages[:count], tokenizer, chat_template_kwargs=options | {"add_generation_prompt": prompting})
-
-    whole = rendered(len(messages), False)
-    turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    spans = [(shared_length(rendered(i, True), whole), shared_length(rendered(i + 1, False), whole)) for i in turns]
-    if not (answers := [(start, end) for start, end in spans if 0 < start < end]):
-        raise ValueError("the conversation has no answer after a prompt")
-    return Document(np.array(whole), answers)
 
 
 def own_prompts(llm: LLM, seeds: Sequence[int], options: dict[str, Any]) -> Iterator[list[int] | None]:

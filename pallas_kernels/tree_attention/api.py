@@ -105,10 +105,12 @@ def _by_lines(
         counts = jnp.diff(row_offsets)
         by_row = queries.at[row_offsets[:-1, None] + jnp.arange(width)].get(mode="clip")
 
+    # A weight of zero does not hide a NaN. So a node's damage moves from its value to its key, which the mask hides.
+    damaged = ~jnp.isfinite(block_values).all(-1, keepdims=True)
     operands = Operands(
         queries=rearrange(by_row.astype(keys.dtype), "r w (k g) d -> r k (w g) d", g=group),
-        block_keys=block_keys,
-        block_values=block_values,
+        block_keys=jnp.where(damaged, jnp.nan, block_keys),
+        block_values=jnp.where(damaged, 0, block_values),
         mask=jnp.repeat(mask, group, axis=1),
         keys=keys,
         values=values,

@@ -108,7 +108,8 @@ REWRITES = {
         without(t, "embed_tokens.weight", "lm_head.weight"),
     ),
     ("dspark-gated", "speculators"): lambda c, t: (
-        speculators("dspark", c, block_size=5, mask_token_id=127, aux_hidden_state_layer_ids=[2, 4, 6], **heads(c)),
+        speculators("dspark", c, block_size=5, mask_token_id=127, aux_hidden_state_layer_ids=[2, 4, 6], **heads(c))
+        | {"sample_from_anchor": True},
         t,
     ),
 }
@@ -233,6 +234,14 @@ def test_copies_of_the_targets_matrices_are_borrowed_and_a_tied_head_is_the_embe
         ("eagle3", {"sliding_window": 64, "use_sliding_window": True}, {}, "sliding_window"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
         ("eagle3", {"eagle_config": {"parallel_draft_step": 2}}, {}, "parallel_draft_step"),
+        ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, {}, "use_mtp_layernorm"),
+        ("eagle3", {"use_last_layernorm": False}, {}, "use_last_layernorm"),
+        ("eagle3", {"parallel_drafting": True}, {}, "parallel_drafting"),
+        ("eagle3", {"jspec_export": 3}, {}, "jspec_export is 3"),
+        ("dflash", {"causal_head": True}, {}, "causal_head"),
+        ("dflash", {"input_embedding_scale": 2.0}, {}, "input_embedding_scale"),
+        ("dflash", {"dflash_config": {"is_neox_style": False}}, {}, "is_neox_style"),
+        ("dflash", {"dflash_config": {"attention_mode": "mla"}}, {}, "attention_mode='mla'"),
         ("eagle3", {"speculators_model_type": "mlp"}, {}, "'mlp' is not implemented"),
         ("eagle3-deepspec", {"target_layer_ids": [0, 1, 3, 5, 8]}, {}, r"layer ids mean .*9\]"),
         ("eagle3-deepspec", {"model_type": "gemma4_text"}, {}, "gemma4_text"),

@@ -11,8 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import jspec
+from jspec.checkpoints.config import transformer_config
 from jspec.models.weights import to_tensors
-from tests.helpers import read_checkpoint, write_chat_model, write_checkpoint, write_model, write_tokenizer
+from tests.helpers import TINY, read_checkpoint, write_chat_model, write_checkpoint, write_model, write_tokenizer
 
 
 @pytest.fixture
@@ -45,16 +46,15 @@ def test_shards_load_as_one_file_does_and_known_leftovers_are_ignored(parts, tmp
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": "yarn"}, "malformed"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"intermediate_size": 40}, r"down_proj.weight .* \(32, 48\).*\(32, 40\)"),
         ({"num_hidden_layers": 3}, "lacks layers.2"),
         ({"num_hidden_layers": 1}, "unknown tensors: layers.1"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
 def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(parts, tmp_path, changes, named):
@@ -76,6 +76,39 @@ def test_a_damaged_or_missing_file_is_named(tmp_path, file, damage, message):
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises((OSError, ValueError), match=message):
         jspec.load_model(tmp_path)
+
+
+def test_a_tied_config_with_a_head_of_its_own_uses_that_head(parts, tmp_path):
+    config, tensors = parts[0] | {"tie_word_embeddings": True}, parts[1]
+    model = jspec.load_model(write_checkpoint(tmp_path, config, tensors))
+    for loaded in (model, jspec.LLM(tmp_path).target, jspec.load_drafter(tmp_path, model).model):
+        np.testing.assert_array_equal(loaded.head.weight[...], tensors["lm_head.weight"])
+    copied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    assert jspec.load_model(write_checkpoint(tmp_path, config, copied)).lm_head is None
+
+
+def test_what_other_tools_leave_in_a_folder_is_passed_over(parts, tmp_path):
+    left = {
+        "v_head.summary.weight": np.ones((1, 32), np.float32),
+        "model.rotary_emb.cos_cached": np.ones(4, np.float32),
+    }
+    write_checkpoint(tmp_path, parts[0] | {"architectures": ["LlamaModel"]}, parts[1] | left)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    np.testing.assert_array_equal(jspec.load_model(tmp_path).head.weight[...], parts[1]["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "positions"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 128),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "original_max_position_embeddings": 32}}, 64),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 256),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 64),
+        ({"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, 64),
+    ],
+)
+def test_scaled_rope_stretches_the_context(changes, positions):
+    assert transformer_config(TINY | {"max_position_embeddings": 64} | changes).max_positions == positions
 
 
 def test_a_drafter_with_another_tokenizer_of_the_same_size_is_refused(chat_model, tmp_path):

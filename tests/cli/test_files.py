@@ -1,10 +1,12 @@
 """Prompt files and presets as people really save them."""
 
 import io
+import json
 
 import pytest
 
 from jspec import generate
+from jspec.cli import command
 from jspec.text.prompt_files import read_prompts
 
 PROMPTS = ["Héllo, you", 'Say "hi"; twice']
@@ -17,6 +19,9 @@ FILES = {
     "a.tsv": 'n\tprompt\n1\tHéllo, you\n2\tSay "hi"; twice\n',
     "from-a-spreadsheet.txt": 'Mine\n\nn\tprompt\n1\tHéllo, you\n2\tSay "hi"; twice\n',
     "role.json": '[{"role": "x", "prompt": "Héllo, you"}, {"role": "y", "prompt": "Say \\"hi\\"; twice"}]',
+    "a.md": '# Mine\n\n| n | **Prompt** |\n|---|:---|\n| 1 | Héllo, you |\n| 2 | Say "hi"; twice |\n',
+    "records.txt": '{"prompt": "Héllo, you"}\n{"prompt": "Say \\"hi\\"; twice"}',
+    "one-column.tsv": 'prompt\nHéllo, you\nSay "hi"; twice',
     "a.txt": '\nHéllo, you  \n\nSay "hi"; twice',
 }
 
@@ -45,6 +50,53 @@ def test_one_conversation_and_a_text_that_speaks_of_prompts(tmp_path):
     assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.txt"))] == lines
 
 
+SYSTEM, HI = {"role": "system", "content": "In French"}, {"role": "user", "content": "Hi"}
+CALL = {"type": "function", "function": {"name": "f"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("-", "[1,2,3]\n[4,5]\n", [[1, 2, 3], [4, 5]]),
+        ("-", "[1] is a citation\nBye", None),
+        ("-", "[0, 1) is an interval\nBye", None),
+        ("-", "id, prompt\n1, Hello", ["Hello"]),
+        ("a.txt", "[1,2,3]\n[4,5]", None),
+        ("a.txt", "Be accurate, prompt, and kind\nName a red, round, sweet fruit", None),
+        ("-", "Be accurate, prompt, and kind\nName a red, round, sweet fruit", None),
+        ("a.txt", '["a","b"] is a list; sort it\nBye', None),
+        ("a.txt", '{"a": 1}\n{"b": is this JSON?', None),
+        ("a.tsv", 'n\tprompt\n1\t"To be" who said it?\n2\t"a\nb"', ['"To be" who said it?', "a\nb"]),
+        ("a.csv", 'prompt,n\n"    return x\n",1\n  bare ,2', ["    return x\n", "bare"]),
+        ("a.md", 'prompt | n\n--- | ---\n"a" \\| b | 1', ['"a" | b']),
+        ("a.jsonl", '{"system": "In French", "prompt": "Hi"}\n{"system": "", "prompt": "Hi"}', [[SYSTEM, HI], "Hi"]),
+        ("a.csv", "System,prompt\nIn French,Hi", [[SYSTEM, HI]]),
+        ("a.jsonl", json.dumps({"system": "In French", "messages": [SYSTEM, HI]}), [[SYSTEM, HI]]),
+        (
+            "a.jsonl",
+            json.dumps([{"from": "function_call", "value": '{"name": "f"}'}, {"from": "observation", "value": "1"}]),
+            [[{"role": "assistant", "content": None, "tool_calls": [CALL]}, {"role": "tool", "content": "1"}]],
+        ),
+    ],
+)
+def test_a_file_is_read_as_its_author_meant_it(name, text, expected, tmp_path, monkeypatch):
+    """None expects a prompt for each line."""
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(text)
+    assert [entry.prompt for entry in read_prompts(name)] == (expected or text.split("\n"))
+
+
+def test_another_encoding_is_named_with_a_flag(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\ncafé € “x”", "cp1252")
+    flags = ["--prompts", str(tmp_path / "a.csv")]
+    [entry] = command.entries(generate.parser().values([*flags, "--encoding", "cp1252"]))
+    assert entry.prompt == "café € “x”"
+    for more, message in (([], "line 2: .*--encoding cp1252"), (["--encoding", "hex"], "'hex' is unknown")):
+        with pytest.raises(ValueError, match=message):
+            command.entries(generate.parser().values(flags + more))
+
+
 def test_too_much_is_refused_from_a_file_and_from_a_pipe(tmp_path, monkeypatch):
     monkeypatch.setattr("jspec.text.textfile.MAX_BYTES", 8)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(pipe := io.BytesIO(b"a" * 100)))
@@ -62,6 +114,13 @@ def test_too_much_is_refused_from_a_file_and_from_a_pipe(tmp_path, monkeypatch):
         ("a.jsonl", b'{"prompt": "a"}\n\n{"text": "b"}', "line 3: the record has only text"),
         ("a.jsonl", b'{"prompt": "a", "tokens": [1]}', "line 1: the record has both prompt and tokens"),
         ("a.jsonl", b'{"prompt": null, "id": 1}', "line 1: prompt is null"),
+        ("a.jsonl", b'{"system": "a", "tokens": [1]}', "line 1: system needs a chat"),
+        ("a.jsonl", json.dumps({"system": "a", "messages": [SYSTEM]}).encode(), "line 1: .* another system message"),
+        ("a.jsonl", b'{"tools": "[oops", "prompt": "a"}', "line 1: tools is not valid JSON"),
+        *(
+            pytest.param("a.jsonl", b'"a"\n{"prompt":' + b"[" * n + b"]" * n + b"}", "line 2: .*limit of 50", id=str(n))
+            for n in (51, 2000, 100_000)
+        ),
         ("a.json", b'["a",\n 7]', "line 2: 7 is not a prompt"),
         ("a.csv", b"question\nx", "one column named prompt"),
         ("a.csv", b"prompt\nfine\nHello, you", "line 3: there are more cells than columns"),
@@ -92,6 +151,27 @@ def test_a_preset_means_what_its_flags_would(tmp_path):
     )
 
 
+def test_a_preset_has_null_tools_and_biases_as_python_does(tmp_path):
+    values = preset(tmp_path, "drafter_quantize: null\nlogit_bias: {42: -100}\ntools: [{name: f, count: 2}]")
+    expected = {"drafter_quantize": "none", "logit_bias": {"42": -100}, "tools": [{"name": "f", "count": 2}]}
+    assert values == {"model": "m"} | expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "suggested"),
+    [
+        ("--min-tokens", "--min-new-tokens"),
+        ("--max_tokens", "--max-new-tokens"),
+        ("--topk", "--top-k"),
+        ("--temp", "--temperature"),
+        *((flag, None) for flag in ("--n", "--min-length", "--top-a", "--top-logprobs", "--prompt", "--typical-p")),
+    ],
+)
+def test_only_what_means_the_same_is_suggested(flag, suggested):
+    with pytest.raises(ValueError, match=f"did you mean {suggested}\\?" if suggested else "is not a flag: use one of"):
+        generate.parser().values([flag, "8"])
+
+
 def test_a_presets_values_are_read_as_they_are_written(tmp_path):
     values = preset(tmp_path, "version: 1.0\nstop: [12:30, 1.10]\nseed: 010\nmax_new_tokens: 1e3\ndraft_tokens: 2.0")
     assert values == {"model": "m", "stop": ["12:30", "1.10"], "seed": 10, "max_new_tokens": 1000, "draft_tokens": 2}
@@ -105,6 +185,17 @@ def test_a_presets_values_are_read_as_they_are_written(tmp_path):
         ("top_k: 2.5", "line 2: top_k cannot be 2.5"),
         ("version: 2", "needs a newer jspec"),
         ("seed: [1", "not valid YAML"),
+        pytest.param("stop: " + "[" * 2000 + "]" * 2000, "line 2: .*limit of 50 levels", id="deep"),
+        ("stop: &a [*a]", "limit of 50 levels"),
+        pytest.param(
+            "".join(f"k{n}: &k{n} [{f'*k{n - 1}' if n else 1}]\n" for n in range(99)), "limit of 50", id="chain"
+        ),
+        pytest.param(
+            "".join(f"k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else 'x'] * 10)}]\n" for n in range(10)),
+            "limit of 10,000 values",
+            id="aliases",
+        ),
+        pytest.param("#" * 600_000, "limit of 1 MiB", id="large"),
     ],
 )
 def test_a_bad_preset_is_refused_by_its_line(tmp_path, text, message):

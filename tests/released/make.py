@@ -1,4 +1,6 @@
-"""Remakes `version-1.zip`. Run it in an empty folder, with commit 0d1fbff on PYTHONPATH.
+"""Remakes `version-1.zip`, or with the argument `gemma` `version-1-gemma.zip`.
+
+Run it in an empty folder, with commit 0d1fbff on PYTHONPATH.
 
 The archive holds a tiny model, its data, and runs that were killed half way, with what they went on to write.
 """
@@ -6,6 +8,7 @@ The archive holds a tiny model, its data, and runs that were killed half way, wi
 import contextlib
 import json
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +17,7 @@ from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.trainer import Trainer
 
 METHODS = {"vanilla": {"layers": 2}, "kforcing": {"draft_tokens": 1}, "dspark": {"draft_tokens": 2, "rank": 4}}
+GEMMA_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
 def train(method: str, out: str) -> None:
@@ -22,10 +26,16 @@ def train(method: str, out: str) -> None:
     run.train("target", out, recipe, data)
 
 
-def main() -> None:
-    from tests.helpers import random_prompts, write_model
+def main(family: str = "") -> None:
+    from tests.helpers import random_prompts, read_checkpoint, write_checkpoint, write_model
 
     write_model(Path("target"), hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=3)
+    if family == "gemma":  # whose embedding is scaled
+        config, tensors = read_checkpoint("target")
+        norms = [f"model.layers.{layer}.{name}.weight" for layer in range(3) for name in GEMMA_NORMS]
+        tensors |= {name: 0 * tensors["model.norm.weight"][: 4 if "self_attn" in name else 8] for name in norms}
+        gemma = {"model_type": "gemma3_text", "head_dim": 4, "tie_word_embeddings": False}
+        write_checkpoint(Path("target"), config | gemma, tensors)
     Path("prompts.jsonl").write_text("\n".join(map(json.dumps, random_prompts(4, 4, 4, 4))))
     step, run.SAVE_SECONDS, run.SAVE_SHARE = Trainer.step, 0, float("inf")
 
@@ -34,7 +44,7 @@ def main() -> None:
             raise KeyboardInterrupt
         return step(self, state, batches, number, rate)
 
-    for method in METHODS:
+    for method in ["dspark"] if family else METHODS:
         with mock.patch.object(Trainer, "step", killed), contextlib.suppress(KeyboardInterrupt):
             train(method, f"{method}-half")
         shutil.rmtree(f"{method}-half/checkpoints/1")
@@ -44,8 +54,8 @@ def main() -> None:
             Path(method, name).unlink()
     for marker in Path().rglob("commit_success.txt"):
         marker.write_text("")  # it names the folder
-    shutil.make_archive("../version-1", "zip")
+    shutil.make_archive(f"../version-1-{family}".rstrip("-"), "zip")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

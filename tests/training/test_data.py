@@ -21,7 +21,7 @@ CHAT = [{"role": r, "content": c} for r, c in zip(["user", "assistant"] * 2, ["H
 
 def corpus_of(model, path, length=200, **settings):
     recipe = DataRecipe(**{"max_new_tokens": 6, "data_batch_size": 2} | settings)
-    return load_corpus(path, target_at(model), "target", read_entries(recipe), recipe, length)
+    return load_corpus(path, target_at(model), {"target": "one"}, read_entries(recipe), recipe, length)
 
 
 def written(folder, *records):
@@ -63,7 +63,7 @@ def test_unshaped_answers_ignore_the_models_own_filters(chat_model, tmp_path):
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
     recipe = DataRecipe(prompts=written(tmp_path, *"aaaa"), max_new_tokens=6, temperature=1.0)
     for unshaped, different in ((False, 1), (True, 4)):
-        arguments = tmp_path / str(unshaped), target_at(model), "target", read_entries(recipe), recipe, 64
+        arguments = tmp_path / str(unshaped), target_at(model), {"target": "one"}, read_entries(recipe), recipe, 64
         assert len({x.tokens.tobytes() for x in load_corpus(*arguments, unshaped=unshaped).documents}) == different
 
 

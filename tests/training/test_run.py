@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -57,7 +59,7 @@ def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
 
     extra = {CALIBRATION} if method == "dspark" else set()
     files = {"README.md", "checkpoints", "config.json", "log.jsonl", "log.png", "model.safetensors", "run.json"}
-    assert {path.name for path in tmp_path.iterdir()} == files | extra
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == files | extra
     if extra:
         np.testing.assert_allclose(
             llm.drafter.temperatures, json.loads((tmp_path / CALIBRATION).read_text())["temperatures"]
@@ -132,6 +134,41 @@ def test_another_run_is_refused_and_nothing_is_lost(world, straight, tmp_path):
     with pytest.raises(FileExistsError, match="would overwrite"):
         run(world, world / "target")
     assert {path: path.read_bytes() for path in world.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("change", ["one number", "rope_theta", "nothing"])
+def test_only_a_true_copy_of_the_target_resumes(change, world, straight, tmp_path, monkeypatch):
+    config, tensors = read_checkpoint(world / "target")
+    tensors["model.embed_tokens.weight"][-1, -1] += change == "one number"
+    copy = write_checkpoint(tmp_path, config | ({change: 500.0} if change == "rope_theta" else {}), tensors)
+    monkeypatch.setattr("jspec.training.run.Run.finish", lambda _: "resumed")
+    if change == "nothing":
+        assert run(world, straight, target=copy, draft_vocab=40) == "resumed"
+        return
+    for out in (straight, tmp_path / "sharing-its-data"):
+        with pytest.raises(ValueError, match="with another target"):
+            run(world, out, target=copy, draft_vocab=40)
+
+
+def test_a_folder_has_one_run_at_a_time_and_a_killed_run_leaves_no_lock(world, tmp_path, monkeypatch):
+    script = "import pathlib, sys\nfrom jspec.training.identity import alone_in\n"
+    script += "with alone_in(pathlib.Path(sys.argv[1])): input('held\\n')"
+    monkeypatch.setattr("jspec.training.run.Run.finish", lambda _: "ran")
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=-1, stdout=-1, text=True) as first:
+        assert first.stdout.readline() == "held\n"
+        with pytest.raises(OSError, match="another run is writing"):
+            run(world, tmp_path)
+        first.kill()
+    assert run(world, tmp_path) == "ran"
+
+
+def test_what_an_engine_cannot_run_is_said_before_the_data_is_made_and_on_the_card(world, straight, tmp_path, caplog):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("jspec.training.data._fill", lambda *_, **__: sys.exit())
+        with pytest.raises(SystemExit):
+            train(world / "target", tmp_path, Recipe("dspark", head="gated"), DataRecipe(str(world / "prompts.jsonl")))
+    assert "Do not expect vLLM to run this drafter" in caplog.text
+    assert "Do not expect SGLang to run this drafter" in (straight / "README.md").read_text()
 
 
 @slow

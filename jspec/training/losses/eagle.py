@@ -24,7 +24,8 @@ def unroll(
     """Drafts a chain from every anchor. Each step takes the data's token, and the drafter's own output before."""
     tokens, count = batch.rows.tokens, len(anchors.valid)
     # Positions count from the start of the row, as anchors do. Rotary attention sees only their differences.
-    block = batch.rows.block().replace(positions=jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    block = batch.rows.block().replace(positions=positions, key_positions=positions)
     embedded, views = (
         network.embed(target, jnp.roll(tokens, -1, 1)),
         network.views(block, network.empty_cache(len(tokens), 0)),
