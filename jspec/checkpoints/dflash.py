@@ -15,6 +15,7 @@ from jspec.checkpoints.network import (
     flattened,
     layer_keys,
     load_network,
+    marked_windows,
     network_settings,
     refuse_unknown_keys,
 )
@@ -83,7 +84,7 @@ def _config(raw: Raw, names: Collection[str], target: Transformer) -> DFlashConf
         deepspec = "dflash_config" not in raw and "markov_rank" in raw
         from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
     predicts_next, causal = bool(flat.get("sample_from_anchor", from_anchor)), flat.get("is_causal", flat.get("causal"))
-    each = windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else windows(layers)
+    each = marked_windows(layers) or windows(layers)
 
     settings, raw = network_settings(raw, layers, streams, names, target), flat
     settings |= {

@@ -18,6 +18,7 @@ from jspec.checkpoints.network import (
     flattened,
     layer_keys,
     load_network,
+    marked_windows,
     network_settings,
     refuse_unknown_keys,
 )
@@ -65,7 +66,7 @@ def eagle3_network(raw: Raw, names: Collection[str], target: Transformer) -> Eag
     refuse_unknown_keys(raw.get("eagle_config") or {}, "eagle_config", (LAYER_IDS, *FIXED, *VARIANTS, *UNREAD))
     if "transformer_layer_config" in raw:
         layers = with_defaults({"model_type": "llama"} | layer_keys(raw))
-        each = windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else ()  # as in vLLM
+        each = marked_windows(layers)
     else:
         # DeepSpec builds the target's kind of layer, and forks of the others do too: their tensors show it.
         qwen2 = not raw.get("attention_bias") and any("q_proj.bias" in name for name in names)

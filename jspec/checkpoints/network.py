@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rotary_config, size
+from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rotary_config, size, windows
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
@@ -68,6 +68,11 @@ def layer_keys(raw: Raw) -> Raw:
         if theirs not in (None, value):
             raise ValueError(f"{key} is {value!r} at the top, but {theirs!r} in {SECTIONS[0]}: keep one")
     return nested | beside
+
+
+def marked_windows(layers: Raw) -> tuple[int | None, ...]:
+    """As in vLLM, `layer_types` alone switches a window on. Empty without that key."""
+    return windows(layers | {"use_sliding_window": True}) if layers.get("layer_types") else ()
 
 
 def check_variant(raw: Raw, but: Collection[str] = ()) -> None:

@@ -46,7 +46,8 @@ def load_corpus(
     names = ("samples", "max_new_tokens", "chat_template_kwargs")
     header: dict[str, Any] = {**identity, "vocab": target.config.vocab, "prompts": _digest([x.prompt for x in entries])}
     header |= {name: getattr(recipe, name) for name in names} | {"temperature": recipe.temperature or 0.0}
-    optional = {"length": length, "unshaped": unshaped, **identity}  # a file may lack these
+    optional: dict[str, Any] = {"length": length, "unshaped": unshaped}  # a file may lack these
+    optional |= {name: value for name, value in identity.items() if name != "target"}
     header |= optional
 
     writes = jax.process_index() == 0
