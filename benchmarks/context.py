@@ -5,7 +5,7 @@ from typing import Any
 
 import jspec
 from jspec.benchmark import profile
-from jspec.decoding.jobs import Job
+from jspec.serving.jobs import Job
 from pallas_kernels.timing import race
 
 SHORT, LONG, LARGE = 128, 4096, 8192

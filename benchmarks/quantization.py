@@ -6,7 +6,7 @@ python benchmarks/quantization.py FILE [MODEL]
 import sys
 
 import jspec
-from jspec.perplexity import perplexity
+from jspec.decoding.perplexity import perplexity
 from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 

@@ -17,11 +17,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jspec import options, progress
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags, processes
+from jspec.runtime import progress
+from jspec.runtime.validation import check_integer
+from jspec.serving import options
 from jspec.text.prompt_files import Entry
-from jspec.validation import check_integer
 
 SWEPT = ("drafter", "draft_tokens", "verify", "batch_size", "temperature")
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from jspec import options
 from jspec.cli import command, flags, processes
 from jspec.result import Result, imbalance
+from jspec.serving import options
 from jspec.text.colours import LEGEND, as_ansi, printable
 from jspec.text.prompt_files import Entry
 

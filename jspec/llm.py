@@ -12,25 +12,25 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from jax.typing import DTypeLike
 
-from jspec import disk_cache, progress
-from jspec.answers import Stream, Update, in_order, updates
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from jspec.decoding.capacity import most_useful_rows
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.decoding.verify import VERIFIERS
-from jspec.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
 from jspec.models.transformer import Transformer
-from jspec.options import DEFAULT_NEW_TOKENS, Options, as_list, logit_biases, per_prompt
 from jspec.parallel import hosts
-from jspec.preparation import is_scheduled, prepare
 from jspec.result import Result
+from jspec.runtime import disk_cache, progress
+from jspec.runtime.validation import check_choice, check_integer
+from jspec.serving.answers import Stream, Update, in_order, updates
+from jspec.serving.capacity import most_useful_rows
+from jspec.serving.engine import Engine
+from jspec.serving.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
+from jspec.serving.jobs import Job, Shape
+from jspec.serving.options import DEFAULT_NEW_TOKENS, Options, as_list, logit_biases, per_prompt
+from jspec.serving.preparation import is_scheduled, prepare
 from jspec.text.prompts import Prompt, PromptError, as_prompts, characters, check_ids, encode
-from jspec.validation import check_choice, check_integer
 
 log = logging.getLogger("jspec")
 

@@ -11,11 +11,11 @@ import pytest
 from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Shape
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Shape
 from pallas_kernels.backend import Backend
 
 KERNELS = ("tree_attention", "block_verify_normalise", "block_verify_residual")

@@ -24,7 +24,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses in
 
 @pytest.fixture(autouse=True, scope="session")
 def _keep_compilations():
-    from jspec import disk_cache
+    from jspec.runtime import disk_cache
 
     disk_cache.keep_compilations()
 

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 import jspec
-from jspec.decoding.costs import CostCurve
 from jspec.decoding.scheduler import Costs
+from jspec.serving.costs import CostCurve
 
 
 def curve(ladder, depth, token=0.15, level=0.02):

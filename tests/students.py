@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
+from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.models.block import Block
 from jspec.models.weights import initialise
 

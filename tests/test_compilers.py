@@ -17,12 +17,12 @@ from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.cli import flags
 from jspec.decoding.unverified import as_verified_by
-from jspec.drafters.dflash import DFlash
-from jspec.drafters.dspark import DSpark
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.dflash import DFlash
+from jspec.methods.dspark import DSpark
+from jspec.methods.eagle import Eagle
+from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.topology import CHIP_BYTES

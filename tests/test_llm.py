@@ -189,7 +189,7 @@ def test_a_rejected_token_whose_embedding_is_nan_changes_nothing(kernels):
 def test_programs_that_were_cut_short_are_compiled_once_more(tmp_path):
     script = """
 import jax
-from jspec import disk_cache
+from jspec.runtime import disk_cache
 disk_cache.keep_compilations()
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
 jax.jit(lambda x: x + 1)(1)

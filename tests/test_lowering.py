@@ -8,12 +8,12 @@ import pytest
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.decoding import programs
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Shape
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
+from jspec.serving import programs
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Shape
 from pallas_kernels.backend import Backend
 from tests.compiling import KERNELS, QWEN3_06B
 

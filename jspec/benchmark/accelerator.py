@@ -16,20 +16,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec import disk_cache, progress
 from jspec.benchmark import kernels as kernel_cases
 from jspec.benchmark import profile, shapes
 from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, measure
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.placing import choose_dtype
-from jspec.decoding import capacity
-from jspec.decoding.costs import PASSES
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Job
 from jspec.llm import LLM
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.validation import first_line
+from jspec.runtime import disk_cache, progress
+from jspec.runtime.validation import first_line
+from jspec.serving import capacity
+from jspec.serving.costs import PASSES
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Job
 from pallas_kernels.timing import race
 
 Row = dict[str, Any]

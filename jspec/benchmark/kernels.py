@@ -10,7 +10,7 @@ import numpy as np
 
 from jspec.benchmark.shapes import Workload
 from jspec.checkpoints.config import transformer_config
-from jspec.validation import first_line
+from jspec.runtime.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jspec import progress
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.profile import device_bytes, peak_bytes
 from jspec.checkpoints.drafter import abstract_drafter
@@ -14,16 +13,17 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.placing import choose_dtype, mesh_for
-from jspec.decoding.capacity import DoesNotFit
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.unverified import as_verified_by
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
 from jspec.parallel.topology import CHIP_BYTES, absent_devices
-from jspec.validation import check_choice, check_integer
+from jspec.runtime import progress
+from jspec.runtime.validation import check_choice, check_integer
+from jspec.serving.capacity import DoesNotFit
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Job, Shape
 from pallas_kernels.backend import XLA, Backend
 
 DEFAULT_LENGTH = 4096

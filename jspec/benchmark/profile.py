@@ -13,11 +13,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jspec.decoding import capacity
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Job, Shape
-from jspec.decoding.programs import on_devices
 from jspec.decoding.round import propose
 from jspec.decoding.state import State
 from jspec.models.cache import KVCache
@@ -25,6 +21,10 @@ from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
 from jspec.result import Result
+from jspec.serving import capacity
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Job, Shape
+from jspec.serving.programs import on_devices
 from pallas_kernels.matmul import matmul
 from pallas_kernels.timing import Stopwatch, race, stopwatch
 

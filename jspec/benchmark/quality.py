@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jspec.decoding.perplexity import perplexity
 from jspec.models.transformer import Transformer
-from jspec.perplexity import perplexity
 from jspec.result import Result
 from jspec.text.prompts import encode, shared_length
 

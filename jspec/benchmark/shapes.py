@@ -8,10 +8,10 @@ from jspec.checkpoints import dflash, eagle
 from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.placing import choose_dtype, place
 from jspec.decoding.drafter import Drafter
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.eagle import Eagle
+from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import initialise, map_weights, named_weights
 from jspec.parallel.mesh import make_mesh

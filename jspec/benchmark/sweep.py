@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from jspec import progress
 from jspec.benchmark import profile
 from jspec.checkpoints.drafter import load_drafter
-from jspec.decoding import capacity
 from jspec.decoding.drafter import Drafter, check_shape
-from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.sampling import UNSHAPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
-from jspec.preparation import for_scheduling, is_scheduled
 from jspec.result import Result, acceptance
+from jspec.runtime import progress
+from jspec.serving import capacity
+from jspec.serving.jobs import Job, Shape
+from jspec.serving.preparation import for_scheduling, is_scheduled
 
 log = logging.getLogger("jspec")
 

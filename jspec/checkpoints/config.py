@@ -5,7 +5,7 @@ import math
 from jspec.checkpoints.families import FAMILIES, Raw, respelt
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.rotary import Rotary
-from jspec.validation import check_integer, check_number
+from jspec.runtime.validation import check_integer, check_number
 
 # The one value of each key that is implemented. Null counts as absent.
 FIXED: Raw = {

@@ -19,10 +19,10 @@ from jspec.checkpoints.network import (
     network_settings,
     refuse_unknown_keys,
 )
-from jspec.drafters.dflash import DFlash, DFlashConfig, DFlashNetwork
-from jspec.drafters.dspark import DSpark, DSparkConfig, DSparkNetwork
+from jspec.methods.dflash import DFlash, DFlashConfig, DFlashNetwork
+from jspec.methods.dspark import DSpark, DSparkConfig, DSparkNetwork
 from jspec.models.transformer import Transformer
-from jspec.validation import check_choice, check_integer, check_number
+from jspec.runtime.validation import check_choice, check_integer, check_number
 
 CALIBRATION_VERSION = 1
 HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")

@@ -14,11 +14,11 @@ from jspec.checkpoints.model import STUDENT, blaming, read_config, read_model, s
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.kforcing import KForcing
-from jspec.drafters.lookup_first import LookupFirst
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.eagle import Eagle
+from jspec.methods.kforcing import KForcing
+from jspec.methods.lookup_first import LookupFirst
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 

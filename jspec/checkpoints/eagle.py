@@ -22,7 +22,7 @@ from jspec.checkpoints.network import (
     network_settings,
     refuse_unknown_keys,
 )
-from jspec.drafters.eagle import Eagle, Eagle1Network, Eagle3Network, EagleConfig
+from jspec.methods.eagle import Eagle, Eagle1Network, Eagle3Network, EagleConfig
 from jspec.models.transformer import Transformer
 
 VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors, utils
 
-from jspec import disk_cache, progress
+from jspec.runtime import disk_cache, progress
 
 # Another program may have fetched only a config. One that left these has loaded the model and its tokenizer.
 SIGNS_OF_A_WHOLE_COPY = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")

@@ -11,9 +11,9 @@ from jspec.checkpoints.model import STUDENT, blaming, canonical_tensors, read_co
 from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.writing import Values, write_model
 from jspec.decoding.drafter import MAX_DEPTH
-from jspec.drafters.kforcing import KForcing, PushForward, PushForwardConfig
+from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.models.transformer import Transformer
-from jspec.validation import check_choice, check_integer, check_number
+from jspec.runtime.validation import check_choice, check_integer, check_number
 
 VERSION = 1
 SETTINGS = ("k", "architecture", "objective", "temperature")

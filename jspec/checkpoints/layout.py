@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jspec import progress
 from jspec.checkpoints.stored import Index, Stored, in_memory, joined
 from jspec.models.weights import Net, is_stacked, map_weights, named_weights, tensor_names, tensor_shapes, to_tensors
+from jspec.runtime import progress
 
 READERS = 4
 ALIGNMENT = 64  # bytes, at which a CPU device takes a host array without copying it

@@ -11,7 +11,7 @@ from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rot
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
-from jspec.drafters.network import DraftNetwork
+from jspec.methods.network import DraftNetwork
 from jspec.models.linear import Linear
 from jspec.models.transformer import Transformer
 

@@ -13,7 +13,7 @@ from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.parallel.fit import check_mesh
 from jspec.parallel.kernels import choose_backend, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.validation import check_choice
+from jspec.runtime.validation import check_choice
 
 log = logging.getLogger("jspec")
 

@@ -16,9 +16,9 @@ from jspec.checkpoints.files import CALIBRATION, SMALL_FILES, Checkpoint, write_
 from jspec.checkpoints.model import canonical_tensors, read_config, stored_config
 from jspec.checkpoints.names import published_names
 from jspec.checkpoints.network import EXPORT, EXPORT_VERSION
-from jspec.drafters.dflash import DFlashConfig
-from jspec.drafters.dspark import DSparkConfig
-from jspec.drafters.eagle import Eagle1Network
+from jspec.methods.dflash import DFlashConfig
+from jspec.methods.dspark import DSparkConfig
+from jspec.methods.eagle import Eagle1Network
 from jspec.models.config import TransformerConfig
 from jspec.models.rotary import Rotary
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli.presets import read_preset
+from jspec.runtime.validation import did_you_mean
 from jspec.text.colours import printable
 from jspec.text.prompt_files import Entry, read_prompts
 from jspec.text.prompts import PromptError
-from jspec.validation import did_you_mean
 
 Values = dict[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from jspec.validation import check_nesting
+from jspec.runtime.validation import check_nesting
 
 
 def number_or(word: str, text: str) -> int | str:

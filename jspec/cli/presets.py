@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from jspec.cli import flags
+from jspec.runtime.validation import MAX_NESTING, did_you_mean, too_deep
 from jspec.text.textfile import read_text
-from jspec.validation import MAX_NESTING, did_you_mean, too_deep
 
 VERSION = 1
 MAX_BYTES, MAX_VALUES = 1 << 20, 10_000

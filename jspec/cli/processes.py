@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.cli import command, flags
-from jspec.validation import first_line
+from jspec.runtime.validation import first_line
 
 
 @contextlib.contextmanager

@@ -15,12 +15,12 @@ from jspec.decoding.context import Context
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
-from jspec.decoding.programs import on_devices
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Request
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
+from jspec.serving.programs import on_devices
 from pallas_kernels.backend import round_up
 
 

@@ -14,7 +14,7 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network
-from jspec.validation import check_integer, check_number
+from jspec.runtime.validation import check_integer, check_number
 
 MAX_DEPTH = 64
 MAX_NODES = 256

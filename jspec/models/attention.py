@@ -19,8 +19,8 @@ from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
 from jspec.models.scope import Scope
 from jspec.models.weights import Module
-from jspec.parallel.context import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.mesh import Placement
+from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.tree_attention import merge, tree_attention
 

@@ -25,8 +25,8 @@ from jspec.models.scope import Scope
 from jspec.models.stages import Stage, through_stages
 from jspec.models.vocabulary import embed, project
 from jspec.models.weights import Module, Network, stack
-from jspec.parallel.context import stripe, unstripe
 from jspec.parallel.mesh import Placement
+from jspec.parallel.ring import stripe, unstripe
 from jspec.parallel.tensor import all_tokens, own_tokens
 from pallas_kernels.backend import REFERENCE
 

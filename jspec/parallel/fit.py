@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jspec.parallel.mesh import AXES
-from jspec.validation import check_choice, check_integer
+from jspec.runtime.validation import check_choice, check_integer
 
 
 class Divisible(NamedTuple):

@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 from numpy.typing import ArrayLike
 
-from jspec.validation import check_integer
+from jspec.runtime.validation import check_integer
 
 HEARTBEAT_SECONDS = 30  # how long the others outlive a process that has died
 

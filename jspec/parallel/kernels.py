@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jspec import disk_cache
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
-from jspec.validation import first_line
+from jspec.runtime import disk_cache
+from jspec.runtime.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
 from pallas_kernels.native import library

@@ -7,7 +7,7 @@ import re
 import jax
 from jax.experimental import topologies
 
-from jspec.validation import first_line
+from jspec.runtime.validation import first_line
 
 H100 = """
 gpu_device_info {

@@ -11,7 +11,7 @@ from jspec import result
 from jspec.checkpoints.files import Source
 from jspec.decoding.decode import decode
 from jspec.decoding.sampling import Sampling
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.show.picture import Picture
 from jspec.testing import next_token_law, total_variation

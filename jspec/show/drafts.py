@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.jobs import Job
 from jspec.decoding.prefill import prefill
-from jspec.decoding.programs import on_devices
 from jspec.decoding.round import propose
 from jspec.decoding.state import Request
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.serving.jobs import Job
+from jspec.serving.programs import on_devices
 from jspec.show.picture import Picture
 from jspec.text.colours import COLOURS
 from jspec.text.prompts import Prompt, encode

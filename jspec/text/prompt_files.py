@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jspec.runtime.validation import check_nesting, too_deep
 from jspec.text import tables
 from jspec.text.records import KEYS, is_one_prompt, lowered, prompt_of
 from jspec.text.textfile import read_text
-from jspec.validation import check_nesting, too_deep
 
 
 class Entry(NamedTuple):

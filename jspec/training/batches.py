@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec import host_memory
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.runtime import host_memory
 from jspec.training.corpus import Document
 
 OPEN_ROWS = 64  # how many rows packing tries to fill at once

@@ -11,7 +11,7 @@ from jspec.checkpoints.model import STUDENT, canonical_tensors, stored_config
 from jspec.checkpoints.tensors import check_tensors, fill
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, with_layers
-from jspec.drafters.kforcing import PushForward, PushForwardConfig
+from jspec.methods.kforcing import PushForward, PushForwardConfig
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.training.design import DEFAULT_DRAFT_TOKENS

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec import progress
 from jspec.decoding.sampling import UNSHAPED
-from jspec.generation_config import WITHOUT_UNSUPPORTED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.runtime import progress
+from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.text.prompt_files import Entry
 from jspec.training.corpus import Corpus, Document
 from jspec.training.recipe import DataRecipe

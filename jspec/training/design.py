@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from jspec.checkpoints.dflash import spread_layers
-from jspec.drafters.dflash import DFlashConfig, DFlashNetwork
-from jspec.drafters.dspark import DSparkConfig, DSparkNetwork
-from jspec.drafters.eagle import Eagle1Network, Eagle3Network, EagleConfig
-from jspec.drafters.network import NetworkConfig
+from jspec.methods.dflash import DFlashConfig, DFlashNetwork
+from jspec.methods.dspark import DSparkConfig, DSparkNetwork
+from jspec.methods.eagle import Eagle1Network, Eagle3Network, EagleConfig
+from jspec.methods.network import NetworkConfig
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.rotary import Rotary
+from jspec.runtime.validation import check_integer
 from jspec.training.recipe import Recipe
-from jspec.validation import check_integer
 
 NETWORKS: dict[str, Any] = {
     "eagle1": Eagle1Network,

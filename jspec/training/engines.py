@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jspec.drafters.dflash import DFlashConfig, DFlashNetwork
-from jspec.drafters.dspark import DSparkConfig
-from jspec.drafters.eagle import Eagle3Network
-from jspec.drafters.kforcing import PushForward
+from jspec.methods.dflash import DFlashConfig, DFlashNetwork
+from jspec.methods.dspark import DSparkConfig
+from jspec.methods.eagle import Eagle3Network
+from jspec.methods.kforcing import PushForward
 from jspec.models.config import TransformerConfig
 
 

@@ -12,10 +12,10 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import from_layout
 from jspec.checkpoints.model import canonical_tensors, stored_config
 from jspec.checkpoints.writing import Values
-from jspec.drafters.dflash import DFlashNetwork
-from jspec.drafters.eagle import Eagle3Network
-from jspec.drafters.kforcing import KForcing
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.dflash import DFlashNetwork
+from jspec.methods.eagle import Eagle3Network
+from jspec.methods.kforcing import KForcing
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes, to_tensors
 from jspec.parallel import hosts

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.perplexity import perplexity
 from jspec.decoding.sampling import UNSHAPED
-from jspec.generation_config import WITHOUT_UNSUPPORTED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
-from jspec.perplexity import perplexity
 from jspec.result import acceptance
+from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.training import calibration
 from jspec.training.batches import Rows, pack
 from jspec.training.corpus import Corpus

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jspec.validation import check_choice, check_integer, check_number
+from jspec.runtime.validation import check_choice, check_integer, check_number
 
 METHODS = ("eagle1", "eagle3", "dflash", "dspark", "vanilla", "kforcing", "lm")
 HEADS = ("vanilla", "gated", "rnn")

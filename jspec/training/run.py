@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec import disk_cache, progress
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.kforcing import write_student
 from jspec.checkpoints.model import load_model
 from jspec.checkpoints.writing import write_drafter, write_model
-from jspec.drafters.network import DraftNetwork
+from jspec.methods.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.runtime import disk_cache, progress
 from jspec.training import checkpoints, held_back
 from jspec.training.batches import Batches, pack
 from jspec.training.card import write_card

@@ -10,10 +10,10 @@ from jspec.checkpoints.dflash import block_drafter
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
-from jspec.drafters.dflash import DFlashNetwork
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.kforcing import KForcing, PushForward
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.dflash import DFlashNetwork
+from jspec.methods.eagle import Eagle
+from jspec.methods.kforcing import KForcing, PushForward
+from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from pallas_kernels.backend import REFERENCE
 

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, to_layout
-from jspec.drafters.dflash import DFlashNetwork
-from jspec.drafters.kforcing import PushForward
+from jspec.methods.dflash import DFlashNetwork
+from jspec.methods.kforcing import PushForward
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts

@@ -15,9 +15,9 @@ import jspec
 from jspec.checkpoints.dflash import spread_layers
 from jspec.checkpoints.pickles import open_pickle
 from jspec.decoding.drafter import Chunk
-from jspec.decoding.jobs import Job, Shape
 from jspec.models.block import Block
 from jspec.models.weights import named_weights
+from jspec.serving.jobs import Job, Shape
 from tests.fixtures import drafter_folder, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 

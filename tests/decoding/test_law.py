@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jspec import Sampling, decode
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.testing import check_law, check_lossless, tiny_model
 from tests.helpers import Constant, perturbed
 from tests.toy import DRAFT, TARGET, markov_law, markov_model

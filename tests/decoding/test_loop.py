@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import map_weights
 from tests.helpers import Constant, Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
 from tests.scheduling import fixed

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.decoding import programs
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Job, Shape
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.vanilla import Vanilla
 from jspec.models.block import Block
 from jspec.models.quantization import quantized
 from jspec.parallel import kernels
+from jspec.serving import programs
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Job, Shape
 from pallas_kernels.backend import XLA
 from pallas_kernels.native import library
 from tests.helpers import assert_greedy, compilations, random_model, random_prompts

@@ -15,9 +15,9 @@ from jspec.decoding import loop
 from jspec.decoding.decode import decode_and_report
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Costs, Scheduler
-from jspec.drafters.lookup_first import LookupFirst
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.lookup_first import LookupFirst
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import map_weights
 from jspec.testing import check_law
 from tests.fixtures import drafter_of, expected_of, target_of
@@ -48,7 +48,7 @@ def many_runs(target, drafter, scheduler, verify, rows, runs, tokens=4):
     ],
 )
 def test_the_law_holds_when_rows_compete_for_a_small_pass(verify, lookup, elastic, monkeypatch):
-    monkeypatch.setattr("jspec.drafters.lookup_first.GOOD_MATCH", 1)
+    monkeypatch.setattr("jspec.methods.lookup_first.GOOD_MATCH", 1)
     target, drafter = markov_model(TARGET), Vanilla(markov_model(DRAFT), draft_tokens=3)
     ladder = Ladder(4, (4, 9, 16), elastic)
     scheduler = Scheduler.start(ladder, Costs([1, 1.01, 9], [0, 0.01, 0.2, 0.4]))

@@ -8,15 +8,15 @@ import numpy as np
 
 from jspec import Drafter, Sampling
 from jspec.checkpoints import dflash, eagle
-from jspec.decoding.jobs import Job, Shape
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
 from jspec.decoding.state import put
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.ngram import NGram
-from jspec.drafters.vanilla import Vanilla
+from jspec.methods.eagle import Eagle
+from jspec.methods.ngram import NGram
+from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import initialise, weight_specs
-from jspec.preparation import prepare
+from jspec.serving.jobs import Job, Shape
+from jspec.serving.preparation import prepare
 from tests.helpers import TINY, random_model, random_prompts
 
 # So few tokens that an untrained drafter is often right, and a number that no axis divides.

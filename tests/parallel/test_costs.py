@@ -12,13 +12,13 @@ from jspec.benchmark.hlo import Program
 from jspec.benchmark.plan import device_bytes
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.decoding.engine import Engine
-from jspec.decoding.jobs import Shape
-from jspec.drafters.ngram import NGram
+from jspec.methods.ngram import NGram
 from jspec.models.transformer import Transformer
-from jspec.parallel.context import stripe
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule, ticks
+from jspec.parallel.ring import stripe
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Shape
 from tests.compiling import compile_program
 from tests.helpers import TINY
 from tests.parallel.meshes import MOE, drafter_for, moe, on_mesh

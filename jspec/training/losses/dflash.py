@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jspec.drafters.dflash import DFlashNetwork
+from jspec.methods.dflash import DFlashNetwork
 from jspec.models.transformer import Transformer
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch

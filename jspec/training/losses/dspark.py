@@ -6,7 +6,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.drafters.dspark import DSparkNetwork
+from jspec.methods.dspark import DSparkNetwork
 from jspec.models.transformer import Transformer
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch

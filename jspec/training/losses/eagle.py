@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jspec.drafters.eagle import Eagle1Network, Eagle3Network
-from jspec.drafters.frontier import Frontier
+from jspec.methods.eagle import Eagle1Network, Eagle3Network
+from jspec.methods.frontier import Frontier
 from jspec.models.transformer import Transformer
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import argmax
 from jspec.decoding.sampling import pick
-from jspec.drafters.kforcing import PushForward
+from jspec.methods.kforcing import PushForward
 from jspec.models.transformer import Transformer
 from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch, Rows

@@ -1,0 +1,123 @@
+"""The usual causes of low acceptance, each as a change that would undo it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jspec.decoding.drafter import Drafter
+from jspec.llm import LLM
+from jspec.methods.dflash import DFlash
+from jspec.methods.network import DraftNetwork
+from jspec.models.rotary import Rotary
+from jspec.models.transformer import Transformer
+from jspec.models.weights import map_weights
+from jspec.result import Result
+from jspec.text.prompts import encode
+
+COMMON_BASES = (1e4, 5e5, 1e6)
+
+
+class Trial(NamedTuple):
+    suspect: str
+    change: str
+    drafter: Drafter
+    options: dict[str, Any]  # of `generate`
+
+
+def suspects(given: Trial, llm: LLM, prompts: Sequence[Any], results: Sequence[Result]) -> Iterator[Trial]:
+    """Those that compile nothing come first."""
+    yield from _templates(given, llm, prompts)
+    network = getattr(given.drafter, "network", getattr(given.drafter, "model", None))
+    if isinstance(network, DraftNetwork):
+        yield from _vocabulary_maps(given, network, llm.target, results)
+        yield from _anchor(given)
+        yield from _feature_layers(given, network, llm.target)
+    if isinstance(network, DraftNetwork | Transformer) and network.config.rotary is not None:
+        yield from _rotations(given, network.config.rotary, llm.target)
+
+
+def _templates(given: Trial, llm: LLM, prompts: Sequence[Any]) -> Iterator[Trial]:
+    """A drafter knows only the kind of text that it was trained on."""
+    own, raw = given.options["chat_template_kwargs"] or {}, given.options["raw"]
+    changes: dict[str, dict[str, Any]] = {
+        "use the template, without --raw" if raw else "skip the template, with --raw": {"raw": not raw}
+    }
+    for mode in (False, True):
+        change = f"""set the thinking mode, with --chat-template-kwargs '{{"enable_thinking": {str(mode).lower()}}}'"""
+        changes[change] = {"raw": False, "chat_template_kwargs": {**own, "enable_thinking": mode}}
+    seen = [[encode(prompt, llm.tokenizer, **given.options) for prompt in prompts]]
+    for change, options in changes.items():
+        try:
+            ids = [encode(prompt, llm.tokenizer, **given.options | options) for prompt in prompts]
+        except ValueError:  # messages cannot do without a template
+            continue
+        if ids not in seen and max(map(len, ids)) <= llm.max_length:
+            seen.append(ids)
+            yield Trial("chat template", change, given.drafter, given.options | options)
+
+
+def _vocabulary_maps(
+    given: Trial, network: DraftNetwork, target: Transformer, results: Sequence[Result]
+) -> Iterator[Trial]:
+    if network.d2t is None or network.lm_head is None:
+        return
+    rows, stored = np.arange(network.config.draft_vocab), np.asarray(network.d2t[...])
+
+    # Most trainers start the head from the target's rows, so the tokens of the text can be found among its own.
+    tokens = np.unique(np.concatenate([result.tokens for result in results])).astype(np.int32)
+    heads = [
+        x - x.mean(0) for x in (network.lm_head.lookup(jnp.asarray(rows)), target.head.lookup(jnp.asarray(tokens)))
+    ]
+    matched = rows + stored
+    if heads[0].shape[1] == heads[1].shape[1]:
+        own, theirs = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in heads)
+        likeness = np.asarray(theirs @ own.T)
+        mutual = likeness.argmax(0)[likeness.argmax(1)] == np.arange(len(tokens))
+        matched[np.isin(matched, tokens[mutual])] = target.config.vocab
+        matched[likeness.argmax(1)[mutual]] = tokens[mutual]
+
+    for change, ids in {
+        "d2t holds token ids, so subtract its row from each": stored,
+        "the head's rows are the lowest ids, so set d2t to zero": rows,
+        "d2t is not the map that the head was trained with, so restore that run's": matched,
+    }.items():
+        if not np.array_equal(ids, rows + stored) and len(set(ids)) > 1:
+            offsets = jnp.asarray(ids - rows, jnp.int32, device=network.d2t[...].sharding)
+            mapped = map_weights(lambda name, x, d2t=offsets: d2t if name == "d2t" else x.get_value(), network)  # type: ignore[misc]
+            yield Trial("vocabulary map", change, given.drafter.replace(network=mapped), given.options)
+
+
+def _anchor(given: Trial) -> Iterator[Trial]:
+    if isinstance(drafter := given.drafter, DFlash) and drafter.network.config.block_size > 1:
+        flipped = not drafter.network.config.predicts_next
+        depth = min(drafter.draft_tokens, drafter.network.config.block_size - (not flipped))
+        trial = _with(given, "anchor slot", f"set sample_from_anchor to {str(flipped).lower()}", predicts_next=flipped)
+        yield trial._replace(drafter=trial.drafter.replace(draft_tokens=depth))
+
+
+def _feature_layers(given: Trial, network: DraftNetwork, target: Transformer) -> Iterator[Trial]:
+    """Some formats count the stream that enters a layer, and others the one that leaves it."""
+    for step, verb in ((-1, "lower"), (1, "raise")):
+        layers = tuple(layer + step for layer in network.config.feature_layers)
+        if min(layers) >= 0 and max(layers) <= target.config.depth:
+            yield _with(given, "feature layers", f"{verb} each layer id by one", feature_layers=layers)
+
+
+def _rotations(given: Trial, own: Rotary, target: Transformer) -> Iterator[Trial]:
+    theirs = target.config.rotary or own
+    changes = {theirs: "copy the target's rope_theta and rope_scaling"}
+    for base in (theirs.base, *COMMON_BASES):
+        changes.setdefault(Rotary(base), f"set rope_theta to {base:g}, unscaled")
+    for rotary, change in changes.items():
+        if rotary != own:
+            yield _with(given, "RoPE base", change, rotary=rotary)
+
+
+def _with(given: Trial, suspect: str, change: str, **settings: Any) -> Trial:
+    def changed(network: Any) -> Any:
+        return network.replace(config=replace(network.config, **settings))
+
+    return Trial(suspect, change, given.drafter.map_networks(changed), given.options)

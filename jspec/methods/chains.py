@@ -1,0 +1,60 @@
+"""Samples a draft one token after another."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.decoding.confidence import top_probability
+from jspec.decoding.context import Context
+from jspec.decoding.draft import Draft
+from jspec.methods.frontier import Expand, Frontier, Guess
+
+
+class Chain(NamedTuple):
+    tokens: Int[Array, "rows size"]
+    logits: Float[Array, "rows size+1 vocab"]  # as a `Draft` holds them, which saves a copy
+    confidences: Float[Array, "rows size"]
+    length: Int[Array, ""]
+    survival: Float[Array, " rows"]
+    going: Bool[Array, " rows"]
+
+
+def grow_chain(
+    context: Context, size: int, depth: Int[Array, ""], first: Guess, expand: Expand, carry: Any
+) -> tuple[Draft, Any]:
+    """Samples at most `depth` of `size` tokens, each given those before it.
+
+    A row that has become unsure gets no more tokens, even while others go on. So where one row's draft ends never
+    depends on another's tokens.
+    """
+    rows, _, vocab = first.logits.shape
+
+    def extend(chain: Chain, guess: Guess) -> Chain:
+        token, logits = context.draw(guess.logits, chain.length[None], paths=chain.tokens[:, None])
+        confidence = top_probability(logits) if guess.confidences is None else guess.confidences
+        new = jnp.where(chain.going[:, None], token, -1), logits, confidence
+        tokens, kept, confidences = jax.tree.map(
+            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, chain.length, 1), chain[:3], new
+        )
+        survival, going = chain.survival, chain.going
+        if (outlook := context.outlook) is not None:
+            survival *= outlook.chances(confidence[:, 0])
+            going &= outlook.goes_on(survival, chain.length + 1)
+        return Chain(tokens, kept, confidences, chain.length + 1, survival, going)
+
+    def step(state: tuple[Chain, Any]) -> tuple[Chain, Any]:
+        chain, carry = state
+        ancestors = jnp.broadcast_to(jnp.arange(size - 1) < chain.length, (rows, 1, size - 1))
+        token = lax.dynamic_slice_in_dim(chain.tokens, chain.length - 1, 1, 1)
+        guess, carry = expand(carry, Frontier(chain.length, jnp.maximum(token, 0), jnp.zeros_like(token), ancestors))
+        return extend(chain, guess), carry
+
+    empty = jnp.full((rows, size), -1), jnp.zeros((rows, size + 1, vocab)), jnp.zeros((rows, size))
+    chain = extend(Chain(*empty, jnp.int32(0), jnp.ones(rows), jnp.ones(rows, bool)), first)
+    if size > 1:
+        chain, carry = lax.while_loop(lambda s: (s[0].length < depth) & s[0].going.any(), step, (chain, carry))
+    draft = Draft.chain(context.root, chain.tokens, valid=chain.tokens >= 0, confidences=chain.confidences)
+    return draft.replace(origin="sampled", logits=chain.logits), carry

@@ -1,0 +1,121 @@
+"""DFlash (2026, arXiv 2602.06036): a whole block of tokens from one pass.
+
+The block is the root followed by mask tokens. It attends in both directions within itself, and to the target's
+features, which every layer takes in as keys and values. Only those are cached: the block's own never are.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jspec.decoding.confidence import top_probability
+from jspec.decoding.context import Context, argmax
+from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import Chunk
+from jspec.methods.frontier import Frontier, Guess
+from jspec.methods.growth import GrowingDrafter
+from jspec.methods.network import DraftNetwork, NetworkConfig
+from jspec.models.block import Block
+from jspec.models.cache import Entries, KVCache
+from jspec.models.layers import Norm
+from jspec.models.linear import Linear
+from jspec.models.transformer import Layer, Transformer
+from jspec.parallel.mesh import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig(NetworkConfig):
+    block_size: int
+    mask_token: int
+    # The slot convention, which the tensors do not reveal. If set, slot s predicts the token after its position, so
+    # the root's slot proposes too. Otherwise slot s predicts its own token, and the root's slot is not read.
+    predicts_next: bool
+    # Windows count the positions before the root. The layers that have one, or all, may be causal within the block.
+    causal_windows: bool = False
+    causal: bool = False
+
+    @property
+    def proposals(self) -> int:
+        return self.block_size - (not self.predicts_next)
+
+
+class DFlashNetwork(DraftNetwork):
+    config: DFlashConfig
+
+    def __init__(self, config: DFlashConfig, dtype: DTypeLike, placement: Placement) -> None:
+        super().__init__(config, dtype, placement)
+        self.fc = Linear(len(config.feature_layers) * config.feature_width, config.layer.width, dtype)
+        self.hidden_norm = Norm(config.layer, dtype)
+        self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.depth)])
+        self.norm = Norm(config.layer, dtype)
+
+    def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> Entries:
+        """Each layer's keys and values for the features. They skip the layer's input norm, and ask no queries."""
+        rows, tokens, _ = features.shape
+        fused = self.hidden_norm(self.fc(features.reshape(rows * tokens, -1), self.scope), self.scope)
+        rotation = self.config.rotary.at(start[:, None] + jnp.arange(tokens), self.config.layer.head_dim)
+        return Entries.stack([layer.self_attn.entries(fused, rotation, rows, self.scope) for layer in self.layers])
+
+    def __call__(
+        self, target: Transformer, root: Int[Array, " rows"], cache: KVCache
+    ) -> Float[Array, "rows proposals width"]:
+        """The root's position is the cache's length: the root has no features yet."""
+        config, size = self.config, self.config.block_size
+        x = self.embed(target, jnp.full((len(root), size), config.mask_token).at[:, 0].set(root).reshape(-1))
+        views = self.views(Block.causal(cache.length, size), cache)
+        at_root = jnp.broadcast_to(cache.length[:, None], (len(root), size))  # windows are measured from there
+        for layer, view, window in zip(self.layers, views, config.windows, strict=True):
+            causal = config.causal or (window is not None and config.causal_windows)
+            block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
+            x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.scope)
+        return self.norm(x, self.scope).reshape(len(root), size, -1)[:, -config.proposals :]
+
+
+class DFlash(GrowingDrafter):
+    """Slots see each other, so a shorter draft still runs the whole block, and drops the end."""
+
+    network: DFlashNetwork
+
+    default_width: ClassVar[int] = 64  # expanding costs no pass, so the search can be exact
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return self.network.config.feature_layers
+
+    def resized(self, **shape: Any) -> Self:
+        most = self.network.config.proposals
+        resized = super().resized(**shape)
+        if max(resized.draft_tokens, shape.get("draft_tokens") or 0) > most:
+            raise ValueError(f"draft_tokens={shape['draft_tokens']} is more than this drafter's block proposes: {most}")
+        return resized
+
+    def start(self, target: Transformer, rows: int, slots: int) -> KVCache:
+        return self.network.empty_cache(rows, slots)
+
+    def observe(self, target: Transformer, memory: KVCache, chunk: Chunk) -> KVCache:
+        return memory.append(self.network.inject(chunk.features, memory.length), chunk.count)
+
+    def propose(
+        self, target: Transformer, memory: KVCache, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, KVCache]:
+        hidden = self.network(target, context.root, memory)[:, : self.draft_tokens]
+        logits = self.network.widen(self.network.head(target, hidden))
+
+        if self.tree_nodes is not None:
+
+            def expand(carry: None, frontier: Frontier) -> tuple[Guess, None]:
+                return Guess(lax.dynamic_slice_in_dim(logits, frontier.depth, 1, 1)), carry
+
+            return self.grow(context, depth, Guess(logits[:, :1]), expand, None)[0], memory
+
+        # Each convention's authors measured acceptance their own way: sampled proposals, or the likeliest ones.
+        if self.network.config.predicts_next:
+            tokens, logits = context.draw(logits, jnp.arange(self.draft_tokens))
+            return Draft.chain(context.root, tokens, logits=logits, confidences=top_probability(logits)), memory
+        logits = context.process(logits)
+        return Draft.chain(context.root, argmax(logits), confidences=top_probability(logits)), memory

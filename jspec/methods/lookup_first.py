@@ -1,0 +1,87 @@
+"""`ngram+<drafter>`: a lookup where the text has a good match, and another drafter elsewhere."""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jspec.decoding.context import Context
+from jspec.decoding.control import placeholder, when
+from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import Chunk, Drafter
+from jspec.methods.ngram import look_up, lookup_confidences
+from jspec.models.transformer import Transformer
+
+GOOD_MATCH = 4  # tokens; such a match goes on about three times in four
+
+
+@partial(jax.jit, inline=True)  # traced once, for its shapes and for its work
+def _propose(drafter: Drafter, target: Transformer, memory: Any, context: Context, depth: Array) -> tuple[Draft, Any]:
+    return drafter.propose(target, memory, context, depth)
+
+
+class LookupFirst(Drafter):
+    """The choice depends on committed text alone, so it cannot bias a sampled draft."""
+
+    inner: Drafter
+
+    @classmethod
+    def around(cls, inner: Drafter) -> Self:
+        return cls(inner, draft_tokens=inner.draft_tokens, confidence_threshold=inner.confidence_threshold)
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return self.inner.feature_layers
+
+    @property
+    def tape_temperature(self) -> float | None:
+        return self.inner.tape_temperature
+
+    @property
+    def runs_alone(self) -> bool:
+        return False
+
+    @property
+    def nodes(self) -> int:
+        return self.inner.nodes
+
+    def resized(self, **shape: Any) -> Self:
+        return self.around(self.inner.resized(**shape))
+
+    def with_headroom(self) -> Self:
+        return self.around(self.inner.with_headroom())
+
+    def start(self, target: Transformer, rows: int, slots: int) -> Any:
+        return self.inner.start(target, rows, slots)
+
+    def observe(self, target: Transformer, memory: Any, chunk: Chunk) -> Any:
+        return self.inner.observe(target, memory, chunk)
+
+    def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
+        tokens, matched = look_up(context, self.nodes - 1)
+        found = matched >= GOOD_MATCH
+        needed = ~found
+        if (outlook := context.outlook) is not None:  # these rows should not keep a sequential drafter going
+            floors = jnp.where(found & (outlook.floors > 0), jnp.inf, outlook.floors)  # 0 while costs are measured
+            context, needed = context.replace(outlook=outlook.replace(floors=floors)), floors < jnp.inf
+
+        def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
+            return _propose(self.inner, target, carry[1], context, depth)
+
+        blank = placeholder(lambda: draft_rest((None, memory))[0])
+        draft, memory = when(needed.any(), draft_rest, (blank, memory))
+
+        step = jnp.arange(draft.nodes - 1)
+        tokens, confidences = tokens[:, step], lookup_confidences(matched, len(step))
+        parents = jnp.where(step < draft.depth, step, 0) if draft.branches else step
+        lookup = Draft.tree(context.root, tokens, parents, depth=draft.depth, valid=step < draft.depth)
+        if draft.confidences is not None:
+            lookup = lookup.replace(confidences=jnp.pad(confidences, ((0, 0), (1, 0)), constant_values=1))
+        if draft.logits is not None:  # a lookup is a draw from a distribution that is certain
+            certain = jnp.roll(lookup.tokens, -1, axis=1)[..., None] == jnp.arange(draft.logits.shape[-1])
+            lookup = lookup.replace(logits=jnp.where(certain, 0, -jnp.inf).astype(draft.logits.dtype))
+        lookup = lookup.replace(origin=draft.origin, branches=draft.branches)
+        draft = jax.tree.map(lambda a, b: jnp.where(found.reshape(-1, *[1] * (a.ndim - 1)), a, b), lookup, draft)
+        return draft.replace(free=jnp.broadcast_to((found & ~needed)[:, None], draft.tokens.shape)), memory

@@ -1,0 +1,98 @@
+"""Speculative decoding as first published (Leviathan et al., 2023; Chen et al., 2023): a smaller model drafts."""
+
+from functools import partial
+from typing import ClassVar, NamedTuple, Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.decoding.context import Context
+from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import CATCH_UP_WIDTH, SCHEDULED_DEPTH, Chunk
+from jspec.decoding.state import put
+from jspec.methods.frontier import Frontier, Guess
+from jspec.methods.growth import GrowingDrafter, last_or
+from jspec.models.block import Block
+from jspec.models.cache import Entries, KVCache
+from jspec.models.transformer import Transformer
+
+
+class Memory(NamedTuple):
+    """`tokens` are what the cache was computed from. It is good for as long as they agree with the committed text."""
+
+    cache: KVCache
+    tokens: Int[Array, "rows slots"]
+
+    def append(self, tokens: Array, entries: Entries, count: Int[Array, " rows"]) -> "Memory":
+        step = jnp.arange(tokens.shape[1])
+        written = put(self.tokens, self.cache.length[:, None] + step, tokens, step < count[:, None])
+        return Memory(self.cache.append(entries, count), written)
+
+
+class Vanilla(GrowingDrafter):
+    model: Transformer
+    draft_tokens: int = struct.field(default=4, kw_only=True, pytree_node=False)
+
+    default_width: ClassVar[int] = 4  # each level is a pass of a whole model
+
+    def with_headroom(self) -> Self:
+        return self if self.tree_nodes == "static" else self.resized(draft_tokens=SCHEDULED_DEPTH)
+
+    def start(self, target: Transformer, rows: int, slots: int) -> Memory:
+        return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, slots), jnp.int32))
+
+    def observe(self, target: Transformer, memory: Memory, chunk: Chunk) -> Memory:
+        # After a round there is nothing to do yet: the next proposal reads what is new in the same pass as its root.
+        return self._read(memory, chunk.tokens, chunk.count)[0] if chunk.prefill else memory
+
+    def propose(
+        self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, Memory]:
+        memory, hidden = self._catch_up(memory, context)
+        cache = memory.cache
+
+        def guess(hidden: Array) -> Guess:
+            return Guess(_fit(self.model.logits(hidden), target.config.vocab))
+
+        def expand(scratch: Entries, frontier: Frontier) -> tuple[Guess, Entries]:
+            out = self.model(frontier.tokens, frontier.block(context.lengths - 1), cache, scratch=scratch)
+            return guess(out.hidden), out.entries
+
+        draft, scratch = self.grow(context, depth, guess(hidden), expand, cache.scratch(self.expanded))
+        if self.expanded and not draft.branches:  # whatever is accepted of a chain is then cached already
+            memory = memory.append(draft.tokens[:, 1:-1], scratch, draft.valid[:, 2:].sum(1))
+        return draft, memory
+
+    def _read(self, memory: Memory, tokens: Array, count: Array) -> tuple[Memory, Float[Array, "rows tokens width"]]:
+        out = self.model(tokens, Block.causal(memory.cache.length, tokens.shape[1], count), memory.cache)
+        return memory.append(tokens, out.entries, count), out.hidden
+
+    def _catch_up(self, memory: Memory, context: Context) -> tuple[Memory, Float[Array, "rows 1 width"]]:
+        """Forgets rejected drafts and reads up to the root, which after a draft of its own takes one pass."""
+        width = 2 if self.tree_nodes is None else self.draft_tokens + 1
+        agreed = jnp.where(memory.tokens == context.tokens, memory.tokens.shape[1], jnp.arange(memory.tokens.shape[1]))
+        length = jnp.minimum(agreed.min(1), jnp.minimum(memory.cache.length, context.lengths - 1))
+
+        def behind(tokens: int, carry: tuple[Memory, Array]) -> Array:
+            return (context.lengths - carry[0].cache.length > tokens).any()
+
+        def read(width: int, carry: tuple[Memory, Array]) -> tuple[Memory, Array]:
+            memory, last = carry
+            count = jnp.minimum(context.lengths - memory.cache.length, width)
+            memory, hidden = self._read(memory, context.read(memory.cache.length, width), count)
+            return memory, last_or(hidden, count, last)
+
+        nothing = jnp.zeros((len(length), 1, self.model.config.layer.width), jnp.float32)
+        carry = memory._replace(cache=memory.cache.replace(length=length)), nothing
+        if context.outlook is not None:  # it may have sat out many rounds
+            carry = lax.while_loop(partial(behind, 3 * width), partial(read, CATCH_UP_WIDTH), carry)
+        return lax.while_loop(partial(behind, 0), partial(read, width), carry)
+
+
+def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:
+    """Models that share a tokenizer may still pad their tables to different sizes."""
+    return jnp.pad(
+        logits[..., :vocab], ((0, 0), (0, 0), (0, max(0, vocab - logits.shape[-1]))), constant_values=-jnp.inf
+    )

@@ -1,0 +1,109 @@
+"""A model's `generation_config.json`. A key that changes transformers' output is honoured, or refused by name."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jspec.checkpoints.files import Checkpoint
+from jspec.runtime.validation import check_integer
+from jspec.serving.options import CHECKS, DEFAULT_NEW_TOKENS, as_list, logit_biases
+
+FILE = "generation_config.json"
+ALWAYS = 2**31 - 1
+# What is not implemented, with the value that switches it off.
+UNSUPPORTED: dict[str, Any] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": [],
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "watermarking_config": None,
+    "token_healing": False,
+    "max_time": None,
+}
+UNSUPPORTED_FILTERS: dict[str, Any] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+# Replaces what would be refused. A drafter learns as well from text that is made without it.
+WITHOUT_UNSUPPORTED = dict.fromkeys([*UNSUPPORTED, *UNSUPPORTED_FILTERS, "bad_words_ids", "sequence_bias"])
+
+BiasEntry = tuple[int, float, int]  # a token, what is added to its logit, and for how many new tokens
+
+
+class GenerationConfig:
+    def __init__(self, stated: Mapping[str, Any]) -> None:
+        self.stated = {key: value for key, value in stated.items() if value is not None}
+        self._refuse(UNSUPPORTED)
+        try:
+            self.eos_token_ids = [check_integer("eos_token_id", x, -1) for x in as_list(stated.get("eos_token_id"))]
+            self.stop = [str(text) for text in as_list(stated.get("stop_strings")) if text]
+            self.min_length = check_integer("min_length", stated.get("min_length") or 0, 0)
+            self.max_length = check_integer("max_length", stated.get("max_length") or 0, 0)
+            self.biases, self.defaults = self._biases(), self._defaults()
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{FILE}: {error}; generation_config replaces its keys") from error
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None, changes: Mapping[str, Any]) -> "GenerationConfig":
+        if checkpoint is None:
+            return cls(changes)
+        config = checkpoint.config
+        if (checkpoint.folder / FILE).is_file():
+            stated = checkpoint.json(FILE)
+        else:  # older folders keep these keys in config.json, with the 20 that stood for no limit of their own
+            stated = {key: x for key, x in config.items() if key != "seed" and (key, x) != ("max_length", 20)}
+        if stated.get("eos_token_id") in (None, []):
+            stated["eos_token_id"] = (config.get("text_config", {}) | config).get("eos_token_id")
+        return cls({**stated, **changes})
+
+    def limits(self, setting: dict[str, Any], prompt_tokens: int) -> tuple[int, int]:
+        """Takes the fewest and the most new tokens out of a prompt's settings."""
+        room = self.max_length - prompt_tokens
+        most = setting.pop("max_new_tokens", room if 0 < room < DEFAULT_NEW_TOKENS else DEFAULT_NEW_TOKENS)
+        return setting.pop("min_new_tokens", max(0, self.min_length - prompt_tokens)), most
+
+    def check_sampling(self) -> None:
+        self._refuse(UNSUPPORTED_FILTERS)
+
+    def _refuse(self, unsupported: Mapping[str, Any]) -> None:
+        for key, off in unsupported.items():
+            if self.stated.get(key, off) != off:
+                raise ValueError(
+                    f"{FILE} sets {key} to {self.stated[key]!r}, which is not implemented: to go without it, give "
+                    f"generation_config={{{key!r}: None}}, or --generation-config '{{\"{key}\": null}}'"
+                )
+
+    def _defaults(self) -> dict[str, Any]:
+        own = {name: self.stated[name] for name in CHECKS if name in self.stated}
+        own = {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in own.items()}
+        if not self.stated.get("do_sample"):
+            own["temperature"] = 0.0
+        if isinstance(top_k := own.get("top_k"), int):
+            own["top_k"] = max(0, top_k)  # -1 is vLLM's "off"
+        if isinstance(top_p := own.get("top_p"), int | float):
+            own["top_p"] = min(max(top_p, 1e-9), 1)  # 0 keeps the likeliest token
+        return {"temperature": 1.0} | own
+
+    def _biases(self) -> list[BiasEntry]:
+        def only_token(key: str, sequence: Any) -> Any:
+            if len(as_list(sequence)) != 1:
+                raise ValueError(f"{key} holds {sequence!r}, and only single tokens are implemented")
+            return as_list(sequence)[0]
+
+        def banned(key: str, tokens: Any, until: int) -> list[BiasEntry]:
+            return [(check_integer(key, token, 0), -math.inf, until) for token in as_list(tokens)]
+
+        words = [only_token("bad_words_ids", word) for word in self.stated.get("bad_words_ids", ())]
+        nudges = {only_token("sequence_bias", tokens): x for tokens, x in self.stated.get("sequence_bias", ())}
+        return [
+            *((token, x, ALWAYS) for token, x in logit_biases("sequence_bias", nudges, ALWAYS).items()),
+            *banned("bad_words_ids", [word for word in words if word not in self.eos_token_ids], ALWAYS),
+            *banned("suppress_tokens", self.stated.get("suppress_tokens"), ALWAYS),
+            *banned("begin_suppress_tokens", self.stated.get("begin_suppress_tokens"), 1),
+        ]

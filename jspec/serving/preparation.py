@@ -1,0 +1,134 @@
+"""From `LLM`'s arguments to a target and a drafter that are loaded, placed and quantised."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jspec.checkpoints.drafter import load_drafter, reads_target, split_lookup
+from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.layout import abstract, as_drafter, moved
+from jspec.checkpoints.model import STUDENT, empty_model, model_to_read, reading
+from jspec.checkpoints.placing import choose_dtype, mesh_for, place
+from jspec.decoding.drafter import Drafter, check_shape
+from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
+from jspec.methods.short_head import shorten_head
+from jspec.models.quantization import BITS, quantized
+from jspec.models.transformer import Transformer
+from jspec.models.weights import Net
+from jspec.runtime import progress
+from jspec.runtime.validation import check_choice
+
+log = logging.getLogger("jspec")
+
+
+def prepare(
+    model: Source | Transformer,
+    drafter: Source | Drafter | None,
+    *,
+    shape: dict[str, Any],
+    dtype: DTypeLike,
+    quantize: str | None,
+    drafter_quantize: str | None,
+    mesh: Mapping[str, int] | None,
+    kernels: str,
+    verify: str = "auto",
+    drafter_vocab: int | None = None,
+    meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
+) -> tuple[Transformer, Drafter]:
+    """Weights that were loaded here are freed as they are quantised. The caller's own are left as they are.
+
+    While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
+    """
+    check_shape(**shape)
+    check_choice("quantize", quantize or "none", ("int8", "none"))
+    check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
+    if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
+        source, with_lookup = split_lookup(drafter)
+        config = Checkpoint(source).config  # a misspelt name should not have to wait for the target to load
+        if verify == "none" and (with_lookup or STUDENT not in config):
+            raise ValueError(NEEDS_STUDENT)
+
+    def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
+        ready = _drafter_for(target, drafter, shape, verify)
+        if drafter_vocab is not None:
+            ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
+        target, kind = as_verified_by(verify, target, ready), drafter_quantize
+        if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
+            kind = kind if kind in BITS else quantize
+        elif kind == "auto":  # int4 drafts sooner, but was measured to lose more than that in acceptance
+            kind = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+        return target, ready.map_networks(partial(quantized, kind=kind, consume=not isinstance(drafter, Drafter)))
+
+    if isinstance(model, Transformer):
+        target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))
+    elif verify == "none":
+        target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
+    else:
+        empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
+        with reading(checkpoint, empty) as read:
+            needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter, empty)
+            outline, ready = with_drafter(read.result() if needed or drafter_vocab else abstract(empty))
+            for _ in () if read.done() else meanwhile(outline, ready):
+                if read.done():
+                    break
+            target = read.result()
+    with progress.step("Quantising"):
+        return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
+
+
+def _drafter_for(target: Transformer, drafter: Source | Drafter | None, shape: dict[str, Any], verify: str) -> Drafter:
+    if drafter is None or drafter == "none":
+        if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
+            log.warning("%s has no effect without a drafter.", unused[0])
+        return Drafter()
+    if isinstance(drafter, Drafter):
+        return _follow(drafter, target).resized(**shape)
+    loaded = load_drafter(drafter, target, **shape)
+    return for_scheduling(loaded, verify) if is_scheduled(loaded, shape["draft_tokens"] or "auto", verify) else loaded
+
+
+def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:
+    """A depth or a threshold is the caller's own schedule."""
+    by_hand = draft_tokens != "auto" or drafter.confidence_threshold is not None
+    return drafter.draft_tokens > 0 and verify != "none" and not by_hand
+
+
+def for_scheduling(drafter: Drafter, verify: str) -> Drafter:
+    """Lets it draft deeper than its default, except under rejection sampling, where a seed's text depends on that."""
+    return drafter if verify in ("block", "token") else drafter.with_headroom()
+
+
+def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:
+    placement = model.placement
+    if dtype != "auto" and choose_dtype(dtype, {}, placement.device) != model.dtype:
+        raise ValueError(f"dtype={dtype!r}, but the model was loaded in {model.dtype}: give dtype to load_model")
+    devices = placement.mesh if mesh is None else mesh_for(model.config, mesh)
+    if kernels == "auto" and devices == placement.mesh:
+        return model
+    return _move(model, model.replace(placement=place(model.config.layer, model.dtype, devices, kernels)))
+
+
+def _follow(drafter: Drafter, target: Transformer) -> Drafter:
+    """Puts a drafter that the caller loaded on the target's devices, with its kernels."""
+    return drafter.map_networks(
+        lambda old: _move(old, as_drafter(old.replace(placement=target.placement)), drafter=True)
+    )
+
+
+def _move(old: Net, new: Net, *, drafter: bool = False) -> Net:
+    if old.placement.mesh.size == 1 and old.placement.mesh != new.placement.mesh:
+        return moved(new)
+    if old.placement.mesh != new.placement.mesh or (
+        drafter and max(map(old.placement.size, ("pipeline", "expert"))) > 1
+    ):
+        raise ValueError(
+            "these weights are already split another way: load them again, with load_model or load_drafter"
+        )
+    if old.placement.backend == new.placement.backend:
+        return old
+    return old.replace(placement=dataclasses.replace(old.placement, backend=new.placement.backend))
