@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import jspec
-from jspec.decoding import engine
+from jspec.serving import engine
 from tests.helpers import assert_greedy, random_model, random_prompts
 
 
