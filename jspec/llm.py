@@ -112,13 +112,13 @@ class LLM:
         self.target, self.drafter = prepare(
             model,
             drafter,
-            shape={
+            sizing={
                 "draft_tokens": None if draft_tokens == "auto" else draft_tokens,
                 "tree_nodes": tree_nodes,
                 "tree_width": tree_width,
                 "confidence_threshold": confidence_threshold,
             },
-            verify=verify,
+            verifier=verify,
             dtype=dtype,
             quantize=quantize,
             drafter_quantize=drafter_quantize,

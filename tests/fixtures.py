@@ -32,8 +32,8 @@ def target_of(name):
     return jspec.load_model(target_folder(name))
 
 
-def drafter_of(name, **shape):
-    return jspec.load_drafter(drafter_folder(name), target_of(name), **shape)
+def drafter_of(name, **sizing):
+    return jspec.load_drafter(drafter_folder(name), target_of(name), **sizing)
 
 
 def expected_of(name):

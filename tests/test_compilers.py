@@ -139,10 +139,10 @@ PUBLISHED = {
     "method", ["eagle3", "dspark", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("eagle1", "dflash"))]
 )
 def test_each_method_at_its_published_width(method, topology):
-    build, changes, shape = PUBLISHED[method]
+    build, changes, sizing = PUBLISHED[method]
     target = abstract_model(QWEN3_4B | TWO, topology)
     network = abstract(as_drafter(build(QWEN3_4B | changes, {}, target)))
-    drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**shape)
+    drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**sizing)
     attention_calls = 2 + 2
     sampled = method in ("eagle1", "dspark")
     check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))

@@ -80,7 +80,7 @@ def run(
 
 def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
     """A greedy round of each method at batch 1, in plain steps."""
-    target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.context)
+    target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.length)
     engines = {name: Engine(target, drafter, "auto") for name, drafter in shapes.drafters(workload, target).items()}
     sizes = {name: engine.shape([job], 1) for name, engine in engines.items()}
     scheduled = Engine(target, engines["DSpark"].drafter, "auto", scheduled=True)
@@ -102,7 +102,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
             rows[name]["failure"] = first_line(error)[:200]
         elif engines[name] is scheduled:
             curve = scheduled.curve(sizes[name], job)
-            state = profile.stand_in(scheduled, sizes[name], job, workload.context)
+            state = profile.stand_in(scheduled, sizes[name], job, workload.length)
             while curve.survey:
                 state = scheduled.advance_scheduled(sizes[name], state, job, False, 1)
             passes = zip(curve.ladder.sizes, curve.seconds[PASSES], strict=True)
@@ -110,7 +110,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
                 f"{n} in {1e3 * x:.1f} ms" for n, x in passes
             )
         else:
-            laps[name] = profile.round_stopwatch(engines[name], sizes[name], job, workload.context, workload.rounds)
+            laps[name] = profile.round_stopwatch(engines[name], sizes[name], job, workload.length, workload.rounds)
 
     seconds = race(laps)
     rows["transformers"] = {"method": "transformers, plain", "nodes": 1} | peer
@@ -118,7 +118,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
     for name, each in seconds.items():
         rows[name] |= {"milliseconds": 1e3 * each, "plain_steps": each / seconds.get("plain", np.nan)}
     if "plain" in seconds:
-        traffic = (profile.weight_traffic(target) or 0) + workload.context * profile.cache_traffic(target)
+        traffic = (profile.weight_traffic(target) or 0) + workload.length * profile.cache_traffic(target)
         limit = profile.bandwidth(target.placement)
         rows["plain"] |= {"bandwidth": limit, "bandwidth_share": traffic / seconds["plain"] / limit}
     return list(rows.values())
@@ -127,7 +127,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
 def transformers_step(workload: Workload) -> Row:
     if importlib.util.find_spec("torch") is None:
         return {"skipped": "PyTorch is not installed"}
-    arguments = json.dumps([workload.target, workload.context, 32])
+    arguments = json.dumps([workload.target, workload.length, 32])
     command = [sys.executable, "-m", "jspec.benchmark.transformers_step", arguments]
     try:
         with progress.step("Timing transformers"):

@@ -27,7 +27,7 @@ def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict
     layer, backends = transformer_config(workload.target).layer, {"Pallas": pallas, "XLA": XLA}
     heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
     cases: dict[str, Any] = {
-        f"{workload.context} tokens": [workload.context] * workload.rows,
+        f"{workload.length} tokens": [workload.length] * workload.rows,
         f"ragged, up to {workload.longest}": np.geomspace(NODES, workload.longest, workload.rows).round().astype(int),
     }
     tolerance = 1e-4 if dtype == jnp.float32 else 2e-2

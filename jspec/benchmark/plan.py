@@ -55,7 +55,7 @@ def plans(
     quantize: str | None = None,
     drafter_quantize: str | None = None,
     drafter_vocab: int | None = None,
-    **shape: Any,
+    **sizing: Any,
 ) -> Iterator[dict[str, Any]]:
     """One plan for each combination of the drafters, depths, verifiers and batch sizes."""
     if "int8" in (quantize, drafter_quantize) or drafter_vocab:
@@ -64,7 +64,7 @@ def plans(
     limit = target.config.max_positions
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)
     for name, depth, rule, rows in itertools.product(drafter, draft_tokens, verify, batch_size):
-        size = {"draft_tokens": None if depth == "auto" else depth, **shape}
+        size = {"draft_tokens": None if depth == "auto" else depth, **sizing}
         ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue

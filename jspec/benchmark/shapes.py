@@ -36,7 +36,7 @@ class Workload(NamedTuple):
     name: str
     target: Raw
     draft_model: Raw
-    context: int  # of a round, and of the shorter case of attention
+    length: int  # of a round, and of the shorter case of attention
     longest: int  # of attention's ragged rows
     rows: int = 8  # for the kernels
     rounds: int = 20  # in one timing
@@ -65,13 +65,13 @@ def student_of(target: Transformer, k: int) -> KForcing:
 
 def drafters(workload: Workload, target: Transformer) -> dict[str, Drafter]:
     """Each method at the size and the depth that its authors use, with those that have a target for speed first."""
-    raw, key, depth = workload.target, jax.random.key(1), target.config.depth
+    raw, key, num_layers = workload.target, jax.random.key(1), target.config.num_layers
     small = Transformer(transformer_config(workload.draft_model), target.dtype, target.placement)
     one_layer = raw | {"num_hidden_layers": 1}
-    fused = {"target_layer_ids": [min(1, depth - 1) - 1, depth // 2 - 1, depth - 1]}
+    fused = {"target_layer_ids": [min(1, num_layers - 1) - 1, num_layers // 2 - 1, num_layers - 1]}
     reduced = one_layer | fused | {"draft_vocab_size": min(32_000, raw["vocab_size"] // 2)}
-    block = raw | {"num_hidden_layers": min(5, depth), "mask_token_id": 0}
-    block |= {"target_layer_ids": [depth * index // 5 for index in range(min(5, depth))]}
+    block = raw | {"num_hidden_layers": min(5, num_layers), "mask_token_id": 0}
+    block |= {"target_layer_ids": [num_layers * index // 5 for index in range(min(5, num_layers))]}
     sequential = {"block_size": 7, "markov_rank": min(256, raw["hidden_size"]), "enable_confidence_head": True}
 
     eagle1 = Eagle(initialise(eagle.eagle1_network(one_layer, (), target), key))

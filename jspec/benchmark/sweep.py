@@ -10,8 +10,8 @@ import numpy as np
 
 from jspec.benchmark import profile
 from jspec.checkpoints.drafter import load_drafter
-from jspec.decoding.drafter import Drafter, check_shape
-from jspec.decoding.sampling import UNSHAPED
+from jspec.decoding.drafter import Drafter, check_sizing
+from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
@@ -22,14 +22,14 @@ from jspec.serving.preparation import for_scheduling, is_scheduled
 
 log = logging.getLogger("jspec")
 
-SHAPING = ("tree_nodes", "tree_width", "confidence_threshold")
+SIZING = ("tree_nodes", "tree_width", "confidence_threshold")
 
 
 @dataclass
 class Case:
     drafter: str
     draft_tokens: int | str
-    verify: str
+    verifier: str
     batch_size: int
     temperature: float
     llm: LLM
@@ -93,7 +93,7 @@ class Case:
         return {
             "drafter": self.drafter,
             "draft_tokens": self.draft_tokens,
-            "verify": self.verify,
+            "verify": self.verifier,
             "lossy": self.llm.lossy,
             "batch_size": self.batch_size,
             "temperature": self.temperature,
@@ -140,7 +140,7 @@ def build_cases(
     The temperature is that of the K-Forcing students by default, and else 0.
     """
     for depth in draft_tokens:
-        check_shape(draft_tokens=None if depth == "auto" else depth)
+        check_sizing(draft_tokens=None if depth == "auto" else depth)
     loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
     learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
     temperatures, cases = temperature or sorted(learned) or [0.0], []
@@ -150,10 +150,10 @@ def build_cases(
         # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
         possible = [x for x in temperatures if rule != "none" or x == loaded[name].tape_temperature]
         if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, loaded.get(name), depth)):
-            chosen, shaping = loaded.get(name), {key: settings[key] for key in SHAPING if key in settings}
-            if chosen is not None and is_scheduled(chosen := chosen.resized(**shaping), depth, rule):
+            chosen, sizing = loaded.get(name), {key: settings[key] for key in SIZING if key in settings}
+            if chosen is not None and is_scheduled(chosen := chosen.resized(**sizing), depth, rule):
                 chosen = for_scheduling(chosen, rule)  # as `LLM` does for a drafter that it loads itself
-            others = {key: value for key, value in settings.items() if key not in shaping or chosen is not None}
+            others = {key: value for key, value in settings.items() if key not in sizing or chosen is not None}
             size: Any = "auto" if chosen is None else depth
             llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **others)
             cases += [Case(name, depth, rule, rows, x, llm) for x in possible or temperatures]
@@ -175,7 +175,7 @@ def _reaches(name: str, drafter: Drafter | None, depth: int | str) -> bool:
 def take_turns(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
     """Each case answers all the prompts, refilling its rows. Too few for a batch are repeated."""
     if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
-        options = {**UNSHAPED, **options}
+        options = {**UNWARPED, **options}
     for rows in sorted({case.batch_size for case in cases}):
         alike = [case for case in cases if case.batch_size == rows]
         enough = list(itertools.islice(itertools.cycle(prompts), max(rows, len(prompts))))

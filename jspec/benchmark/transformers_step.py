@@ -7,16 +7,16 @@ import time
 from typing import Any
 
 
-def main(raw: dict[str, Any], context: int, steps: int) -> None:
+def main(raw: dict[str, Any], length: int, steps: int) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and context > 128:
+    if device == "cpu" and length > 128:
         sys.exit("PyTorch has no GPU here")
     with torch.device(device):
         model: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw), dtype=getattr(torch, raw["dtype"]))
-    prompt = torch.randint(raw["vocab_size"], (1, context), device=device)
+    prompt = torch.randint(raw["vocab_size"], (1, length), device=device)
 
     def seconds(tokens: int) -> float:
         began = time.perf_counter()

@@ -136,16 +136,16 @@ def layer_config(raw: Raw) -> LayerConfig:
 
 
 def windows(raw: Raw) -> tuple[int | None, ...]:
-    depth, kinds = size(raw, "num_hidden_layers"), raw.get("layer_types")
+    num_layers, kinds = size(raw, "num_hidden_layers"), raw.get("layer_types")
     # transformers ignores a window in a Llama config, and in a Qwen config unless it is switched on.
     enabled = raw.get("sliding_window") is not None and raw.get("use_sliding_window", raw["model_type"] != "llama")
     window = size(raw, "sliding_window") if enabled else None
     if kinds is None:
-        return tuple(window if index >= raw.get("max_window_layers", 0) else None for index in range(depth))
+        return tuple(window if index >= raw.get("max_window_layers", 0) else None for index in range(num_layers))
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"layer_types holds {unknown.pop()!r}, which is not implemented")
-    if len(kinds) != depth:
-        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    if len(kinds) != num_layers:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {num_layers} layers")
     if window is None and "sliding_attention" in kinds:
         raise ValueError("layer_types asks for sliding_attention, but sliding_window is unset or switched off")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

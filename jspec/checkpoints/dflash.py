@@ -79,7 +79,9 @@ def _config(raw: Raw, names: Collection[str], target: Transformer) -> DFlashConf
     else:
         if any(windows(layers)):
             raise ValueError("sliding_window is implemented only for DFlash drafters in the speculators format")
-        outputs = flat.get("target_layer_ids") or spread_layers(size(raw, "num_hidden_layers"), target.config.depth)
+        outputs = flat.get("target_layer_ids") or spread_layers(
+            size(raw, "num_hidden_layers"), target.config.num_layers
+        )
         streams = [layer + 1 for layer in outputs]
         deepspec = "dflash_config" not in raw and "markov_rank" in raw
         from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
@@ -106,8 +108,8 @@ def _config(raw: Raw, names: Collection[str], target: Transformer) -> DFlashConf
     return DSparkConfig(**settings, rank=rank, head=head, confidence=reads)  # type: ignore[arg-type]
 
 
-def spread_layers(count: int, target_depth: int) -> list[int]:
+def spread_layers(count: int, target_layers: int) -> list[int]:
     """The layers whose outputs a z-lab drafter reads when its config names none."""
     if count == 1:
-        return [target_depth // 2]
-    return [round(1 + index * (target_depth - 4) / (count - 1)) for index in range(count)]
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]

@@ -55,7 +55,7 @@ def eagle1_network(raw: Raw, names: Collection[str], target: Transformer) -> Eag
     """The network that a config and its tensors' names describe, without values."""
     # These keys tell EAGLE-3 from EAGLE-1, in ModelOpt's configs.
     check_variant(raw, but=("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_aux_hidden_state"))
-    settings = network_settings(raw, _as_llama(raw), [target.config.depth], names, target)
+    settings = network_settings(raw, _as_llama(raw), [target.config.num_layers], names, target)
     settings["layer"] = replace(settings["layer"], qkv_bias=bool(raw.get("qkv_bias")))
     config = EagleConfig(**settings, fc_bias=bool(raw.get("bias", True)))
     return Eagle1Network(config, target.dtype, target.placement)
@@ -72,7 +72,7 @@ def eagle3_network(raw: Raw, names: Collection[str], target: Transformer) -> Eag
         qwen2 = not raw.get("attention_bias") and any("q_proj.bias" in name for name in names)
         own_kind = "target_layer_ids" in raw or qwen2 or any("q_norm" in name for name in names)
         layers, each = _without_window(with_defaults({"model_type": "llama"} | raw)) if own_kind else _as_llama(raw), ()
-    settings = network_settings(raw, layers, _streams(raw, target.config.depth), names, target)
+    settings = network_settings(raw, layers, _streams(raw, target.config.num_layers), names, target)
     settings.update({flag: bool(flattened(raw).get(flag)) for flag in VARIANTS}, own_head=True)
     return Eagle3Network(EagleConfig(**settings, windows=each if any(each) else ()), target.dtype, target.placement)
 
@@ -89,12 +89,12 @@ def _without_window(raw: Raw) -> Raw:
     return raw
 
 
-def _streams(raw: Raw, target_depth: int) -> list[int]:
+def _streams(raw: Raw, target_layers: int) -> list[int]:
     flat = flattened(raw)
     if outputs := flat.get("target_layer_ids") or (raw.get("eagle_config") or {}).get(LAYER_IDS):
         return [layer + 1 for layer in outputs]
     if inputs := flat.get(LAYER_IDS):
         return list(inputs)
-    if target_depth < 7:
-        raise another_target(f"its three default layers need a target of 7 or more, and this one has {target_depth}")
-    return [2, target_depth // 2, target_depth - 3]
+    if target_layers < 7:
+        raise another_target(f"its three default layers need a target of 7 or more, and this one has {target_layers}")
+    return [2, target_layers // 2, target_layers - 3]

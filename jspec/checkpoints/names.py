@@ -85,7 +85,7 @@ def _gpt2(tensors: Tensors) -> Tensors:
 def _experts(tensors: Tensors, config: TransformerConfig) -> Tensors:
     """Experts are stored one by one, or by transformers 5 as one tensor with the gate and the up projection fused."""
     tensors = _renamed(tensors, {".mlp.gate.weight": ".mlp.router", ".mlp.experts.down_proj": ".mlp.down_proj"})
-    for prefix in (f"layers.{index}.mlp" for index in range(config.depth)):
+    for prefix in (f"layers.{index}.mlp" for index in range(config.num_layers)):
         if fused := tensors.pop(f"{prefix}.experts.gate_up_proj", None):
             tensors[f"{prefix}.gate_proj"], tensors[f"{prefix}.up_proj"] = fused.split(2, axis=1)
             continue

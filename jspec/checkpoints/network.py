@@ -104,19 +104,19 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
     for key, made_for, actual in (
         ("hidden size", feature_width, config.layer.width),
         ("vocabulary size", vocab, config.vocab),
-        ("number of layers", size(raw, "num_target_layers", config.depth), config.depth),
+        ("number of layers", size(raw, "num_target_layers", config.num_layers), config.num_layers),
     ):
         if made_for != actual:
             raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
-    if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.depth for stream in streams):
+    if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.num_layers for stream in streams):
         raise another_target(
-            f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {config.depth}"
+            f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {config.num_layers}"
         )
     if draft_vocab > vocab:
         raise ValueError(f"draft_vocab_size ({draft_vocab}) is larger than vocab_size ({vocab})")
     return {
         "layer": layer_config(layer),
-        "depth": size(layer, "num_hidden_layers"),
+        "num_layers": size(layer, "num_hidden_layers"),
         "rotary": rotary_config(layer),
         "vocab": vocab,
         "draft_vocab": draft_vocab,

@@ -24,7 +24,7 @@ def mesh_for(
     """With several processes and no sizes, each device takes its own rows."""
     devices, several = devices or jax.devices(), jax.process_count() > 1
     sizes = {"data": len(devices)} if sizes is None and several else sizes
-    check_mesh(sizes, config.layer.divisible(config.depth), len(devices), use_all=several)
+    check_mesh(sizes, config.layer.divisible(config.num_layers), len(devices), use_all=several)
     return make_mesh(sizes, devices)
 
 

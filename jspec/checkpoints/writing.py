@@ -94,7 +94,7 @@ def _speculator(config: Any, depth: int, target: Checkpoint, layers: Raw) -> Raw
         },
         "draft_vocab_size": config.draft_vocab,
         "target_hidden_size": config.feature_width,
-        "num_target_layers": read_config(target).depth,
+        "num_target_layers": read_config(target).num_layers,
     }
     if kind == "eagle3":
         flags = {flag: getattr(config, flag) for flag in VARIANTS}
@@ -122,13 +122,13 @@ def _speculator(config: Any, depth: int, target: Checkpoint, layers: Raw) -> Raw
 
 
 def _layers(config: Any, max_positions: int) -> Raw:
-    layer, windows = config.layer, config.windows or (None,) * config.depth
+    layer, windows = config.layer, config.windows or (None,) * config.num_layers
     raw = {
         "model_type": "qwen3" if layer.qk_norm else "qwen2" if layer.qkv_bias != layer.output_bias else "llama",
         "vocab_size": config.vocab,
         "hidden_size": layer.width,
         "intermediate_size": layer.mlp_width,
-        "num_hidden_layers": config.depth,
+        "num_hidden_layers": config.num_layers,
         "num_attention_heads": layer.heads,
         "num_key_value_heads": layer.kv_heads,
         "head_dim": layer.head_dim,

@@ -20,7 +20,7 @@ def _weights(confidences: Array) -> Float[Array, "*nodes knots"]:
     return jnp.maximum(0, 1 - jnp.abs(confidences.clip(0, 1)[..., None] - KNOTS) * (len(KNOTS) - 1))
 
 
-class Outlook(struct.PyTreeNode):
+class EarlyStop(struct.PyTreeNode):
     """What a sequential drafter needs to stop early: row r goes on while its draft is above its floor."""
 
     rates: Float[Array, " knots"]

@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jspec.decoding.confidence import Outlook
-from jspec.decoding.sampling import Bias, Sampling, penalise, shape
+from jspec.decoding.confidence import EarlyStop
+from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 
 
 class Purpose(enum.IntEnum):
@@ -38,7 +38,7 @@ class Context(struct.PyTreeNode):
     # Such a row drafts with the noise that the target will sample with (Daliri et al., 2024).
     coupled: Bool[Array, " rows"]
     # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
-    outlook: Outlook | None = None
+    early_stop: EarlyStop | None = None
     bias: Bias | None = None
 
     @property
@@ -66,7 +66,7 @@ class Context(struct.PyTreeNode):
             )
 
         def processed() -> Array:
-            return shape(lax.cond(self.sampling.penalised.any(), penalised, lambda: logits), self.sampling)
+            return warp(lax.cond(self.sampling.penalised.any(), penalised, lambda: logits), self.sampling)
 
         return lax.cond((self.sampling.sampled | self.sampling.penalised).any(), processed, lambda: logits)
 

@@ -69,7 +69,7 @@ def decode_and_report(
     sampling: Sampling | None,
     max_new_tokens: int,
     stop_token_ids: Any,
-    verify: str,
+    verifier: str,
     report: Callable[[Any], Any] | None = None,
     scheduler: Scheduler | None = None,
 ) -> tuple[Decoded, Any]:
@@ -80,12 +80,12 @@ def decode_and_report(
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens is {max_new_tokens}: it must be 0 or more")
     drafter = Drafter() if drafter is None else drafter
-    target = as_verified_by(verify, target, drafter)
-    if verify == "none" and sampling is not None:
+    target = as_verified_by(verifier, target, drafter)
+    if verifier == "none" and sampling is not None:
         check_alone({name: x for name, x in vars(sampling).items() if not isinstance(x, jax.core.Tracer)}, drafter)
     sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
-    return _decode(target, drafter, tokens, lengths, key, sampling, stops, scheduler, max_new_tokens, verify, report)
+    return _decode(target, drafter, tokens, lengths, key, sampling, stops, scheduler, max_new_tokens, verifier, report)
 
 
 @partial(jax.jit, static_argnames=("max_new_tokens", "verifier", "report"))

@@ -37,15 +37,15 @@ class Chunk(struct.PyTreeNode):
     prefill: bool = struct.field(pytree_node=False)
 
 
-def check_shape(**shape: Any) -> dict[str, Any]:
-    """Checks the options that shape a draft, and returns those that are set."""
+def check_sizing(**sizing: Any) -> dict[str, Any]:
+    """Checks the options that size a draft, and returns those that are set."""
     checks: dict[str, Callable[[str, Any], Any]] = {
         "draft_tokens": partial(check_integer, lowest=1, highest=MAX_DEPTH),
         "tree_nodes": lambda name, value: value if value == "static" else check_integer(name, value, 2, MAX_NODES),
         "tree_width": partial(check_integer, lowest=1, highest=MAX_WIDTH),
         "confidence_threshold": partial(check_number, lowest=0, highest=1),
     }
-    return {name: checks[name](name, value) for name, value in shape.items() if value is not None}
+    return {name: checks[name](name, value) for name, value in sizing.items() if value is not None}
 
 
 class Drafter(struct.PyTreeNode):
@@ -97,14 +97,14 @@ class Drafter(struct.PyTreeNode):
         """Drafts from `context.root`. The loop ignores nodes below `depth`, so they need not be computed."""
         return Draft.chain(context.root, jnp.zeros((len(context.lengths), 0), jnp.int32)), memory
 
-    def resized(self, **shape: Any) -> Self:
+    def resized(self, **sizing: Any) -> Self:
         """Takes `draft_tokens`, `tree_nodes`, `tree_width` and `confidence_threshold`. None changes nothing."""
-        shape = check_shape(**shape)
-        for name in shape.keys() - vars(self).keys():
+        sizing = check_sizing(**sizing)
+        for name in sizing.keys() - vars(self).keys():
             raise ValueError(
                 f"{name} needs a drafter with a distribution to search, and {type(self).__name__} has none"
             )
-        return self.replace(**shape)
+        return self.replace(**sizing)
 
     def with_headroom(self) -> Self:
         """As deep as a scheduler might ever want it, for a drafter whose default depth is only a safe choice."""

@@ -15,10 +15,10 @@ from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder, is_elastic
-from jspec.decoding.round import propose, settle
+from jspec.decoding.round import propose, score_and_commit
 from jspec.decoding.scheduler import Plan, Scheduler
 from jspec.decoding.state import State
-from jspec.decoding.unverified import Absent
+from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import faces_rejection
 from jspec.models.transformer import Transformer
 
@@ -46,7 +46,7 @@ def run(
         if scheduler is not None:
             plan = scheduler.plan(state, jnp.asarray(min_active) <= 1, target.placement)
             return done_rounds + 1, *scheduled_round(target, drafter, state, verifier, scheduler, plan)
-        if isinstance(target, Absent):
+        if isinstance(target, NoTarget):
             return done_rounds + 1, unverified_round(target, drafter, state), None
         return done_rounds + 1, one_round(target, drafter, state, verifier), None
 
@@ -74,7 +74,7 @@ def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str
     if is_elastic(target.placement):  # finished rows and invalid nodes then cost nothing
         ladder = Ladder(rows, (rows * draft.nodes,), elastic=True)
         draft, packing = ladder.fit(draft, ~state.record.done, ladder.sizes[-1])
-    return settle(target, drafter, state, draft, verifier, packing)
+    return score_and_commit(target, drafter, state, draft, verifier, packing)
 
 
 def scheduled_round(
@@ -85,24 +85,24 @@ def scheduled_round(
     draft, state = cast(Draft, state.draft), state.replace(draft=None)
     rejecting = faces_rejection(draft, before, verifier)
 
-    def draft_and_allot(carry: tuple) -> tuple:
+    def draft_and_select(carry: tuple) -> tuple:
         state, draft = _planned_draft(target, drafter, carry[0], plan)
         with jax.named_scope("schedule"):
-            return state, draft, *carry[2].allot(plan, draft, active, rejecting, placement)
+            return state, draft, *carry[2].select(plan, draft, active, rejecting, placement)
 
     nothing = jnp.zeros_like(draft.valid), plan.size
-    state, draft, scheduler, chosen, index = when(plan.depth > 0, draft_and_allot, (state, draft, scheduler, *nothing))
+    state, draft, scheduler, chosen, index = when(plan.depth > 0, draft_and_select, (state, draft, scheduler, *nothing))
     draft = draft.replace(tokens=draft.tokens.at[:, 0].set(before.root))  # an old draft still serves as a root
 
-    def settle_in(size: int, state: State) -> State:
+    def commit_in(size: int, state: State) -> State:
         narrow, packing = ladder.fit(draft.keep(chosen), active, size)
-        return settle(target, drafter, state, narrow, verifier, packing)
+        return score_and_commit(target, drafter, state, narrow, verifier, packing)
 
     if ladder.elastic:
-        state = settle_in(ladder.sizes[-1], state)
+        state = commit_in(ladder.sizes[-1], state)
     else:
         for option, size in enumerate(ladder.sizes):
-            state = when(index == option, partial(settle_in, size), state)
+            state = when(index == option, partial(commit_in, size), state)
 
     with jax.named_scope("schedule"):
         judged, right = _verdicts(draft, before, state.context)
@@ -112,7 +112,7 @@ def scheduled_round(
         return state.replace(record=state.record.count_verdicts(judged, right), draft=draft), scheduler
 
 
-def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
+def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
     """Commits the whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
     with jax.named_scope("draft"):
         draft, memory = drafter.propose(target, state.memory, state.context, jnp.int32(drafter.draft_tokens))
@@ -124,7 +124,7 @@ def unverified_round(target: Absent, drafter: Drafter, state: State) -> State:
 
 
 def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan) -> tuple[State, Draft]:
-    state, draft = propose(target, drafter, state, state.context.replace(outlook=plan.outlook), plan.depth)
+    state, draft = propose(target, drafter, state, state.context.replace(early_stop=plan.early_stop), plan.depth)
     if draft.confidences is None and draft.logits is not None:
         peaks = top_probability(draft.logits[:, :-1])
         draft = draft.replace(confidences=jnp.pad(peaks, ((0, 0), (1, 0)), constant_values=1))

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.state import Request, State, log_probability
-from jspec.decoding.unverified import Absent
+from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
@@ -41,7 +41,7 @@ def read_chunk(target: Transformer, drafter: Drafter, state: State, width: int) 
     rows, prompt_lengths = len(start), context.prompt_lengths
     count = jnp.minimum(prompt_lengths - start, width)
     tokens = context.read(start, width)
-    if isinstance(target, Absent):  # the drafter gives the first token too, in its first round
+    if isinstance(target, NoTarget):  # the drafter gives the first token too, in its first round
         chunk = Chunk(tokens, context.read(start + 1, width), jnp.zeros((rows, width, 0)), start, count, True)
         memory = drafter.observe(target, state.memory, chunk)
         return state.replace(cache=state.cache.replace(length=start + count), memory=memory)

@@ -33,7 +33,7 @@ def propose(
     return state.replace(memory=memory, record=record), draft
 
 
-def settle(
+def score_and_commit(
     target: Transformer, drafter: Drafter, state: State, draft: Draft, verifier: str, packing: Packing | None = None
 ) -> State:
     """Scores a draft, and commits the part that the target accepts."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 NO_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # The model's own distribution, whatever its generation_config.json asks for. This is what K-Forcing imitates.
-UNSHAPED = NO_FILTERS | {"repetition_penalty": 1.0}
+UNWARPED = NO_FILTERS | {"repetition_penalty": 1.0}
 
 
 class Sampling(struct.PyTreeNode):
@@ -79,7 +79,7 @@ def penalise(
     return logits - s.frequency_penalty * generated - s.presence_penalty * (generated > 0)
 
 
-def shape(logits: Float[Array, "rows nodes vocab"], sampling: Sampling) -> Float[Array, "rows nodes vocab"]:
+def warp(logits: Float[Array, "rows nodes vocab"], sampling: Sampling) -> Float[Array, "rows nodes vocab"]:
     """Applies the temperature and the filters. A greedy row is left as it is."""
     s = _columns(sampling)
     # Measured from the peak, so that a tiny temperature cannot overflow to +inf.

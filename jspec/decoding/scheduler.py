@@ -21,7 +21,7 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.decoding.confidence import Outcomes, Outlook
+from jspec.decoding.confidence import EarlyStop, Outcomes
 from jspec.decoding.draft import Draft
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.state import State
@@ -59,8 +59,8 @@ class Plan(NamedTuple):
     rate: Float[Array, ""]  # tokens a second, which is the price of time
     active: Int[Array, ""]  # rows, on all devices
     lag: Float[Array, ""]  # the rounds that the drafter has to catch up on
-    worths: Float[Array, " rows"]  # of a token
-    outlook: Outlook
+    priorities: Float[Array, " rows"]  # of a token
+    early_stop: EarlyStop
 
 
 class Scheduler(struct.PyTreeNode):
@@ -118,13 +118,13 @@ class Scheduler(struct.PyTreeNode):
         tokens = self.ladder.token_seconds(passes, active / placement.row_shards, len(drafts) - 1)
         steps = jnp.maximum(rate * (tokens + level) / active, 1e-6)
         free = self.pinned[0] == FREE
-        worths = jnp.where(draining, _worths(state.max_lengths - context.lengths, running), 1)
-        outlook = Outlook(self.outcomes.rates(), jnp.where(running, free / worths, jnp.inf), steps)
+        priorities = jnp.where(draining, _priorities(state.max_lengths - context.lengths, running), 1)
+        early_stop = EarlyStop(self.outcomes.rates(), jnp.where(running, free / priorities, jnp.inf), steps)
         depth = jnp.where(free, depth, self.pinned[0])
         size = size if self.ladder.elastic else jnp.where(free, size, self.pinned[1])
-        return Plan(depth, paying, size, rate, active, lag, worths, outlook)
+        return Plan(depth, paying, size, rate, active, lag, priorities, early_stop)
 
-    def allot(
+    def select(
         self,
         plan: Plan,
         draft: Draft,
@@ -135,8 +135,8 @@ class Scheduler(struct.PyTreeNode):
         """The nodes to verify and the index of their size. Also learns what each depth and size would have gained."""
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
         assert draft.confidences is not None
-        chances = plan.outlook.chances(draft.confidences).at[:, 0].set(1)
-        survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1) * plan.worths[:, None]
+        chances = plan.early_stop.chances(draft.confidences).at[:, 0].set(1)
+        survival = jnp.where(draft.ancestors(), chances[:, None], 1).prod(-1) * plan.priorities[:, None]
         depths = jnp.where(draft.valid & active[:, None], draft.depths(), 0)
         ranks, gains, left_out, budgets = _rank(survival, depths, active, self.ladder, len(drafts) - 1)
         costly = depths if draft.free is None else jnp.where(draft.free, 0, depths)
@@ -184,7 +184,7 @@ class Scheduler(struct.PyTreeNode):
         )
 
 
-def _worths(left: Int[Array, " rows"], running: Bool[Array, " rows"]) -> Float[Array, " rows"]:
+def _priorities(left: Int[Array, " rows"], running: Bool[Array, " rows"]) -> Float[Array, " rows"]:
     """By the tokens that each row has left before its limit. Their mean over the running rows is 1."""
     last = jax.nn.softmax(jnp.where(running, left, -1e9) / LEAD)
     return LEAST_WORTH + (1 - LEAST_WORTH) * running.sum() * last

@@ -85,7 +85,7 @@ class State(struct.PyTreeNode):
             stopped=no,
             target_nan=no,
             drafter_nan=no,
-            expert_load=jnp.zeros((rows, target.config.depth, experts), jnp.int32) if experts else None,
+            expert_load=jnp.zeros((rows, target.config.num_layers, experts), jnp.int32) if experts else None,
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
         return cls(request.context, request.max_lengths, request.stop_tokens, record, cache, memory)

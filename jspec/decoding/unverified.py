@@ -18,7 +18,7 @@ from jspec.parallel.mesh import Placement
 NEEDS_STUDENT = "verify='none' needs a K-Forcing student as the drafter: no other can generate alone"
 
 
-class Absent(Transformer):
+class NoTarget(Transformer):
     """Stands where the target would, with no weights, no cache and no pass."""
 
     def __init__(self, config: TransformerConfig, dtype: DTypeLike, placement: Placement) -> None:
@@ -38,7 +38,7 @@ def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Tran
         raise ValueError(NEEDS_STUDENT)
     if drafter.confidence_threshold is not None:
         raise ValueError("verify='none' keeps every token of a pass: leave out confidence_threshold")
-    return Absent(target.config, target.dtype, target.placement)
+    return NoTarget(target.config, target.dtype, target.placement)
 
 
 def check_alone(settings: Mapping[str, Any], drafter: Drafter) -> None:

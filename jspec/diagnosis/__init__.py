@@ -12,7 +12,7 @@ from jspec.checkpoints.drafter import load_drafter, split_lookup
 from jspec.checkpoints.files import Source
 from jspec.checkpoints.model import load_model
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.sampling import UNSHAPED
+from jspec.decoding.sampling import UNWARPED
 from jspec.diagnosis.suspects import Trial, suspects
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
@@ -90,7 +90,7 @@ def diagnose(
     def run(trial: Trial) -> tuple[LLM, list[Result]]:
         settings: Any = {"draft_tokens": trial.drafter.draft_tokens, "drafter_quantize": None}
         llm = LLM(target, trial.drafter, **settings, generation_config=WITHOUT_UNSUPPORTED)
-        sampling: Any = UNSHAPED | {"temperature": ready.tape_temperature or 0, "seed": 0} | trial.options
+        sampling: Any = UNWARPED | {"temperature": ready.tape_temperature or 0, "seed": 0} | trial.options
         with progress.step(f"Trying {trial.suspect}"):
             return llm, llm.generate(prompts, max_new_tokens=max_new_tokens, **sampling)
 

@@ -102,7 +102,7 @@ def _feature_layers(given: Trial, network: DraftNetwork, target: Transformer) ->
     """Some formats count the stream that enters a layer, and others the one that leaves it."""
     for step, verb in ((-1, "lower"), (1, "raise")):
         layers = tuple(layer + step for layer in network.config.feature_layers)
-        if min(layers) >= 0 and max(layers) <= target.config.depth:
+        if min(layers) >= 0 and max(layers) <= target.config.num_layers:
             yield _with(given, "feature layers", f"{verb} each layer id by one", feature_layers=layers)
 
 

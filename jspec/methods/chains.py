@@ -40,9 +40,9 @@ def grow_chain(
             lambda old, x: lax.dynamic_update_slice_in_dim(old, x, chain.length, 1), chain[:3], new
         )
         survival, going = chain.survival, chain.going
-        if (outlook := context.outlook) is not None:
-            survival *= outlook.chances(confidence[:, 0])
-            going &= outlook.goes_on(survival, chain.length + 1)
+        if (early_stop := context.early_stop) is not None:
+            survival *= early_stop.chances(confidence[:, 0])
+            going &= early_stop.goes_on(survival, chain.length + 1)
         return Chain(tokens, kept, confidences, chain.length + 1, survival, going)
 
     def step(state: tuple[Chain, Any]) -> tuple[Chain, Any]:

@@ -51,7 +51,7 @@ class DFlashNetwork(DraftNetwork):
         super().__init__(config, dtype, placement)
         self.fc = Linear(len(config.feature_layers) * config.feature_width, config.layer.width, dtype)
         self.hidden_norm = Norm(config.layer, dtype)
-        self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.depth)])
+        self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.num_layers)])
         self.norm = Norm(config.layer, dtype)
 
     def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> Entries:
@@ -87,11 +87,11 @@ class DFlash(GrowingDrafter):
     def feature_layers(self) -> tuple[int, ...]:
         return self.network.config.feature_layers
 
-    def resized(self, **shape: Any) -> Self:
+    def resized(self, **sizing: Any) -> Self:
         most = self.network.config.proposals
-        resized = super().resized(**shape)
-        if max(resized.draft_tokens, shape.get("draft_tokens") or 0) > most:
-            raise ValueError(f"draft_tokens={shape['draft_tokens']} is more than this drafter's block proposes: {most}")
+        resized = super().resized(**sizing)
+        if max(resized.draft_tokens, sizing.get("draft_tokens") or 0) > most:
+            raise ValueError(f"draft_tokens={sizing['draft_tokens']} is more than the drafter's block proposes: {most}")
         return resized
 
     def start(self, target: Transformer, rows: int, slots: int) -> KVCache:

@@ -50,7 +50,7 @@ class Eagle1Network(DraftNetwork):
     def __init__(self, config: EagleConfig, dtype: DTypeLike, placement: Placement) -> None:
         super().__init__(config, dtype, placement)
         self.fc = Linear(2 * config.layer.width, config.layer.width, dtype, bias=config.fc_bias)
-        self.layers = nnx.List([Layer(config.layer, dtype, input_norm=index > 0) for index in range(config.depth)])
+        self.layers = nnx.List([Layer(config.layer, dtype, input_norm=index > 0) for index in range(config.num_layers)])
 
     def fuse(self, features: Hidden) -> Hidden:
         return features
@@ -102,7 +102,7 @@ class Eagle3Network(DraftNetwork):
         self.fc_norm = nnx.List([Norm(config.layer, dtype, width) for _ in range(streams * config.fc_norm)])
         self.fc = Linear(streams * width, config.layer.width, dtype)
         self.layers = nnx.List(
-            [FusionLayer(config, dtype), *(Layer(config.layer, dtype) for _ in range(1, config.depth))]
+            [FusionLayer(config, dtype), *(Layer(config.layer, dtype) for _ in range(1, config.num_layers))]
         )
         self.norm = Norm(config.layer, dtype)
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Drafter, check_shape
+from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.methods.chains import grow_chain
 from jspec.methods.frontier import Expand, Guess
 from jspec.methods.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
@@ -45,15 +45,15 @@ class GrowingDrafter(Drafter):
             return 1 + sum(len(node) <= self.draft_tokens for node in STATIC_TREE)
         return min(self.tree_nodes or self.draft_tokens + 1, 1 + self.width + self.expanded * self.width)
 
-    def resized(self, **shape: Any) -> Self:
-        shape = check_shape(**shape)
-        nodes = shape.get("tree_nodes", self.tree_nodes)
-        if "tree_width" in shape and not isinstance(nodes, int):
-            raise ValueError(f"tree_width={shape['tree_width']} shapes a dynamic tree: give a number as tree_nodes too")
+    def resized(self, **sizing: Any) -> Self:
+        sizing = check_sizing(**sizing)
+        nodes = sizing.get("tree_nodes", self.tree_nodes)
+        if "tree_width" in sizing and not isinstance(nodes, int):
+            raise ValueError(f"tree_width={sizing['tree_width']} sizes a dynamic tree: give a number as tree_nodes too")
         if nodes is not None:
-            wanted = shape.get("draft_tokens", self.draft_tokens if self.tree_nodes else self.tree_depth)
-            shape["draft_tokens"] = min(wanted, len(STATIC_TREE[-1]) if nodes == "static" else nodes - 1)
-        return self.replace(**shape)
+            wanted = sizing.get("draft_tokens", self.draft_tokens if self.tree_nodes else self.tree_depth)
+            sizing["draft_tokens"] = min(wanted, len(STATIC_TREE[-1]) if nodes == "static" else nodes - 1)
+        return self.replace(**sizing)
 
     def grow(
         self, context: Context, depth: Int[Array, ""], first: Guess, expand: Expand, carry: Any
@@ -61,9 +61,9 @@ class GrowingDrafter(Drafter):
         """`first` is what follows the root. `expand(carry, frontier)` says what follows later nodes."""
         if self.tree_nodes is None:
             return grow_chain(context, self.draft_tokens, depth, first, expand, carry)
-        shape: dict[str, Any] = {"levels": self.draft_tokens, "width": self.width, "nodes": self.nodes}
+        sizing: dict[str, Any] = {"levels": self.draft_tokens, "width": self.width, "nodes": self.nodes}
         template = STATIC_TREE if self.tree_nodes == "static" else None
-        return grow_tree(context, first, expand, carry, depth=depth, template=template, **shape)
+        return grow_tree(context, first, expand, carry, depth=depth, template=template, **sizing)
 
 
 def last_or(x: Float[Array, "rows tokens width"], count: Int[Array, " rows"], otherwise: Array) -> Array:

@@ -21,7 +21,7 @@ from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH, Chunk, Drafter
 from jspec.decoding.sampling import pick
-from jspec.decoding.unverified import Absent
+from jspec.decoding.unverified import NoTarget
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
@@ -128,8 +128,8 @@ class KForcing(Drafter):
     def tape_temperature(self) -> float:
         return self.network.config.temperature
 
-    def resized(self, **shape: Any) -> Self:
-        resized, k = super().resized(**shape), self.network.config.k
+    def resized(self, **sizing: Any) -> Self:
+        resized, k = super().resized(**sizing), self.network.config.k
         if resized.draft_tokens > k:
             raise ValueError(f"draft_tokens={resized.draft_tokens} is more than this student was trained for: {k}")
         return resized
@@ -145,9 +145,9 @@ class KForcing(Drafter):
     ) -> tuple[Draft, KVCache]:
         network, k = self.network, self.draft_tokens
         z = context.tape(jnp.arange(network.config.k if network.config.further else k))
-        width = k if isinstance(target, Absent) else k + 1  # the most that a round commits
+        width = k if isinstance(target, NoTarget) else k + 1  # the most that a round commits
         memory = memory.replace(length=jnp.minimum(memory.length, context.lengths - 1))
-        if not isinstance(target, Absent):
+        if not isinstance(target, NoTarget):
             memory = self._catch_up(memory, context, width)
         count = context.lengths - memory.length
         hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)

@@ -47,8 +47,8 @@ class LookupFirst(Drafter):
     def nodes(self) -> int:
         return self.inner.nodes
 
-    def resized(self, **shape: Any) -> Self:
-        return self.around(self.inner.resized(**shape))
+    def resized(self, **sizing: Any) -> Self:
+        return self.around(self.inner.resized(**sizing))
 
     def with_headroom(self) -> Self:
         return self.around(self.inner.with_headroom())
@@ -63,9 +63,11 @@ class LookupFirst(Drafter):
         tokens, matched = look_up(context, self.nodes - 1)
         found = matched >= GOOD_MATCH
         needed = ~found
-        if (outlook := context.outlook) is not None:  # these rows should not keep a sequential drafter going
-            floors = jnp.where(found & (outlook.floors > 0), jnp.inf, outlook.floors)  # 0 while costs are measured
-            context, needed = context.replace(outlook=outlook.replace(floors=floors)), floors < jnp.inf
+        if (early_stop := context.early_stop) is not None:  # these rows should not keep a sequential drafter going
+            floors = jnp.where(
+                found & (early_stop.floors > 0), jnp.inf, early_stop.floors
+            )  # 0 while costs are measured
+            context, needed = context.replace(early_stop=early_stop.replace(floors=floors)), floors < jnp.inf
 
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
             return _propose(self.inner, target, carry[1], context, depth)

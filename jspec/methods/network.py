@@ -23,7 +23,7 @@ from jspec.parallel.mesh import Placement
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
     layer: LayerConfig
-    depth: int
+    num_layers: int
     rotary: Rotary  # the drafter's own, whatever the target uses
     vocab: int
     draft_vocab: int  # below `vocab`, the head covers only the frequent tokens
@@ -79,11 +79,11 @@ class DraftNetwork(Network):
         return jnp.take(logits, source, axis=-1, mode="fill", fill_value=-jnp.inf)
 
     def empty_cache(self, rows: int, slots: int) -> KVCache:
-        return KVCache.empty(self.config.layer, self.config.depth, rows, slots, self.dtype, self.placement)
+        return KVCache.empty(self.config.layer, self.config.num_layers, rows, slots, self.dtype, self.placement)
 
     def views(self, block: Block, cache: KVCache, scratch: Entries | None = None) -> list[View]:
         rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
         return [
             View(block, rotation, cache.entries, index, cache.length, scratch and scratch.of(index), window)
-            for index, window in enumerate(self.config.windows or (None,) * self.config.depth)
+            for index, window in enumerate(self.config.windows or (None,) * self.config.num_layers)
         ]

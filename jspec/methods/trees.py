@@ -74,9 +74,10 @@ def grow_tree(
         return Beam(frontier, level * candidates + best, _take(values, best), paths), pool
 
     def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
-        beam, outlook = state[0], context.outlook
+        beam, early_stop = state[0], context.early_stop
         sure = (
-            outlook is None or outlook.goes_on(outlook.chances(jnp.exp(beam.values.max(1))), beam.frontier.depth).any()
+            early_stop is None
+            or early_stop.goes_on(early_stop.chances(jnp.exp(beam.values.max(1))), beam.frontier.depth).any()
         )
         return (beam.frontier.depth < depth) & sure
 

@@ -86,7 +86,7 @@ class Vanilla(GrowingDrafter):
 
         nothing = jnp.zeros((len(length), 1, self.model.config.layer.width), jnp.float32)
         carry = memory._replace(cache=memory.cache.replace(length=length)), nothing
-        if context.outlook is not None:  # it may have sat out many rounds
+        if context.early_stop is not None:  # it may have sat out many rounds
             carry = lax.while_loop(partial(behind, 3 * width), partial(read, CATCH_UP_WIDTH), carry)
         return lax.while_loop(partial(behind, 0), partial(read, width), carry)
 

@@ -49,5 +49,5 @@ class TransformerConfig:
     source: str | None = field(default=None, compare=False)
 
     @property
-    def depth(self) -> int:
+    def num_layers(self) -> int:
         return len(self.windows)

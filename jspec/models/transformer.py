@@ -80,7 +80,7 @@ class Transformer(Network):
         vocabulary = (width, config.vocab, dtype, ("vocab", "width"))
         self.embed_tokens = Linear(*vocabulary) if config.tied else Table(*vocabulary)
         self.embed_positions = nnx.data(None if config.rotary else Table(width, config.max_positions, dtype))
-        self.layers = stack(Layer(config.layer, dtype), config.depth)
+        self.layers = stack(Layer(config.layer, dtype), config.num_layers)
         self.norm = Norm(config.layer, dtype)
         self.lm_head = nnx.data(None if config.tied else Linear(*vocabulary))
 
@@ -95,7 +95,7 @@ class Transformer(Network):
     ) -> Pass:
         """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
 
-        Feature l is the stream that enters layer l, and feature `depth` is `hidden`, as in `hidden_states` of
+        Feature l is the stream that enters layer l, and feature `num_layers` is `hidden`, as in `hidden_states` of
         Hugging Face. Logits are a separate step, so that they are computed only where they are needed.
         """
         x = self.embed(self._own(tokens, block))
@@ -111,13 +111,13 @@ class Transformer(Network):
         feature_layers: tuple[int, ...] = (),
     ) -> Pass:
         """The same for inputs that need not be the embeddings of tokens."""
-        placement, depth = self.placement, self.config.depth
+        placement, num_layers = self.placement, self.config.num_layers
         if cache is None:
             cache, placement = self.empty_cache(len(x), 0), dataclasses.replace(placement, backend=REFERENCE)
         if self.embed_positions is not None:
             x += self.embed_positions.lookup(self._positions(block))
 
-        wanted = sorted({*feature_layers, depth})
+        wanted = sorted({*feature_layers, num_layers})
         run = partial(self._run_stage, wanted=wanted, placement=placement)
         out = (
             run(x, block, cache, scratch)
@@ -129,7 +129,7 @@ class Transformer(Network):
             streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
 
         hidden = self.norm(streams[:, :, -1], Scope(placement))
-        features = [hidden if layer == depth else streams[:, :, wanted.index(layer)] for layer in feature_layers]
+        features = [hidden if layer == num_layers else streams[:, :, wanted.index(layer)] for layer in feature_layers]
         return Pass(hidden, jnp.concatenate([hidden[..., :0], *features], axis=-1), routes, out.entries)
 
     def _run_stage(
@@ -170,7 +170,7 @@ class Transformer(Network):
         kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
         each = jnp.arange(count), sliced, scratch
         (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=is_unrolled(placement))
-        last = jnp.where(before + count == self.config.depth, x, 0)
+        last = jnp.where(before + count == self.config.num_layers, x, 0)
 
         flat = (
             all_tokens(x, placement),
@@ -215,7 +215,7 @@ class Transformer(Network):
 
     @property
     def layers_here(self) -> int:
-        return self.config.depth // self.placement.size("pipeline")
+        return self.config.num_layers // self.placement.size("pipeline")
 
     def empty_cache(self, rows: int, slots: int) -> KVCache:
         return KVCache.empty(self.config.layer, self.layers_here, rows, slots, self.dtype, self.placement)

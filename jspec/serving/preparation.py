@@ -14,7 +14,7 @@ from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract, as_drafter, moved
 from jspec.checkpoints.model import STUDENT, empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
-from jspec.decoding.drafter import Drafter, check_shape
+from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.methods.short_head import shorten_head
 from jspec.models.quantization import BITS, quantized
@@ -30,13 +30,13 @@ def prepare(
     model: Source | Transformer,
     drafter: Source | Drafter | None,
     *,
-    shape: dict[str, Any],
+    sizing: dict[str, Any],
     dtype: DTypeLike,
     quantize: str | None,
     drafter_quantize: str | None,
     mesh: Mapping[str, int] | None,
     kernels: str,
-    verify: str = "auto",
+    verifier: str = "auto",
     drafter_vocab: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
 ) -> tuple[Transformer, Drafter]:
@@ -44,21 +44,21 @@ def prepare(
 
     While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
     """
-    check_shape(**shape)
+    check_sizing(**sizing)
     check_choice("quantize", quantize or "none", ("int8", "none"))
     check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
     if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
         source, with_lookup = split_lookup(drafter)
         config = Checkpoint(source).config  # a misspelt name should not have to wait for the target to load
-        if verify == "none" and (with_lookup or STUDENT not in config):
+        if verifier == "none" and (with_lookup or STUDENT not in config):
             raise ValueError(NEEDS_STUDENT)
 
     def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
-        ready = _drafter_for(target, drafter, shape, verify)
+        ready = _drafter_for(target, drafter, sizing, verifier)
         if drafter_vocab is not None:
             ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
-        target, kind = as_verified_by(verify, target, ready), drafter_quantize
-        if verify == "none":  # the student's precision now shapes the text, so it is lowered only on request
+        target, kind = as_verified_by(verifier, target, ready), drafter_quantize
+        if verifier == "none":  # the student's precision now shapes the text, so it is lowered only on request
             kind = kind if kind in BITS else quantize
         elif kind == "auto":  # int4 drafts sooner, but was measured to lose more than that in acceptance
             kind = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
@@ -66,7 +66,7 @@ def prepare(
 
     if isinstance(model, Transformer):
         target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))
-    elif verify == "none":
+    elif verifier == "none":
         target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
     else:
         empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
@@ -81,26 +81,30 @@ def prepare(
         return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
 
 
-def _drafter_for(target: Transformer, drafter: Source | Drafter | None, shape: dict[str, Any], verify: str) -> Drafter:
+def _drafter_for(
+    target: Transformer, drafter: Source | Drafter | None, sizing: dict[str, Any], verifier: str
+) -> Drafter:
     if drafter is None or drafter == "none":
-        if unused := [name for name in check_shape(**shape) if name != "draft_tokens"]:
+        if unused := [name for name in check_sizing(**sizing) if name != "draft_tokens"]:
             log.warning("%s has no effect without a drafter.", unused[0])
         return Drafter()
     if isinstance(drafter, Drafter):
-        return _follow(drafter, target).resized(**shape)
-    loaded = load_drafter(drafter, target, **shape)
-    return for_scheduling(loaded, verify) if is_scheduled(loaded, shape["draft_tokens"] or "auto", verify) else loaded
+        return _follow(drafter, target).resized(**sizing)
+    loaded = load_drafter(drafter, target, **sizing)
+    return (
+        for_scheduling(loaded, verifier) if is_scheduled(loaded, sizing["draft_tokens"] or "auto", verifier) else loaded
+    )
 
 
-def is_scheduled(drafter: Drafter, draft_tokens: int | str, verify: str) -> bool:
+def is_scheduled(drafter: Drafter, draft_tokens: int | str, verifier: str) -> bool:
     """A depth or a threshold is the caller's own schedule."""
     by_hand = draft_tokens != "auto" or drafter.confidence_threshold is not None
-    return drafter.draft_tokens > 0 and verify != "none" and not by_hand
+    return drafter.draft_tokens > 0 and verifier != "none" and not by_hand
 
 
-def for_scheduling(drafter: Drafter, verify: str) -> Drafter:
+def for_scheduling(drafter: Drafter, verifier: str) -> Drafter:
     """Lets it draft deeper than its default, except under rejection sampling, where a seed's text depends on that."""
-    return drafter if verify in ("block", "token") else drafter.with_headroom()
+    return drafter if verifier in ("block", "token") else drafter.with_headroom()
 
 
 def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 INCOMPLETE = "\ufffd"
-CONTEXT_TOKENS = 16  # of a prompt, among which some whole text is looked for
+PRECEDING_TOKENS = 16  # of a prompt, among which some whole text is looked for
 
 
 class Transcript:
@@ -21,7 +21,7 @@ class Transcript:
     ) -> None:
         self._decode, self._stops, self._hidden = decode, stops, hidden or {}
         self._longest = max(map(len, stops), default=0)
-        self._context = self._whole_text_in(list(preceding[-CONTEXT_TOKENS:]))
+        self._preceding = self._whole_text_in(list(preceding[-PRECEDING_TOKENS:]))
         self._pending: list[int] = []  # tokens that end within a character
         self._unshown: dict[int, str] = {}  # by the place in `text` that they stand before
         self._settled = ""
@@ -42,7 +42,7 @@ class Transcript:
                 self._add(group)
 
     def _following(self, tokens: list[int]) -> str:
-        before, both = self._decode(self._context), self._decode(self._context + tokens)
+        before, both = self._decode(self._preceding), self._decode(self._preceding + tokens)
         spoilt = not both.startswith(before) and INCOMPLETE in both
         return self._decode(tokens) if spoilt else both[len(before) :]
 
@@ -55,7 +55,7 @@ class Transcript:
         new = self._following(self._pending)
         self.text = self._settled + new
         if new and not new.endswith(INCOMPLETE):
-            self._settled, self._context, self._pending = self.text, self._pending, []
+            self._settled, self._preceding, self._pending = self.text, self._pending, []
         endings = self._endings(self.text, searched)
         if found := [places[text.index(stop)] for text, places in endings for stop in self._stops if stop in text]:
             self.text, self.stopped = self.text[: min(found)], True

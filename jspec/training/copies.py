@@ -22,11 +22,11 @@ from jspec.training.student import Student, blank, random_weight
 def pruned(checkpoint: Checkpoint, target: Transformer, layers: int | None) -> Student:
     """Evenly spaced layers of a model, with its embedding and its head."""
     theirs = stored_config(checkpoint)
-    if (layers := layers or theirs.depth) > theirs.depth:
-        raise ValueError(f"layers={layers} is more than the {theirs.depth} of {checkpoint.name}")
+    if (layers := layers or theirs.num_layers) > theirs.num_layers:
+        raise ValueError(f"layers={layers} is more than the {theirs.num_layers} of {checkpoint.name}")
     tensors = canonical_tensors(checkpoint, theirs)
     check_tensors(blank(Transformer, theirs, target), tensors, checkpoint.name)
-    kept = np.linspace(0, theirs.depth - 1, layers).round().astype(int).tolist()
+    kept = np.linspace(0, theirs.num_layers - 1, layers).round().astype(int).tolist()
     raw = with_layers(checkpoint.config, kept)
     network = blank(Transformer, transformer_config(raw, theirs.source), target)
     origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in tensor_shapes(network)}

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.decoding.sampling import UNSHAPED
+from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
@@ -35,18 +35,18 @@ def load_corpus(
     recipe: DataRecipe,
     length: int,
     *,
-    unshaped: bool = False,
+    unwarped: bool = False,
     notices: Sequence[str] = (),
 ) -> Corpus:
     """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them.
 
-    `unshaped` answers are sampled without the filters and penalties of the model's `generation_config.json`.
+    `unwarped` answers are sampled without the filters and penalties of the model's `generation_config.json`.
     The `notices` are logged once nothing is left to refuse, and before the work begins.
     """
     names = ("samples", "max_new_tokens", "chat_template_kwargs")
     header: dict[str, Any] = {**identity, "vocab": target.config.vocab, "prompts": _digest([x.prompt for x in entries])}
     header |= {name: getattr(recipe, name) for name in names} | {"temperature": recipe.temperature or 0.0}
-    optional: dict[str, Any] = {"length": length, "unshaped": unshaped}  # a file may lack these
+    optional: dict[str, Any] = {"length": length, "unshaped": unwarped}  # a file may lack these
     optional |= {name: value for name, value in identity.items() if name != "target"}
     header |= optional
 
@@ -77,7 +77,7 @@ def load_corpus(
     _warn(notices)
     corpus = corpus or Corpus.create(path, header, writes=writes)
     sampling = {"max_new_tokens": recipe.max_new_tokens, "temperature": header["temperature"]}
-    _fill(corpus, llm, sources, recipe, sampling | (UNSHAPED if unshaped else {}))
+    _fill(corpus, llm, sources, recipe, sampling | (UNWARPED if unwarped else {}))
     return corpus
 
 

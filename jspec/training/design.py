@@ -31,11 +31,11 @@ def design(recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -
     draft_vocab = min(recipe.draft_vocab or target.vocab, target.vocab)
     settings: dict[str, Any] = {
         "layer": LayerConfig(**sizes, mlp_width=theirs.mlp_width * max(1, theirs.experts_per_token), qk_norm=block),
-        "depth": recipe.layers or (2 if block else 1),
+        "num_layers": recipe.layers or (2 if block else 1),
         "rotary": Rotary(target.rotary.base) if target.rotary else Rotary(),
         "vocab": target.vocab,
         "draft_vocab": draft_vocab,
-        "feature_layers": _feature_layers(recipe, target.depth),
+        "feature_layers": _feature_layers(recipe, target.num_layers),
         "feature_width": theirs.width,
         "own_head": draft_vocab < target.vocab,
     }
@@ -47,7 +47,7 @@ def design(recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -
         block_size=(recipe.draft_tokens or DEFAULT_DRAFT_TOKENS) + (not predicts_next),
         mask_token=target.vocab - 1 - int(occurrences[::-1].argmin()),
         predicts_next=predicts_next,
-        windows=(None,) * settings["depth"],
+        windows=(None,) * settings["num_layers"],
     )
     return with_heads(config, recipe)
 
@@ -65,11 +65,13 @@ def with_heads(config: Any, recipe: Recipe) -> NetworkConfig:
     return DSparkConfig(**backbone, rank=recipe.rank, head=recipe.head, confidence=confidence)  # type: ignore[arg-type]
 
 
-def _feature_layers(recipe: Recipe, depth: int) -> tuple[int, ...]:
+def _feature_layers(recipe: Recipe, num_layers: int) -> tuple[int, ...]:
     if recipe.feature_layers:
-        return tuple(check_integer("feature_layers", layer, 0, depth) for layer in recipe.feature_layers)
+        return tuple(check_integer("feature_layers", layer, 0, num_layers) for layer in recipe.feature_layers)
     if recipe.method == "eagle1":
-        return (depth,)
-    if depth < 8:  # the papers' choices would collide
-        return tuple(sorted({min(1, depth - 1), depth // 2, depth - 1}))
-    return (2, depth // 2, depth - 3) if recipe.method == "eagle3" else tuple(x + 1 for x in spread_layers(5, depth))
+        return (num_layers,)
+    if num_layers < 8:  # the papers' choices would collide
+        return tuple(sorted({min(1, num_layers - 1), num_layers // 2, num_layers - 1}))
+    if recipe.method == "eagle3":
+        return (2, num_layers // 2, num_layers - 3)
+    return tuple(x + 1 for x in spread_layers(5, num_layers))

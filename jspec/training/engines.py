@@ -25,8 +25,10 @@ def _for_vllm(config: Any, target: TransformerConfig) -> list[str]:
         causes.append(f"it builds only the vanilla Markov head, and this one is {config.head}")
     if isinstance(config, DFlashConfig) and config.causal_windows and not all(config.windows):
         causes.append("it makes every layer causal or none, and here only the sliding ones are")
-    if target.depth in config.feature_layers:
-        causes.append(f"feature layer {target.depth} comes after the target's final norm, which its features never do")
+    if target.num_layers in config.feature_layers:
+        causes.append(
+            f"feature layer {target.num_layers} comes after the target's final norm, which its features never do"
+        )
     return causes
 
 

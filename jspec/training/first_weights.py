@@ -36,7 +36,7 @@ def make_student(
     if recipe.init:
         return _warm(recipe, checkpoint, target)
     if recipe.method == "vanilla":
-        draft_model = copies.pruned(checkpoint, target, recipe.layers or max(1, target.config.depth // 4))
+        draft_model = copies.pruned(checkpoint, target, recipe.layers or max(1, target.config.num_layers // 4))
         return draft_model._replace(draft_tokens=recipe.draft_tokens or DEFAULT_DRAFT_TOKENS)
     vocab = target.config.vocab
     config = design(recipe, target.config, np.bincount(rows.tokens.ravel(), minlength=vocab))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.perplexity import perplexity
-from jspec.decoding.sampling import UNSHAPED
+from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
@@ -61,7 +61,7 @@ def decode(
         generation_config=WITHOUT_UNSUPPORTED,
     )
     prompts = [x.prompt for x in sequences]
-    whole: Any = {} if drafter.tape_temperature is None else UNSHAPED
+    whole: Any = {} if drafter.tape_temperature is None else UNWARPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)
     figures = acceptance(results, llm.drafter.draft_tokens)
     if calibrate:

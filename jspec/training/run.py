@@ -85,7 +85,7 @@ def train(
             entries,
             data,
             length,
-            unshaped=recipe.method == "kforcing",
+            unwarped=recipe.method == "kforcing",
             notices=obstacles(outline, target.config),
         )
         return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]

@@ -63,7 +63,7 @@ def test_a_model_is_written_as_transformers_wrote_it(name, tmp_path):
     if not any("gate_up_proj" in tensor for tensor in tensors):  # experts are written one by one, as on the hub
         np.testing.assert_equal(read_checkpoint(tmp_path)[1], tensors)
 
-    last = model.config.depth - 1
+    last = model.config.num_layers - 1
     assert transformer_config(with_layers(config, [last])) == dataclasses.replace(
         model.config, windows=model.config.windows[-1:]
     )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jspec import Sampling
 from jspec.decoding.context import Context
-from jspec.decoding.sampling import shape
+from jspec.decoding.sampling import warp
 
 VOCAB, PROMPT, OUTPUT, PATH = 50, [1, 2, 2], [2, 3, 3], [3, 4, -1]
 
@@ -55,6 +55,6 @@ def test_processing_equals_the_textbook_version(seed, ties, sampling):
 
 
 def test_the_filters_neither_sort_nor_scatter():
-    text = jax.jit(shape).lower(np.zeros((2, 4, 999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)).as_text()
+    text = jax.jit(warp).lower(np.zeros((2, 4, 999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)).as_text()
     assert "stablehlo.while" in text
     assert not [name for name in ("sort", "scatter", "top_k(") if f"hlo.{name}" in text]

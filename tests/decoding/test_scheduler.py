@@ -88,20 +88,20 @@ def test_the_papers_counterexample(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernels", "rows"),
+    ("sizing", "kernels", "rows"),
     [
         ({}, "auto", 8),
         *(pytest.param({"tree_nodes": 9, "tree_width": 3}, *x, marks=slow) for x in [("xla", 3), ("auto", 1)]),
     ],
     ids=["chain", "tree-rigid", "tree"],
 )
-def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_batch(shape, kernels, rows):
+def test_a_seed_gives_the_same_text_and_logprobs_whatever_the_schedule_and_the_batch(sizing, kernels, rows):
     target = random_model(model_type="mistral", sliding_window=8, kernels=kernels)
     options = {"max_new_tokens": [30, 2, 25, 30, 12, 30, 9, 4, 50], "temperature": [0, 0.7, 1.3] * 3, "seed": 3}
     options |= {"frequency_penalty": 0.2, "top_p": 0.9, "logprobs": True}
     plain = jspec.LLM(target).generate(PROMPTS, **options)
     schedules = set()
-    llm = jspec.LLM(target, Vanilla(perturbed(target)), verify="coupled", batch_size=rows, **shape)
+    llm = jspec.LLM(target, Vanilla(perturbed(target)), verify="coupled", batch_size=rows, **sizing)
     for token in (0.0, 0.1, 0.3, 9.0):
         results = priced(llm, token=token).generate(PROMPTS, **options)
         schedules.add(int(verified(results).sum()))

@@ -10,12 +10,12 @@ from tests.helpers import Spy, assert_greedy, full_logits, random_prompts
 from tests.scheduling import fixed
 
 
-def spied(name, row, **shape):
+def spied(name, row, **sizing):
     """Decodes the fixture's prompt alone (row 0), or as row 1 of a ragged batch. Returns that row's drafts by root."""
     expected = expected_of(name)
     others = random_prompts(40, 3, vocab=128)
     prompts = [others[0], expected["prompt"], others[1]] if row else [expected["prompt"]]
-    llm = fixed(target_of(name), Spy.on(drafter_of(name, **shape)))
+    llm = fixed(target_of(name), Spy.on(drafter_of(name, **sizing)))
     result = llm.generate(prompts, max_new_tokens=34, ignore_eos=True)[row]
     assert result.tokens == expected["tokens"][11:45].tolist()
     return result, {lengths[row] - 1: draft for lengths, draft in Spy.seen}

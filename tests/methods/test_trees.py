@@ -131,9 +131,9 @@ def test_the_law_of_a_tree():
     ],
 )
 def test_the_law_of_each_method(name, form):
-    shape = {"tree_nodes": 8} if form == "tree" else {}
-    threshold = 0.3 if name == "dspark" and not shape else None
-    drafter = drafter_of(name, draft_tokens=3, confidence_threshold=threshold, **shape)
+    sizing = {"tree_nodes": 8} if form == "tree" else {}
+    threshold = 0.3 if name == "dspark" and not sizing else None
+    drafter = drafter_of(name, draft_tokens=3, confidence_threshold=threshold, **sizing)
     prompt = expected_of(name)["prompt"].tolist()
     report = check_lossless(
         drafter, target_of(name), prompt=prompt, sampling=NUCLEUS, samples=6000, scheduled=name == "dspark"
@@ -148,7 +148,7 @@ def test_rejection_sampling_of_a_tree_is_refused(verify):
 
 
 @pytest.mark.parametrize(
-    ("drafter", "shape", "message"),
+    ("drafter", "sizing", "message"),
     [
         ("ngram", {"tree_nodes": 8}, "tree_nodes needs a drafter with a distribution"),
         ("constant", {"confidence_threshold": 0.5}, "gives none"),
@@ -157,10 +157,12 @@ def test_rejection_sampling_of_a_tree_is_refused(verify):
         ("dspark", {"draft_tokens": 6}, "block proposes: 5"),
     ],
 )
-def test_a_shape_that_the_drafter_cannot_take_is_refused(drafter, shape, message):
+def test_a_size_that_the_drafter_cannot_take_is_refused(drafter, sizing, message):
     with pytest.raises(ValueError, match=message):
         jspec.LLM(
-            target_of("dspark"), {"ngram": "ngram", "constant": Constant()}.get(drafter) or drafter_of(drafter), **shape
+            target_of("dspark"),
+            {"ngram": "ngram", "constant": Constant()}.get(drafter) or drafter_of(drafter),
+            **sizing,
         ).generate([1])
 
 

@@ -54,9 +54,9 @@ def drafter_for(target, method):
 
 
 def on_mesh(target, drafter, mesh, tree):
-    shape = {"draft_tokens": 3} | ({"tree_nodes": 8, "tree_width": 3} if tree else {})
+    sizing = {"draft_tokens": 3} | ({"tree_nodes": 8, "tree_width": 3} if tree else {})
     options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": "auto"}
-    return prepare(target, drafter, shape=shape, mesh=mesh, **options)
+    return prepare(target, drafter, sizing=sizing, mesh=mesh, **options)
 
 
 class Recorder(Drafter):
@@ -65,7 +65,7 @@ class Recorder(Drafter):
     inner: Drafter
 
     nodes = property(lambda self: self.inner.nodes)
-    feature_layers = property(lambda self: (*self.inner.feature_layers, self.depth))
+    feature_layers = property(lambda self: (*self.inner.feature_layers, self.num_layers))
 
     def start(self, target, rows, slots):
         kept = {"logits": jnp.zeros((rows, slots, VOCAB)), "confidences": jnp.zeros((rows, slots, self.nodes))}
@@ -92,7 +92,7 @@ class Recorder(Drafter):
 def recorded(target, method, tree, **mesh):
     """Greedy rows, and sampled ones to vary the text. Returns what must not depend on the mesh."""
     target, inner = on_mesh(target, drafter_for(target, method), mesh, tree)
-    drafter = type("Deep", (Recorder,), {"depth": target.config.depth})(inner, draft_tokens=3)
+    drafter = type("Deep", (Recorder,), {"num_layers": target.config.num_layers})(inner, draft_tokens=3)
     jobs = [Job(p, len(p) + 20, Sampling(temperature=i % 2), key=(0, i), coupled=True) for i, p in enumerate(PROMPTS)]
 
     def on_device(target, drafter, request):

@@ -58,13 +58,13 @@ def test_a_file_that_was_cut_short_is_completed_and_then_reused(chat_model, tmp_
     assert len(corpus_of(chat_model, path, 100, **settings).documents) == 5
 
 
-def test_unshaped_answers_ignore_the_models_own_filters(chat_model, tmp_path):
+def test_unwarped_answers_ignore_the_models_own_filters(chat_model, tmp_path):
     model = shutil.copytree(chat_model, tmp_path / "model")
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
     recipe = DataRecipe(prompts=written(tmp_path, *"aaaa"), max_new_tokens=6, temperature=1.0)
-    for unshaped, different in ((False, 1), (True, 4)):
-        arguments = tmp_path / str(unshaped), target_at(model), {"target": "one"}, read_entries(recipe), recipe, 64
-        assert len({x.tokens.tobytes() for x in load_corpus(*arguments, unshaped=unshaped).documents}) == different
+    for unwarped, different in ((False, 1), (True, 4)):
+        arguments = tmp_path / str(unwarped), target_at(model), {"target": "one"}, read_entries(recipe), recipe, 64
+        assert len({x.tokens.tobytes() for x in load_corpus(*arguments, unwarped=unwarped).documents}) == different
 
 
 def test_a_chat_model_writes_its_own_prompts(chat_model, tmp_path):

@@ -73,7 +73,7 @@ def test_a_shallower_student_copies_the_targets_first_and_last_layers(tmp_path):
     folder = write_model(tmp_path, num_hidden_layers=3)
     student = make_student(Recipe("kforcing", layers=2), Checkpoint(folder), jspec.load_model(folder), pack([], 8))
     name, theirs = "layers.{}.mlp.up_proj.weight", load_file(folder / "model.safetensors")
-    assert student.network.config.depth == 2
+    assert student.network.config.num_layers == 2
     np.testing.assert_array_equal(student.values[name.format(1)], theirs["model." + name.format(2)])
 
 
