@@ -10,7 +10,7 @@ import numpy as np
 from jspec.result import Result, Stats
 from jspec.serving.jobs import IDLE, Job
 from jspec.serving.options import Options, as_list
-from jspec.text.transcript import CONTEXT_TOKENS, Transcript
+from jspec.text.transcript import PRECEDING_TOKENS, Transcript
 
 Update = tuple[int, str, Result | None]  # a prompt's index, its new text, and its result if that was the last of it
 
@@ -37,7 +37,7 @@ def updates(
                 warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
                 warned = True
             new_transcript: Callable[..., Transcript] = partial(
-                Transcript, decode, preceding=job.prompt[-CONTEXT_TOKENS:]
+                Transcript, decode, preceding=job.prompt[-PRECEDING_TOKENS:]
             )
             if index not in transcripts:
                 transcripts[index] = new_transcript(stops=stops, hidden=hidden)
