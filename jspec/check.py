@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from jspec.cli import command, flags
 
+MODEL = ("model", "drafter", *flags.LOADING)
 GENERATION = ("max_new_tokens", "raw", "chat_template_kwargs")
 
 
@@ -22,8 +23,8 @@ def parser() -> command.Parser:
     parser.add_argument("--encoding", **flags.ENCODING)
     parser.add_argument("--thorough", **flags.switch("try every suspect, even if acceptance is good"))
     parser.add_argument("--json", **flags.switch("print the report as one line of JSON"))
-    flags.add(parser, "model and drafter", {name: flags.MODEL[name] for name in ("model", "drafter", *flags.LOADING)})
-    flags.add(parser, "generation (48 greedy tokens by default)", {name: flags.GENERATION[name] for name in GENERATION})
+    flags.add(parser, "model and drafter", flags.pick(flags.MODEL, MODEL))
+    flags.add(parser, "generation (48 greedy tokens by default)", flags.pick(flags.GENERATION, GENERATION))
     # So that any preset of `generate` can be checked.
     parser.unread = flags.MODEL.keys() | flags.GENERATION.keys()
     return parser
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from jspec.diagnosis import diagnose
 
-    settings = flags.pick(values, ("model", "drafter", "thorough", *flags.LOADING, *GENERATION))
+    settings = flags.pick(values, ("thorough", *MODEL, *GENERATION))
     with command.locating(entries):
         report = diagnose(prompts=[entry.prompt for entry in entries] or None, **settings)
     print(json.dumps(report.to_dict()) if values.get("json") else report, flush=True)

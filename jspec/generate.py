@@ -60,9 +60,10 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
     settings = flags.pick(values, flags.GENERATION)
     llm = LLM(**flags.pick(values, flags.MODEL))
     shown = printable if sys.stdout.isatty() else str
-    totals = Totals(describe(llm.target.placement))
+    n = settings.get("n", 1)
+    totals = Totals(describe(llm.target.placement), n)
     with command.locating(entries):
-        if "prompt" in values and not (values.get("json") or values.get("color")):
+        if "prompt" in values and n == 1 and not (values.get("json") or values.get("color")):
             stream = llm.stream(values["prompt"], **settings)
             for piece in stream:
                 print(shown(piece), end="", flush=True)
@@ -74,6 +75,9 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
                 if values.get("json"):
                     print(json.dumps(result.to_dict()), flush=True)
                 else:
+                    if n > 1:  # stdout is for results alone
+                        prompt, sample = divmod(totals.results, n)
+                        print(f"--- prompt {prompt + 1}, sample {sample + 1} of {n}", file=sys.stderr, flush=True)
                     text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
                     print(result.coloured() if values.get("color") else shown(text), flush=True)
                 totals.add(result)
@@ -83,8 +87,8 @@ def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
 class Totals:
     """The line of figures. One prompt's speed leaves out its prefill; that of several is over the whole run."""
 
-    def __init__(self, device: str) -> None:
-        self.device, self.began = device, time.perf_counter()
+    def __init__(self, device: str, n: int) -> None:
+        self.device, self.n, self.began = device, n, time.perf_counter()
         self.results = self.tokens = self.rounds = self.accepted = 0
         self.expert_load: Any = 0
 
@@ -102,7 +106,7 @@ class Totals:
             also = f"prefill {self.last.prefill_seconds:.1f} s"
         else:
             speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
-            also = f"{self.results} prompts"
+            also = f"{self.results} {'samples' if self.n > 1 else 'prompts'}"
         if np.ndim(self.expert_load):
             also += f", busiest expert {imbalance(self.expert_load):.1f}x the mean"
         also += ", lossy" * self.last.lossy

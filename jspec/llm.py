@@ -6,29 +6,39 @@ import functools
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, Unpack
+from collections.abc import Iterable, Iterator
+from typing import Any, Unpack
 
 import numpy as np
-from jax.typing import DTypeLike
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
-from jspec.decoding.verify import VERIFIERS
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.result import Result
 from jspec.runtime import disk_cache, progress
-from jspec.runtime.validation import check_choice, check_integer
+from jspec.runtime.option import checked, taking
+from jspec.runtime.validation import check_integer
 from jspec.serving.answers import Stream, Update, in_order, updates
 from jspec.serving.capacity import most_useful_rows
 from jspec.serving.engine import Engine
 from jspec.serving.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
 from jspec.serving.jobs import Job, Shape
-from jspec.serving.options import DEFAULT_NEW_TOKENS, Options, as_list, logit_biases, per_prompt
+from jspec.serving.options import (
+    DEFAULT_NEW_TOKENS,
+    LOADING,
+    OPTIONS,
+    SETTINGS,
+    SIZING,
+    Options,
+    Settings,
+    as_list,
+    logit_biases,
+    per_prompt,
+)
 from jspec.serving.preparation import is_scheduled, prepare
 from jspec.text.prompts import Prompt, PromptError, as_prompts, characters, check_ids, encode
 
@@ -41,57 +51,20 @@ LONGEST_TOKEN = 128  # characters, on average over a prompt
 
 
 class LLM:
-    """A language model that generates faster with a drafter, and says the same.
+    """A language model that generates faster with a drafter, and says the same."""
 
-    Args:
-        model: a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
-        drafter: None, `"ngram"`, a hub id or a folder, `"ngram+"` before either, or a `Drafter`.
-        draft_tokens: how deep a draft is. `"auto"` drafts and verifies in each round as much as pays on this device.
-        tree_nodes: drafts a tree of this many nodes, root included, or EAGLE-1's `"static"` tree. Unset is a chain.
-        tree_width: how many nodes each level of a tree expands, and how many children each gets.
-        confidence_threshold: drops a draft token whose confidence is lower, and those after it, in place of `"auto"`.
-        verify: `"block"`, `"token"` or `"coupled"`. `"auto"` is coupled with a seed, and block without.
-            `"none"` is lossy: a K-Forcing student generates alone, and the model's weights are not read.
-        dtype: `"float32"` or `"bfloat16"`. `"auto"` follows the checkpoint and the device.
-        quantize: `"int8"` quantises the target, which changes its output slightly.
-        drafter_quantize: `"int8"`, `"int4"` or None, which cannot change checked output.
-            `"auto"` is int8 for bfloat16 on the native kernels.
-        drafter_vocab: cuts the drafter's head to this many frequent tokens. It cannot change the output either.
-        max_length: a limit on prompt and output together, below the model's own.
-        mesh: the sizes of the mesh's axes, such as `{"data": 2, "tensor": 2}`.
-        kernels: `"pallas"`, `"xla"`, or `"auto"` for Pallas, or on a CPU the native kernels, where they pass a check.
-        batch_size: how many rows decode at once. Further prompts take the place of finished ones.
-            By default, as many as the free memory holds and the device can use.
-        generation_config: keys that replace those of the model's `generation_config.json`. None removes one.
-    """
-
+    @taking(SETTINGS)
     def __init__(
-        self,
-        model: Source | Transformer,
-        drafter: Source | Drafter | None = None,
-        *,
-        draft_tokens: int | Literal["auto"] = "auto",
-        tree_nodes: int | Literal["static"] | None = None,
-        tree_width: int | None = None,
-        confidence_threshold: float | None = None,
-        verify: str = "auto",
-        dtype: DTypeLike = "auto",
-        quantize: str | None = None,
-        drafter_quantize: str | None = "auto",
-        drafter_vocab: int | None = None,
-        max_length: int | None = None,
-        mesh: Mapping[str, int] | None = None,
-        kernels: str = "auto",
-        batch_size: int | None = None,
-        generation_config: Mapping[str, Any] | None = None,
+        self, model: Source | Transformer, drafter: Source | Drafter | None = None, **settings: Unpack[Settings]
     ) -> None:
-        check_choice("verify", verify, VERIFIERS)
-        for name, value in (("max_length", max_length), ("batch_size", batch_size), ("drafter_vocab", drafter_vocab)):
-            if value is not None:
-                check_integer(name, value, 1)
-        if not isinstance(changes := generation_config or {}, Mapping):
-            raise ValueError(f"generation_config={changes!r} must be a mapping")
-        self.lossy = verify == "none"
+        """`model` is a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
+
+        `drafter` is None, `"ngram"`, a hub id or a folder, `"ngram+"` before either, or a `Drafter`.
+        """
+        self.settings = settings = checked(SETTINGS, settings)
+        verifier, draft_tokens = settings["verify"], settings["draft_tokens"]
+        changes = settings["generation_config"] or {}
+        self.lossy = verifier == "none"
         source = model.config.source if isinstance(model, Transformer) else model
         # Before the weights are read. A student alone samples as it has learned to, whatever the file says.
         generation = GenerationConfig.of(
@@ -104,34 +77,23 @@ class LLM:
         def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
             tokenizer_of(target.config.source)
             yield
-            if quantize is None:  # jax keeps the trace, which is the one that a single prompt will need
-                engine = Engine(target, drafter, verify, scheduled=is_scheduled(drafter, draft_tokens, verify))
+            if settings["quantize"] is None:  # jax keeps the trace, which is the one that a single prompt will need
+                engine = Engine(target, drafter, verifier, scheduled=is_scheduled(drafter, draft_tokens, verifier))
                 with contextlib.suppress(ValueError):  # `generate` will raise it
                     engine.lower(engine.shape([Job([0], DEFAULT_NEW_TOKENS + 1)], 1), "advance")
 
+        given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
+        sizing = {name: given[name] for name in SIZING}
+        weights = {name: given[name] for name in (*LOADING, "quantize", "drafter_quantize", "drafter_vocab")}
         self.target, self.drafter = prepare(
-            model,
-            drafter,
-            sizing={
-                "draft_tokens": None if draft_tokens == "auto" else draft_tokens,
-                "tree_nodes": tree_nodes,
-                "tree_width": tree_width,
-                "confidence_threshold": confidence_threshold,
-            },
-            verifier=verify,
-            dtype=dtype,
-            quantize=quantize,
-            drafter_quantize=drafter_quantize,
-            drafter_vocab=drafter_vocab,
-            mesh=mesh,
-            kernels=kernels,
-            meanwhile=meanwhile,
+            model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
         )
+        max_length, batch_size = settings["max_length"], settings["batch_size"]
         config, placement = self.target.config, self.target.placement
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
         self.batch_size, self._may_shrink = batch_size or most_useful_rows(placement), batch_size is None
-        scheduled = is_scheduled(self.drafter, draft_tokens, verify)
-        self.engine = Engine(self.target, self.drafter, verify, progress.step, scheduled)
+        scheduled = is_scheduled(self.drafter, draft_tokens, verifier)
+        self.engine = Engine(self.target, self.drafter, verifier, progress.step, scheduled)
 
         self.tokenizer = tokenizer_of(config.source)
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -150,13 +112,12 @@ class LLM:
             )
         super().__setattr__(name, value)
 
+    @taking(OPTIONS)
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
-        """One `Result` for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
+        """`n` results for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
 
-        The options are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `presence_penalty`, `frequency_penalty` and `seed` (each one value, or one for each
-        prompt), and `logit_bias`, `stop`, `stop_token_ids`, `ignore_eos`, `logprobs`, `raw`, `chat_template_kwargs`
-        and `tools`. Defaults come from the model's `generation_config.json`, else decoding is greedy.
+        The options down to `seed` take one value, or one for each prompt. Their defaults come from the model's
+        `generation_config.json`, else decoding is greedy.
         """
         return list(self.results(prompts, **options))
 
@@ -169,6 +130,8 @@ class LLM:
         prompts = as_prompts(prompt)
         if len(prompts) != 1:
             raise ValueError(f"stream takes one prompt, not {len(prompts)}: use generate for several")
+        if options.get("n") not in (None, 1):
+            raise ValueError(f"stream gives one sample, not n={options['n']!r}: use generate for several")
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
         return Stream(self._run(self._jobs(prompts, options), options, STREAM_SECONDS))

@@ -16,28 +16,28 @@ from dataclasses import fields
 from typing import Any
 
 from jspec.cli import command, flags, processes
+from jspec.runtime.option import Option, mapping, whole
 from jspec.training.recipe import DataRecipe, Recipe
 
 
-def flags_of(recipe: Any) -> dict[str, Any]:
-    forms: dict[type, dict[str, Any]] = {
-        int: {"type": int, "metavar": "N"},
-        float: {"type": float, "metavar": "X"},
-        str: {"type": str},
-        list: {"type": int, "metavar": "N", "nargs": "+"},
-        dict: {"type": flags.json_object, "metavar": "JSON"},
+def flags_of(recipe: Any) -> dict[str, Option]:
+    """A recipe checks its own fields."""
+    forms = {
+        int: whole(""),
+        float: Option("", "X", float),
+        str: Option(""),
+        list: whole("", many=True),
+        dict: mapping(""),
     }
     return {
-        setting.name: forms[setting.metadata["type"]]
-        | {"help": setting.metadata["help"] + ("" if setting.default is None else f" ({setting.default})")}
-        for setting in fields(recipe)
+        x.name: forms[x.metadata["type"]]._replace(help=x.metadata["help"], default=x.default) for x in fields(recipe)
     }
 
 
 def parser() -> command.Parser:
     parser = command.Parser("train", __doc__, default_preset=None)
     parser.add_argument("--out", metavar="DIR", help="where the drafter, its checkpoints and its log go")
-    flags.add(parser, "target", {name: flags.MODEL[name] for name in ("model", *flags.LOADING)})
+    flags.add(parser, "target", flags.pick(flags.MODEL, ("model", *flags.LOADING)))
     flags.add(parser, "drafter and training", flags_of(Recipe))
     flags.add(parser, "data", flags_of(DataRecipe))
     flags.add(parser, "several hosts (run the same command on each, with a shared --out)", flags.HOSTS)
@@ -46,10 +46,7 @@ def parser() -> command.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
-    recipe, data = (
-        Recipe(**flags.pick(values, flags_of(Recipe))),
-        DataRecipe(**flags.pick(values, flags_of(DataRecipe))),
-    )
+    recipe, data = (kind(**flags.pick(values, flags_of(kind))) for kind in (Recipe, DataRecipe))
     if not values.get("out"):
         raise ValueError("say where the drafter goes, with --out DIR")
     with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):

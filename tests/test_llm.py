@@ -108,6 +108,8 @@ def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
         ("Hi", {"min_p": 2}, "min_p=2"),
         ("Hi", {"repetition_penalty": 0}, "repetition_penalty=0"),
         ("Hi", {"max_new_tokens": -1}, "max_new_tokens=-1"),
+        ("Hi", {"n": 0}, "n=0"),
+        ("Hi", {"n": [2]}, r"n=\[2\]"),
         ("Hi", {"seed": "x"}, "seed='x'"),
         ("Hi", {"stop": [""]}, "not empty"),
         ("Hi", {"stop_token_ids": [999]}, "stop_token_ids=999"),
@@ -135,6 +137,9 @@ def test_mistakes_are_named_before_anything_compiles(llm, prompts, options, mess
         {"quantize": "int4"},
         {"drafter_quantize": "int2"},
         {"batch_size": 0},
+        {"cache_tokens": 0},
+        {"prefix_cache": "no"},
+        {"verify": None},
         {"max_length": 257},
     ],
 )

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from jspec.cli import flags
 from jspec.runtime.validation import MAX_NESTING, did_you_mean, too_deep
+from jspec.serving.options import SETTINGS
 from jspec.text.textfile import read_text
 
 VERSION = 1
 MAX_BYTES, MAX_VALUES = 1 << 20, 10_000
-OFF = {"drafter_quantize": "none"}  # where None is not the default
+OFF = {name: option.off for name, option in SETTINGS.items() if option.default}  # otherwise null means unset
 WHOLE = re.compile(r"\d+(\.\d*)?[eE]\+?\d+|\d+\.0*")  # such as 1e4 and 2.0, which a flag for integers would refuse
 
 
@@ -58,18 +58,15 @@ def _entries(name: str) -> list[tuple[str, Any, int]]:
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{name} must hold lines such as `model: NAME`")
-        return [
-            (
-                "_".join(str(k.value).lower().replace("-", " ").split()),
-                _as_written(loader, v),
-                k.start_mark.line + 1,
-            )
-            for k, v in root.value
-        ]
+        return [(_key(key.value), _as_written(loader, node), key.start_mark.line + 1) for key, node in root.value]
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise ValueError(f"{where}: this is not valid YAML ({getattr(error, 'problem', error)})") from None
+
+
+def _key(written: Any) -> str:
+    return "_".join(str(written).lower().replace("-", " ").split())
 
 
 def _check_size(text: str, name: str) -> None:
@@ -107,22 +104,12 @@ def _convert(action: argparse.Action, value: Any) -> Any:
             raise ValueError("give true or false")
         return str(value).lower() == "true"
     convert: Any = action.type or str
-    if convert is flags.json_list and isinstance(value, list):
-        return value
 
     def one(item: Any) -> Any:
-        if isinstance(item, dict) and convert in (flags.mesh, flags.json_object):
-            item = (
-                ",".join(f"{k}={v}" for k, v in item.items())
-                if convert is flags.mesh
-                else json.dumps(item, default=str)
-            )
-        if isinstance(item, list | dict | bool):
+        if isinstance(item, bool) or (isinstance(item, list | dict) and convert in (str, int, float)):
             raise ValueError("give one number or one quoted string")
-        if convert is not str and WHOLE.fullmatch(str(item)) and float(item).is_integer():
-            item = int(float(item))
-        return convert(str(item))
+        text = json.dumps(item, default=str) if isinstance(item, list | dict) else str(item)
+        whole = convert is not str and WHOLE.fullmatch(text) and float(text).is_integer()
+        return convert(str(int(float(text))) if whole else text)
 
-    return (
-        [one(item) for item in (value if isinstance(value, list) else [value])] if action.nargs == "+" else one(value)
-    )
+    return list(map(one, value if isinstance(value, list) else [value])) if action.nargs == "+" else one(value)

@@ -16,6 +16,8 @@ SYNONYMS = {
     "max model len": "max length",
     "max num seqs": "batch size",
     "num speculative tokens": "draft tokens",
+    "num return sequences": "n",
+    "enable prefix caching": "prefix cache",
     "draft model": "drafter",
     "repeat penalty": "repetition penalty",
     "stop strings": "stop",

@@ -6,7 +6,7 @@ from typing import Any
 
 from jspec.checkpoints.files import Checkpoint
 from jspec.runtime.validation import check_integer
-from jspec.serving.options import CHECKS, DEFAULT_NEW_TOKENS, as_list, logit_biases
+from jspec.serving.options import DEFAULT_NEW_TOKENS, PER_PROMPT, as_list, logit_biases
 
 FILE = "generation_config.json"
 ALWAYS = 2**31 - 1
@@ -80,7 +80,7 @@ class GenerationConfig:
                 )
 
     def _defaults(self) -> dict[str, Any]:
-        own = {name: self.stated[name] for name in CHECKS if name in self.stated}
+        own = {name: self.stated[name] for name in PER_PROMPT if name in self.stated}
         own = {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in own.items()}
         if not self.stated.get("do_sample"):
             own["temperature"] = 0.0

@@ -1,79 +1,141 @@
-"""The options of `generate` and `stream`: their defaults, their ranges, and their values for each prompt."""
+"""Every option of `LLM` and of `generate`, once. An entry is the keyword, its flag, its preset's key and its check.
+
+The commands import this before they parse their flags, so it leaves jax alone.
+"""
 
 import contextlib
 import math
+import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from argparse import ArgumentTypeError
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import numpy as np
 
-from jspec.runtime.validation import check_integer, check_number, did_you_mean
+from jspec.runtime.option import Option, checked, choice, from_json, mapping, number, table, whole, whole_or
+from jspec.runtime.validation import check_integer, check_number
 from jspec.text.chats import check_tools
 
-
-class Options(TypedDict, total=False):
-    """None is the same as leaving an option out. Those down to `seed` take one value, or one for each prompt."""
-
-    max_new_tokens: int | Sequence[int] | None
-    min_new_tokens: int | Sequence[int] | None
-    temperature: float | Sequence[float] | None
-    top_k: int | Sequence[int] | None
-    top_p: float | Sequence[float] | None
-    min_p: float | Sequence[float] | None
-    repetition_penalty: float | Sequence[float] | None
-    presence_penalty: float | Sequence[float] | None
-    frequency_penalty: float | Sequence[float] | None
-    seed: int | Sequence[int | None] | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: int | Sequence[int] | None
-    ignore_eos: bool
-    logprobs: bool
-    raw: bool
-    chat_template_kwargs: Mapping[str, Any] | None
-    tools: Sequence[Any] | None
-
-
 DEFAULT_NEW_TOKENS = 256
-CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_new_tokens": partial(check_integer, lowest=0),
-    "min_new_tokens": partial(check_integer, lowest=0),
-    "temperature": partial(check_number, lowest=0, highest=1e6),
-    "top_k": partial(check_integer, lowest=0),
-    "top_p": partial(check_number, lowest=0, highest=1, above=True),
-    "min_p": partial(check_number, lowest=0, highest=1),
-    "repetition_penalty": partial(check_number, lowest=1e-3, highest=1e3),
-    "presence_penalty": partial(check_number, lowest=-1e6, highest=1e6),
-    "frequency_penalty": partial(check_number, lowest=-1e6, highest=1e6),
-    "seed": partial(check_integer, lowest=0, highest=2**64 - 1),
-}
+Integers = int | Sequence[int | None] | None
+Numbers = float | Sequence[float | None] | None
+
+
+def _parse_mesh(text: str) -> dict[str, int]:
+    """Takes JSON's spelling too, which is how a preset's mapping arrives."""
+    pairs = [re.split("[=:]", part) for part in re.sub(r'[{}"\s]', "", text).split(",")]
+    if not all(len(pair) == 2 and pair[1].isdecimal() for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise ArgumentTypeError(f"{text!r} is not of the form data=2,tensor=4, with each axis once")
+    return {axis: int(size) for axis, size in pairs}
+
+
+def _check_switch(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name}={value!r} must be True or False")
+
+
+def _check_stop(name: str, value: Any) -> None:
+    if not all(isinstance(stop, str) and stop for stop in as_list(value)):
+        raise ValueError(f"{name}={value!r} must hold strings that are not empty; for ids use stop_token_ids")
+
+
+def _check_logprobs(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        cause = "True gives the chosen tokens' own, and jspec has no top_logprobs for the likeliest k yet"
+        warnings.warn(f"{name}={value!r} is taken as {bool(value)}: {cause}", RuntimeWarning, 4)
+
+
+class Loading(TypedDict, total=False):
+    """`load_model` takes these too, and checks them against the model and the devices."""
+
+    dtype: Annotated[str | type | np.dtype, Option("float32 or bfloat16; auto follows the checkpoint", default="auto")]
+    mesh: Annotated[Mapping[str, int] | None, Option("its axes' sizes, such as data=2,tensor=4", "AXES", _parse_mesh)]
+    kernels: Annotated[str, Option("pallas, xla, or auto for the tuned ones where they pass a check", default="auto")]
+
+
+class Sizing(TypedDict, total=False):
+    """`load_drafter` takes these too, and the drafter checks them."""
+
+    draft_tokens: Annotated[
+        int | Literal["auto"], whole_or("auto", "the depth of a draft; auto chooses in each round", default="auto")
+    ]
+    tree_nodes: Annotated[int | Literal["static"] | None, whole_or("static", "a tree's nodes, root included")]
+    tree_width: Annotated[int | None, Option("the nodes that a tree's level expands, and their children", "N", int)]
+    confidence_threshold: Annotated[float | None, Option("cuts a draft at a token of lower confidence", "X", float)]
+
+
+_VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
+_LOSSLESS = "cannot change checked output"
+
+
+class Settings(Sizing, Loading, total=False):
+    """The keywords of `LLM`."""
+
+    verify: Annotated[str, choice(_VERIFY, "auto", "block", "token", "coupled", "none", default="auto")]
+    quantize: Annotated[str | None, choice("for the target, whose output changes slightly", "int8", "none", off="none")]
+    drafter_quantize: Annotated[
+        str | None, choice(_LOSSLESS, "auto", "int8", "int4", "none", default="auto", off="none")
+    ]
+    drafter_vocab: Annotated[int | None, whole(f"cuts the drafter's head to this many frequent tokens; {_LOSSLESS}")]
+    max_length: Annotated[int | None, whole("a limit on prompt and output together, below the model's own")]
+    batch_size: Annotated[int | None, whole("rows decoded at once; by default, from the free memory")]
+    prefix_cache: Annotated[bool, Option("reuses prompts' prefixes between calls", None, bool, _check_switch, True)]
+    cache_tokens: Annotated[int | None, whole("the tokens that the cache holds; by default, from the free memory")]
+    generation_config: Annotated[Mapping[str, Any] | None, mapping("keys that replace generation_config.json's")]
+
+
+class PerPrompt(TypedDict, total=False):
+    """These take one value, or one for each prompt. `generation_config.json` has their defaults."""
+
+    max_new_tokens: Annotated[Integers, whole("the most tokens to generate for a prompt", 0)]
+    min_new_tokens: Annotated[Integers, whole("no end-of-text or stop token comes sooner", 0)]
+    temperature: Annotated[Numbers, number("0 is greedy", 0, 1e6)]
+    top_k: Annotated[Integers, whole("samples among this many of the likeliest tokens", 0)]
+    top_p: Annotated[Numbers, number("samples among the likeliest tokens that have this mass", 0, 1, above=True)]
+    min_p: Annotated[Numbers, number("drops tokens under this share of the best one's probability", 0, 1)]
+    repetition_penalty: Annotated[Numbers, number("above 1, discourages tokens of prompt and output", 1e-3, 1e3)]
+    presence_penalty: Annotated[Numbers, number("is taken from the logit of a token that was generated", -1e6, 1e6)]
+    frequency_penalty: Annotated[Numbers, number("the same, for each time that it was", -1e6, 1e6)]
+    seed: Annotated[
+        Integers, whole("repeats a sample; if verify is auto, with any drafter but K-Forcing", 0, 2**64 - 1)
+    ]
+
+
+class Options(PerPrompt, total=False):
+    """The keywords of `generate`. None is the same as leaving one out. `LLM` checks token ids against the model."""
+
+    n: Annotated[int | None, whole("the results for each prompt, each from its own random stream", default=1)]
+    logit_bias: Annotated[Mapping[Any, float] | None, mapping('is added to the logits of ids, such as {"42": -100}')]
+    stop: Annotated[str | Sequence[str] | None, Option("strings to stop before", "TEXT", str, _check_stop, many=True)]
+    stop_token_ids: Annotated[int | Sequence[int] | None, Option("tokens to stop at", "ID", int, many=True)]
+    ignore_eos: Annotated[bool | None, Option("goes on past the model's end-of-text token", parse=bool)]
+    logprobs: Annotated[bool | None, Option("adds each token's log-probability", parse=bool, check=_check_logprobs)]
+    raw: Annotated[bool | None, Option("skips the chat template", parse=bool)]
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, mapping('such as {"enable_thinking": false}')]
+    tools: Annotated[
+        Sequence[Any] | None, Option("the schemas of functions to call", "JSON", partial(from_json, list), check_tools)
+    ]
+
+
+LOADING, SIZING, SETTINGS, PER_PROMPT, OPTIONS = map(table, (Loading, Sizing, Settings, PerPrompt, Options))
 
 
 def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
-    """Checks every option, and returns the numeric ones that are set for each prompt."""
-    for name in options.keys() - Options.__annotations__.keys():
-        raise ValueError(f"{name} is not an option: {did_you_mean(name, Options.__annotations__)}")
-    if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop"))):
-        raise ValueError(f"stop={options['stop']!r} must hold strings that are not empty; for ids use stop_token_ids")
-    if not isinstance(options.get("chat_template_kwargs") or {}, Mapping):
-        raise ValueError(f"chat_template_kwargs={options['chat_template_kwargs']!r} must be a mapping")
-    check_tools(options.get("tools") or [])
-    if (count := options.get("logprobs")) is not None and not isinstance(count, bool | np.bool_):
-        cause = "True gives the chosen tokens' own, and jspec has no top_logprobs for the likeliest k yet"
-        warnings.warn(f"logprobs={count!r} is taken as {bool(count)}: {cause}", RuntimeWarning, 2)
+    """Checks every option, and returns those of `PerPrompt` that are set for each prompt."""
+    checked(OPTIONS, {name: value for name, value in options.items() if name not in PER_PROMPT})
     settings: list[dict[str, Any]] = [{} for _ in range(prompts)]
-    for name, check in CHECKS.items():
+    for name, option in PER_PROMPT.items():
         given: Any = options.get(name)
         values = as_list(given) if np.ndim(given) else (as_list(given) or [None]) * prompts
         if len(values) != prompts:
             raise ValueError(f"{name} has {len(values)} values for {prompts} prompts: give one, or one for each")
         for setting, value in zip(settings, values, strict=True):
             if value is not None:
-                setting[name] = check(name, value)
+                setting[name] = option.check(name, value)
             elif name in defaults:
-                setting[name] = check(f"generation_config.json's {name}", defaults[name])
+                setting[name] = option.check(f"generation_config.json's {name}", defaults[name])
     return settings
 
 

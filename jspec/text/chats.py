@@ -32,9 +32,9 @@ def is_message(value: Any) -> bool:
     return isinstance(plain(value), Mapping) and "role" in plain(value)
 
 
-def check_tools(tools: Any) -> None:
-    if not isinstance(tools, list | tuple) or not all(isinstance(x, Mapping) or callable(x) for x in tools):
-        raise ValueError("tools must be a list of JSON schemas, or of functions")
+def check_tools(name: str, tools: Any) -> None:
+    if tools and not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) or callable(x) for x in tools)):
+        raise ValueError(f"{name} must be a list of JSON schemas, or of functions")
 
 
 def render(

@@ -74,7 +74,7 @@ def encode(
 
 def template_options(prompt: Any, options: Mapping[str, Any] | None, tools: Any = None) -> dict[str, Any]:
     if tools := getattr(prompt, "tools", None) or tools:
-        chats.check_tools(tools)
+        chats.check_tools("tools", tools)
     return dict(options or {}) | ({"tools": list(tools)} if tools else {})
 
 

@@ -48,6 +48,24 @@ def test_flags_override_a_preset_and_results_come_as_json_lines(chat_model, tmp_
     assert "p.jsonl, line 3: it holds the token id 999" in err
 
 
+def test_every_sample_of_every_prompt_is_printed(chat_model, tmp_path, capsys, monkeypatch):
+    alone = jspec.LLM.results
+
+    def known_samples(llm, prompts, n, **options):
+        return alone(llm, [x for x in prompts for _ in range(n)], **options, temperature=1, seed=0)
+
+    monkeypatch.setattr(jspec.LLM, "results", known_samples)
+    expected = [x.text for x in known_samples(jspec.LLM(chat_model), ["Hi", "Ho"], 2, max_new_tokens=4)]
+    (tmp_path / "p.txt").write_text("Hi\nHo\n")
+    arguments = "--model", chat_model, "--max-new-tokens", 4, "--n", 2
+    _, out, _ = run(generate, capsys, *arguments, "--prompts", tmp_path / "p.txt", "--json")
+    assert [json.loads(line)["text"] for line in out.splitlines()] == expected
+    _, out, err = run(generate, capsys, "Hi", *arguments)
+    assert out == f"{expected[0]}\n{expected[1]}\n"
+    assert err.splitlines()[:2] == ["--- prompt 1, sample 1 of 2", "--- prompt 1, sample 2 of 2"]
+    assert "(2 samples," in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
