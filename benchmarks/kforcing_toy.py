@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jspec
 from jspec.benchmark import toy
+from jspec.methods.recipe import ARCHITECTURES, OBJECTIVES
 from jspec.testing import total_variation
-from jspec.training.recipe import ARCHITECTURES, OBJECTIVES
 
 
 def main() -> None:

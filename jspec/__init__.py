@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jspec.checkpoints.drafter import load_drafter
     from jspec.checkpoints.model import load_model
     from jspec.decoding.decode import decode
     from jspec.decoding.draft import Draft
     from jspec.decoding.drafter import Drafter
     from jspec.decoding.sampling import Sampling
     from jspec.llm import LLM
+    from jspec.methods.loading import load_drafter
     from jspec.result import Result
 
 __all__ = ["LLM", "Draft", "Drafter", "Result", "Sampling", "decode", "load_drafter", "load_model"]
@@ -23,7 +23,7 @@ _MODULES = {
     "Result": "result",
     "Sampling": "decoding.sampling",
     "decode": "decoding.decode",
-    "load_drafter": "checkpoints.drafter",
+    "load_drafter": "methods.loading",
     "load_model": "checkpoints.model",
 }
 

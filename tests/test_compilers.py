@@ -12,27 +12,24 @@ from jspec import train
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.plan import device_bytes, plans
 from jspec.benchmark.report import print_plan
-from jspec.checkpoints import dflash, eagle
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.cli import flags
 from jspec.decoding.unverified import as_verified_by
-from jspec.methods.dflash import DFlash
-from jspec.methods.dspark import DSpark
-from jspec.methods.eagle import Eagle
+from jspec.methods import method_named
 from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.methods.ngram import NGram
+from jspec.methods.shared.student import Student, blank
 from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.topology import CHIP_BYTES
 from jspec.training.batches import Batch, Rows, with_features
-from jspec.training.design import NETWORKS, design
 from jspec.training.recipe import Recipe
-from jspec.training.student import Student, blank
 from jspec.training.trainer import State, Trainer
 from tests import compiling
 from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program, qwen3
+from tests.training.setups import designed
 
 pytestmark = pytest.mark.compilers
 TWO = {"num_hidden_layers": 2}  # where layers are unrolled, more only take longer
@@ -119,15 +116,13 @@ def test_the_search_for_copies_finds_one(topology):
 DEEPSPEC = {"target_layer_ids": [-1, 0, 1], "num_target_layers": 2}
 BLOCK = {"num_hidden_layers": 2, "target_layer_ids": [-1, 0, 1], "mask_token_id": 151_669}
 PUBLISHED = {
-    "eagle1": (eagle.eagle1_network, {"num_hidden_layers": 1}, {"draft_tokens": 5}),
+    "eagle1": ({"num_hidden_layers": 1}, {"draft_tokens": 5}),
     "eagle3": (
-        eagle.eagle3_network,
         {"num_hidden_layers": 1, "draft_vocab_size": 32_000} | DEEPSPEC,
         {"tree_nodes": 60},
     ),
-    "dflash": (dflash.dflash_network, BLOCK | {"block_size": 16, "dflash_config": {}}, {"draft_tokens": 15}),
+    "dflash": (BLOCK | {"block_size": 16, "dflash_config": {}}, {"draft_tokens": 15}),
     "dspark": (
-        dflash.dflash_network,
         BLOCK | DEEPSPEC | {"block_size": 7, "markov_rank": 256, "enable_confidence_head": True},
         {"draft_tokens": 7},
     ),
@@ -139,10 +134,9 @@ PUBLISHED = {
     "method", ["eagle3", "dspark", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("eagle1", "dflash"))]
 )
 def test_each_method_at_its_published_width(method, topology):
-    build, changes, sizing = PUBLISHED[method]
+    changes, sizing = PUBLISHED[method]
     target = abstract_model(QWEN3_4B | TWO, topology)
-    network = abstract(as_drafter(build(QWEN3_4B | changes, {}, target)))
-    drafter = {"eagle": Eagle, "dflas": DFlash, "dspar": DSpark}[method[:5]](network).resized(**sizing)
+    drafter = method_named(method).outline(QWEN3_4B | changes, (), target).map_networks(abstract).resized(**sizing)
     attention_calls = 2 + 2
     sampled = method in ("eagle1", "dspark")
     check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))
@@ -213,13 +207,13 @@ def test_a_plan_that_the_compiler_refuses_says_that_it_does_not_fit(tmp_path, ca
 def test_the_identity_map_of_a_whole_vocabulary_compiles():
     """As a scatter, it aborted the TPU compiler."""
     target = abstract_model(QWEN3_06B, "v5e:2x2")
-    network = blank(NETWORKS["dflash"], design(Recipe("dflash"), target.config, np.zeros(151_936)), target)
+    network = designed(Recipe("dflash"), target)
     tokens = jax.ShapeDtypeStruct((512, 15), "int32", sharding=target.placement.sharding(()))
     assert "scatter" not in jax.jit(lambda ids: network.draft_ids(ids)).lower(tokens).compile().as_text()
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("method", [*NETWORKS, "vanilla"])
+@pytest.mark.parametrize("method", ["eagle1", "eagle3", "dflash", "dspark", "vanilla"])
 def test_each_methods_training_step_fits_a_slice(method):
     """The papers' presets. The target's own pass is a program apart, and is compiled for one of them."""
     settings = train.parser().values(["--config", f"train-qwen3-4b-{method.replace('vanilla', 'eagle1')}"])
@@ -228,7 +222,7 @@ def test_each_methods_training_step_fits_a_slice(method):
     if method == "vanilla":
         network = blank(Transformer, transformer_config(QWEN3_06B | {"num_hidden_layers": 9}), target)
     else:
-        network = blank(NETWORKS[method], design(recipe, target.config, np.zeros(151_936)), target)
+        network = designed(recipe, target)
     trainer = Trainer(Student(network, {}, recipe.draft_tokens or 4), target, recipe)
 
     def shaped(shape, dtype, dims):

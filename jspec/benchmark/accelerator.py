@@ -23,6 +23,7 @@ from jspec.benchmark.sweep import Case, measure
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.placing import choose_dtype
 from jspec.llm import LLM
+from jspec.methods import published
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime import disk_cache, progress
 from jspec.runtime.validation import first_line
@@ -81,7 +82,8 @@ def run(
 def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
     """A greedy round of each method at batch 1, in plain steps."""
     target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.length)
-    engines = {name: Engine(target, drafter, "auto") for name, drafter in shapes.drafters(workload, target).items()}
+    drafters = published.drafters(target, workload.target, workload.draft_model)
+    engines = {name: Engine(target, drafter, "auto") for name, drafter in drafters.items()}
     sizes = {name: engine.shape([job], 1) for name, engine in engines.items()}
     scheduled = Engine(target, engines["DSpark"].drafter, "auto", scheduled=True)
     engines["DSpark, scheduled"], sizes["DSpark, scheduled"] = (
@@ -144,7 +146,7 @@ def kforcing(
 ) -> list[Row]:
     """A student alone always advances by k, so its speed does not depend on what it has learned."""
     target = shapes.random_model(shape, dtype, kernels)
-    student, cases = shapes.student_of(target, k), []
+    student, cases = published.student_of(target, k), []
     for rows in batch_size:
         cases.append(Case("none", 0, "auto", rows, 1.0, LLM(target, batch_size=rows)))
         cases.append(Case("K-Forcing", k, "none", rows, 1.0, LLM(target, student, verify="none", batch_size=rows)))

@@ -8,13 +8,13 @@ from typing import Any
 
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.profile import device_bytes, peak_bytes
-from jspec.checkpoints.drafter import abstract_drafter
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.placing import choose_dtype, mesh_for
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.unverified import as_verified_by
+from jspec.methods.loading import DrafterSource
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
@@ -65,7 +65,7 @@ def plans(
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)
     for name, depth, rule, rows in itertools.product(drafter, draft_tokens, verify, batch_size):
         size = {"draft_tokens": None if depth == "auto" else depth, **sizing}
-        ready = Drafter() if name == "none" else abstract_drafter(name, target).resized(**size)
+        ready = Drafter() if name == "none" else DrafterSource(name).load(target, weights=False).resized(**size)
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
         engine = Engine(as_verified_by(rule, target, ready), ready, rule, progress.step)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from jspec.benchmark import profile
-from jspec.checkpoints.drafter import load_drafter
 from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
+from jspec.methods.loading import load_drafter
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
 from jspec.runtime import progress

@@ -13,6 +13,7 @@ from jspec.checkpoints.writing import write_model
 from jspec.decoding.decode import decode
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import Sampling
+from jspec.methods.shared.student import random_weight
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
@@ -20,7 +21,6 @@ from jspec.parallel.mesh import Placement, make_mesh
 from jspec.training.new_model import llama
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
-from jspec.training.student import random_weight
 
 # Each row is the next token's law after one token. Neighbours depend strongly on each other.
 TRANSITIONS = np.array([[0.55, 0.3, 0.1, 0.05], [0.05, 0.1, 0.7, 0.15], [0.3, 0.05, 0.05, 0.6], [0.1, 0.65, 0.2, 0.05]])

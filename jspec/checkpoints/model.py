@@ -18,8 +18,6 @@ from jspec.checkpoints.tensors import check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 
-STUDENT = "jspec_kforcing"  # the key of config.json that marks a K-Forcing student
-
 
 def load_model(
     source: Source, *, dtype: DTypeLike = "auto", mesh: Mapping[str, int] | None = None, kernels: str = "auto"
@@ -41,10 +39,8 @@ def model_to_read(
 
 def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:
     """From the config alone."""
-    if STUDENT in checkpoint.config:
-        raise ValueError(
-            f"{checkpoint.name} is a K-Forcing student: give it as the drafter, and its teacher as the model"
-        )
+    if any(key.startswith("jspec_") for key in checkpoint.config):  # only drafters' configs have keys of ours
+        raise ValueError(f"{checkpoint.name} is no language model: give it as the drafter, and its target as the model")
     config = read_config(checkpoint)
     devices = mesh_for(config, mesh)
     chosen = choose_dtype(dtype, checkpoint.config, devices.devices.flat[0])

@@ -44,8 +44,7 @@ def canonical_names(tensors: Tensors, family: str, config: TransformerConfig) ->
 
 def published_names(values: dict[str, np.ndarray], family: str) -> dict[str, np.ndarray]:
     """The inverse of `canonical_names`."""
-    own = {name: value for name, value in values.items() if name.startswith(("noise_encoder.", "further_heads."))}
-    values = {name: value for name, value in values.items() if name not in own}
+    values = dict(values)
     for name in [name for name, value in values.items() if value.ndim == 3]:
         prefix, _, matrix = name.rpartition(".")
         values |= {f"{prefix}.experts.{expert}.{matrix}.weight": x for expert, x in enumerate(values.pop(name))}
@@ -59,7 +58,7 @@ def published_names(values: dict[str, np.ndarray], family: str) -> dict[str, np.
     inverse = {ours: name for name, ours in reversed(theirs.items()) if ours not in ("", "norm.")}
     values = _renamed(values, {".mlp.router": ".mlp.gate.weight"} | inverse)
     root = "transformer." if family == "gpt2" else "model."
-    return own | {name if name == "lm_head.weight" else root + name: value for name, value in values.items()}
+    return {name if name == "lm_head.weight" else root + name: value for name, value in values.items()}
 
 
 def _renamed(tensors: dict[str, Any], replacements: dict[str, str]) -> dict[str, Any]:

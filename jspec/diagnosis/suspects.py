@@ -9,8 +9,8 @@ import numpy as np
 
 from jspec.decoding.drafter import Drafter
 from jspec.llm import LLM
-from jspec.methods.dflash import DFlash
-from jspec.methods.network import DraftNetwork
+from jspec.methods.shared.growth import GrowingDrafter
+from jspec.methods.shared.network import DraftNetwork
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_weights
@@ -33,7 +33,8 @@ def suspects(given: Trial, llm: LLM, prompts: Sequence[Any], results: Sequence[R
     network = getattr(given.drafter, "network", getattr(given.drafter, "model", None))
     if isinstance(network, DraftNetwork):
         yield from _vocabulary_maps(given, network, llm.target, results)
-        yield from _anchor(given)
+        if isinstance(given.drafter, GrowingDrafter):
+            yield from (Trial(*misreading, given.options) for misreading in given.drafter.misreadings())
         yield from _feature_layers(given, network, llm.target)
     if isinstance(network, DraftNetwork | Transformer) and network.config.rotary is not None:
         yield from _rotations(given, network.config.rotary, llm.target)
@@ -88,14 +89,6 @@ def _vocabulary_maps(
             offsets = jnp.asarray(ids - rows, jnp.int32, device=network.d2t[...].sharding)
             mapped = map_weights(lambda name, x, d2t=offsets: d2t if name == "d2t" else x.get_value(), network)  # type: ignore[misc]
             yield Trial("vocabulary map", change, given.drafter.replace(network=mapped), given.options)
-
-
-def _anchor(given: Trial) -> Iterator[Trial]:
-    if isinstance(drafter := given.drafter, DFlash) and drafter.network.config.block_size > 1:
-        flipped = not drafter.network.config.predicts_next
-        depth = min(drafter.draft_tokens, drafter.network.config.block_size - (not flipped))
-        trial = _with(given, "anchor slot", f"set sample_from_anchor to {str(flipped).lower()}", predicts_next=flipped)
-        yield trial._replace(drafter=trial.drafter.replace(draft_tokens=depth))
 
 
 def _feature_layers(given: Trial, network: DraftNetwork, target: Transformer) -> Iterator[Trial]:

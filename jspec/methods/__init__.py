@@ -1,1 +1,44 @@
-"""The drafting methods, one to a module, and the parts that they share."""
+"""The table of drafting methods. Each is one module, or a folder of its entry, its drafter and its losses."""
+
+from typing import TYPE_CHECKING, Any
+
+from jspec.runtime.importing import imported
+from jspec.runtime.validation import check_choice
+
+if TYPE_CHECKING:
+    from jspec.methods.method import Method
+
+# Imported on first use, so that `--help` does not wait for jax. A checkpoint is the last method's that recognises it.
+METHODS: dict[str, Any] = {
+    "ngram": "jspec.methods.ngram:NGram",
+    "lm": "jspec.methods.lm:LanguageModel",
+    "vanilla": "jspec.methods.vanilla:VanillaMethod",
+    "eagle1": "jspec.methods.eagle:Eagle1Method",
+    "eagle3": "jspec.methods.eagle:Eagle3Method",
+    "dflash": "jspec.methods.dflash:DFlashMethod",
+    "dspark": "jspec.methods.dspark:DSparkMethod",
+    "kforcing": "jspec.methods.kforcing:KForcingMethod",
+}
+BUILT_IN = tuple(METHODS)
+WEIGHTLESS = ("ngram",)  # with nothing to train or to read, the entry is the `Drafter` itself
+
+
+def register(method: Any) -> "Method":
+    """Adds a subclass of `Method` to the table, under its `name`."""
+    from jspec.methods.method import Method
+
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise ValueError(f"{method!r} is not a method: give a subclass of jspec.methods.shared.features.FeatureMethod")
+    if not method.name.isidentifier() or method.name in BUILT_IN:
+        raise ValueError(f"{method.__name__}.name is {method.name!r}: give it a word that no built-in method has")
+    METHODS[method.name] = method
+    return method()
+
+
+def trainable() -> list[str]:
+    return [name for name in METHODS if name not in WEIGHTLESS]
+
+
+def method_named(name: str) -> "Method":
+    check_choice("method", name, trainable())
+    return imported(METHODS[name])() if name in BUILT_IN else METHODS[name]()

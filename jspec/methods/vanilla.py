@@ -1,19 +1,32 @@
 """Speculative decoding as first published (Leviathan et al., 2023; Chen et al., 2023): a smaller model drafts."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.layout import as_drafter
+from jspec.checkpoints.model import read_model, stored_config
+from jspec.checkpoints.names import Tensors
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH, SCHEDULED_DEPTH, Chunk
 from jspec.decoding.state import put
-from jspec.methods.frontier import Frontier, Guess
-from jspec.methods.growth import GrowingDrafter, last_or
+from jspec.methods.loading import DrafterSource
+from jspec.methods.method import Method
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.frontier import Frontier, Guess
+from jspec.methods.shared.growth import GrowingDrafter, last_or
+from jspec.methods.shared.student import Student, pruned
+from jspec.methods.shared.vocabulary import chunked, soft_cross_entropy
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.transformer import Transformer
@@ -93,6 +106,43 @@ class Vanilla(GrowingDrafter):
 
 def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:
     """Models that share a tokenizer may still pad their tables to different sizes."""
-    return jnp.pad(
-        logits[..., :vocab], ((0, 0), (0, 0), (0, max(0, vocab - logits.shape[-1]))), constant_values=-jnp.inf
-    )
+    missing = max(0, vocab - logits.shape[-1])
+    return jnp.pad(logits[..., :vocab], ((0, 0), (0, 0), (0, missing)), constant_values=-jnp.inf)
+
+
+class VanillaMethod(Method):
+    """Distillation: a smaller model learns the target's next-token distribution on the target's own text."""
+
+    name, drafter = "vanilla", Vanilla
+
+    def recognises(self, raw: Raw, names: Collection[str]) -> bool:
+        return True
+
+    def outline(self, raw: Raw, names: Collection[str], target: Transformer) -> Vanilla:
+        return Vanilla(as_drafter(Transformer(transformer_config(raw), target.dtype, target.placement)))
+
+    def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Vanilla:
+        empty = Transformer(stored_config(checkpoint), target.dtype, target.placement)
+        return Vanilla(read_model(checkpoint, as_drafter(empty)))
+
+    def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:
+        layers: int | None = recipe.layers or max(1, target.config.num_layers // 4)
+        if recipe.init:
+            recipe.refuse_shape()
+            source = DrafterSource(recipe.init)
+            if source.checkpoint is None or source.with_lookup or source.method(target).drafter is not Vanilla:
+                raise recipe.wrong_init()
+            base, layers = source.checkpoint, None
+        return pruned(base, target, layers)._replace(draft_tokens=recipe.depth)
+
+    def loss(
+        self, student: Transformer, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
+    ) -> dict[str, Array]:
+        vocab = min(student.config.vocab, target.config.vocab)  # they may pad their tables differently
+
+        def losses(own: Array, theirs: Array) -> Array:
+            return soft_cross_entropy(jax.nn.softmax(target.logits(theirs)[:, :vocab]), student.logits(own)[:, :vocab])
+
+        hidden, weights = student(batch.rows.tokens, batch.rows.block()).hidden, anchors.valid[:, 0]
+        each = chunked(losses, vocab, anchors.take(hidden, 0), anchors.take(batch.hidden, 0))
+        return {"loss": (weights * each).sum(), "weight": weights.sum()}

@@ -9,14 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jspec.checkpoints.drafter import load_drafter, reads_target, split_lookup
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract, as_drafter, moved
-from jspec.checkpoints.model import STUDENT, empty_model, model_to_read, reading
+from jspec.checkpoints.model import empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
-from jspec.methods.short_head import shorten_head
+from jspec.methods.loading import DrafterSource, recognise
+from jspec.methods.shared.short_head import shorten_head
 from jspec.models.quantization import BITS, quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
@@ -47,14 +47,13 @@ def prepare(
     check_sizing(**sizing)
     check_choice("quantize", quantize or "none", ("int8", "none"))
     check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
-    if drafter not in (None, "none", "ngram") and not isinstance(drafter, Drafter):
-        source, with_lookup = split_lookup(drafter)
-        config = Checkpoint(source).config  # a misspelt name should not have to wait for the target to load
-        if verifier == "none" and (with_lookup or STUDENT not in config):
-            raise ValueError(NEEDS_STUDENT)
+    source = None if isinstance(drafter, Drafter) or drafter is None or drafter == "none" else DrafterSource(drafter)
+    stored = source.checkpoint if source else None
+    if verifier == "none" and source and stored and (source.with_lookup or not recognise(stored, ()).taped):
+        raise ValueError(NEEDS_STUDENT)
 
     def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
-        ready = _drafter_for(target, drafter, sizing, verifier)
+        ready = _drafter_for(target, source or drafter, sizing, verifier)
         if drafter_vocab is not None:
             ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
         target, kind = as_verified_by(verifier, target, ready), drafter_quantize
@@ -62,7 +61,7 @@ def prepare(
             kind = kind if kind in BITS else quantize
         elif kind == "auto":  # int4 drafts sooner, but was measured to lose more than that in acceptance
             kind = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
-        return target, ready.map_networks(partial(quantized, kind=kind, consume=not isinstance(drafter, Drafter)))
+        return target, ready.map_networks(partial(quantized, kind=kind, consume=stored is not None))
 
     if isinstance(model, Transformer):
         target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))
@@ -71,7 +70,7 @@ def prepare(
     else:
         empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
         with reading(checkpoint, empty) as read:
-            needed = drafter is not None and not isinstance(drafter, Drafter) and reads_target(drafter, empty)
+            needed = source is not None and source.reads_target(empty)
             outline, ready = with_drafter(read.result() if needed or drafter_vocab else abstract(empty))
             for _ in () if read.done() else meanwhile(outline, ready):
                 if read.done():
@@ -81,19 +80,16 @@ def prepare(
         return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
 
 
-def _drafter_for(
-    target: Transformer, drafter: Source | Drafter | None, sizing: dict[str, Any], verifier: str
-) -> Drafter:
-    if drafter is None or drafter == "none":
+def _drafter_for(target: Transformer, drafter: object, sizing: dict[str, Any], verifier: str) -> Drafter:
+    if not isinstance(drafter, Drafter | DrafterSource):
         if unused := [name for name in check_sizing(**sizing) if name != "draft_tokens"]:
             log.warning("%s has no effect without a drafter.", unused[0])
         return Drafter()
     if isinstance(drafter, Drafter):
         return _follow(drafter, target).resized(**sizing)
-    loaded = load_drafter(drafter, target, **sizing)
-    return (
-        for_scheduling(loaded, verifier) if is_scheduled(loaded, sizing["draft_tokens"] or "auto", verifier) else loaded
-    )
+    loaded = (drafter.load(target) if drafter.checkpoint else _follow(drafter.load(target), target)).resized(**sizing)
+    scheduled = is_scheduled(loaded, sizing["draft_tokens"] or "auto", verifier)
+    return for_scheduling(loaded, verifier) if scheduled else loaded
 
 
 def is_scheduled(drafter: Drafter, draft_tokens: int | str, verifier: str) -> bool:

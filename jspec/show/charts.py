@@ -11,7 +11,7 @@ from jspec import result
 from jspec.checkpoints.files import Source
 from jspec.decoding.decode import decode
 from jspec.decoding.sampling import Sampling
-from jspec.methods.vanilla import Vanilla
+from jspec.methods.loading import from_model
 from jspec.models.transformer import Transformer
 from jspec.show.picture import Picture
 from jspec.testing import next_token_law, total_variation
@@ -47,7 +47,7 @@ def distribution(
     # The token before it comes from prefill.
     exact, proposed = (p(()) @ np.stack([law((first,)) for first in range(vocab)]) for law in (p, q))
     prompts = np.tile(prompt, (samples, 1)), np.full(samples, len(prompt))
-    out = decode(target, Vanilla(draft_model, draft_tokens=2), *prompts, jax.random.key(0), sampling, max_new_tokens=2)
+    out = decode(target, from_model(draft_model, 2), *prompts, jax.random.key(0), sampling, max_new_tokens=2)
     counted = np.bincount(out.tokens[:, 1], minlength=vocab) / samples
 
     picture, ids = Picture(8), np.arange(vocab)

@@ -2,37 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
 
-from jspec.models.block import Block
+from jspec.methods.shared.anchors import Batch, Rows
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import host_memory
 from jspec.training.corpus import Document
 
 OPEN_ROWS = 64  # how many rows packing tries to fill at once
-
-
-class Rows(NamedTuple):
-    tokens: Int[Array, "rows length"]
-    supervised: Bool[Array, "rows length"]
-    first: Int[Array, "rows length"]  # where the position's document starts
-
-    def block(self) -> Block:
-        """Causal within each document, whose positions start from 0."""
-        index = jnp.arange(self.tokens.shape[1])
-        return Block.tree(index - self.first, (index <= index[:, None]) & (index >= self.first[..., None]))
-
-
-class Batch(NamedTuple):
-    rows: Rows
-    features: Float[Array, "rows length features"]
-    hidden: Float[Array, "rows length width"]  # what the target's head reads: its logits are never stored
 
 
 def pack(documents: Sequence[Document], length: int) -> Rows:
@@ -68,6 +49,14 @@ def with_features(target: Transformer, rows: Rows, layers: tuple[int, ...]) -> B
     mesh, by_row = target.placement.mesh, target.placement.spec(("rows",))
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(target.specs(), by_row), out_specs=by_row, check_vma=False)
     return mapped(target, rows)
+
+
+@jax.jit
+def feature_gains(features: jax.Array, supervised: jax.Array) -> jax.Array:
+    """One over each channel's size. Channels can differ a thousandfold, which no one learning rate suits."""
+    squares = jnp.where(supervised[..., None], jnp.square(features.astype(jnp.float32)), 0)
+    mean_squares = squares.sum((0, 1)) / jnp.maximum(supervised.sum(), 1)
+    return jax.lax.rsqrt(mean_squares + 1e-3 * jnp.median(mean_squares) + 1e-12)
 
 
 class Batches:

@@ -7,13 +7,14 @@ from typing import Any
 import yaml
 
 from jspec.checkpoints.files import Checkpoint, write_whole
+from jspec.methods import BUILT_IN, method_named
 from jspec.training.recipe import Recipe
 
 DRAFTER = """# A drafter for {model} ({method})
 
 It makes that model generate faster by speculative decoding, and does not change its output.
 
-    python -m jspec.generate "Hello" --model {model} --drafter THIS_FOLDER{flags}
+    python -m jspec.generate "Hello" --model {model} --drafter {code}THIS_FOLDER{flags}
 {also}
 ## Acceptance
 
@@ -51,13 +52,14 @@ def write_card(out: Path, target: Checkpoint, recipe: Recipe, record: dict[str, 
     facts |= record | {"model": target.name, "method": recipe.method, "minutes": record["seconds"] / 60}
     settings = {name: value for name, value in asdict(recipe).items() if value is not None}
     front = {"library_name": "jspec", "tags": ["speculative-decoding", recipe.method]}
-    if recipe.method == "lm":
+    method = method_named(recipe.method)
+    if method.drafter is None:
         front["tags"], body = ["text-generation"], MODEL.format(**facts)
     else:
-        student = recipe.method == "kforcing"
         body = DRAFTER.format(
-            flags=f" --temperature {facts['temperature']:g} --top-k 0 --top-p 1 --repetition-penalty 1" * student,
-            also=ALONE.format(**facts) * student,
+            flags=f" --temperature {facts['temperature']:g} --top-k 0 --top-p 1 --repetition-penalty 1" * method.taped,
+            also=ALONE.format(**facts) * method.taped,
+            code=f"MODULE:{type(method).__name__}@" * (method.name not in BUILT_IN),
             by_position=", ".join(f"{share:.0%}" for share in record["acceptance_by_position"]),
             **facts,
         )

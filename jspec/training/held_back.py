@@ -7,10 +7,10 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.perplexity import perplexity
 from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
+from jspec.methods.method import Method
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
-from jspec.training import calibration
 from jspec.training.batches import Rows, pack
 from jspec.training.corpus import Corpus
 
@@ -49,7 +49,7 @@ def score(model: Transformer, sequences: Sequence[HeldBack]) -> dict[str, Any]:
 
 
 def decode(
-    target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrate: bool
+    target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrating: Method | None
 ) -> dict[str, Any]:
     """Really decodes their prompts."""
     llm = LLM(
@@ -64,7 +64,6 @@ def decode(
     whole: Any = {} if drafter.tape_temperature is None else UNWARPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)
     figures = acceptance(results, llm.drafter.draft_tokens)
-    if calibrate:
-        settings = prompts, temperature, 2 * NEW_TOKENS, llm.eos_token_ids
-        figures |= calibration.fit_temperatures(*calibration.observe_rounds(llm.target, llm.drafter, *settings))
+    if calibrating:
+        figures |= calibrating.calibrate(llm.target, llm.drafter, prompts, temperature, llm.eos_token_ids)
     return figures

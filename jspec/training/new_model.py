@@ -12,6 +12,7 @@ import numpy as np
 from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.writing import write_model
+from jspec.methods import method_named
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
@@ -27,14 +28,15 @@ def starting_point(
     model: Source | None, recipe: Recipe, entries: Sequence[Entry]
 ) -> Iterator[tuple[Checkpoint, Recipe]]:
     """The model that was named, or the outline of a new one, whose recipe then has a width."""
-    if recipe.method == "lm" and recipe.init:
-        raise ValueError("lm has no use for init: to train a model further, give it as --model")
+    drafts = method_named(recipe.method).drafter is not None
+    if not drafts and recipe.init:
+        raise ValueError(f"{recipe.method} has no use for init: to train a model further, give it as --model")
     if model is not None:
         if recipe.width or recipe.vocab:
             raise ValueError("width and vocab are for a new model: leave out either them or --model")
         yield Checkpoint(model), recipe
         return
-    if recipe.method != "lm":
+    if drafts:
         raise ValueError("name a model, with --model")
     with tempfile.TemporaryDirectory() as folder:
         _write_outline(Path(folder), recipe, entries)

@@ -13,25 +13,22 @@ import jax
 import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
-from jspec.checkpoints.kforcing import write_student
 from jspec.checkpoints.model import load_model
-from jspec.checkpoints.writing import write_drafter, write_model
-from jspec.methods.network import DraftNetwork
+from jspec.methods import method_named
+from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import disk_cache, progress
 from jspec.training import checkpoints, held_back
-from jspec.training.batches import Batches, pack
+from jspec.training.batches import Batches, feature_gains, pack
 from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
-from jspec.training.engines import obstacles
-from jspec.training.first_weights import feature_gains, make_student
 from jspec.training.identity import alone_in, claim, fingerprints
 from jspec.training.journal import Journal
 from jspec.training.new_model import starting_point
-from jspec.training.recipe import FUSING, DataRecipe, Recipe
+from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.sources import read_entries
 from jspec.training.stages import Stage, remaining_stages
 from jspec.training.trainer import State, Trainer, learning_rate
@@ -58,14 +55,14 @@ def train(
     The method `lm` trains `model` itself, or a new model if that is None.
     """
     folder, data = Path(out).expanduser(), data or DataRecipe()
-    temperature = recipe.temperature_for(data)
+    method, temperature = method_named(recipe.method), recipe.temperature_for(data.temperature)
     data, entries = replace(data, temperature=temperature), read_entries(data)
     with starting_point(model, recipe, entries) as (checkpoint, recipe), alone_in(folder):
         stages, identity = remaining_stages(folder, recipe), fingerprints(checkpoint)
         for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
             del fixed["batch_size"]  # claimed once the mesh has settled it
-            taped = {"temperature": temperature} if recipe.method == "kforcing" else {}
+            taped = {"temperature": temperature} if method.taped else {}
             claim(stage.out, identity | fixed | taped)
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
@@ -76,19 +73,16 @@ def train(
         if (recipe.batch_size or shards) % shards:
             raise ValueError(f"batch_size={recipe.batch_size} must be a multiple of the mesh's {shards} data shards")
         # A mistake in the drafter's shape should not have to wait for the data.
-        outline = make_student(stages[0].start, checkpoint, target, pack([], length), temperature).network
+        outline = method.student(stages[0].start, checkpoint, target, pack([], length), temperature).network
         path = Path(data.data or folder / "data.jsonl").expanduser()
-        corpus = load_corpus(
-            path,
-            target,
-            identity,
-            entries,
-            data,
-            length,
-            unwarped=recipe.method == "kforcing",
-            notices=obstacles(outline, target.config),
-        )
+        notices = _obstacles(recipe, outline, target)
+        corpus = load_corpus(path, target, identity, entries, data, length, unwarped=method.taped, notices=notices)
         return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]
+
+
+def _obstacles(recipe: Recipe, network: Any, target: Transformer) -> list[str]:
+    causes = method_named(recipe.method).obstacles(network.config, target.config)
+    return [f"Do not expect {engine} to run this drafter: {'; '.join(x)}." for engine, x in causes.items() if x]
 
 
 class Run:
@@ -101,13 +95,14 @@ class Run:
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
         recorded = claim(self.out, {"data": digest, "rows_at_once": size})
 
-        self.student = make_student(stage.start, checkpoint, target, rows, temperature)
+        self.method = method_named(self.recipe.method)
+        self.student = self.method.student(stage.start, checkpoint, target, rows, temperature)
         if recorded.get("scaled_embedding") and isinstance(network := self.student.network, DraftNetwork):
             config = replace(network.config, embedding_scale=target.config.embedding_scale)
             self.student = self.student._replace(network=network.replace(config=config))
         self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)
         self.trainer = Trainer(self.student, target, self.recipe)
-        self.temperature = temperature if self.recipe.method == "kforcing" else corpus.header.get("temperature") or 0
+        self.temperature = temperature if self.method.taped else corpus.header.get("temperature") or 0
 
     def done(self, position: Position) -> float:
         """The share of the run that is behind, by whichever of its limits is nearest."""
@@ -157,34 +152,30 @@ class Run:
         return self._publish(state, position, journal, last=True)
 
     def _gains(self) -> dict[str, np.ndarray]:
-        if self.recipe.init or self.recipe.method not in FUSING:
+        if self.recipe.init or not self.method.feature_matrix:
             return {}
         batch = self.batches[0]
-        return {"fc.weight": hosts.to_host(feature_gains(batch.features, batch.rows.supervised))}
+        return {self.method.feature_matrix: hosts.to_host(feature_gains(batch.features, batch.rows.supervised))}
 
     def _publish(self, state: State, position: Position, journal: Journal, *, last: bool) -> dict[str, Any]:
         """Evaluates on what was held back, and writes the student as it now is."""
-        student, network, dtype = self.student, self.trainer.network(state), self.target.dtype
-        if self.recipe.method == "lm":
+        method, student, network = self.method, self.student, self.trainer.network(state)
+        if method.drafter is None:
             record = position._asdict() | held_back.score(network, self.held_back)
             log.info("Update %d: perplexity %.2f.", position.step, record["perplexity"])
         else:
-            settings = self.held_back, self.temperature, last and self.recipe.method == "dspark"
-            record = position._asdict() | held_back.decode(self.target, student.drafter(network), *settings)
+            settings = self.held_back, self.temperature, method if last else None
+            drafter = method.drafter(network, draft_tokens=student.draft_tokens)
+            record = position._asdict() | held_back.decode(self.target, drafter, *settings)
             log.info("Update %d: %.2f tokens per round.", position.step, record["tokens_per_round"])
         journal.add(record)
 
         values = hosts.to_host(self.trainer.values(state))
         if jax.process_index() == 0:
-            if student.raw_config is not None:
-                write = write_student if self.recipe.method == "kforcing" else write_model
-                write(self.out, student.raw_config, student.network.config, values, dtype)
-            else:
-                temperatures = record.get("temperatures") or None
-                write_drafter(self.out, student.network, values, student.draft_tokens, self.checkpoint, temperatures)
+            method.write(self.out, student, values, self.checkpoint, record)
             journal.plot()
             facts = {"depth": student.draft_tokens, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
             facts |= {"held_back": len(self.held_back), "tokens": int(self.batches.rows.supervised.sum())}
-            facts |= {"obstacles": " ".join(obstacles(student.network, self.target.config))}
+            facts |= {"obstacles": " ".join(_obstacles(self.recipe, student.network, self.target))}
             write_card(self.out, self.checkpoint, self.recipe, record, **facts)
         return record

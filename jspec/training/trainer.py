@@ -15,16 +15,14 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, to_layout
-from jspec.methods.dflash import DFlashNetwork
-from jspec.methods.kforcing import PushForward
+from jspec.methods import method_named
+from jspec.methods.shared.anchors import Anchors
+from jspec.methods.shared.student import Student
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
-from jspec.training.anchors import Anchors
 from jspec.training.batches import Batch
-from jspec.training.losses import LOSSES
 from jspec.training.recipe import Recipe
-from jspec.training.student import Student
 
 Arrays = dict[str, Array]
 BETAS = {"b1": 0.9, "b2": 0.95}
@@ -103,15 +101,16 @@ class Trainer:
     def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
         recipe, depth, placement = self.recipe, self.student.draft_tokens, target.placement
         rows, length = batch.rows.tokens.shape
-        in_blocks, alone = isinstance(self.placed, DFlashNetwork | PushForward), recipe.method in ("kforcing", "lm")
-        count = recipe.anchors or (max(1, length // depth) if in_blocks else length)
+        method = method_named(recipe.method)
+        alone = method.taped or method.drafter is None
+        count = recipe.anchors or (max(1, length // depth) if method.in_blocks else length)
         # A row's randomness follows its place in the run, however the rows are split into batches and devices.
         keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(recipe.seed)))(number * rows + jnp.arange(rows))
 
         def on_device(network: Any, target: Transformer, batch: Batch, keys: Array) -> Arrays:
             for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
             anchors = Anchors.draw(batch.rows, for_anchors, count, depth, alone=alone)
-            sums = LOSSES[recipe.method](network, target, batch, anchors, for_loss, recipe)  # type: ignore[operator]
+            sums = method.loss(network, target, batch, anchors, for_loss, recipe)
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 
         specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2

@@ -10,6 +10,7 @@ import pytest
 
 from jspec import bench
 from jspec.benchmark import accelerator, kernels, report, shapes
+from jspec.methods import published
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_kernel_that_is_wrong_or_crashes_is_reported_and_not_timed():
 def test_the_drafters_build_at_full_size():
     def sizes():
         target = shapes.random_model(shapes.QWEN3_8B.target)
-        return target, shapes.drafters(shapes.QWEN3_8B, target)
+        return target, published.drafters(target, shapes.QWEN3_8B.target, shapes.QWEN3_06B)
 
     target, drafters = jax.eval_shape(sizes)
     billions = {name: sum(x.size for x in jax.tree.leaves(tree)) / 1e9 for name, tree in drafters.items()}

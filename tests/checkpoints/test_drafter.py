@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.checkpoints.dflash import spread_layers
 from jspec.checkpoints.pickles import open_pickle
 from jspec.decoding.drafter import Chunk
+from jspec.methods.dflash import spread_layers
 from jspec.models.block import Block
 from jspec.models.weights import named_weights
 from jspec.serving.jobs import Job, Shape

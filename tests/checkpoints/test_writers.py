@@ -10,17 +10,15 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.writing import write_drafter
 from jspec.models.block import Block
 from jspec.models.weights import to_tensors
-from jspec.training.design import NETWORKS, design
-from jspec.training.engines import obstacles
 from jspec.training.recipe import Recipe
-from jspec.training.student import blank
+from jspec.training.run import _obstacles
 from tests.checkpoints.test_drafter import REWRITES, dflash_speculators, eagle3_speculators, rewritten, without
-from tests.fixtures import drafter_of, expected_of, target_folder, target_of
+from tests.checkpoints.test_writing import export
+from tests.fixtures import drafter_of, expected_of, target_of
 from tests.helpers import random_model
+from tests.training.setups import designed
 
 SLIDING = {"layer_types": ["sliding_attention"], "sliding_window": 4, "use_sliding_window": True}
 MODELOPT = {
@@ -139,7 +137,7 @@ def exported(name, own, folder):
     owns = {"own_embedding": "embed_tokens.weight" in values, "own_head": "lm_head.weight" in values}
     own = own.replace(config=dataclasses.replace(own.config, **owns))
     folder.mkdir()
-    write_drafter(folder, own, values, 3, Checkpoint(target_folder(name)))
+    export(name, folder, own, values, 3)
     again = jspec.load_drafter(folder, target_of(name)).network.config
     assert dataclasses.replace(again, **owns) == own.config
     return json.loads((folder / "config.json").read_text())
@@ -178,8 +176,8 @@ def test_an_export_counts_its_streams_where_vllm_looks(tmp_path):
 )
 def test_what_an_engine_cannot_run_is_named(recipe, changes, expected):
     target = target_of("dspark")
-    config = dataclasses.replace(design(recipe, target.config, np.zeros(128)), **changes)
-    found = obstacles(blank(NETWORKS[recipe.method], config, target), target.config)
+    new = designed(recipe, target)
+    found = _obstacles(recipe, new.replace(config=dataclasses.replace(new.config, **changes)), target)
     assert all(re.search(pattern, sentence) for pattern, sentence in zip(expected, found, strict=True))
 
 

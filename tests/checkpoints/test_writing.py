@@ -9,9 +9,12 @@ import pytest
 import jspec
 from jspec.checkpoints.config import rotary_config, transformer_config
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
-from jspec.checkpoints.writing import _scaling, with_layers, write_drafter, write_model
+from jspec.checkpoints.writing import with_layers, write_model
+from jspec.methods.loading import DrafterSource
+from jspec.methods.shared.formats import _scaling
+from jspec.methods.shared.student import Student
 from jspec.models.weights import to_tensors
-from tests.fixtures import FIXTURES, drafter_of, expected_of, target_folder, target_of
+from tests.fixtures import FIXTURES, drafter_folder, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import Spy, read_checkpoint, write_checkpoint
 from tests.parity import make
 from tests.scheduling import fixed
@@ -21,12 +24,17 @@ def values_of(network):
     return to_tensors(network)
 
 
+def export(name, folder, network, values, depth, **figures):
+    method = DrafterSource(drafter_folder(name)).method(target_of(name))
+    method.write(folder, Student(network, {}, depth), values, Checkpoint(target_folder(name)), figures)
+
+
 def rewritten(name, folder, **more):
     drafter = drafter_of(name)
     network, values = drafter.network, values_of(drafter.network)
     own = {"own_embedding": "embed_tokens.weight" in values, "own_head": "lm_head.weight" in values}
     network = network.replace(config=dataclasses.replace(network.config, **own))
-    write_drafter(folder, network, values, drafter.draft_tokens, Checkpoint(target_folder(name)), **more)
+    export(name, folder, network, values, drafter.draft_tokens, **more)
     return jspec.load_drafter(folder, target_of(name))
 
 

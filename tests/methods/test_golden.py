@@ -46,7 +46,7 @@ def test_the_logits_behind_a_chosen_block(monkeypatch):
         jax.debug.callback(lambda x: seen.append(np.array(x)), logits)
         return logits[..., 0]
 
-    monkeypatch.setattr("jspec.methods.dflash.top_probability", listen)
+    monkeypatch.setattr("jspec.methods.dflash.drafter.top_probability", listen)
     jax.clear_caches()
     spied("dflash", 1)
     np.testing.assert_allclose(np.array(seen)[:8, 1], expected_of("dflash")["draft_logits"], atol=1e-4, rtol=1e-4)

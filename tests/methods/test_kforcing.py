@@ -8,10 +8,11 @@ from flax import struct
 
 import jspec
 from jspec import Draft, Drafter, Sampling, decode
-from jspec.checkpoints.kforcing import write_student
 from jspec.decoding.context import Context
 from jspec.decoding.sampling import pick
-from jspec.methods.kforcing import phi
+from jspec.methods.kforcing import KForcingMethod
+from jspec.methods.kforcing.drafter import phi
+from jspec.methods.shared.student import Student
 from jspec.models.weights import map_weights, named_weights, to_tensors
 from jspec.testing import check_law, check_lossless
 from tests.helpers import TINY, full_logits, random_model, random_prompts, read_checkpoint, write_chat_model
@@ -135,7 +136,7 @@ def test_a_mesh_gives_the_text_of_one_device(verify, monkeypatch):
 def save(folder, raw, student, dtype=np.float32):
     folder.mkdir(exist_ok=True)
     values = to_tensors(student.network)
-    write_student(folder, raw, student.network.config, values, dtype)
+    KForcingMethod().write(folder, Student(student.network.replace(dtype=dtype), {}, 1, raw), values, None, {})
     return folder
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from jspec import Sampling
-from jspec.methods.trees import STATIC_TREE, top_k
+from jspec.methods.shared.trees import STATIC_TREE, top_k
 from jspec.methods.vanilla import Vanilla
 from jspec.testing import check_lossless, tiny_model
 from tests.fixtures import drafter_of, expected_of, target_of

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec import Drafter, Sampling
-from jspec.checkpoints import dflash, eagle
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
 from jspec.decoding.state import put
-from jspec.methods.eagle import Eagle
 from jspec.methods.ngram import NGram
+from jspec.methods.published import random_drafter
 from jspec.methods.vanilla import Vanilla
-from jspec.models.weights import initialise, weight_specs
+from jspec.models.weights import weight_specs
 from jspec.serving.jobs import Job, Shape
 from jspec.serving.preparation import prepare
 from tests.helpers import TINY, random_model, random_prompts
@@ -43,14 +42,8 @@ def drafter_for(target, method):
     block = raw | {"block_size": 3, "mask_token_id": 0}
     if method in ("ngram", "vanilla"):
         return NGram() if method == "ngram" else Vanilla(random_model(1, vocab_size=VOCAB, num_hidden_layers=1))
-    network = {
-        "eagle1": lambda: eagle.eagle1_network(raw, (), target),
-        "eagle3": lambda: eagle.eagle3_network(raw, (), target),
-        "dflash": lambda: dflash.dflash_network(block, (), target),
-        "dspark": lambda: dflash.dflash_network(block | {"markov_rank": 8, "enable_confidence_head": True}, (), target),
-    }[method]()
-    network = initialise(network, jax.random.key(2))
-    return Eagle(network) if method.startswith("eagle") else dflash.block_drafter(network)
+    heads = {"markov_rank": 8, "enable_confidence_head": True}
+    return random_drafter(method, {"dflash": block, "dspark": block | heads}.get(method, raw), target, seed=2)
 
 
 def on_mesh(target, drafter, mesh, tree):

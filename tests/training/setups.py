@@ -5,9 +5,10 @@ import numpy as np
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
+from jspec.methods import method_named
+from jspec.methods.shared.student import blank
 from jspec.training.batches import Batches, pack
 from jspec.training.corpus import Document
-from jspec.training.first_weights import make_student
 from jspec.training.recipe import Recipe
 from jspec.training.trainer import Trainer
 from tests.fixtures import target_folder
@@ -23,6 +24,15 @@ def documents(*lengths, vocab=128):
 @functools.cache
 def target_at(folder, **mesh):
     return jspec.load_model(folder, mesh=mesh)
+
+
+def make_student(recipe, checkpoint, target, rows):
+    return method_named(recipe.method).student(recipe, checkpoint, target, rows, 1.0)
+
+
+def designed(recipe, target):
+    method = method_named(recipe.method)
+    return blank(method.network, method.design(recipe, target.config, np.zeros(target.config.vocab)), target)
 
 
 def trainer_for(method, folder=FOLDER, mesh=None, rows=None, **settings):

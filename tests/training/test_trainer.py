@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jspec.training.calibration import fit_temperatures
+from jspec.methods.dspark.calibration import fit_temperatures
 from jspec.training.recipe import Recipe
 from jspec.training.trainer import learning_rate
 from tests.helpers import write_model

@@ -1,4 +1,4 @@
-"""What the readers of EAGLE and DFlash checkpoints share: the config of the network, and its fit to the target."""
+"""What the formats of drafters that read features share: the config of the network, and its fit to the target."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
@@ -8,26 +8,23 @@ import numpy as np
 from flax import nnx
 
 from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rotary_config, size, windows
-from jspec.checkpoints.layout import as_drafter
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.model import read_config
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
-from jspec.methods.network import DraftNetwork
+from jspec.methods.shared.network import DraftNetwork
+from jspec.models.config import TransformerConfig
 from jspec.models.linear import Linear
+from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
 
 Net = TypeVar("Net", bound=DraftNetwork)
 
 EXPORT, EXPORT_VERSION = "jspec_export", 2
-SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
-LAYER_KEYS: tuple[str, ...] = (
-    "rope_theta",
-    "rope_scaling",
-    "rope_parameters",
-    "partial_rotary_factor",
-    "hidden_act",
-    "rms_norm_eps",
-)
-LAYER_KEYS += ("sliding_window", "layer_types")
+KIND, LAYERS = "speculators_model_type", "transformer_layer_config"
+SECTIONS = (LAYERS, "eagle_config", "dflash_config")
+LAYER_KEYS = ["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"]
+LAYER_KEYS += ["hidden_act", "rms_norm_eps", "sliding_window", "layer_types"]
 # The one value that is implemented, of keys that change a drafter's maths and add no tensor to show it.
 FIXED: Raw = {
     "use_input_layernorm_in_first_layer": True,
@@ -51,7 +48,7 @@ FIXED: Raw = {
 
 def flattened(raw: Raw) -> Raw:
     """Writers disagree on the level at which a key stands, so it counts at any. A method's own section wins."""
-    levels = [raw.get(SECTIONS[0]), raw, *map(raw.get, SECTIONS[1:])]
+    levels = [raw.get(LAYERS), raw, *map(raw.get, SECTIONS[1:])]
     flat = {key: value for level in levels for key, value in (level or {}).items() if value is not None}
     if flat.get(EXPORT, EXPORT_VERSION) != EXPORT_VERSION:
         raise ValueError(f"{EXPORT} is {flat[EXPORT]!r}, and this jspec reads up to version {EXPORT_VERSION}")
@@ -60,13 +57,13 @@ def flattened(raw: Raw) -> Raw:
 
 def layer_keys(raw: Raw) -> Raw:
     """The part of a config that describes the layers."""
-    if (nested := raw.get(SECTIONS[0])) is None:
+    if (nested := raw.get(LAYERS)) is None:
         return raw
     beside = {key: raw[key] for key in LAYER_KEYS if raw.get(key) is not None}
     for key, value in beside.items():
         theirs = nested.get(key) if nested.get(key) is not None else (nested.get("rope_parameters") or {}).get(key)
         if theirs not in (None, value):
-            raise ValueError(f"{key} is {value!r} at the top, but {theirs!r} in {SECTIONS[0]}: keep one")
+            raise ValueError(f"{key} is {value!r} at the top, but {theirs!r} in {LAYERS}: keep one")
     return nested | beside
 
 
@@ -83,11 +80,8 @@ def check_variant(raw: Raw, but: Collection[str] = ()) -> None:
 def _is_first_export(raw: Raw) -> bool:
     """Version 1 of our exports has no mark, but no other writer gives both names of the type, and no version."""
     marks = {EXPORT, "transformers_version", "speculators_version"}
-    return (
-        {"dtype", "torch_dtype"} <= raw.keys()
-        and not marks & raw.keys()
-        and bool({"qkv_bias", "speculators_config"} & raw.keys())
-    )
+    ours = {"qkv_bias", "speculators_config"} & raw.keys()
+    return bool(ours) and {"dtype", "torch_dtype"} <= raw.keys() and not marks & raw.keys()
 
 
 def another_target(cause: str) -> ValueError:
@@ -109,9 +103,8 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
         if made_for != actual:
             raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
     if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.num_layers for stream in streams):
-        raise another_target(
-            f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {config.num_layers}"
-        )
+        last = config.num_layers
+        raise another_target(f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {last}")
     if draft_vocab > vocab:
         raise ValueError(f"draft_vocab_size ({draft_vocab}) is larger than vocab_size ({vocab})")
     return {
@@ -129,22 +122,20 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
     }
 
 
-def refuse_unknown_keys(section: Raw, name: str, known: Collection[str]) -> None:
-    if unknown := [key for key, value in section.items() if key not in known and value not in (None, False)]:
+def refuse_unknown_keys(raw: Raw, name: str, known: Collection[str]) -> None:
+    section = raw.get(name) or {}
+    if unknown := [key for key, x in section.items() if key not in (*known, *FIXED) and x not in (None, False)]:
         raise ValueError(f"{name}.{unknown[0]} belongs to a variant that is not implemented")
 
 
 def load_network(network: Net, tensors: Tensors, owner: str, target: Transformer, *, frozen_copies: bool) -> Net:
-    """`frozen_copies` says that the format stores the target's own embedding, which then tells which target it was."""
     tensors = dict(tensors)
     _check_vocabulary_map(tensors, network.config.vocab, network.config.draft_vocab, owner)
-    network = fill(as_drafter(network), tensors, owner)
-    if frozen_copies and network.embed_tokens is not None:
-        likeness = _likeness(network.embed_tokens, target.embed_tokens)
-        if likeness < 0.5:  # fine-tuning a target leaves this near 1
-            raise ValueError(
-                f"{owner}: {another_target(f'its copy of the embedding has a cosine of {likeness:.2f} with this one')}"
-            )
+    network = fill(network, tensors, owner)
+    cosine = _likeness(network.embed_tokens, target.embed_tokens) if frozen_copies and network.embed_tokens else 1
+    if cosine < 0.5:  # fine-tuning a target leaves this near 1
+        cause = f"its copy of the embedding has a cosine of {cosine:.2f} with this one"
+        raise ValueError(f"{owner}: {another_target(cause)}")
     # Borrowing instead saves two of the drafter's largest matrices.
     pairs = {"embed_tokens": (network.embed_tokens, target.embed_tokens), "lm_head": (network.lm_head, target.head)}
     return network.replace(**{name: None for name, (own, theirs) in pairs.items() if _same(own, theirs)})
@@ -175,3 +166,64 @@ def _check_vocabulary_map(tensors: Tensors, vocab: int, draft_vocab: int, owner:
         raise ValueError(f"d2t of {owner} is damaged: j + d2t[j] must rise with j, and stay below {vocab}")
     if members is not None and draft_vocab < vocab and not np.array_equal(np.flatnonzero(members.whole()), ids):
         raise ValueError(f"t2d of {owner} does not mark the ids that d2t gives: one of them is damaged")
+
+
+def speculator(kind: str, config: Any, depth: int, target: Checkpoint) -> Raw:
+    """The keys that every drafter has in the speculators format."""
+    theirs = read_config(target)
+    proposal = {"proposal_type": "greedy", "speculative_tokens": depth, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    return {
+        KIND: kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": {"name_or_path": target.name, "architectures": target.config.get("architectures") or []},
+        },
+        "draft_vocab_size": config.draft_vocab,
+        "target_hidden_size": config.feature_width,
+        "num_target_layers": theirs.num_layers,
+        LAYERS: _layers(config, theirs.max_positions),
+    }
+
+
+def speculator_obstacles(config: Any, target: TransformerConfig) -> dict[str, list[str]]:
+    last = target.num_layers
+    normed = f"feature layer {last} comes after the target's final norm, which its features never do"
+    unread = "of the speculators format, it reads only DSpark with a Markov head"
+    return {"vLLM": [normed] * (last in config.feature_layers), "SGLang": [unread]}
+
+
+def _layers(config: Any, max_positions: int) -> Raw:
+    layer, windows = config.layer, config.windows or (None,) * config.num_layers
+    raw = {
+        "model_type": "qwen3" if layer.qk_norm else "qwen2" if layer.qkv_bias != layer.output_bias else "llama",
+        "vocab_size": config.vocab,
+        "hidden_size": layer.width,
+        "intermediate_size": layer.mlp_width,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": layer.heads,
+        "num_key_value_heads": layer.kv_heads,
+        "head_dim": layer.head_dim,
+        "hidden_act": {"gelu": "gelu_pytorch_tanh", "exact gelu": "gelu"}.get(layer.activation, layer.activation),
+        "rms_norm_eps": layer.norm_eps,
+        "attention_bias": layer.output_bias,
+        "mlp_bias": layer.mlp_bias,
+        "max_position_embeddings": max_positions,
+        "rope_theta": config.rotary.base,
+        "rope_scaling": _scaling(config.rotary),
+        "tie_word_embeddings": False,
+        # Without these, some versions of SGLang run a block causally.
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
+    }
+    if any(windows):
+        raw |= {"sliding_window": max(filter(None, windows)), "use_sliding_window": True}
+    return raw
+
+
+def _scaling(rotary: Rotary) -> Raw | None:
+    scaled = {"rope_type": rotary.scaling, "factor": rotary.factor}
+    ramped, (few, many) = scaled | {"original_max_position_embeddings": rotary.original_positions}, rotary.turns
+    yarn = {"beta_slow": few, "beta_fast": many, "truncate": rotary.round_ramp, "attention_factor": rotary.magnitude}
+    llama3 = {"low_freq_factor": few, "high_freq_factor": many}
+    return {"default": None, "linear": scaled, "llama3": ramped | llama3, "yarn": ramped | yarn}[rotary.scaling]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.methods.frontier import Expand, Frontier, Guess
+from jspec.methods.shared.frontier import Expand, Frontier, Guess
 
 
 class Chain(NamedTuple):

@@ -4,7 +4,8 @@ The block is the root followed by mask tokens. It attends in both directions wit
 features, which every layer takes in as keys and values. Only those are cached: the block's own never are.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -17,9 +18,9 @@ from jspec.decoding.confidence import top_probability
 from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk
-from jspec.methods.frontier import Frontier, Guess
-from jspec.methods.growth import GrowingDrafter
-from jspec.methods.network import DraftNetwork, NetworkConfig
+from jspec.methods.shared.frontier import Frontier, Guess
+from jspec.methods.shared.growth import GrowingDrafter
+from jspec.methods.shared.network import DraftNetwork, NetworkConfig
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.layers import Norm
@@ -93,6 +94,13 @@ class DFlash(GrowingDrafter):
         if max(resized.draft_tokens, sizing.get("draft_tokens") or 0) > most:
             raise ValueError(f"draft_tokens={sizing['draft_tokens']} is more than the drafter's block proposes: {most}")
         return resized
+
+    def misreadings(self) -> Iterator[tuple[str, str, Self]]:
+        if self.network.config.block_size > 1:
+            config = replace(self.network.config, predicts_next=not self.network.config.predicts_next)
+            network, depth = self.network.replace(config=config), min(self.draft_tokens, config.proposals)
+            change = f"set sample_from_anchor to {str(config.predicts_next).lower()}"
+            yield "anchor slot", change, self.replace(network=network, draft_tokens=depth)
 
     def start(self, target: Transformer, rows: int, slots: int) -> KVCache:
         return self.network.empty_cache(rows, slots)

@@ -1,5 +1,6 @@
 """Grows a draft level by level, as a chain or a tree, for any drafter that can say what follows a node."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
@@ -9,9 +10,9 @@ from jaxtyping import Array, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter, check_sizing
-from jspec.methods.chains import grow_chain
-from jspec.methods.frontier import Expand, Guess
-from jspec.methods.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
+from jspec.methods.shared.chains import grow_chain
+from jspec.methods.shared.frontier import Expand, Guess
+from jspec.methods.shared.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
 
 
 class GrowingDrafter(Drafter):
@@ -54,6 +55,10 @@ class GrowingDrafter(Drafter):
             wanted = sizing.get("draft_tokens", self.draft_tokens if self.tree_nodes else self.tree_depth)
             sizing["draft_tokens"] = min(wanted, len(STATIC_TREE[-1]) if nodes == "static" else nodes - 1)
         return self.replace(**sizing)
+
+    def misreadings(self) -> Iterator[tuple[str, str, Self]]:
+        """For `jspec.check`: a convention that its files may mean otherwise, the change, and the drafter so changed."""
+        return iter(())
 
     def grow(
         self, context: Context, depth: Int[Array, ""], first: Guess, expand: Expand, carry: Any

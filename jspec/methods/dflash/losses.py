@@ -3,12 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jspec.methods.dflash import DFlashNetwork
+from jspec.methods.dflash.drafter import DFlashNetwork
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.vocabulary import chunked, cross_entropy
 from jspec.models.transformer import Transformer
-from jspec.training.anchors import Anchors
-from jspec.training.batches import Batch
-from jspec.training.recipe import Recipe
-from jspec.training.vocabulary import chunked, cross_entropy
 
 
 def blocks(

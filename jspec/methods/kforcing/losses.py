@@ -8,12 +8,11 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import argmax
 from jspec.decoding.sampling import pick
-from jspec.methods.kforcing import PushForward
+from jspec.methods.kforcing.drafter import PushForward
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.vocabulary import chunked, cross_entropy
 from jspec.models.transformer import Transformer
-from jspec.training.anchors import Anchors
-from jspec.training.batches import Batch, Rows
-from jspec.training.recipe import Recipe
-from jspec.training.vocabulary import chunked, cross_entropy
 
 Noise = Float[Array, "anchors k"]
 Labels = Int[Array, "anchors k"]

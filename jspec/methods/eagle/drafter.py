@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk
-from jspec.methods.frontier import Frontier, Guess
-from jspec.methods.growth import GrowingDrafter, last_or
-from jspec.methods.network import DraftNetwork, NetworkConfig
+from jspec.methods.shared.frontier import Frontier, Guess
+from jspec.methods.shared.growth import GrowingDrafter, last_or
+from jspec.methods.shared.network import DraftNetwork, NetworkConfig
 from jspec.models.attention import Attention, View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jspec.methods.network import DraftNetwork
+from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.models.vocabulary import embed
 from jspec.parallel.mesh import Tree

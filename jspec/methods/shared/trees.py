@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.methods.frontier import Expand, Frontier, Guess
+from jspec.methods.shared.frontier import Expand, Frontier, Guess
 
 # EAGLE-1's fixed tree. A node is written as the ranks along its path.
 STATIC_TREE = (

@@ -4,13 +4,11 @@ The lowest ids stand in for a count: a byte-pair tokenizer numbers its merges fr
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jspec.methods.kforcing import PushForward
-from jspec.methods.network import DraftNetwork, Offsets
+from jspec.methods.shared.network import DraftNetwork, Offsets
 from jspec.models.linear import Linear, Table
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network, map_weights
@@ -25,7 +23,7 @@ def shorten_head(network: Network, target: Transformer, tokens: int) -> Network:
         new = kind(rows.shape[1], min(count, old.outputs), target.dtype, ("vocab", "width"))
         return map_weights(lambda _, weight: jax.device_put(rows, network.sharding(weight)), new)
 
-    if isinstance(network, PushForward) or not isinstance(network, Transformer | DraftNetwork):
+    if not isinstance(network, DraftNetwork) and type(network) is not Transformer:
         raise ValueError(f"drafter_vocab={tokens} does not suit this drafter, whose head cannot be cut: leave it out")
     if isinstance(network, Transformer):
         if size >= network.config.vocab:
@@ -37,11 +35,7 @@ def shorten_head(network: Network, target: Transformer, tokens: int) -> Network:
     if size >= network.config.draft_vocab:
         return network
     offsets = (network.target_ids()[:size] - jnp.arange(size)).astype(jnp.int32)
-    changes: dict[str, Any] = {
-        "config": dataclasses.replace(network.config, draft_vocab=size, own_head=True),
-        "lm_head": copy_of(target.head if network.lm_head is None else network.lm_head, Linear, size),
-        "d2t": Offsets(jax.device_put(offsets, network.placement.sharding(("ids",))), dims=("ids",)),
-    }
-    if (markov := getattr(network, "markov_head", None)) is not None:
-        changes["markov_head"] = markov.replace(markov_w2=copy_of(markov.markov_w2, Linear, size))
-    return network.replace(**changes)
+    return network.with_head(lambda old: copy_of(old, Linear, size), target).replace(
+        config=dataclasses.replace(network.config, draft_vocab=size, own_head=True),
+        d2t=Offsets(jax.device_put(offsets, network.placement.sharding(("ids",))), dims=("ids",)),
+    )

@@ -5,11 +5,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache, SharedPrefix
 from jspec.parallel.mesh import Placement
-from jspec.training.batches import Rows
+
+
+class Rows(NamedTuple):
+    tokens: Int[Array, "rows length"]
+    supervised: Bool[Array, "rows length"]
+    first: Int[Array, "rows length"]  # where the position's document starts
+
+    def block(self) -> Block:
+        """Causal within each document, whose positions start from 0."""
+        index = jnp.arange(self.tokens.shape[1])
+        return Block.tree(index - self.first, (index <= index[:, None]) & (index >= self.first[..., None]))
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    features: Float[Array, "rows length features"]
+    hidden: Float[Array, "rows length width"]  # what the target's head reads: its logits are never stored
 
 
 class Anchors(NamedTuple):

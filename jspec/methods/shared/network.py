@@ -1,6 +1,8 @@
-"""What the networks of EAGLE and DFlash share: they read the target's features and may borrow its vocabulary."""
+"""Networks that read the target's features, and may borrow its vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +62,10 @@ class DraftNetwork(Network):
 
     def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
         return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.scope)
+
+    def with_head(self, cut: Callable[[Linear], Linear], target: Transformer) -> Self:
+        """With `cut` of each matrix that has a row for each token of the draft vocabulary."""
+        return self.replace(lm_head=cut(target.head if self.lm_head is None else self.lm_head))
 
     def target_ids(self) -> Int[Array, " draft_vocab"]:
         return jnp.arange(self.config.draft_vocab) + (0 if self.d2t is None else self.d2t[...])

@@ -4,8 +4,9 @@ Proposal k has the logits U_k + W2 u_k. U_k comes from the backbone's h_k, and u
 its low-rank embedding e_k. Only this last small step is serial.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,8 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.methods.dflash import DFlash, DFlashConfig, DFlashNetwork
-from jspec.methods.frontier import Frontier, Guess
+from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
+from jspec.methods.shared.frontier import Frontier, Guess
 from jspec.models.cache import KVCache
 from jspec.models.linear import Linear, Table
 from jspec.models.scope import Scope
@@ -51,9 +52,8 @@ class MarkovHead(Module):
         if self.gate_proj is not None:
             return jax.nn.sigmoid(self.gate_proj(jnp.concatenate([h, e], axis=-1), scope)) * e, state
         if self.joint_proj is not None:
-            gate, candidate, output = jnp.split(
-                self.joint_proj(jnp.concatenate([state, e, h], axis=-1), scope), 3, axis=-1
-            )
+            joint = self.joint_proj(jnp.concatenate([state, e, h], axis=-1), scope)
+            gate, candidate, output = jnp.split(joint, 3, axis=-1)
             keep = jax.nn.sigmoid(gate)
             return jnp.tanh(output), keep * state + (1 - keep) * jnp.tanh(candidate)
         return e, state
@@ -76,6 +76,10 @@ class DSparkNetwork(DFlashNetwork):
         super().__init__(config, dtype, placement)
         self.markov_head = nnx.data(MarkovHead(config, dtype) if config.rank else None)
         self.confidence_head = nnx.data(ConfidenceHead(config, dtype) if config.confidence else None)
+
+    def with_head(self, cut: Callable[[Linear], Linear], target: Transformer) -> Self:
+        markov = self.markov_head and self.markov_head.replace(markov_w2=cut(self.markov_head.markov_w2))
+        return super().with_head(cut, target).replace(markov_head=markov)
 
     def step(
         self, h: Float[Array, "*nodes width"], previous: Int[Array, "*nodes"], state: Float[Array, "*nodes rank"]

@@ -6,13 +6,12 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.methods.dspark import DSparkNetwork
+from jspec.methods.dflash.losses import blocks, labels_and_weights
+from jspec.methods.dspark.drafter import DSparkNetwork
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.vocabulary import chunked, cross_entropy, teacher
 from jspec.models.transformer import Transformer
-from jspec.training.anchors import Anchors
-from jspec.training.batches import Batch
-from jspec.training.losses.dflash import blocks, labels_and_weights
-from jspec.training.recipe import Recipe
-from jspec.training.vocabulary import chunked, cross_entropy, teacher
 
 WEIGHTS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
 
@@ -39,11 +38,8 @@ def teacher_forced(
 def loss(
     network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
 ) -> dict[str, Array]:
-    vocab, steps, distribution = (
-        network.config.draft_vocab,
-        jnp.arange(anchors.valid.shape[1]),
-        teacher(target, network),
-    )
+    vocab, steps = network.config.draft_vocab, jnp.arange(anchors.valid.shape[1])
+    distribution = teacher(target, network)
     labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)
 
     def terms(hidden: Array, previous: Array, labels: Array, target_hidden: Array) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from jspec.decoding.sampling import Sampling
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 
-BINS = 20
+BINS, NEW_TOKENS = 20, 192
 TEMPERATURES = np.exp(np.linspace(-np.log(8), np.log(8), 85))
 
 
@@ -37,26 +37,23 @@ class Recording(Drafter):
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Array) -> tuple[Draft, Any]:
         draft, inner = self.inner.propose(target, memory[0], context, depth)
         assert draft.confidences is not None
-        return draft, (
-            inner,
-            memory[1].at[jnp.arange(len(draft.tokens)), context.lengths].set(draft.confidences[:, 1:]),
-        )
+        kept = memory[1].at[jnp.arange(len(draft.tokens)), context.lengths].set(draft.confidences[:, 1:])
+        return draft, (inner, kept)
 
 
-def observe_rounds(
-    target: Transformer, drafter: Drafter, prompts: list[list[int]], temperature: float, tokens: int, stops: list[int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Decodes, and returns each round's confidences and how many of its proposals were accepted."""
+def calibrate(
+    target: Transformer, drafter: Drafter, prompts: list[list[int]], temperature: float, stops: list[int]
+) -> dict[str, list[float]]:
+    """Decodes, and fits to each round's confidences and how many of its proposals were accepted."""
     lengths = np.array([len(prompt) for prompt in prompts])
     padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
     recording = Recording(drafter, draft_tokens=drafter.draft_tokens)
     arguments = target, recording, padded, lengths, jax.random.key(0), Sampling(temperature=temperature)
-    out, recorded = hosts.to_host(decode_and_report(*arguments, tokens, stops, "auto", _confidences))
+    out, recorded = hosts.to_host(decode_and_report(*arguments, NEW_TOKENS, stops, "auto", _confidences))
     accepted = [out.accepted[row, : out.rounds[row]] for row in range(len(prompts))]
-    starts = [
-        length + 1 + np.cumsum(counts + 1) - (counts + 1) for length, counts in zip(lengths, accepted, strict=True)
-    ]
-    return np.concatenate([row[where] for row, where in zip(recorded, starts, strict=True)]), np.concatenate(accepted)
+    starts = [n + 1 + np.cumsum(counts + 1) - (counts + 1) for n, counts in zip(lengths, accepted, strict=True)]
+    confidences = [row[where] for row, where in zip(recorded, starts, strict=True)]
+    return fit_temperatures(np.concatenate(confidences), np.concatenate(accepted))
 
 
 def _confidences(memory: Any) -> Array:

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jspec.methods.eagle import Eagle1Network, Eagle3Network
-from jspec.methods.frontier import Frontier
+from jspec.methods.eagle.drafter import Eagle1Network, Eagle3Network
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.frontier import Frontier
+from jspec.methods.shared.vocabulary import chunked, soft_cross_entropy, teacher
 from jspec.models.transformer import Transformer
-from jspec.training.anchors import Anchors
-from jspec.training.batches import Batch
-from jspec.training.recipe import Recipe
-from jspec.training.vocabulary import chunked, soft_cross_entropy, teacher
 
 Network = Eagle1Network | Eagle3Network
 TOKEN_WEIGHT = 0.1  # EAGLE-1's, beside a weight of 1 for its feature loss

@@ -1,0 +1,111 @@
+"""DFlash's entry. Its checkpoints, and DSpark's, come in the z-lab, SpecForge, speculators and DeepSpec formats."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jspec.checkpoints.config import Raw, size, windows, with_defaults
+from jspec.methods.dflash import losses
+from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
+from jspec.methods.recipe import Recipe
+from jspec.methods.shared import formats
+from jspec.methods.shared.features import STREAMS, FeatureMethod, few_streams
+from jspec.models.config import TransformerConfig
+from jspec.models.transformer import Transformer
+from jspec.runtime.validation import check_choice, check_integer
+
+HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
+BLOCK_KEYS = ("mask_token_id", "block_size", "sample_from_anchor", "is_causal", "causal", "attention_mode")
+
+
+class DFlashMethod(FeatureMethod):
+    name, network, drafter = "dflash", DFlashNetwork, DFlash
+    settings = (*FeatureMethod.settings, "loss_decay")
+    layers, in_blocks, feature_matrix = 2, True, "fc.weight"
+    predicts_next = False  # each paper's own convention
+    loss = staticmethod(losses.loss)
+
+    def default_streams(self, target_layers: int) -> tuple[int, ...]:
+        return few_streams(target_layers) or tuple(layer + 1 for layer in spread_layers(5, target_layers))
+
+    def design(self, recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -> DFlashConfig:
+        plain = super().design(recipe, target, occurrences)
+        return DFlashConfig(
+            **vars(replace(plain, layer=replace(plain.layer, qk_norm=True), windows=(None,) * plain.num_layers)),
+            block_size=recipe.depth + (not self.predicts_next),
+            mask_token=target.vocab - 1 - int(occurrences[::-1].argmin()),
+            predicts_next=self.predicts_next,
+        )
+
+    def adapted(self, network: Any, recipe: Recipe) -> Any:
+        """DSpark's backbone will do too."""
+        if not isinstance(network, DFlashNetwork):
+            return None
+        return DFlashConfig(**{name: getattr(network.config, name) for name in DFlashConfig.__dataclass_fields__})
+
+    def recognises(self, raw: Raw, names: Collection[str]) -> bool:
+        if kind := raw.get(formats.KIND):
+            return kind in ("dflash", "dspark")
+        return bool({"dflash_config", "markov_rank"} & raw.keys()) or ("block_size" in raw and "fc.weight" in names)
+
+    def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> DFlashConfig:
+        formats.check_variant(raw)
+        formats.refuse_unknown_keys(raw, "dflash_config", ("target_layer_ids", *BLOCK_KEYS, *HEAD_KEYS, *TRAINING_KEYS))
+        layers, flat = with_defaults(formats.layer_keys(raw) | {"is_causal": None}), formats.flattened(raw)
+        check_choice("attention_mode", str(flat.get("attention_mode", "gqa")).lower(), ("gqa", "mha"))
+        if formats.KIND in raw:
+            streams = flat.get(STREAMS) or []
+            from_anchor = False  # its class says otherwise, but a file without the key is older than the key
+        else:
+            if any(windows(layers)):
+                raise ValueError("sliding_window is implemented only for DFlash drafters in the speculators format")
+            spread = spread_layers(size(raw, "num_hidden_layers"), target.config.num_layers)
+            streams = [layer + 1 for layer in flat.get("target_layer_ids") or spread]
+            deepspec = "dflash_config" not in raw and "markov_rank" in raw
+            from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
+        predicts_next = bool(flat.get("sample_from_anchor", from_anchor))
+        causal, each = flat.get("is_causal", flat.get("causal")), formats.marked_windows(layers) or windows(layers)
+        settings = formats.network_settings(raw, layers, streams, names, target)
+        settings["layer"] = replace(settings["layer"], qk_norm=True)  # Qwen3's layer, whatever the target is
+        return DFlashConfig(
+            **settings,
+            block_size=check_integer("block_size", flat.get("block_size"), 2 - predicts_next, 64),
+            mask_token=check_integer("mask_token_id", flat.get("mask_token_id"), 0, settings["vocab"] - 1),
+            predicts_next=predicts_next,
+            windows=each,
+            causal_windows=causal is None and any(each) and not flat.get("sliding_window_non_causal"),
+            causal=bool(causal),
+        )
+
+    def read_depth(self, raw: Raw, config: DFlashConfig) -> int:
+        return config.proposals
+
+    def copies_embedding(self, raw: Raw) -> bool:
+        return not {"dflash_config", formats.KIND} & raw.keys()  # DeepSpec's
+
+    def config_keys(self, config: DFlashConfig, common: Raw) -> Raw:
+        common[formats.LAYERS] |= {"is_causal": True} if config.causal else {}
+        return common | {
+            "architectures": ["DFlashDraftModel"],
+            STREAMS: config.feature_layers,
+            "block_size": config.block_size,
+            "mask_token_id": config.mask_token,
+            "sample_from_anchor": config.predicts_next,
+            "sliding_window_non_causal": not (config.causal or config.causal_windows),  # vLLM applies it to all layers
+        }
+
+    def obstacles(self, config: Any, target: TransformerConfig) -> dict[str, list[str]]:
+        causes = formats.speculator_obstacles(config, target)
+        if config.causal_windows and not all(config.windows):
+            causes["vLLM"].append("it makes every layer causal or none, and here only the sliding ones are")
+        return causes
+
+
+def spread_layers(count: int, target_layers: int) -> list[int]:
+    """The layers whose outputs a z-lab drafter reads when its config names none."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]

@@ -1,0 +1,125 @@
+"""K-Forcing's entry. Its format is ours: the backbone as transformers stores it, and its own tensors beside."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.layout import as_drafter
+from jspec.checkpoints.model import blaming, canonical_tensors
+from jspec.checkpoints.names import Tensors
+from jspec.checkpoints.tensors import check_tensors, fill
+from jspec.checkpoints.tokenizer import check_same_tokenizer
+from jspec.checkpoints.writing import Values, write_model
+from jspec.decoding.drafter import MAX_DEPTH
+from jspec.methods.kforcing import losses
+from jspec.methods.kforcing.drafter import KForcing, PushForward, PushForwardConfig
+from jspec.methods.method import Method
+from jspec.methods.recipe import ARCHITECTURES, OBJECTIVES, Recipe
+from jspec.methods.shared.anchors import Rows
+from jspec.methods.shared.student import Student, blank, pruned, random_weight
+from jspec.models.config import TransformerConfig
+from jspec.models.transformer import Transformer
+from jspec.models.weights import tensor_shapes
+from jspec.runtime.validation import check_choice, check_integer, check_number
+
+SECTION, VERSION = "jspec_kforcing", 1  # of config.json
+SETTINGS = ("k", "architecture", "objective", "temperature")
+
+
+class KForcingMethod(Method):
+    name, drafter, settings = "kforcing", KForcing, ("architecture", "objective")
+    learning_rate, in_blocks, taped = 1e-4, True, True
+    loss = staticmethod(losses.loss)
+
+    def recognises(self, raw: Raw, names: Collection[str]) -> bool:
+        return SECTION in raw
+
+    def outline(self, raw: Raw, names: Collection[str], target: Transformer) -> KForcing:
+        config = _config(raw)
+        return KForcing(as_drafter(PushForward(config, target.dtype, target.placement)), draft_tokens=config.k)
+
+    def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> KForcing:
+        with blaming(checkpoint):
+            drafter = self.outline(checkpoint.config, tensors, target)
+        tensors = canonical_tensors(checkpoint, drafter.network.config)
+        return drafter.replace(network=fill(drafter.network, tensors, checkpoint.name))
+
+    def write(self, folder: Path, student: Student, values: Values, target: Checkpoint, figures: Raw) -> None:
+        config, dtype = student.network.config, student.network.dtype
+        own = {name: x for name, x in values.items() if name.startswith("noise_encoder.")}  # they stay in float32
+        own |= {name: x.astype(dtype) for name, x in values.items() if name.startswith("further_heads.")}
+        raw = student.raw_config | {SECTION: {"version": VERSION} | {name: getattr(config, name) for name in SETTINGS}}
+        write_model(folder, raw, config, {name: x for name, x in values.items() if name not in own}, dtype, own)
+
+    def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:
+        """A copy of every tensor of what it starts from: the target, a smaller model, or the stage before."""
+        base, teacher = Checkpoint(recipe.init) if recipe.init else base, None
+        check_same_tokenizer(target.config.source, base.folder, base.name)
+        if theirs := _stored_config(base):
+            recipe.refuse_shape()
+            tensors, raw, earlier = canonical_tensors(base, theirs), base.config, blank(PushForward, theirs, target)
+            check_tensors(earlier, tensors, base.name)
+            values = {name: tensor.whole() for name, tensor in tensors.items()}
+            teacher = fill(earlier, tensors, base.name) if recipe.objective == "self-forcing" else None
+            if teacher and theirs.objective == "marginals":
+                raise ValueError(f"{base.name} samples its positions apart, so it has no joint law to teach")
+            if teacher and theirs.temperature != temperature:
+                raise ValueError(f"{base.name} was trained for temperature={theirs.temperature:g}, and no other")
+        else:
+            _, values, _, raw, *_ = pruned(base, target, recipe.layers)
+        own: Raw = {"architecture": recipe.architecture, "objective": recipe.objective, "temperature": temperature}
+        config = PushForwardConfig(**vars(transformer_config(raw, str(base.folder))), k=recipe.depth, **own)
+        network, reads_target = blank(PushForward, config, target), teacher is None and recipe.objective != "marginals"
+        return Student(network, _completed(network, values, recipe.seed), config.k, raw, teacher, reads_target)
+
+    def stages(self, recipe: Recipe) -> list[int]:
+        """Progressive self-forcing: from the model to k = 1, then doubling."""
+        if recipe.objective != "self-forcing":
+            return []
+        earlier = _stored_config(Checkpoint(recipe.init)) if recipe.init else None
+        first = 2 * earlier.k if earlier else 1
+        ks = [first << doublings for doublings in range(6) if first << doublings <= recipe.depth]
+        if recipe.depth not in ks:
+            raise ValueError(
+                f"self-forcing doubles k at each stage, so draft_tokens={recipe.depth} is out of reach: "
+                f"use {first}, {2 * first}, {4 * first} and so on"
+            )
+        return ks
+
+    def obstacles(self, config: Any, target: TransformerConfig) -> dict[str, list[str]]:
+        return {"vLLM or SGLang": ["neither has K-Forcing"]}
+
+
+def _config(raw: Raw) -> PushForwardConfig:
+    backbone, own = transformer_config(raw), dict(raw[SECTION])
+    if (version := own.pop("version", None)) != VERSION:
+        raise ValueError(f"{SECTION} has version {version!r}, and this jspec reads version {VERSION}")
+    if own.keys() != set(SETTINGS):
+        raise ValueError(f"{SECTION} must set exactly {', '.join(SETTINGS)}, not {', '.join(own)}")
+    check_integer("k", own["k"], 1, MAX_DEPTH)
+    check_choice("architecture", own["architecture"], ARCHITECTURES)
+    check_choice("objective", own["objective"], OBJECTIVES)
+    check_number("temperature", own["temperature"], 0, above=own["objective"] != "self-forcing")
+    return PushForwardConfig(**vars(backbone), **own)
+
+
+def _stored_config(checkpoint: Checkpoint) -> PushForwardConfig | None:
+    with blaming(checkpoint):
+        return _config(checkpoint.config) if SECTION in checkpoint.config else None
+
+
+def _completed(network: PushForward, values: Values, seed: int) -> Values:
+    """Encoded noise starts at the size of an embedding, and a further head as a copy of the first."""
+    random, table = np.random.default_rng(seed), values["embed_tokens.weight"]
+    size = network.config.embedding_scale * float(np.sqrt(np.square(table[:4096].astype(np.float32)).mean()))
+
+    def new(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name.startswith("further_heads."):
+            return values.get("lm_head.weight", table)
+        return random_weight(name, shape, random) * (1 if len(shape) == 1 or "up_proj" in name else size)
+
+    return {name: values[name] if name in values else new(name, w.shape) for name, w in tensor_shapes(network).items()}

@@ -1,0 +1,126 @@
+"""From what a user names to a drafter. A checkpoint's method and format are recognised from its files."""
+
+import inspect
+import os
+import re
+from collections.abc import Collection
+from typing import Any, Literal
+
+from jspec.checkpoints.config import with_defaults
+from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.layout import abstract
+from jspec.checkpoints.model import blaming
+from jspec.checkpoints.tensors import open_tensors
+from jspec.checkpoints.tokenizer import check_same_tokenizer
+from jspec.decoding.drafter import Drafter
+from jspec.methods import BUILT_IN, METHODS, WEIGHTLESS, method_named, register, trainable
+from jspec.methods.lookup_first import LookupFirst
+from jspec.methods.method import Method
+from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS
+from jspec.methods.shared.formats import KIND, LAYERS
+from jspec.models.transformer import Transformer
+from jspec.runtime.importing import imported
+
+OWN_CODE = re.compile(r"([\w.]+:\w+)(?:@(.+))?")  # no hub id has a colon
+
+
+def load_drafter(
+    source: Source,
+    target: Transformer,
+    *,
+    draft_tokens: int | None = None,
+    tree_nodes: int | Literal["static"] | None = None,
+    tree_width: int | None = None,
+    confidence_threshold: float | None = None,
+) -> Drafter:
+    """Loads `"ngram"`, a hub id, a folder or `"module:Name"` as a drafter for `target`, in its type and on its devices.
+
+    `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
+    """
+    sizing = {"tree_nodes": tree_nodes, "tree_width": tree_width, "confidence_threshold": confidence_threshold}
+    return DrafterSource(source).load(target).resized(draft_tokens=draft_tokens, **sizing)
+
+
+def from_model(model: Transformer, draft_tokens: int) -> Drafter:
+    return method_named("vanilla").drafter(model, draft_tokens=draft_tokens)
+
+
+class DrafterSource:
+    """A checkpoint or a user's code. It is found without a target, so that a mistake need not wait for one to load."""
+
+    def __init__(self, source: Source) -> None:
+        self.with_lookup = isinstance(source, str) and source.startswith("ngram+") and not os.path.exists(source)
+        self.name = name = str(source).removeprefix("ngram+") if self.with_lookup else source
+        if self.with_lookup and (name in ("", "none", "ngram") or str(name).startswith("ngram+")):
+            raise ValueError(f"drafter={source!r} needs a hub id or a folder after 'ngram+': or use 'ngram' alone")
+        self.code: Any = imported(METHODS[str(name)]) if name in WEIGHTLESS else None
+        if isinstance(name, str) and not os.path.exists(name) and (own := OWN_CODE.fullmatch(name)):
+            reference, name = own.groups()
+            if name:
+                register(imported(reference))
+            else:
+                self.code = _checked(imported(reference), reference)
+        self.checkpoint = Checkpoint(name) if self.code is None else None
+
+    def method(self, target: Transformer) -> Method:
+        """Whatever can be refused is, before any weights are downloaded."""
+        assert self.checkpoint is not None
+        recognise(self.checkpoint, ())
+        check_same_tokenizer(target.config.source, self.checkpoint.folder, self.checkpoint.name)
+        return recognise(self.checkpoint, open_tensors(self.checkpoint))
+
+    def reads_target(self, target: Transformer) -> bool:
+        """Whether loading needs the target's weights, and not only their shapes."""
+        return self.method(target).borrows if self.checkpoint else not isinstance(self.code, type | Drafter)
+
+    def load(self, target: Transformer, *, weights: bool = True) -> Drafter:
+        """Without `weights` a checkpoint gives shapes from its config alone, and one layer is taken for EAGLE-1."""
+        if (checkpoint := self.checkpoint) is None:
+            drafter = self._made(target)
+        elif weights:
+            drafter = self.method(target).read(checkpoint, open_tensors(checkpoint), target)
+        else:
+            method = recognise(checkpoint, ["fc.weight"] * (checkpoint.config.get("num_hidden_layers") == 1))
+            with blaming(checkpoint):
+                drafter = method.outline(checkpoint.config, (), target).map_networks(abstract)
+        return LookupFirst.around(drafter) if self.with_lookup else drafter
+
+    def _made(self, target: Transformer) -> Drafter:
+        code = self.code
+        made = code if isinstance(code, Drafter) else code() if isinstance(code, type) else code(target)
+        if not isinstance(made, Drafter):
+            raise ValueError(f"{self.name} gave a {type(made).__name__}: it must return a jspec.Drafter")
+        return made if made.draft_tokens or type(made) is Drafter else made.resized(draft_tokens=DEFAULT_DRAFT_TOKENS)
+
+
+def _checked(code: Any, reference: str) -> Any:
+    if isinstance(code, type) and issubclass(code, Method):
+        raise ValueError(f"{reference} is a method: name a folder that it has trained, as {reference}@DIR")
+    if not (issubclass(code, Drafter) if isinstance(code, type) else isinstance(code, Drafter) or callable(code)):
+        raise ValueError(f"{reference} must be a subclass of jspec.Drafter, an instance, or a function of the target")
+    try:
+        if callable(code):
+            inspect.signature(code).bind(*() if isinstance(code, type) else ["target"])
+    except TypeError as error:
+        raise ValueError(f"{reference} cannot be called ({error}): name a function of the target alone") from None
+    return code
+
+
+def recognise(checkpoint: Checkpoint, names: Collection[str]) -> Method:
+    """A name in a config is only ever looked up in the table: it imports nothing."""
+    raw, kind = checkpoint.config, checkpoint.config.get(KIND)
+    with blaming(checkpoint):
+        if kind is not None and kind not in trainable():
+            raise ValueError(
+                f"{KIND} {kind!r} is not implemented. If the method is your own, "
+                "call jspec.methods.register(Name) first, or give the drafter as module:Name@DIR"
+            )
+        if "DFlash2DraftModel" in (raw.get("architectures") or ()):
+            raise ValueError("DFlash 2 (DFlash2DraftModel) is not implemented")
+        layers = {"model_type": "llama"} | raw.get(LAYERS, raw) | {"is_causal": None}
+        may_be_eagle = raw.get("num_hidden_layers") == 1 or "draft_vocab_size" in raw  # whose type is not read
+        with_defaults(layers | {"model_type": "llama"} if may_be_eagle else layers)
+        if kind is not None and kind not in BUILT_IN:
+            return method_named(kind)
+        built_in = (method_named(name) for name in reversed(trainable()) if name in BUILT_IN)
+        return next(method for method in built_in if method.recognises(raw, names))

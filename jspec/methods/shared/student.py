@@ -1,0 +1,61 @@
+"""The network that is trained."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.layout import as_drafter
+from jspec.checkpoints.model import canonical_tensors, stored_config
+from jspec.checkpoints.tensors import check_tensors
+from jspec.checkpoints.writing import Values, with_layers
+from jspec.models.transformer import Transformer
+from jspec.models.weights import tensor_shapes
+from pallas_kernels.backend import REFERENCE
+
+
+class Student(NamedTuple):
+    network: Any  # shapes alone, in the canonical layout
+    values: Values
+    draft_tokens: int
+    raw_config: Any = None  # a whole model's config.json
+    teacher: Transformer | None = None  # labels in place of the target
+    reads_target: bool = True  # whether the loss needs the target's pass over the data
+
+    @property
+    def feature_layers(self) -> tuple[int, ...] | None:
+        return getattr(self.network.config, "feature_layers", ()) if self.reads_target else None
+
+    def is_frozen(self, name: str) -> bool:
+        return name == "d2t" or (name == "embed_tokens.weight" and not isinstance(self.network, Transformer))
+
+
+def blank(kind: Any, config: Any, target: Transformer) -> Any:
+    network = as_drafter(kind(config, target.dtype, target.placement))
+    axes = tuple(axis for axis in network.placement.axes if axis != "context")  # training has no cache to split
+    return network.replace(placement=dataclasses.replace(network.placement, axes=axes, backend=REFERENCE))
+
+
+def pruned(checkpoint: Checkpoint, target: Transformer, layers: int | None) -> Student:
+    """Evenly spaced layers of a model, with its embedding and its head."""
+    theirs = stored_config(checkpoint)
+    if (layers := layers or theirs.num_layers) > theirs.num_layers:
+        raise ValueError(f"layers={layers} is more than the {theirs.num_layers} of {checkpoint.name}")
+    tensors = canonical_tensors(checkpoint, theirs)
+    check_tensors(blank(Transformer, theirs, target), tensors, checkpoint.name)
+    kept = np.linspace(0, theirs.num_layers - 1, layers).round().astype(int).tolist()
+    raw = with_layers(checkpoint.config, kept)
+    network = blank(Transformer, transformer_config(raw, theirs.source), target)
+    origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in tensor_shapes(network)}
+    return Student(network, {name: tensors[origin].whole() for name, origin in origins.items()}, 1, raw)
+
+
+def random_weight(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Preserves variance, except that what adds to the residual stream starts small."""
+    if len(shape) == 1:
+        return np.full(shape, not name.endswith("bias"), np.float32)
+    scale = shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
+    return np.float32(scale) * random.standard_normal(shape, np.float32)
