@@ -73,7 +73,8 @@ class Hindsight(Drafter):
 
 def share_of_the_first_symbol(drafter, profits):
     scheduler = Scheduler.start(Ladder(1, (1, 2, 3), elastic=True), Costs(1 / np.array([1, 0.5, 0.45]), [0, 0, 0]))
-    scheduler = scheduler.replace(levels=np.float32([[1, 1], [0, 0], [0, 0]]), profits=np.float32(profits))
+    levels = scheduler.levels._replace(sums=np.float32([[1, 1], [0, 0], [0, 0]]))
+    scheduler = scheduler.replace(levels=levels, profits=np.float32(profits))
     out = many_runs(markov_model(np.tile([0.7, 0.3], (2, 1))), drafter, scheduler, "token", 1, 10_000, tokens=2)
     return (out.tokens[:, 1] == 0).mean()
 
