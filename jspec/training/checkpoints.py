@@ -1,4 +1,4 @@
-"""A run's last two checkpoints. Orbax renames one into place only once it is whole."""
+"""A run's last two checkpoints. Orbax renames one into place only once it is whole, and then drops the oldest."""
 
 import logging
 import shutil
@@ -20,28 +20,28 @@ class Position(NamedTuple):
 
 
 def save(out: Path, state: State, position: Position) -> None:
-    folder = (out / "checkpoints" / str(position.step)).resolve()
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+    )
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(folder, _tree(state, position), force=True)
+        with ocp.CheckpointManager((out / "checkpoints").resolve(), options=options) as manager:
+            for unreadable in [step for step in manager.all_steps() if step >= position.step]:
+                manager.delete(unreadable)
+            manager.save(position.step, args=ocp.args.StandardSave(_tree(state, position)))
     except Exception as error:  # the storage library reports a full disk as whatever it likes
-        for partial in folder.parent.glob(f"{folder.name}.*"):
+        for partial in out.glob(f"checkpoints/{position.step}.*"):
             shutil.rmtree(partial, ignore_errors=True)
         cause = str(error).partition("[source locations")[0]
         raise OSError(f"could not save a checkpoint in {out}; the earlier ones are intact ({cause})") from error
-    if jax.process_index() == 0:
-        kept = [path for path in saved(out) if int(path.name) <= position.step][:2]
-        for old in (out / "checkpoints").iterdir():
-            if old not in kept and old.name.partition(".")[0].isdecimal():
-                shutil.rmtree(old, ignore_errors=True)
 
 
 def restore(out: Path, like: State) -> tuple[State, Position]:
     """The newest checkpoint that can be read, or `like` if there is none."""
     for folder in (folders := saved(out)):
+        item = folder / "default" if (folder / "default").is_dir() else folder  # as versions 1 and 2 stored it
         try:
             with ocp.StandardCheckpointer() as checkpointer:
-                tree = checkpointer.restore(folder.resolve(), _tree(like, Position()))
+                tree = checkpointer.restore(item.resolve(), _tree(like, Position()))
         except Exception as error:
             log.warning("Skipping %s, which cannot be read (%s).", folder, type(error).__name__)
             continue

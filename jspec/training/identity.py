@@ -19,7 +19,7 @@ from jspec.checkpoints.tensors import open_tensors
 from jspec.parallel import hosts
 from jspec.training.checkpoints import saved
 
-FORMAT, VERSION = "jspec-run", 2  # covers the checkpoints beside run.json too
+FORMAT, VERSION = "jspec-run", 3  # covers the checkpoints beside run.json too
 OF_THE_TARGET = ("target", "target_digest")
 
 

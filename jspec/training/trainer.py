@@ -3,7 +3,6 @@
 Weights are trained in float32 and in the canonical layout, so a checkpoint does not depend on the mesh.
 """
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from jspec.training.batches import Batch
 from jspec.training.recipe import Recipe
 
 Arrays = dict[str, Array]
-BETAS = {"b1": 0.9, "b2": 0.95}
 
 
 class State(NamedTuple):
@@ -37,31 +35,28 @@ class State(NamedTuple):
 
 def learning_rate(recipe: Recipe, before: float, after: float) -> float:
     """For the update that takes the run from one share of its length to another."""
-    if after < recipe.warmup:
-        return recipe.learning_rate * after / recipe.warmup
-    decayed = max(0, before - recipe.warmup) / (1 - recipe.warmup)
-    return recipe.learning_rate * (1 + math.cos(math.pi * min(1, decayed))) / 2
+    schedule = optax.warmup_cosine_decay_schedule(0, recipe.learning_rate, recipe.warmup, 1)
+    return float(schedule(min(after, max(before, recipe.warmup))))
+
+
+def _optimiser(recipe: Recipe, rate: Any) -> optax.GradientTransformation:
+    """The rate is an argument, since a run that is limited by its time has no count of updates to schedule by."""
+    matrices = partial(jax.tree.map, lambda x: x.ndim > 1)
+    adamw = optax.adamw(rate, b1=0.9, b2=0.95, weight_decay=recipe.weight_decay, mask=matrices)
+    return optax.chain(optax.clip_by_global_norm(recipe.clip), adamw)
 
 
 class Trainer:
     def __init__(self, student: Student, target: Transformer, recipe: Recipe) -> None:
         self.student, self.target, self.recipe = student, student.teacher or target, recipe
         self.placed = abstract(student.network)
-        self.optimiser = optax.chain(
-            optax.clip_by_global_norm(recipe.clip),
-            optax.scale_by_adam(**BETAS),
-            optax.add_decayed_weights(recipe.weight_decay, partial(jax.tree.map, lambda x: x.ndim > 1)),
-        )
         self.gradients = jax.jit(self._gradients, donate_argnames="so_far")
         self.update = jax.jit(self._update, donate_argnames="state")
         self.network = jax.jit(self._network)
 
     def start(self, gains: dict[str, np.ndarray]) -> State:
-        network, placed, everywhere = (
-            self.student.network,
-            tensor_shapes(self.placed),
-            self.target.placement.sharding(()),
-        )
+        network, placed = self.student.network, tensor_shapes(self.placed)
+        everywhere = self.target.placement.sharding(())
         weights, frozen = {}, {}
         for name, value in self.student.values.items():
             sharding = network.sharding(placed[name]) if placed[name].shape == value.shape else everywhere
@@ -69,13 +64,8 @@ class Trainer:
                 frozen[name] = hosts.to_devices(value.astype(placed[name].dtype), sharding)
             else:
                 weights[name] = hosts.to_devices(value.astype(np.float32), sharding)
-        moments = optax.tree_map_params(
-            self.optimiser,
-            lambda _, weight: jnp.zeros_like(weight),
-            jax.eval_shape(self.optimiser.init, weights),
-            weights,
-            transform_non_params=lambda count: hosts.to_devices(np.zeros((), count.dtype), everywhere),
-        )
+        count = hosts.to_devices(np.zeros((), np.int32), everywhere)
+        moments = optax.tree.set(_optimiser(self.recipe, 0).init(weights), count=count)
         return State(weights, frozen, hosts.to_devices(gains, everywhere), moments)
 
     def step(self, state: State, batches: Any, number: int, rate: float) -> tuple[State, dict[str, float]]:
@@ -123,14 +113,13 @@ class Trainer:
             return sums["loss"], sums
 
         new = jax.grad(loss, has_aux=True)(state.weights)
-        return new if so_far is None else jax.tree.map(jnp.add, so_far, new)
+        return new if so_far is None else optax.tree.add(so_far, new)
 
     def _update(self, state: State, totals: tuple[Arrays, Arrays], rate: Array) -> tuple[State, Arrays]:
         weight = totals[1]["weight"]
         gradients, figures = jax.tree.map(lambda x: x / (weight + 1e-6), totals)
         norm = optax.tree.norm(gradients) + 0 * figures["loss"]
-        directions, optimiser = self.optimiser.update(gradients, state.optimiser, state.weights)
-        weights = jax.tree.map(lambda w, direction: w - rate * direction, state.weights, directions)
-        sound = jnp.isfinite(norm) & (weight > 0)
-        state = jax.tree.map(partial(jnp.where, sound), state._replace(weights=weights, optimiser=optimiser), state)
+        updates, optimiser = _optimiser(self.recipe, rate).update(gradients, state.optimiser, state.weights)
+        new = state._replace(weights=optax.apply_updates(state.weights, updates), optimiser=optimiser)
+        state = optax.tree.where(jnp.isfinite(norm) & (weight > 0), new, state)
         return state, figures | {"weight": weight, "gradient_norm": norm}

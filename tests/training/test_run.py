@@ -92,11 +92,10 @@ def not_a_number(state, monkeypatch):
 
 
 def full_disk(state, monkeypatch):
-    def save(self, folder, *_, **__):
-        folder.with_suffix(".orbax-checkpoint-tmp").mkdir()
+    async def save(*_, **__):
         raise ValueError("No space left on device")
 
-    monkeypatch.setattr(ocp.StandardCheckpointer, "save", save)
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "async_save", save)
     return state
 
 
@@ -115,7 +114,7 @@ def test_a_run_that_fails_half_way_resumes_to_the_same_weights(fault, error, mes
             run(world, tmp_path, steps=20, draft_vocab=40)
     assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {"9", "10"}
     (tmp_path / "checkpoints/12.orbax-checkpoint-tmp").mkdir()
-    shutil.rmtree(shutil.copytree(tmp_path / "checkpoints/10", tmp_path / "checkpoints/11") / "ocdbt.process_0")
+    shutil.rmtree(shutil.copytree(tmp_path / "checkpoints/10", tmp_path / "checkpoints/11") / "default/ocdbt.process_0")
 
     run(world, tmp_path, steps=20, draft_vocab=40)
     assert logged(tmp_path) == logged(straight)

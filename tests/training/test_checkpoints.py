@@ -1,0 +1,42 @@
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+import pytest
+
+from jspec.training import checkpoints
+from jspec.training.checkpoints import Position
+from jspec.training.trainer import State
+
+
+def state_at(step):
+    return State({"w": jnp.full(3, float(step))}, {}, {}, None)
+
+
+def restored(out):
+    state, position = checkpoints.restore(out, state_at(0))
+    return float(state.weights["w"][0]), *position
+
+
+def names(out):
+    return {path.name for path in (out / "checkpoints").iterdir()}
+
+
+def test_the_last_two_are_kept_whichever_version_wrote_them(tmp_path):
+    with ocp.StandardCheckpointer() as older:
+        older.save(tmp_path / "checkpoints/1", {"weights-w": jnp.ones(3), "seconds": 0.5})
+    assert restored(tmp_path) == (1, 1, 0.5)
+    (tmp_path / "checkpoints/7.orbax-checkpoint-tmp").mkdir()
+    for step, kept in ((2, {"1", "2"}), (10, {"2", "10"})):
+        checkpoints.save(tmp_path, state_at(step), Position(step, 1.5))
+        assert (names(tmp_path), restored(tmp_path)) == (kept, (step, step, 1.5))
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_a_checkpoint_whose_files_are_cut_short_is_skipped_and_blocks_no_other(step, tmp_path):
+    for earlier in (1, 3):
+        checkpoints.save(tmp_path, state_at(earlier), Position(earlier))
+    for file in filter(lambda path: path.is_file(), (tmp_path / "checkpoints/3").rglob("*")):
+        file.write_bytes(file.read_bytes()[:9])
+    assert restored(tmp_path) == (1, 1, 0)
+    checkpoints.save(tmp_path, state_at(step), Position(step))
+    assert restored(tmp_path) == (step, step, 0)
+    assert len(names(tmp_path)) == 2
