@@ -12,41 +12,24 @@ Run the same command again to resume.
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any
 
 from jspec.cli import command, flags, processes
-from jspec.runtime.option import Option, mapping, whole
 from jspec.training.recipe import DataRecipe, Recipe
-
-
-def flags_of(recipe: Any) -> dict[str, Option]:
-    """A recipe checks its own fields."""
-    forms = {
-        int: whole(""),
-        float: Option("", "X", float),
-        str: Option(""),
-        list: whole("", many=True),
-        dict: mapping(""),
-    }
-    return {
-        x.name: forms[x.metadata["type"]]._replace(help=x.metadata["help"], default=x.default) for x in fields(recipe)
-    }
 
 
 def parser() -> command.Parser:
     parser = command.Parser("train", __doc__, default_preset=None)
     parser.add_argument("--out", metavar="DIR", help="where the drafter, its checkpoints and its log go")
     flags.add(parser, "target", flags.pick(flags.MODEL, ("model", *flags.LOADING)))
-    flags.add(parser, "drafter and training", flags_of(Recipe))
-    flags.add(parser, "data", flags_of(DataRecipe))
+    flags.add(parser, "drafter and training", Recipe.options())
+    flags.add(parser, "data", DataRecipe.options())
     flags.add(parser, "several hosts (run the same command on each, with a shared --out)", flags.HOSTS)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
-    recipe, data = (kind(**flags.pick(values, flags_of(kind))) for kind in (Recipe, DataRecipe))
+    recipe, data = (kind(**flags.pick(values, kind.options())) for kind in (Recipe, DataRecipe))
     if not values.get("out"):
         raise ValueError("say where the drafter goes, with --out DIR")
     with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):

@@ -217,7 +217,7 @@ def test_the_identity_map_of_a_whole_vocabulary_compiles():
 def test_each_methods_training_step_fits_a_slice(method):
     """The papers' presets. The target's own pass is a program apart, and is compiled for one of them."""
     settings = train.parser().values(["--config", f"train-qwen3-4b-{method.replace('vanilla', 'eagle1')}"])
-    recipe = Recipe(**flags.pick(settings, train.flags_of(Recipe)) | {"method": method})
+    recipe = Recipe(**flags.pick(settings, Recipe.options()) | {"method": method})
     target = abstract_model(QWEN3_4B, "v6e:2x4", {"data": 2, "tensor": 4})
     if method == "vanilla":
         network = blank(Transformer, transformer_config(QWEN3_06B | {"num_hidden_layers": 9}), target)

@@ -9,7 +9,7 @@ from jspec.serving import options
 
 MODEL = {
     "model": Option("the target: a Hugging Face id or a folder", "ID|DIR"),
-    "drafter": Option("a checkpoint, 'ngram', 'ngram+ID|DIR' for both, or 'none' for plain decoding", "ID|DIR"),
+    "drafter": Option("a checkpoint, your module:Name, 'ngram', 'ngram+ID|DIR' for both, or 'none'", "ID|DIR"),
     **options.SETTINGS,
 }
 LOADING, GENERATION = options.LOADING, options.OPTIONS

@@ -1,12 +1,11 @@
 """Next-token prediction, which makes a small teacher from text, and no drafter."""
 
 import numpy as np
-from jaxtyping import Array
 
 from jspec.checkpoints.files import Checkpoint
 from jspec.methods.method import Method
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.student import Student, pruned, random_weight
 from jspec.methods.shared.vocabulary import chunked, cross_entropy
 from jspec.models.transformer import Transformer
@@ -22,9 +21,7 @@ class LanguageModel(Method):
             student = student._replace(values={n: random_weight(n, x.shape, random) for n, x in student.values.items()})
         return student._replace(reads_target=False)
 
-    def loss(
-        self, model: Transformer, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-    ) -> dict[str, Array]:
+    def loss(self, model: Transformer, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
         hidden, weights = model(batch.rows.tokens, batch.rows.block()).hidden, anchors.valid[:, 0]
         inputs = anchors.take(hidden, 0), anchors.take(batch.rows.tokens, 1)
         each = chunked(lambda h, ids: cross_entropy(ids, model.logits(h)), model.config.vocab, *inputs)

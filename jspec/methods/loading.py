@@ -61,6 +61,7 @@ class DrafterSource:
             else:
                 self.code = _checked(imported(reference), reference)
         self.checkpoint = Checkpoint(name) if self.code is None else None
+        self.is_function = not isinstance(self.code, type | Drafter | None)
 
     def method(self, target: Transformer) -> Method:
         """Whatever can be refused is, before any weights are downloaded."""
@@ -71,7 +72,7 @@ class DrafterSource:
 
     def reads_target(self, target: Transformer) -> bool:
         """Whether loading needs the target's weights, and not only their shapes."""
-        return self.method(target).borrows if self.checkpoint else not isinstance(self.code, type | Drafter)
+        return self.method(target).borrows if self.checkpoint else self.is_function
 
     def load(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without `weights` a checkpoint gives shapes from its config alone, and one layer is taken for EAGLE-1."""

@@ -4,15 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxtyping import Array
-
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.writing import Values, write_model
 from jspec.decoding.drafter import Drafter
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.student import Student
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
@@ -47,9 +45,7 @@ class Method:
         """The network to train and its first weights. `base` holds the target, and `rows` are the data."""
         raise NotImplementedError
 
-    def loss(
-        self, network: Any, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-    ) -> dict[str, Array]:
+    def loss(self, network: Any, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
         """Sums over one device's rows: `loss`, any other figures to log, and `weight`, which will divide them all."""
         raise NotImplementedError
 

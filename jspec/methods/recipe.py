@@ -6,76 +6,72 @@ from typing import Any
 
 from jspec.methods import method_named, register, trainable
 from jspec.runtime.importing import imported
-from jspec.runtime.validation import check_choice, check_integer, check_number
+from jspec.runtime.option import Option, choice, number, whole
 
 HEADS = ("vanilla", "gated", "rnn")
 ARCHITECTURES = ("causal", "heads")
 OBJECTIVES = ("self-forcing", "inversion", "marginals")
-DEFAULT_EPOCHS, DEFAULT_DRAFT_TOKENS = 5, 4
+DEFAULT_EPOCHS, DEFAULT_DRAFT_TOKENS, MOST = 5, 4, 2**31 - 1
 # A method refuses these unless it lists them in its `settings`.
 OPTIONAL = ["draft_vocab", "feature_layers", "head", "rank", "loss_decay", "feature_noise"]
 OPTIONAL += ["architecture", "objective", "width", "vocab"]
 
 
-def setting(default: Any, kind: type, description: str, lowest: float = 1, highest: float = 2**31 - 1) -> Any:
-    return field(default=default, metadata={"type": kind, "help": description, "range": (lowest, highest)})
+def setting(option: Option, default: Any = None) -> Any:
+    return field(default=default, metadata={"option": option._replace(default=default)})
 
 
 class Checked:
+    @classmethod
+    def options(cls: Any) -> dict[str, Option]:
+        return {each.name: each.metadata["option"] for each in fields(cls)}
+
     def __post_init__(self) -> None:
-        for each in fields(self):  # type: ignore[arg-type]
-            value, check = getattr(self, each.name), {int: check_integer, float: check_number, list: check_integer}
-            if value is not None and each.metadata["type"] in check:
-                for item in value if each.metadata["type"] is list else [value]:
-                    check[each.metadata["type"]](each.name, item, *each.metadata["range"])  # type: ignore[operator]
+        for name, option in self.options().items():
+            if (value := getattr(self, name)) is not None:
+                for item in value if option.many else [value]:
+                    option.check(name, item)
 
 
 @dataclass(frozen=True)
 class Recipe(Checked):
-    method: str = setting(None, str, f"{', '.join(trainable())}, or your own as module:Name")
-    init: str | None = setting(None, str, "a drafter to start from, whose shape is kept")
-    seed: int = setting(0, int, "of the first weights, the order of the data and the anchors", 0)
+    method: str = setting(Option(f"{', '.join(trainable())}, or your own as module:Name"))
+    init: str | None = setting(Option("a drafter to start from, whose shape is kept"))
+    seed: int = setting(whole("of the first weights, the order of the data and the anchors", 0), 0)
 
-    layers: int | None = setting(
-        None, int, "its depth (EAGLE 1, DFlash and DSpark 2, vanilla a quarter of the target's, K-Forcing all, lm 4)"
-    )
-    feature_layers: Sequence[int] | None = setting(None, list, "the target's hidden states that it reads", 0)
-    draft_vocab: int | None = setting(None, int, "keep only the most frequent tokens in its head", 2)
-    draft_tokens: int | None = setting(None, int, "the depth that it is trained to draft, or K-Forcing's k (4)", 1, 63)
-    head: str = setting("vanilla", str, f"DSpark's sequential head: {', '.join(HEADS)}")
-    rank: int = setting(256, int, "of that head")
-    architecture: str = setting("causal", str, "K-Forcing's: causal, with a token for each noise, or heads")
-    objective: str = setting("self-forcing", str, "K-Forcing's: self-forcing, or the baseline inversion or marginals")
-    width: int | None = setting(None, int, "of a new language model, a multiple of 64 (256)", 64, 16_384)
-    vocab: int | None = setting(None, int, "of a new language model: bytes, and merges of them (256)", 256, 2**18)
+    layers: int | None = setting(whole("EAGLE has 1, DFlash and DSpark 2, lm 4, K-Forcing all, vanilla a quarter"))
+    feature_layers: Sequence[int] | None = setting(whole("the target's states that it reads", 0, many=True))
+    draft_vocab: int | None = setting(whole("keep only the most frequent tokens in its head", 2))
+    draft_tokens: int | None = setting(whole("how deep it learns to draft, or K-Forcing's k (4)", 1, 63))
+    head: str = setting(choice("DSpark's sequential head", *HEADS), "vanilla")
+    rank: int = setting(whole("of that head"), 256)
+    architecture: str = setting(choice("K-Forcing's: a token or a head for each noise", *ARCHITECTURES), "causal")
+    objective: str = setting(choice("K-Forcing's, or one of two baselines", *OBJECTIVES), "self-forcing")
+    width: int | None = setting(whole("of a new language model, a multiple of 64 (256)", 64, 16_384))
+    vocab: int | None = setting(whole("of a new language model: bytes, and merges of them (256)", 256, 2**18))
 
-    steps: int | None = setting(None, int, "stop after this many updates")
-    minutes: float | None = setting(None, float, "stop after training for this long", 1e-6)
-    epochs: float | None = setting(None, float, f"stop after this many passes ({DEFAULT_EPOCHS} without a limit)", 1e-6)
-    length: int = setting(1024, int, "tokens in a row, into which sequences are packed", 4)
-    batch_size: int | None = setting(None, int, "rows at once (one for each data shard)")
-    accumulate: int = setting(1, int, "batches in an update")
-    anchors: int | None = setting(None, int, "positions of a row to draft from (all; for blocks, length / depth)")
-    learning_rate: float = setting(
-        None, float, "the peak, between a warm-up and a cosine decay (0.001; for K-Forcing 0.0001)", 0, 1e3
-    )
-    warmup: float = setting(0.04, float, "the warm-up's share of the run", 0, 0.99)
-    weight_decay: float = setting(0.0, float, "AdamW's, on matrices", 0, 1)
-    clip: float = setting(1.0, float, "the largest norm of a gradient", 1e-9)
-    loss_decay: float = setting(4.0, float, "DFlash and DSpark weigh proposal k by exp(-(k - 1) / this)", 1e-3)
-    feature_noise: float = setting(0.1, float, "EAGLE-1's, uniform within this of zero", 0)
+    steps: int | None = setting(whole("stop after this many updates"))
+    minutes: float | None = setting(number("stop after training for this long", 1e-6, MOST))
+    epochs: float | None = setting(number(f"stop after this many ({DEFAULT_EPOCHS} with no limit)", 1e-6, MOST))
+    length: int = setting(whole("tokens in a row, into which sequences are packed", 4), 1024)
+    batch_size: int | None = setting(whole("rows at once (one for each data shard)"))
+    accumulate: int = setting(whole("batches in an update"), 1)
+    anchors: int | None = setting(whole("positions of a row to draft from (all; for blocks, length / depth)"))
+    learning_rate: float = setting(number("its peak (0.001; for K-Forcing 0.0001)", 0, 1e3))
+    warmup: float = setting(number("the share of the run before the rate's cosine decay", 0, 0.99), 0.04)
+    weight_decay: float = setting(number("AdamW's, on matrices", 0, 1), 0.0)
+    clip: float = setting(number("the largest norm of a gradient", 1e-9, MOST), 1.0)
+    loss_decay: float = setting(number("a block weighs its proposal k by exp(-(k - 1) / this)", 1e-3, MOST), 4.0)
+    feature_noise: float = setting(number("EAGLE-1's, uniform within this of zero", 0, MOST), 0.1)
 
-    held_back: int = setting(16, int, "sequences kept out of training, whose prompts are decoded")
-    evaluations: int = setting(4, int, "how often they are, the last time at the end")
+    held_back: int = setting(whole("sequences kept out of training, whose prompts are decoded"), 16)
+    evaluations: int = setting(whole("how often they are, the last time at the end"), 4)
 
     def __post_init__(self) -> None:
         if self.method is None:
             raise ValueError(f"choose a method: {', '.join(trainable())}")
         method = register(imported(self.method)) if ":" in str(self.method) else method_named(self.method)
         object.__setattr__(self, "method", method.name)
-        check_choice("head", self.head, HEADS)
-        check_choice("architecture", self.architecture, ARCHITECTURES)
-        check_choice("objective", self.objective, OBJECTIVES)
         if self.learning_rate is None:
             object.__setattr__(self, "learning_rate", method.learning_rate)
         super().__post_init__()

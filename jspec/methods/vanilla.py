@@ -4,11 +4,11 @@ from collections.abc import Collection
 from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
+from jax import lax, nn
 from jaxtyping import Array, Float, Int
+from optax import softmax_cross_entropy
 
 from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.files import Checkpoint
@@ -22,11 +22,11 @@ from jspec.decoding.state import put
 from jspec.methods.loading import DrafterSource
 from jspec.methods.method import Method
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.frontier import Frontier, Guess
 from jspec.methods.shared.growth import GrowingDrafter, last_or
 from jspec.methods.shared.student import Student, pruned
-from jspec.methods.shared.vocabulary import chunked, soft_cross_entropy
+from jspec.methods.shared.vocabulary import chunked
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.transformer import Transformer
@@ -135,13 +135,11 @@ class VanillaMethod(Method):
             base, layers = source.checkpoint, None
         return pruned(base, target, layers)._replace(draft_tokens=recipe.depth)
 
-    def loss(
-        self, student: Transformer, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-    ) -> dict[str, Array]:
+    def loss(self, student: Transformer, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
         vocab = min(student.config.vocab, target.config.vocab)  # they may pad their tables differently
 
         def losses(own: Array, theirs: Array) -> Array:
-            return soft_cross_entropy(jax.nn.softmax(target.logits(theirs)[:, :vocab]), student.logits(own)[:, :vocab])
+            return softmax_cross_entropy(student.logits(own)[:, :vocab], nn.softmax(target.logits(theirs)[:, :vocab]))
 
         hidden, weights = student(batch.rows.tokens, batch.rows.block()).hidden, anchors.valid[:, 0]
         each = chunked(losses, vocab, anchors.take(hidden, 0), anchors.take(batch.hidden, 0))

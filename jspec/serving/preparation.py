@@ -21,7 +21,6 @@ from jspec.models.quantization import BITS, quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 from jspec.runtime import progress
-from jspec.runtime.validation import check_choice
 
 log = logging.getLogger("jspec")
 
@@ -45,8 +44,6 @@ def prepare(
     While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
     """
     check_sizing(**sizing)
-    check_choice("quantize", quantize or "none", ("int8", "none"))
-    check_choice("drafter_quantize", drafter_quantize or "none", ("auto", "int8", "int4", "none"))
     source = None if isinstance(drafter, Drafter) or drafter is None or drafter == "none" else DrafterSource(drafter)
     stored = source.checkpoint if source else None
     if verifier == "none" and source and stored and (source.with_lookup or not recognise(stored, ()).taped):
@@ -76,8 +73,9 @@ def prepare(
                 if read.done():
                     break
             target = read.result()
+    shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):
-        return quantized(target, quantize, consume=not isinstance(model, Transformer)), ready
+        return quantized(target, quantize, consume=not shared), ready
 
 
 def _drafter_for(target: Transformer, drafter: object, sizing: dict[str, Any], verifier: str) -> Drafter:
@@ -115,20 +113,15 @@ def _adopt(model: Transformer, dtype: DTypeLike, mesh: Mapping[str, int] | None,
 
 def _follow(drafter: Drafter, target: Transformer) -> Drafter:
     """Puts a drafter that the caller loaded on the target's devices, with its kernels."""
-    return drafter.map_networks(
-        lambda old: _move(old, as_drafter(old.replace(placement=target.placement)), drafter=True)
-    )
+    return drafter.map_networks(lambda old: _move(old, as_drafter(old.replace(placement=target.placement)), True))
 
 
-def _move(old: Net, new: Net, *, drafter: bool = False) -> Net:
-    if old.placement.mesh.size == 1 and old.placement.mesh != new.placement.mesh:
+def _move(old: Net, new: Net, drafter: bool = False) -> Net:
+    elsewhere = old.placement.mesh != new.placement.mesh
+    if elsewhere and old.placement.mesh.size == 1:
         return moved(new)
-    if old.placement.mesh != new.placement.mesh or (
-        drafter and max(map(old.placement.size, ("pipeline", "expert"))) > 1
-    ):
-        raise ValueError(
-            "these weights are already split another way: load them again, with load_model or load_drafter"
-        )
+    if elsewhere or (drafter and max(map(old.placement.size, ("pipeline", "expert"))) > 1):
+        raise ValueError("these weights are split another way: load them again, with load_model or load_drafter")
     if old.placement.backend == new.placement.backend:
         return old
     return old.replace(placement=dataclasses.replace(old.placement, backend=new.placement.backend))

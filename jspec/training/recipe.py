@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jspec.methods.recipe import Checked, Recipe, setting
+from jspec.methods.recipe import MOST, Checked, Recipe, setting
+from jspec.runtime.option import Option, mapping, number, whole
 
 __all__ = ["DataRecipe", "Recipe"]
 
 
 @dataclass(frozen=True)
 class DataRecipe(Checked):
-    prompts: str | None = setting(None, str, "prompts or finished conversations; without any, the model writes its own")
-    text: str | None = setting(None, str, "a file of plain text")
-    data: str | None = setting(None, str, "where the tokens are kept, and found by later runs (OUT/data.jsonl)")
-    samples: int | None = setting(None, int, "how many prompts to use (all of a file, or 2,000 of the model's own)")
-    data_minutes: float | None = setting(None, float, "stop answering prompts after this long", 0)
-    data_batch_size: int | None = setting(None, int, "prompts answered at once (32 for each data shard)")
-    max_new_tokens: int = setting(512, int, "the longest answer", 2)
-    temperature: float | None = setting(
-        None, float, "of the answers, the held-back decoding and a student that samples (0; for that student 1)", 0, 100
-    )
-    chat_template_kwargs: dict[str, Any] | None = setting(None, dict, 'such as {"enable_thinking": false}')  # noqa: RUF009
-    encoding: str | None = setting(None, str, "of the prompts and the text, such as cp1252; UTF-8 and UTF-16 need none")
+    prompts: str | None = setting(Option("prompts or finished conversations, or else the model writes its own"))
+    text: str | None = setting(Option("a file of plain text"))
+    data: str | None = setting(Option("where the tokens are kept, and found by later runs (OUT/data.jsonl)"))
+    samples: int | None = setting(whole("how many prompts to use (all of a file, or 2,000 of the model's own)"))
+    data_minutes: float | None = setting(number("stop answering prompts after this long", 0, MOST))
+    data_batch_size: int | None = setting(whole("prompts answered at once (32 for each data shard)"))
+    max_new_tokens: int = setting(whole("the longest answer", 2), 512)
+    temperature: float | None = setting(number("of answers and evaluations (0; for a student that samples 1)", 0, 100))
+    chat_template_kwargs: dict[str, Any] | None = setting(mapping('such as {"enable_thinking": false}'))  # noqa: RUF009
+    encoding: str | None = setting(Option("of prompts and text, such as cp1252; UTF-8 and UTF-16 need none"))

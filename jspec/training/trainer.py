@@ -100,7 +100,7 @@ class Trainer:
         def on_device(network: Any, target: Transformer, batch: Batch, keys: Array) -> Arrays:
             for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
             anchors = Anchors.draw(batch.rows, for_anchors, count, depth, alone=alone)
-            sums = method.loss(network, target, batch, anchors, for_loss, recipe)
+            sums = method.loss(network, target, batch._replace(keys=for_loss), anchors, recipe)
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 
         specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2

@@ -48,7 +48,7 @@ def test_dsparks_losses_are_its_authors(name):
     np.testing.assert_array_equal(anchors.positions[0, real], expected["train_anchors"])
     np.testing.assert_array_equal(anchors.valid[real], expected["train_slot_mask"])
     batch = with_features(target, rows, network.config.feature_layers)
-    sums = jax.jit(dspark.loss, static_argnums=5)(network, target, batch, anchors, None, Recipe("dspark"))
+    sums = jax.jit(dspark.loss, static_argnums=4)(network, target, batch, anchors, Recipe("dspark"))
     means = [sums[term] / sums["weight"] for term in ("cross_entropy", "distance", "confidence", "loss")]
     np.testing.assert_allclose(means, expected["train_losses"], atol=1e-4, rtol=0)
 

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.methods.dflash.drafter import DFlashNetwork
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.anchors import Anchors, Batch, Sums
 from jspec.methods.shared.vocabulary import chunked, cross_entropy
 from jspec.models.transformer import Transformer
 
@@ -25,12 +25,9 @@ def labels_and_weights(
     return network.draft_ids(anchors.take(batch.rows.tokens, steps + 1)), anchors.valid * jnp.exp(-steps / decay)
 
 
-def loss(
-    network: DFlashNetwork, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-) -> dict[str, Array]:
+def loss(network: DFlashNetwork, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
     hidden, vocab = blocks(network, target, batch, anchors), network.config.draft_vocab
     labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)
-    losses = chunked(
-        lambda h, ids: cross_entropy(ids, network.head(target, h)), labels.shape[1] * vocab, hidden, labels
-    )
+    size = labels.shape[1] * vocab
+    losses = chunked(lambda h, ids: cross_entropy(ids, network.head(target, h)), size, hidden, labels)
     return {"loss": (weights * (labels < vocab) * losses).sum(), "weight": weights.sum()}

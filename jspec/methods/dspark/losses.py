@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jspec.methods.dflash.losses import blocks, labels_and_weights
 from jspec.methods.dspark.drafter import DSparkNetwork
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.anchors import Anchors, Batch, Sums
 from jspec.methods.shared.vocabulary import chunked, cross_entropy, teacher
 from jspec.models.transformer import Transformer
 
@@ -35,9 +35,7 @@ def teacher_forced(
     return network.head(target, hidden) + bias, confidence
 
 
-def loss(
-    network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-) -> dict[str, Array]:
+def loss(network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
     vocab, steps = network.config.draft_vocab, jnp.arange(anchors.valid.shape[1])
     distribution = teacher(target, network)
     labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)

@@ -6,7 +6,7 @@ EAGLE-1's network with the dynamic tree of `trees`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -42,6 +42,14 @@ class EagleConfig(NetworkConfig):
     norm_output: bool = False
 
 
+def _through(network: Any, inputs: Array, views: list[View]) -> tuple[Hidden, Entries]:
+    x, entries = inputs.reshape(-1, inputs.shape[-1]), []
+    for layer, view in zip(network.layers, views, strict=True):
+        x, new, _ = layer(x, view, network.scope)
+        entries.append(new)
+    return x.reshape(*inputs.shape[:2], -1), Entries.stack(entries)
+
+
 class Eagle1Network(DraftNetwork):
     """Imitates the vector that the target's head reads, so it has no final norm and no head."""
 
@@ -56,11 +64,7 @@ class Eagle1Network(DraftNetwork):
         return features
 
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
-        x, entries = self.attention_input(embedded, hidden).reshape(-1, hidden.shape[-1]), []
-        for layer, view in zip(self.layers, views, strict=True):
-            x, new, _ = layer(x, view, self.scope)
-            entries.append(new)
-        return x.reshape(hidden.shape), Entries.stack(entries)
+        return _through(self, self.attention_input(embedded, hidden), views)
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
         """Of the first layer."""
@@ -101,29 +105,21 @@ class Eagle3Network(DraftNetwork):
         self.input_norm = nnx.data(Norm(config.layer, dtype, streams * width) if config.norm_before_fc else None)
         self.fc_norm = nnx.List([Norm(config.layer, dtype, width) for _ in range(streams * config.fc_norm)])
         self.fc = Linear(streams * width, config.layer.width, dtype)
-        self.layers = nnx.List(
-            [FusionLayer(config, dtype), *(Layer(config.layer, dtype) for _ in range(1, config.num_layers))]
-        )
+        later = [Layer(config.layer, dtype) for _ in range(1, config.num_layers)]
+        self.layers = nnx.List([FusionLayer(config, dtype), *later])
         self.norm = Norm(config.layer, dtype)
 
     def fuse(self, features: Float[Array, "rows tokens features"]) -> Hidden:
         if self.input_norm is not None:
             features = self.input_norm(features, self.scope)
         if self.config.fc_norm:
-            streams = jnp.split(features, len(self.fc_norm), axis=-1)
-            features = jnp.concatenate(
-                [norm(x, self.scope) for norm, x in zip(self.fc_norm, streams, strict=True)], axis=-1
-            )
+            streams = zip(self.fc_norm, jnp.split(features, len(self.fc_norm), axis=-1), strict=True)
+            features = jnp.concatenate([norm(x, self.scope) for norm, x in streams], axis=-1)
         return self.fc(features, self.scope)
 
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
-        x, entries = jnp.concatenate([embedded, hidden], axis=-1).reshape(-1, 2 * hidden.shape[-1]), []
-        for layer, view in zip(self.layers, views, strict=True):
-            x, new, _ = layer(x, view, self.scope)
-            entries.append(new)
-        return (self.norm(x, self.scope) if self.config.norm_output else x).reshape(hidden.shape), Entries.stack(
-            entries
-        )
+        x, entries = _through(self, jnp.concatenate([embedded, hidden], axis=-1), views)
+        return self.norm(x, self.scope) if self.config.norm_output else x, entries
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
         """Of the first layer."""

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float
 
 from jspec.methods.eagle.drafter import Eagle1Network, Eagle3Network
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch
+from jspec.methods.shared.anchors import Anchors, Batch, Sums
 from jspec.methods.shared.frontier import Frontier
-from jspec.methods.shared.vocabulary import chunked, soft_cross_entropy, teacher
+from jspec.methods.shared.vocabulary import chunked, teacher
 from jspec.models.transformer import Transformer
 
 Network = Eagle1Network | Eagle3Network
@@ -25,10 +25,8 @@ def unroll(
     # Positions count from the start of the row, as anchors do. Rotary attention sees only their differences.
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     block = batch.rows.block().replace(positions=positions, key_positions=positions)
-    embedded, views = (
-        network.embed(target, jnp.roll(tokens, -1, 1)),
-        network.views(block, network.empty_cache(len(tokens), 0)),
-    )
+    embedded = network.embed(target, jnp.roll(tokens, -1, 1))
+    views = network.views(block, network.empty_cache(len(tokens), 0))
     known, entries = network(embedded, network.fuse(batch.features.astype(jnp.float32)), views)
 
     cache, scratch = anchors.cache(entries, network.placement), network.empty_cache(count, 0).scratch(depth - 1)
@@ -42,37 +40,29 @@ def unroll(
     return jnp.concatenate(outputs, axis=1)
 
 
-def _token_losses(
-    network: Network, target: Transformer, outputs: Array, hidden: Array
-) -> Float[Array, "anchors depth"]:
+def _token_losses(network: Network, target: Transformer, outputs: Array, hidden: Array) -> Float[Array, "*tokens"]:
     labels = teacher(target, network)
 
     def losses(outputs: Array, hidden: Array) -> Array:
-        return soft_cross_entropy(labels(hidden), network.logits(target, outputs))
+        return optax.softmax_cross_entropy(network.logits(target, outputs), labels(hidden))
 
     return chunked(losses, outputs.shape[1] * network.config.draft_vocab, outputs, hidden)
 
 
-def eagle1_loss(
-    network: Eagle1Network, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-) -> dict[str, Array]:
-    noise = jax.vmap(lambda key: jax.random.uniform(key, batch.features.shape[1:], minval=-1))(keys)
-    outputs = unroll(
-        network, target, batch._replace(features=batch.features + recipe.feature_noise * noise), anchors, 1
-    )
+def eagle1_loss(network: Eagle1Network, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
+    noise = jax.vmap(lambda key: jax.random.uniform(key, batch.features.shape[1:], minval=-1))(batch.keys)
+    noisy = batch._replace(features=batch.features + recipe.feature_noise * noise)
+    outputs = unroll(network, target, noisy, anchors, 1)
     wanted, weights = anchors.take(batch.hidden, jnp.arange(1)), anchors.valid[:, :1]
     feature = (weights * optax.huber_loss(outputs, wanted).mean(-1)).sum()
     token = (weights * _token_losses(network, target, outputs, wanted)).sum()
     return {"loss": feature + TOKEN_WEIGHT * token, "feature": feature, "token": token, "weight": weights.sum()}
 
 
-def eagle3_loss(
-    network: Eagle3Network, target: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-) -> dict[str, Array]:
+def eagle3_loss(network: Eagle3Network, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
     steps = jnp.arange(anchors.valid.shape[1])
     outputs = unroll(network, target, batch, anchors, len(steps))
-    counted = anchors.valid & (
-        network.draft_ids(anchors.take(batch.rows.tokens, steps + 1)) < network.config.draft_vocab
-    )
+    labels = network.draft_ids(anchors.take(batch.rows.tokens, steps + 1))
+    counted = anchors.valid & (labels < network.config.draft_vocab)
     by_step = (counted * _token_losses(network, target, outputs, anchors.take(batch.hidden, steps))).sum(0)
     return {"loss": (by_step * STEP_DECAY**steps).sum(), "first": by_step[0], "weight": counted[:, 0].sum()}

@@ -10,7 +10,7 @@ from jspec.decoding.context import argmax
 from jspec.decoding.sampling import pick
 from jspec.methods.kforcing.drafter import PushForward
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared.anchors import Anchors, Batch, Rows
+from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.vocabulary import chunked, cross_entropy
 from jspec.models.transformer import Transformer
 
@@ -60,13 +60,11 @@ def inverted(teacher: Transformer, batch: Batch, u: Float[Array, "rows length"],
     return chunked(invert, teacher.config.vocab, *flat).reshape(u.shape)
 
 
-def loss(
-    student: PushForward, teacher: Transformer, batch: Batch, anchors: Anchors, keys: Array, recipe: Recipe
-) -> dict[str, Array]:
+def loss(student: PushForward, teacher: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
     config, k = student.config, student.config.k
 
     def uniform(*shape: int) -> Array:
-        return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)
+        return jax.vmap(lambda key: jax.random.uniform(key, shape))(batch.keys)
 
     z = uniform(anchors.positions.shape[1], k).reshape(-1, k)
     if config.objective == "self-forcing":
@@ -75,9 +73,8 @@ def loss(
     else:
         labels, counted = anchors.take(batch.rows.tokens, jnp.arange(k) + 1), anchors.valid
     if config.objective == "inversion":
-        z = anchors.take(
-            inverted(teacher, batch, uniform(batch.rows.tokens.shape[1]), config.temperature), jnp.arange(k)
-        )
+        within = uniform(batch.rows.tokens.shape[1])
+        z = anchors.take(inverted(teacher, batch, within, config.temperature), jnp.arange(k))
 
     def score(hidden: Array, labels: Array) -> tuple[Array, Array]:
         logits = student.window_logits(hidden)

@@ -1,6 +1,6 @@
 """Training drafts from many positions of a row at once. Each such anchor is the root of one round of decoding."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache, SharedPrefix
 from jspec.parallel.mesh import Placement
+
+Sums = dict[str, Array]
 
 
 class Rows(NamedTuple):
@@ -27,6 +29,7 @@ class Batch(NamedTuple):
     rows: Rows
     features: Float[Array, "rows length features"]
     hidden: Float[Array, "rows length width"]  # what the target's head reads: its logits are never stored
+    keys: Any = None  # a random key for each row, which the trainer adds
 
 
 class Anchors(NamedTuple):

@@ -36,9 +36,5 @@ def teacher(target: Transformer, network: DraftNetwork) -> Callable[[Array], Flo
     return lambda hidden: jax.nn.softmax(matmul(lax.collapse(hidden, 0, -1), head).reshape(*hidden.shape[:-1], -1))
 
 
-def soft_cross_entropy(labels: Float[Array, "*tokens vocab"], logits: Array) -> Float[Array, "*tokens"]:
-    return jax.nn.logsumexp(logits, -1) - (labels * logits).sum(-1)
-
-
 def cross_entropy(ids: Array, logits: Float[Array, "*tokens vocab"]) -> Float[Array, "*tokens"]:
     return jax.nn.logsumexp(logits, -1) - jnp.where(ids[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
