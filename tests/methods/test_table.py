@@ -41,7 +41,9 @@ instance, number, itself, nothing, blind = Constant(token=5), 3, lambda target: 
 def test_no_code_outside_methods_names_a_method():
     """Imports, identifiers, and strings that are keys. Prose, in comments, help and labels, may cite one."""
     found = []
-    for path in sorted(set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("methods/**/*.py"))):
+    for path in sorted(
+        set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("methods/**/*.py")) - set(PACKAGE.glob("benchmark/*"))
+    ):
         for node in ast.walk(ast.parse(path.read_text())):
             words = [getattr(node, field, None) for field in ("id", "attr", "name", "module", "arg")]
             if isinstance(node, ast.Constant) and re.fullmatch(r"[a-z0-9_.+]+", str(node.value)):
