@@ -26,6 +26,7 @@ class Stats:
     # For each round, the draft tokens that the target scored, and whether its own token took the place of one.
     verified: list[int] = field(default_factory=list)
     corrected: list[bool] = field(default_factory=list)
+    cached_tokens: int = 0  # of the prompt, which were not computed again
 
     @property
     def tokens_per_round(self) -> float:
@@ -37,7 +38,7 @@ class Stats:
 class Result:
     text: str  # without the stop token or string
     tokens: list[int]  # the new ones, through the token that stopped it
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "cancelled"]
     logprobs: list[float] | None  # the target's, before temperature, filters and penalties
     stats: Stats
 
@@ -89,6 +90,23 @@ class Result:
         fields = asdict(self)
         fields["stats"]["tokens_per_round"] = self.stats.tokens_per_round
         return fields
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Totals over the life of an `LLM`. Bytes are those of one device."""
+
+    compile_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    draft_seconds: float = 0.0  # the part of decoding that the scheduler puts down to drafting
+    prefilled: int = 0
+    tokens: int = 0
+    rounds: int = 0  # each is one for all the rows that it advances
+    cache_bytes: int = 0  # that running rows hold now
+    peak_cache_bytes: int = 0
+    pool_bytes: int = 0
+    drafter_cache_share: float = 0.0
 
 
 def acceptance(results: Iterable[Result], depth: int) -> dict[str, Any]:

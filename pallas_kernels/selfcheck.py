@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import REFERENCE, XLA, Backend
@@ -40,6 +41,13 @@ def attention_inputs(
     }
 
 
+def paged(inputs: dict[str, Any], page: int) -> dict[str, Any]:
+    """The same cache, cut into pages that lie in a random order."""
+    order = np.random.default_rng(0).permutation(len(inputs["keys"]) * inputs["keys"].shape[2] // page)
+    pools = {x: rearrange(inputs[x], "r k (c p) d -> (r c) k p d", p=page)[order] for x in ("keys", "values")}
+    return inputs | pools | {"table": np.argsort(order).astype(np.int32).reshape(len(inputs["keys"]), -1)}
+
+
 def verification_inputs(*, rows: int, nodes: int, vocab: int) -> dict[str, Any]:
     """Chains of every length, from a drafter close enough to the target that some tokens pass and some fail."""
     random = np.random.default_rng(0)
@@ -62,6 +70,7 @@ def compare(
     attention = attention_inputs(
         [0, 77, 600], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=5, slots=640, dtype=dtype
     )
+    attention = paged(attention, 64)
     packed = {"row_offsets": np.array([0, 2, 7, 8], np.int32), "window_start": np.full((3, 5), 40, np.int32)}
     cases: list[tuple[Any, Any, float]] = [
         *((tree_attention, attention | more, 1e-4 if dtype == jnp.float32 else 2e-2) for more in ({}, packed)),
@@ -88,7 +97,7 @@ def native(backend: Backend, device: jax.Device) -> bool:
 
     panel = panel_for(backend)
     both = jax.jit(lambda *inputs: [everything(inputs[0], inputs[1], which) for which in (backend, REFERENCE)])
-    for got, wanted in zip(*both(*jax.device_put((weights, attention), device)), strict=True):
+    for got, wanted in zip(*both(*jax.device_put((weights, paged(attention, 16)), device)), strict=True):
         if not np.allclose(got, wanted, rtol=2e-2, atol=2e-2):
             raise AssertionError(f"the native {backend.build} kernels differ from their definitions")
     return True

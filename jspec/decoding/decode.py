@@ -17,10 +17,10 @@ from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
-from jspec.decoding.state import Request
+from jspec.decoding.state import Prompts
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
-from jspec.serving.programs import on_devices
+from jspec.models.weights import on_devices
 from pallas_kernels.backend import round_up
 
 
@@ -113,10 +113,10 @@ def _decode(
         coupled=jnp.full(rows, verifier == "coupled"),
     )
     max_lengths = jnp.minimum(lengths + max_new_tokens, target.config.max_positions)
-    request = Request(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
+    prompts = Prompts(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
-    def on_device(target: Transformer, drafter: Drafter, request: Request, scheduler: Any) -> tuple[Decoded, Any]:
-        state = prefill(target, drafter, request, width)
+    def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any) -> tuple[Decoded, Any]:
+        state = prefill(target, drafter, prompts, width)
         state, _ = run(target, drafter, state, verifier, max_new_tokens, scheduler=scheduler)
         context, record = state.context, state.record
         count = context.lengths - context.prompt_lengths
@@ -136,5 +136,5 @@ def _decode(
     sharded = on_devices(on_device, (target, drafter), (by_row, PartitionSpec()), by_row)
     # Copies of the first rows fill up the last shard.
     filled = jnp.arange(round_up(rows, target.placement.row_shards)) % rows
-    request = jax.tree.map(lambda x: x[filled], request)
-    return jax.tree.map(lambda x: x[:rows], sharded(request, scheduler))
+    prompts = jax.tree.map(lambda x: x[filled], prompts)
+    return jax.tree.map(lambda x: x[:rows], sharded(prompts, scheduler))

@@ -81,6 +81,11 @@ class Drafter(struct.PyTreeNode):
         return self.tape_temperature is not None
 
     @property
+    def resumes(self) -> bool:
+        """Whether, beyond its `KVCache`s, its memory can do without the chunks of a prefix that is cached."""
+        return False
+
+    @property
     def nodes(self) -> int:
         """The size of a draft, root included."""
         return self.draft_tokens + 1

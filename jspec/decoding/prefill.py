@@ -1,16 +1,20 @@
 """Reads the prompts a chunk at a time, and samples each row's first token."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.state import Request, State, log_probability
+from jspec.decoding.state import Prompts, State, log_probability
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
-from jspec.models.block import Block
+from jspec.models.block import Block, owners
+from jspec.models.cache import map_rows
 from jspec.models.transformer import Transformer
 from pallas_kernels.backend import round_up
 
@@ -27,44 +31,82 @@ def spare_slots(target: Transformer, drafter: Drafter) -> int:
     return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
-def prefill(target: Transformer, drafter: Drafter, request: Request, longest: int) -> State:
-    """No prompt is longer than `longest`."""
-    width = min(chunk_size(target), round_up(longest, target.placement.size("context")))
-    empty = State.empty(target, drafter, request)
-    return lax.fori_loop(0, -(-longest // width), lambda _, state: read_chunk(target, drafter, state, width), empty)
+@jax.named_scope("prefill")
+def prefill(target: Transformer, drafter: Drafter, prompts: Prompts, longest: int) -> State:
+    """All rows side by side, for `decode`. No prompt is longer than `longest`."""
+    placement = target.placement
+    width = min(chunk_size(target), round_up(longest, placement.size("context")))
+
+    def read_chunk(_: Any, state: State) -> State:
+        start, features = state.cache.length, jnp.zeros((len(state.max_lengths), width, 0))
+        count = jnp.minimum(prompts.context.lengths - start, width)
+        if not isinstance(target, NoTarget):
+            block = Block.causal(start, width, count).replace(prefill=True)
+            out = target(state.context.read(start, width), block, state.cache, feature_layers=drafter.feature_layers)
+            last = jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip")
+            cache = state.cache.append(out.entries, count, striped=block.is_striped(placement))
+            record = state.record.count_routes(out.routes, jnp.arange(width) < count[:, None])
+            state, features = _first_token(target, drafter, state.replace(cache=cache, record=record), last, count), out.features
+        memory = drafter.observe(target, state.memory, _chunk(state, start, count, features))
+        return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+
+    return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, prompts))
 
 
 @jax.named_scope("prefill")
-def read_chunk(target: Transformer, drafter: Drafter, state: State, width: int) -> State:
-    """A row whose prompt has ended reads nothing more."""
-    placement, start, context = target.placement, state.cache.length, state.context
-    rows, prompt_lengths = len(start), context.prompt_lengths
-    count = jnp.minimum(prompt_lengths - start, width)
-    tokens = context.read(start, width)
-    if isinstance(target, NoTarget):  # the drafter gives the first token too, in its first round
-        chunk = Chunk(tokens, context.read(start + 1, width), jnp.zeros((rows, width, 0)), start, count, True)
-        memory = drafter.observe(target, state.memory, chunk)
-        return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+def read_packed(
+    target: Transformer, drafter: Drafter, state: State, count: Int[Array, " rows"], cached: Bool[Array, " rows"]
+) -> State:
+    """The next `count` tokens of each row, end to end in one pass. Only the drafter reads those that are `cached`."""
+    placement, width, start = target.placement, chunk_size(target), state.cache.length
+    fresh = jnp.where(cached, 0, count)
+    block, features = Block.packed(start, fresh, width, placement.size("context")), jnp.zeros((1, width, 0))
+    offsets: Any = block.offsets
+    if not isinstance(target, NoTarget):  # which leaves the first token to the drafter's first round
+        row, step = owners(offsets, jnp.arange(width))
+        tokens = state.context.tokens.at[row, block.positions].get(mode="clip")
+        out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
+        last = out.hidden.at[0, offsets[:-1, None] + fresh[:, None] - 1].get(mode="clip")
+        cache = state.cache.append(out.entries, fresh, striped=block.is_striped(placement), offsets=offsets)
+        record = state.record.count_routes(out.routes, (row == jnp.arange(len(count))[:, None]) & (step < fresh[row]))
+        state, features = _first_token(target, drafter, state.replace(cache=cache, record=record), last, fresh), out.features
 
-    block = Block.causal(start, width, count).replace(prefill=True)
-    out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
-    ending = (count > 0) & (start + count == prompt_lengths)
+    def observe(row: Array, memory: Any) -> Any:
+        """A drafter takes chunks by row, and one row at a time spares it the padding of the others."""
+        own = partial(map_rows, lambda x: lax.dynamic_slice_in_dim(x, row, 1))
+        chunk = _chunk(own(state), own(start), own(count), jnp.roll(features, -offsets[row], axis=1))
+        new = drafter.observe(target, own(memory), chunk)
+        return map_rows(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, row, 0), memory, new)
 
-    def first_token() -> tuple[Array, Array]:
-        logits = target.logits(jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip"))
-        nothing = Draft.chain(context.root, tokens[:, :0])
+    memory = lax.fori_loop(0, _rows_in_use(target, count), observe, state.memory)
+    return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+
+
+def _rows_in_use(target: Transformer, count: Int[Array, " rows"]) -> Int[Array, ""]:
+    """One past the last that has a count on any device. All must take the same turns, as there are collectives."""
+    return jnp.where(target.placement.over_rows(count) > 0, jnp.arange(1, len(count) + 1), 0).max()
+
+
+def _chunk(state: State, start: Array, count: Array, features: Float[Array, "rows width features"]) -> Chunk:
+    tokens, next_tokens = (state.context.read(start + ahead, features.shape[1]) for ahead in (0, 1))
+    return Chunk(tokens, next_tokens, features, start, count, prefill=True)
+
+
+def _first_token(
+    target: Transformer, drafter: Drafter, state: State, hidden: Float[Array, "rows 1 width"], count: Array
+) -> State:
+    """For the rows whose chunk of `count` tokens has reached the end of their text."""
+    context, rows = state.context, len(count)
+    ending = ((count > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
+    in_use = _rows_in_use(target, ending)
+
+    def sample() -> tuple[Array, Array]:
+        logits = target.logits(hidden, in_use if target.placement.backend.is_native else None)
+        nothing = Draft.chain(context.root, context.tokens[:, :0])
         if drafter.tape_temperature is not None:
             nothing = nothing.replace(origin="taped")
-        token = verify(nothing, logits, context, "coupled", placement.backend).token[:, None]
+        token = verify(nothing, logits, context, "coupled", target.placement.backend).token[:, None]
         return token, log_probability(logits, token)
 
     unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
-    state = state.replace(record=state.record.count_routes(out.routes, jnp.arange(width) < count[:, None]))
-    # All devices take the same branch, because the head has collectives.
-    token, logprob = lax.cond(placement.over_rows(ending.sum()) > 0, first_token, lambda: unused)
-    state = state.commit(token, logprob, ending.astype(jnp.int32))
-    chunk = Chunk(tokens, state.context.read(start + 1, width), out.features, start, count, prefill=True)
-    return state.replace(
-        cache=state.cache.append(out.entries, count, striped=block.is_striped(placement)),
-        memory=drafter.observe(target, state.memory, chunk),
-    )
+    return state.commit(*lax.cond(in_use > 0, sample, lambda: unused), ending)

@@ -16,8 +16,8 @@ from jspec.models.transformer import Transformer
 VERDICTS_FADE = 0.85
 
 
-class Request(struct.PyTreeNode):
-    """Prompts, and when to stop. No stop token is negative, so -1 pads them."""
+class Prompts(struct.PyTreeNode):
+    """The text so far, and when to stop. No stop token is negative, so -1 pads them."""
 
     context: Context
     max_lengths: Int[Array, " rows"]  # prompt included
@@ -71,8 +71,8 @@ class State(struct.PyTreeNode):
     draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
 
     @classmethod
-    def empty(cls, target: Transformer, drafter: Drafter, request: Request) -> "State":
-        rows, slots = request.context.tokens.shape
+    def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts) -> "State":
+        rows, slots = prompts.context.tokens.shape
         no, experts = jnp.zeros(rows, bool), target.config.layer.experts
         record = Record(
             logprobs=jnp.zeros((rows, slots), jnp.float32),
@@ -81,14 +81,14 @@ class State(struct.PyTreeNode):
             corrected=jnp.zeros((rows, slots), bool),
             rounds=jnp.zeros(rows, jnp.int32),
             verdicts=jnp.zeros((rows, 2), jnp.float32),
-            done=request.context.lengths >= request.max_lengths,
+            done=prompts.context.lengths >= prompts.max_lengths,
             stopped=no,
             target_nan=no,
             drafter_nan=no,
             expert_load=jnp.zeros((rows, target.config.num_layers, experts), jnp.int32) if experts else None,
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
-        return cls(request.context, request.max_lengths, request.stop_tokens, record, cache, memory)
+        return cls(prompts.context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
 
     def commit(
         self, tokens: Int[Array, "rows width"], logprobs: Float[Array, "rows width"], count: Int[Array, " rows"]
@@ -110,15 +110,6 @@ class State(struct.PyTreeNode):
                 stopped=stopped,
                 target_nan=target_nan,
             ),
-        )
-
-    def specs(self) -> "State":
-        """Rows are split over the data axis. Caches, the drafter's included, say how else they are split."""
-        rows = self.cache.placement.spec(("rows",))
-        return jax.tree.map(
-            lambda node: node.specs() if isinstance(node, KVCache) else rows,
-            self,
-            is_leaf=lambda node: isinstance(node, KVCache),
         )
 
 

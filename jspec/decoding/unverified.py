@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import NO_FILTERS
-from jspec.models.cache import COPIED_SLOTS, KVCache
+from jspec.models.cache import KVCache
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
@@ -26,8 +26,8 @@ class NoTarget(Transformer):
         self.dtype, self.placement = jnp.dtype(dtype), placement
 
     def empty_cache(self, rows: int, slots: int) -> KVCache:
-        """Only its lengths are used. It keeps a few slots, because an array of size 0 loses its sharding."""
-        return KVCache.empty(self.config.layer, 1, rows, COPIED_SLOTS, self.dtype, self.placement)
+        """Only its lengths are used."""
+        return KVCache.empty(self.config.layer, 0, rows, 1, self.dtype, self.placement)
 
 
 def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Transformer:

@@ -8,10 +8,10 @@ from einops import rearrange
 from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jspec.models.block import Block
-from jspec.models.cache import Entries, SharedPrefix
+from jspec.models.cache import Entries, KVCache, SharedPrefix
 from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
 from jspec.models.linear import Linear, each, product
@@ -30,9 +30,8 @@ class View(NamedTuple):
 
     block: Block
     rotation: Rotation | None
-    prefix: Entries | SharedPrefix  # of all layers
+    cache: KVCache
     layer: ArrayLike
-    length: Int[Array, " rows"]
     scratch: Entries | None = None
     window: ArrayLike | None = None
 
@@ -56,7 +55,7 @@ class Attention(Module):
         placement, projections = scope.placement, (self.q_proj, self.k_proj, self.v_proj)
         q, k, v = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
         queries = self._heads(q, self.q_norm, view.rotation, scope)
-        entries = self._entries(k, v, view.rotation, len(view.length), scope, view.block.packing)
+        entries = self._entries(k, v, view.rotation, len(view.block.positions), scope, view.block.packing)
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
         attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
@@ -69,21 +68,18 @@ class Attention(Module):
 
     def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
         mask, start = view.block.within(view.window)
-        if isinstance(prefix := view.prefix, SharedPrefix):
+        cache, shards, here = view.cache, placement.size("context"), placement.index("context")
+        if isinstance(prefix := cache.entries, SharedPrefix):
             own = prefix._replace(entries=prefix.entries.of(view.layer))
-            return self._attend_shared(queries, entries, mask, own, start, view.length)
-        # The kernel takes the layers for more rows, and so reads its own where they lie.
-        first_row = view.layer * prefix.keys.shape[1] + view.block.first_row
-        keys, values = (lax.collapse(x, 0, 2) for x in prefix)
-        shards, here = placement.size("context"), placement.index("context")
-        attend = partial(tree_attention, stride=shards, offset=here, first_row=first_row, scale=self.scale)
+            return self._attend_shared(queries, entries, mask, own, start, cache.length)
+        attend = partial(tree_attention, stride=shards, offset=here, scale=self.scale, **cache.pages_of(view.layer))
         if view.block.packing is not None:
             attend = partial(attend, row_offsets=view.block.packing.offsets()[0])
+        elif view.block.offsets is not None:
+            attend = partial(attend, row_offsets=view.block.offsets // shards)
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
-            return attend(
-                queries, *entries, mask, keys, values, view.length, window_start=start, backend=placement.backend
-            )
+            return attend(queries, *entries, mask, *prefix, cache.length, window_start=start, backend=placement.backend)
 
         if not view.block.is_striped(placement):
             # Every shard has the block's entries, and only one may count them.

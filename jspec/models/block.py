@@ -20,7 +20,8 @@ class Block(struct.PyTreeNode):
     mask: Bool[Array, "rows width keys"]
     key_positions: Int[Array, "rows keys"]
     scratch_slot: ArrayLike = 0
-    first_row: ArrayLike = 0  # in the cache, for a micro-batch
+    # If set, the block has one row, in which the tokens of the cache's rows lie end to end. Row r's begin here.
+    offsets: Int[Array, " rows+1"] | None = None
     # A chunk of a prompt is long enough for devices to share out its tokens. It starts on context shard 0.
     prefill: bool = struct.field(pytree_node=False, default=False)
     # If set, the pass takes and returns tokens as `pack` lays them out. The block and the entries stay by row.
@@ -38,6 +39,14 @@ class Block(struct.PyTreeNode):
         if counts is None:
             return block
         return block.replace(count=jnp.where(counts > 0, width * jnp.arange(len(start)) + counts, 0).max())
+
+    @classmethod
+    def packed(cls, start: Int[Array, " rows"], counts: Int[Array, " rows"], width: int, multiple: int) -> "Block":
+        """Chunks of several prompts, each of which begins at a `multiple` of places."""
+        offsets = jnp.pad(jnp.cumsum(-(-counts // multiple) * multiple), (1, 0))
+        row, step = owners(offsets, jnp.arange(width))
+        block = cls.tree((start[row] + step)[None], jnp.tri(width, dtype=bool) & (row[:, None] == row))
+        return block.replace(offsets=offsets, count=offsets[-1], prefill=True)
 
     def live(self, placement: Placement) -> ArrayLike | None:
         """How many of the pass's tokens must be computed, where skipping the rest saves time."""
@@ -57,3 +66,9 @@ class Block(struct.PyTreeNode):
             return self.mask, None
         start = self.positions - window + 1
         return self.mask & (self.key_positions[:, None] >= start[..., None]), start
+
+
+def owners(offsets: Int[Array, " rows+1"], places: Int[Array, "*places"]) -> tuple[Array, Array]:
+    """The row of each place in a packed block, and which of its tokens that is. The last row takes what is left."""
+    row = (places[..., None] >= offsets[1:-1]).sum(-1)
+    return row, places - offsets[row]

@@ -1,21 +1,21 @@
-"""The keys and values of committed tokens."""
+"""The keys and values of committed tokens, in pages."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jspec.models.block import owners
 from jspec.models.config import LayerConfig
 from jspec.parallel.mesh import Placement
+from pallas_kernels import pages as paged
 from pallas_kernels.native import library
-
-DIMS = ("layers", "rows", "kv_heads", "slots", "head_dim")
-COPIED_SLOTS = 64  # at a time, when a row is replaced
 
 
 class Entries(NamedTuple):
@@ -44,51 +44,58 @@ class SharedPrefix(NamedTuple):
 
 
 class KVCache(struct.PyTreeNode):
-    """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing."""
+    """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing.
+
+    `entries` is one pool, [pages, kv_heads, page, head_dim], of which each layer has a run of `pages[kind]`. Layers of
+    a kind share a table, which lists each row's pages within such a run, with -1 where it has none.
+    """
 
     entries: Entries
     length: Int[Array, " rows"]
     placement: Placement = struct.field(pytree_node=False)
+    table: Int[Array, "rows kinds columns"] = None
+    kinds: tuple[int, ...] = struct.field(pytree_node=False, default=())  # of each layer, on all stages
+    pages: tuple[int, ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
     def empty(
         cls, config: LayerConfig, layers: int, rows: int, slots: int, dtype: DTypeLike, placement: Placement
     ) -> "KVCache":
-        """This device's share of an empty cache."""
-        shape = (
-            layers,
-            rows,
-            max(1, config.kv_heads // placement.size("tensor")),
-            -(-slots // placement.size("context")),
-            config.head_dim,
-        )
-        shapes = [jax.ShapeDtypeStruct(shape, dtype)] * 2
-        if placement.backend.is_native and layers and slots:
-            arrays = library.reserve(placement.backend, *shapes)
-        else:
-            arrays = [jnp.zeros(x.shape, x.dtype) for x in shapes]
-        return cls(Entries(*arrays), jnp.zeros(rows, jnp.int32), placement)
+        """This device's share of a cache in which each row has one long page."""
+        like = jnp.zeros((0, max(1, config.kv_heads // placement.size("tensor")), 0, config.head_dim), dtype)
+        cache = cls(Entries(like, like), jnp.zeros(rows, jnp.int32), placement, jnp.arange(rows)[:, None, None])
+        return cache.with_pool((0,) * layers * placement.size("pipeline"), (rows,), slots)
 
-    def specs(self) -> "KVCache":
-        return jax.tree.map(lambda x: self.placement.spec(DIMS if x.ndim > 1 else ("rows",)), self)
+    def with_pool(self, kinds: tuple[int, ...], pages: tuple[int, ...], page: int) -> "KVCache":
+        """An empty one, whose pages hold `page` positions over all context shards."""
+        cache, placement, like = self.replace(kinds=kinds, pages=pages), self.placement, self.entries.keys
+        # An array of size 0 would lose its sharding.
+        shape = max(1, cache._runs().sum(1).max()), like.shape[1], -(-page // placement.size("context")), like.shape[3]
+        if placement.backend.is_native and page:
+            pools = library.reserve(placement.backend, *[jax.ShapeDtypeStruct(shape, like.dtype)] * 2)
+            return cache.replace(entries=Entries(*pools))
+        return cache.replace(entries=Entries(*(jnp.zeros(shape, like.dtype) for _ in range(2))))
+
+    def _runs(self) -> Int[np.ndarray, "stages layers"]:
+        return np.array([self.pages[kind] for kind in self.kinds], int).reshape(self.placement.size("pipeline"), -1)
+
+    def _own_layers(self) -> tuple[Int[Array, " layers"], Int[Array, " layers"]]:
+        """The kind and the first page of each layer on this device."""
+        runs, stage = self._runs(), self.placement.index("pipeline")
+        both = np.stack([np.reshape(self.kinds, runs.shape), runs.cumsum(1) - runs], axis=1)
+        return tuple(jnp.asarray(both, jnp.int32)[stage])
+
+    def pages_of(self, layer: ArrayLike) -> dict[str, Any]:
+        """As `tree_attention` takes them."""
+        if len(self.pages) == 1:
+            return {"table": self.table[:, 0], "first_page": layer * self.pages[0]}
+        kinds, first = self._own_layers()
+        return {"table": self.table[:, kinds[layer]], "first_page": first[layer]}
 
     def scratch(self, slots: int) -> Entries:
         """Room for the entries of draft nodes, which are no part of the prefix."""
-        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:3], slots, x.shape[4]), x.dtype), self.entries)
-
-    def with_row(self, row: Int[Array, ""], other: "KVCache") -> "KVCache":
-        """Puts another cache's one row in this row's place. It copies only the slots that are filled."""
-        size = min(COPIED_SLOTS, self.entries.keys.shape[3])
-
-        def copy(index: Array, entries: Entries) -> Entries:
-            part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * size, size, 3), other.entries)
-            return jax.tree.map(
-                lambda old, x: lax.dynamic_update_slice(old, x, (0, row, 0, index * size, 0)), entries, part
-            )
-
-        count = -(-other.length[0] // (size * self.placement.size("context")))
-        entries = lax.fori_loop(0, count, copy, self.entries)
-        return self.replace(entries=entries, length=self.length.at[row].set(other.length[0]))
+        layers, rows = self._runs().shape[1], len(self.length)
+        return jax.tree.map(lambda x: jnp.zeros((layers, rows, x.shape[1], slots, x.shape[3]), x.dtype), self.entries)
 
     def append(
         self,
@@ -97,41 +104,57 @@ class KVCache(struct.PyTreeNode):
         path: Int[Array, "rows steps"] | None = None,
         *,
         striped: bool = False,
+        offsets: Int[Array, " rows+1"] | None = None,
     ) -> "KVCache":
         """Commits the first `count` of a block's entries, or of those on `path`, which compacts a tree.
 
-        Each context shard takes the positions that are its own, unless the block is `striped` so already. Entries past
-        `count` are written too, so the cache needs spare slots: JAX would shift a write that overruns.
+        Each context shard takes the positions that are its own, and a block that is `striped` has no others. With
+        `offsets`, the rows share one block.
         """
         shards, here = self.placement.size("context"), self.placement.index("context")
-        if shards > 1 and not striped:
-            steps = block.keys.shape[3] if path is None else path.shape[1]
-            own = ((here - self.length) % shards)[:, None] + shards * jnp.arange(-(-steps // shards))
-            path = own if path is None else jnp.take_along_axis(path, own, axis=1, mode="clip")
-
         if path is not None:
-            block = jax.tree.map(
-                lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], axis=3, mode="clip"), block
-            )
-        write = scatter_rows if self.placement.device.platform == "gpu" and len(count) > 1 else write_rows
-        entries = write(self.entries, block, (self.length - here + shards - 1) // shards)
-        return self.replace(entries=entries, length=self.length + count)
+            block = jax.tree.map(lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], 3, mode="clip"), block)
+        row, step = jnp.arange(len(count))[:, None], jnp.arange(block.keys.shape[3])[None]
+        step = step * shards + here if striped else step
+        if offsets is not None:
+            row, step = owners(offsets, step)
+        slot, owner = jnp.divmod(self.length[row] + step, shards)
+        column, slot = jnp.divmod(slot, self.entries.keys.shape[2])
+        pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
+        lines = self._lines(jnp.where(((step < count[row]) & (owner == here))[..., None], pages, -1), slot)
+        entries = (paged.write(pool, lines, x, self.placement.backend) for pool, x in zip(self.entries, block, strict=True))
+        return self.replace(entries=Entries(*entries), length=self.length + count)
+
+    def with_copies(self, sources: Int[Array, "copies kinds"], destinations: Int[Array, "copies kinds"]) -> "KVCache":
+        """Copies pages in every layer, unless the destination is -1."""
+        slot = jnp.arange(self.entries.keys.shape[2])[None]
+        old, new = (self._lines(pages[:, None], slot) for pages in (sources, destinations))
+        copies = [lax.collapse(pool, 0, 3).at[old].get(mode="clip") for pool in self.entries]
+        entries = (paged.write(pool, new, x, self.placement.backend) for pool, x in zip(self.entries, copies, strict=True))
+        return self.replace(entries=Entries(*entries))
+
+    def _lines(self, pages: Int[Array, "rows n kinds"], slots: Int[Array, "rows n"]) -> Int[Array, "layers rows heads n"]:
+        kinds, first = self._own_layers()
+        by_layer = jnp.moveaxis(pages, -1, 0)[kinds]
+        return paged.line_numbers(self.entries.keys, jnp.where(by_layer < 0, -1, by_layer + first[:, None, None]), slots)
 
 
-def write_rows(entries: Entries, block: Entries, slots: Int[Array, " rows"]) -> Entries:
-    """A row at a time, for all layers. A TPU would turn a scatter into a loop over layers, rows and heads."""
-
-    def write_row(row: ArrayLike, entries: Entries) -> Entries:
-        def write(cache: Array, new: Array) -> Array:
-            return lax.dynamic_update_slice(cache, lax.dynamic_slice_in_dim(new, row, 1, 1), (0, row, 0, slots[row], 0))
-
-        return jax.tree.map(write, entries, block)
-
-    return write_row(0, entries) if len(slots) == 1 else lax.fori_loop(0, len(slots), write_row, entries)
+def is_cache(node: Any) -> bool:
+    return isinstance(node, KVCache)
 
 
-def scatter_rows(entries: Entries, block: Entries, slots: Int[Array, " rows"]) -> Entries:
-    """The same as one kernel for each array. Indexing the heads too keeps XLA from transposing the whole cache."""
-    write_heads = jax.vmap(lambda old, x, slot: lax.dynamic_update_slice_in_dim(old, x, slot, 0), (0, 0, None))
-    write_layers = jax.vmap(jax.vmap(write_heads), (0, 0, None))
-    return jax.tree.map(lambda cache, new: write_layers(cache, new, slots), entries, block)
+def caches(tree: Any) -> list[KVCache]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_cache) if is_cache(node)]
+
+
+def map_caches(function: Callable[[KVCache], KVCache], tree: Any) -> Any:
+    return jax.tree.map(lambda node: function(node) if is_cache(node) else node, tree, is_leaf=is_cache)
+
+
+def map_rows(function: Callable[..., Array], *trees: Any) -> Any:
+    """Over the arrays that have an axis of rows. Pools have none, and come from the last tree as they are."""
+
+    def is_pool(node: Any) -> bool:
+        return isinstance(node, Entries | SharedPrefix)
+
+    return jax.tree.map(lambda *nodes: nodes[-1] if is_pool(nodes[0]) else function(*nodes), *trees, is_leaf=is_pool)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.block import Block
-from jspec.models.cache import Entries, KVCache
+from jspec.models.cache import Entries, KVCache, map_rows
 from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches, run_pipeline
 
@@ -40,7 +40,6 @@ def through_stages(
     axis, count = (0, by_rows) if by_rows >= by_tokens else (1, by_tokens)
     if block.packing is not None:
         axis, count = 0, block.packing.groups
-    size = (len(block.positions), tokens)[axis] // count  # in rows of the cache, or in this device's tokens
 
     def stage(x: Array, index: ArrayLike, whole: Stage) -> tuple[Array, Stage]:
         def part(array: Array) -> Array:
@@ -54,11 +53,13 @@ def through_stages(
 
         own = block.replace(positions=part(block.positions), mask=part(block.mask), count=None)
         if axis == 0:
-            own = own.replace(key_positions=part(block.key_positions), first_row=index * size)
-            own = own.replace(packing=jax.tree.map(part, block.packing))
-            out = run(x, own, cache.replace(length=part(cache.length)), None)
+            own = own.replace(key_positions=part(block.key_positions), packing=jax.tree.map(part, block.packing))
+            out = run(x, own, map_rows(part, cache), None)
             return out.output, Stage._make([*insert(whole[:-1], out[:-1]), insert(whole.entries, out.entries, 1)])
-        out = run(x, own.replace(scratch_slot=index * size), cache, whole.entries)
+        if block.offsets is not None:
+            width = own.positions.shape[1]
+            own = own.replace(offsets=(block.offsets - index * width).clip(0, width))
+        out = run(x, own.replace(scratch_slot=index * (tokens // count)), cache, whole.entries)
         return out.output, Stage._make([*insert(whole[:-1], out[:-1]), out.entries])
 
     uncut = block.replace(packing=block.packing and block.packing.replace(group_rows=len(cache.length), capacity=rows))

@@ -158,7 +158,7 @@ class Transformer(Network):
         def one_layer(carry: tuple[Array, Array], own: tuple[Array, Layer | None, Entries | None]) -> Any:
             (x, kept), (index, layer, own_scratch) = carry, own
             window, rotation = range_of(before + index)
-            view = View(block, rotation, cache.entries, index, cache.length, own_scratch, window)
+            view = View(block, rotation, cache, index, own_scratch, window)
             if layer is None:
                 x, entries, chosen = self.layers(x, view, Scope(placement, index, live))
             else:

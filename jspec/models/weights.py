@@ -142,3 +142,9 @@ def initialise(network: Net, key: jax.Array) -> Net:
         return jax.device_put(jnp.stack(values) if is_stacked(old) else values[0], network.sharding(old))
 
     return map_weights(fill, network)
+
+
+def on_devices(function: Callable, models: tuple[Network, Any], specs: tuple, out_specs: Any) -> Callable:
+    """Runs `function(*models, ...)` on each device's share."""
+    mesh, in_specs = models[0].placement.mesh, (*weight_specs(models), *specs)
+    return partial(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False), *models)

@@ -1,6 +1,7 @@
-"""How many rows the devices have room for, worked out from shapes before anything is allocated."""
+"""How many rows and pages the devices have room for, worked out from shapes before anything is allocated."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,17 +9,23 @@ import numpy as np
 from rich.filesize import decimal
 
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.prefill import chunk_size, spare_slots
 from jspec.decoding.state import State
-from jspec.models.cache import KVCache
+from jspec.models.cache import caches, map_caches
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import host_memory
-from jspec.serving.jobs import IDLE, Shape, bucket
+from jspec.serving import programs
+from jspec.serving.jobs import IDLE, Job, Sizes, bucket
+from jspec.serving.pages import Paging
 
+PAGE = {"cpu": 64, "gpu": 64, "tpu": 256}  # positions on each context shard: a tile of the attention kernel
 LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
-ROOMY_SLOTS, ROOMY_BYTES = 8192, 1 << 20
-DEFAULT_SHARE = 0.7  # of the free memory; the rest is for the compiler and for what this estimate leaves out
+SMALLEST_BUCKET, ROOMY_SLOTS, ROOMY_BYTES = 256, 8192, 1 << 20
+EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
+# Of the memory that the weights leave. The rest is for rows, for the compiler, and on a CPU for other programs.
+POOL_SHARE, CPU_POOL_SHARE, ROWS_SHARE = 0.7, 0.3, 0.2
 
 
 class DoesNotFit(ValueError):
@@ -41,45 +48,119 @@ def free_bytes(placement: Placement) -> int | None:
     return int(hosts.agree(np.int32(max(0, free) >> 20))) << 20 or None
 
 
-def row_bytes(target: Transformer, drafter: Drafter, slots: int, lazy: bool = True) -> int:
-    """What one more row takes on each device that holds it. `lazy` counts the caches that take memory as they fill."""
-
-    def is_lazy(node: Any) -> bool:
-        return not lazy and isinstance(node, KVCache) and node.placement.backend.is_native
-
-    state = jax.eval_shape(lambda idle: State.empty(target, drafter, idle), Shape(1, slots, 1).request([IDLE]))
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state, is_leaf=is_lazy) if not is_lazy(x))
-    return size + LOGIT_COPIES * 4 * drafter.nodes * target.config.vocab
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
 
 
-def roomy_slots(bytes_of: Callable[..., int], rows: int, needed: int, positions: int, spare: int) -> int:
-    """Where an empty cache costs nothing, room for much longer rows than these, which will then compile nothing.
+class Capacity:
+    """Chooses `Sizes`. Every count of bytes is for one device, and every count of pages for one shard of the rows."""
 
-    A system may refuse far more addresses than it has memory, and a drafter's own arrays may not be lazy.
-    """
-    if jax.process_count() > 1:  # their memories may differ, and their programs must not
-        return needed
-    roomy = bucket(min(positions, ROOMY_SLOTS), 1)
-    while roomy + spare > needed and (
-        rows * bytes_of(roomy + spare) > host_memory.total_bytes() // 2
-        or bytes_of(roomy + spare, False) - bytes_of(needed, False) > ROOMY_BYTES
-    ):
-        roomy //= 2
-    return max(needed, roomy + spare)
+    def __init__(
+        self, target: Transformer, drafter: Drafter, batch_size: int | None = None, cache_tokens: int | None = None
+    ) -> None:
+        self.target, self.drafter, self.batch_size, self.cache_tokens = target, drafter, batch_size, cache_tokens
+        self.placement = placement = target.placement
+        self.most_rows = -(-(batch_size or most_useful_rows(placement)) // placement.row_shards)
+        self.page = PAGE[placement.device.platform] * placement.size("context")
+        self._state = functools.cache(functools.partial(_outline, target, drafter))
+        self._tokens, self._free = 0, None  # of the pool, and the memory when that was chosen
 
+    @functools.cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        windows = self.target.config.windows
+        whole = None in windows or bool(caches(self._state(self.page).memory))
+        return (None,) * whole + (max(filter(None, windows)),) if any(windows) else (None,)
 
-def fit_rows(wanted: int, each: int, placement: Placement, tokens: int, may_shrink: bool) -> int:
-    """The rows to decode at once. Prefill needs room for one more on each shard."""
-    free, shards = free_bytes(placement), placement.row_shards
-    if free is None:
+    @functools.cached_property
+    def resumes(self) -> bool:
+        """Whether the drafter needs nothing of a cached prefix but its pages."""
+        return self.drafter.resumes or not jax.tree.leaves(map_caches(lambda _: None, self._state(self.page).memory))  # type: ignore[arg-type, return-value]
+
+    @functools.cached_property
+    def page_bytes(self) -> np.ndarray:
+        """For the target and the drafter, of a page of each kind."""
+
+        def of_kind(kind: int) -> list[int]:
+            paging = Paging(self.page, self.windows, tuple(int(x == kind) for x in range(len(self.windows))))
+            state = self._state(self.page, paging)
+            return [_bytes([x.entries for x in caches(part) if kind in x.kinds]) for part in (state.cache, state.memory)]
+
+        return np.transpose([of_kind(kind) for kind in range(len(self.windows))])
+
+    def paging(self, tokens: int) -> Paging:
+        """Room for `tokens`, and for the ragged ends of one row. Windows need no more than all rows can see."""
+        ends = -(-spare_slots(self.target, self.drafter) // self.page) + 1
+        ahead = max(chunk_size(self.target), programs.REPORTED) + 2 * self.page
+        most = [tokens if window is None else min(tokens, self.most_rows * (window + ahead)) for window in self.windows]
+        return Paging(self.page, self.windows, tuple(-(-count // self.page) + ends for count in most))
+
+    def pool_bytes(self, tokens: int) -> int:
+        return int(self.page_bytes.sum(0) @ self.paging(tokens).pages)
+
+    def row_bytes(self, slots: int) -> int:
+        own = _bytes(map_caches(lambda cache: cache.length, self._state(slots)))  # type: ignore[arg-type, return-value]
+        return own + LOGIT_COPIES * 4 * self.drafter.nodes * self.target.config.vocab
+
+    def sizes(self, jobs: Collection[Job], at_least: int = 0) -> Sizes:
+        """For decoding these together, in `at_least` this many rows. Refuses what cannot fit."""
+        shards, longest = self.placement.row_shards, max(job.max_length for job in jobs)
+        paging, spare = self.paging(self._pool_tokens(longest)), spare_slots(self.target, self.drafter)
+        # Room for much longer rows, which then compile nothing, unless a drafter's own arrays make that dear.
+        slots, roomy = bucket(longest, SMALLEST_BUCKET), bucket(min(self.target.config.max_positions, ROOMY_SLOTS), 1)
+        if roomy > slots and self.row_bytes(roomy + spare) - self.row_bytes(slots + spare) < ROOMY_BYTES:
+            slots = roomy
+        each = -(-max(len(jobs), at_least) // shards)
+        exact = each <= EXACT_ROWS and not at_least and not self.placement.backend.is_native
+        each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare)
+        stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
+        return Sizes(each * shards, slots + spare, bucket(stops, 16), biases and bucket(biases, 16), paging)
+
+    def _pool_tokens(self, longest: int) -> int:
+        """It is chosen once, and again only for a row that it cannot hold."""
+        needed = min(longest, self.windows[0] or longest)
+        if self.cache_tokens is not None and needed > self.cache_tokens:
+            raise DoesNotFit(
+                f"a prompt and its answer may take {needed} tokens, over cache_tokens={self.cache_tokens}: "
+                "raise that, or lower max_new_tokens"
+            )
+        if self._tokens and needed <= self._tokens:
+            return self._tokens
+        free, placement = free_bytes(self.placement), self.placement
+        budget = POOL_SHARE * (free or np.inf)
+        tokens = bucket(self.most_rows * min(self.target.config.max_positions, ROOMY_SLOTS), 1)
+        if placement.device.platform == "cpu":  # not by what is free, which would vary, and with it the programs
+            left = (host_memory.total_bytes() - _bytes((self.target, self.drafter))) // len(placement.mesh.local_devices)
+            budget = CPU_POOL_SHARE * (int(hosts.agree(np.int32(left >> 20))) << 20)
+            tokens = tokens if placement.backend.is_native else min(tokens, ROOMY_SLOTS)  # XLA fills it with zeros
+        while tokens > needed and self.pool_bytes(tokens) > budget:
+            tokens //= 2
+        tokens = self.cache_tokens or max(tokens, bucket(needed, SMALLEST_BUCKET))
+        # On the native kernels a page takes memory only once it is written.
+        size = self.pool_bytes(needed if placement.backend.is_native and not self.cache_tokens else tokens)
+        if free is not None and size > free:
+            raise DoesNotFit(
+                f"a cache of {self.cache_tokens or needed} tokens takes {decimal(size)} on each device, and "
+                f"{decimal(free)} is free: lower {'cache_tokens' if self.cache_tokens else 'max_new_tokens or max_length'}"
+            )
+        self._tokens, self._free = tokens, free
+        return tokens
+
+    def _rows_that_fit(self, wanted: int, slots: int) -> int:
+        free, each = self._free, self.row_bytes(slots)
+        if free is None:
+            return wanted
+        if self.batch_size is None and (room := int(ROWS_SHARE * free) // each) < wanted:
+            wanted = 1 << max(1, room).bit_length() - 1  # a power of two, so that few sizes are compiled
+        if wanted * each > free:
+            rows, room = wanted * self.placement.row_shards, free // each * self.placement.row_shards
+            raise DoesNotFit(
+                f"decoding {rows} {'row' if rows == 1 else 'rows'} takes {decimal(wanted * each)} on each device, and "
+                f"{decimal(free)} is free: lower {f'batch_size to {room}' if room else 'max_new_tokens or max_length'}"
+            )
         return wanted
-    if may_shrink and (room := int(DEFAULT_SHARE * free) // each - 1) < wanted // shards:
-        wanted = shards << max(0, max(1, room).bit_length() - 1)  # a power of two, so that few sizes are compiled
-    if (needed := (wanted // shards + 1) * each) > free:
-        room = (free // each - 1) * shards
-        fewer = f"batch_size to {room}, or " if room > 0 else ""
-        raise DoesNotFit(
-            f"decoding {wanted} {'row' if wanted == 1 else 'rows'} of up to {tokens} tokens takes {decimal(needed)} on "
-            f"each device, and {decimal(free)} is free: lower {fewer}max_new_tokens or max_length"
-        )
-    return wanted
+
+
+def _outline(target: Transformer, drafter: Drafter, slots: int, paging: Paging | None = None) -> State:
+    """The shapes of one row's state."""
+    empty = State.empty if paging is None else functools.partial(programs.empty_state, paging=paging)
+    return jax.eval_shape(lambda idle: empty(target, drafter, idle), Sizes(1, slots, 1).prompts([IDLE]))

@@ -1,14 +1,23 @@
-"""The programs of each shape. They compile in threads, and a caller waits only for those that it needs next."""
+"""The programs of each size. They compile in threads, and a caller waits only for those that it needs next."""
 
+import re
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.ladder import Ladder
+from jspec.decoding.scheduler import Scheduler
+from jspec.models.transformer import Transformer
+from jspec.runtime import host_memory, progress
+from jspec.runtime.validation import first_line
 from jspec.serving import programs
-from jspec.serving.jobs import Shape
+from jspec.serving.capacity import DoesNotFit
+from jspec.serving.jobs import Sizes
 
 
 def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
@@ -19,36 +28,67 @@ def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
 
 
 class Compiled:
-    def __init__(self, lower: Callable[[Shape, str], jax.stages.Lowered], options: dict[str, Any]) -> None:
-        self._lower, self._options = lower, options
-        self._programs: dict[tuple[Shape, str], Future[jax.stages.Compiled]] = {}
+    def __init__(self, target: Transformer, drafter: Drafter, verifier: str, scheduled: bool = False) -> None:
+        self.target, self.drafter, self.verifier, self.scheduled = target, drafter, verifier, scheduled
+        self.models = programs.Models(target, drafter)
+        self.waited = 0.0  # seconds
+        self._programs: dict[tuple[Sizes, str], Future[jax.stages.Compiled]] = {}
         self._tracing = threading.Lock()
 
-    def has(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> bool:
-        futures = [self._programs.get((shape, name)) for name in names]
+    def ladder(self, sizes: Sizes) -> Ladder:
+        whole, placement = self.verifier in ("block", "token"), self.target.placement  # a repeatable job needs that
+        return Ladder.of(sizes.rows // placement.row_shards, self.drafter.nodes, placement, whole)
+
+    def blank_scheduler(self, sizes: Sizes) -> Scheduler | None:
+        return Scheduler.indifferent(self.ladder(sizes), self.drafter.draft_tokens) if self.scheduled else None
+
+    def lower(self, sizes: Sizes, name: str) -> jax.stages.Lowered:
+        return programs.lower(name, self.models, sizes, self.verifier, self.blank_scheduler(sizes))
+
+    def has(self, sizes: Sizes, names: Sequence[str] = programs.NAMES) -> bool:
+        futures = [self._programs.get((sizes, name)) for name in names]
         return all(future is not None and future.done() and not future.exception() for future in futures)
 
-    def shapes(self) -> list[Shape]:
+    def ready(self) -> list[Sizes]:
         """Those that can run at once."""
-        return [shape for shape, name in list(self._programs) if name == "advance" and self.has(shape)]
+        return [sizes for sizes, name in list(self._programs) if name == "advance" and self.has(sizes)]
 
-    def start(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> None:
+    def get(self, sizes: Sizes, names: Sequence[str] = programs.NAMES, then: Sequence[str] = ()) -> list[Any]:
+        """Waits for `names`. `then` are begun too."""
+        if not self.has(sizes, names):
+            began = time.perf_counter()
+            with progress.step("Compiling"):
+                self._start(sizes, [*names, *then])
+                for name in names:
+                    self._programs[sizes, name].result()
+            host_memory.release()
+            self.waited += time.perf_counter() - began
+        return [self._programs[sizes, name].result() for name in names]
+
+    def in_background(self, sizes: Sizes) -> None:
+        """If this fails, `get` will raise the error to someone who is listening."""
+        _in_thread(self._start, sizes, programs.NAMES)
+
+    def _start(self, sizes: Sizes, names: Sequence[str]) -> None:
         """The largest first, so that the others are traced while it compiles. One that failed is tried again."""
         for name in reversed(names):
-            if self._is_missing(shape, name):
-                with self._tracing:
-                    if self._is_missing(shape, name):
-                        lowered = self._lower(shape, name)
-                        self._programs[shape, name] = _in_thread(programs.compile_within_memory, lowered, self._options)
+            with self._tracing:
+                future = self._programs.get((sizes, name))
+                if future is None or (future.done() and future.exception() is not None):
+                    self._programs[sizes, name] = _in_thread(self._compile, self.lower(sizes, name))
 
-    def get(self, shape: Shape, names: Sequence[str] = programs.NAMES) -> tuple[jax.stages.Compiled, ...]:
-        self.start(shape, names)
-        return tuple(self._programs[shape, name].result() for name in names)
-
-    def in_background(self, shape: Shape) -> Future:
-        """If this fails, `get` will raise the error to someone who is listening."""
-        return _in_thread(self.get, shape)
-
-    def _is_missing(self, shape: Shape, name: str) -> bool:
-        future = self._programs.get((shape, name))
-        return future is None or (future.done() and future.exception() is not None)
+    def _compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
+        """Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that."""
+        placement = self.target.placement
+        widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
+        needless = widens and not re.search("(dot_general|convolution).*bf16", program.as_text())
+        host_memory.release()
+        try:
+            return program.compile({"xla_disable_hlo_passes": "float-normalization-bf16"} if needless else {})
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise DoesNotFit(
+                "the loop does not fit in the device's memory: lower batch_size or cache_tokens, or use a mesh that "
+                f"splits the model further. The compiler says: {first_line(error)}"
+            ) from error

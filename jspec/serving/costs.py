@@ -15,10 +15,12 @@ import numpy as np
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder
-from jspec.decoding.scheduler import Costs, Tally
+from jspec.decoding.scheduler import Costs, Scheduler, Tally
 from jspec.models.transformer import Transformer
 from jspec.runtime import disk_cache
-from jspec.serving.jobs import Job
+from jspec.parallel import hosts
+from jspec.serving.compiled import Compiled
+from jspec.serving.jobs import Job, Sizes
 
 # Standard deviations, of logarithms.
 UNKNOWN_SPEED, UNKNOWN_SHAPE, UNKNOWN_DRAFTER = 3.0, 0.25, 0.7
@@ -26,12 +28,6 @@ SPEED_DRIFT, SHAPE_DRIFT = 0.05, 0.02  # in one call, and the second as a share 
 NOISE = 0.06
 SURPRISE = 3.0  # a slow call counts for no more deviations than this, since a busy machine stalls at random
 CALL, DRAFTING, PASSES = 0, slice(1, 4), slice(4, None)
-
-
-def kind_of_sampling(job: Job) -> tuple[bool, ...]:
-    """Greedy, sampled, or sampled with a cut-off. Each has a curve of its own."""
-    s: Any = job.sampling
-    return s.temperature > 0, s.temperature > 0 and (s.top_k > 0 or s.top_p < 1)
 
 
 def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarray:
@@ -100,3 +96,48 @@ class CostCurve:
     def store(self) -> None:
         if self.key and not self.survey:
             disk_cache.store(self.key, [self.mean.tolist(), self.covariance.tolist()])
+
+
+class Curves:
+    """A cost curve and a scheduler for each number of rows and kind of sampling. What one call learns serves the next."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._curves, self.schedulers = compiled, dict[tuple, CostCurve](), dict[tuple, Scheduler]()
+
+    def curve(self, sizes: Sizes, jobs: list[Job]) -> CostCurve:
+        compiled, key = self._compiled, _key(sizes, jobs)
+        if key not in self._curves:
+            target, drafter, placement, ladder = compiled.target, compiled.drafter, compiled.target.placement, compiled.ladder(sizes)
+            weights = [(np.shape(x), str(getattr(x, "dtype", ""))) for x in jax.tree.leaves(compiled.models)]
+            what = key, ladder, type(drafter).__name__, placement.mesh.shape, placement.backend, weights
+            # Several processes must agree, whatever each has stored.
+            name = f"costs on {placement.device.device_kind} of {what}" if jax.process_count() == 1 else None
+            prior = hosts.agree(roofline(target, drafter, ladder).astype(np.float32)).astype(float)
+            self._curves[key] = CostCurve(ladder, drafter.draft_tokens, prior, placement.device.platform != "cpu", name)
+        return self._curves[key]
+
+    def scheduler(self, sizes: Sizes, jobs: list[Job], rounds: int) -> tuple[Scheduler | None, int]:
+        """For the next call of the loop, with its limit on rounds."""
+        if not self._compiled.scheduled:
+            return None, rounds
+        curve = self.curve(sizes, jobs)
+        scheduler = self.schedulers.get(_key(sizes, jobs)) or Scheduler.start(curve.ladder, curve.costs())
+        scheduler = scheduler.replace(costs=curve.costs())
+        if any(job.repeatable for job in jobs):
+            return scheduler.pin(curve.depth, len(curve.ladder.sizes) - 1), rounds
+        return (scheduler.pin(*curve.survey.pop(0)), 1) if curve.survey else (scheduler, rounds)
+
+    def learn(self, sizes: Sizes, jobs: list[Job], after: Scheduler, seconds: float) -> float:
+        """Corrects the curve by the time that a call took. Returns the seconds of that which went on drafting."""
+        self.schedulers[_key(sizes, jobs)], seconds = after.pin(), float(hosts.agree(np.float32(seconds)))
+        return seconds * self.curve(sizes, jobs).learn(jax.tree.map(np.asarray, after.tally), seconds)
+
+    def store(self) -> None:
+        for curve in self._curves.values():
+            curve.store()
+
+
+def _key(sizes: Sizes, jobs: list[Job]) -> tuple:
+    """Greedy, sampled, or sampled with a cut-off: the dearest row sets the cost."""
+    sampled: list[Any] = [job.sampling for job in jobs if job.sampling.temperature]
+    return sizes.rows, (bool(sampled), any(s.top_k > 0 or s.top_p < 1 for s in sampled))

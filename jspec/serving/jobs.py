@@ -1,20 +1,33 @@
 """Prompts as the host keeps them, and their way to the device and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jspec.decoding.context import Context
 from jspec.decoding.sampling import Bias, Sampling
-from jspec.decoding.state import Request, State
-from jspec.parallel import hosts
+from jspec.decoding.state import Prompts, Record
+from jspec.serving.pages import Paging
+
+# How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
+STREAM_SECONDS = 0.03
+BATCH_SECONDS = 0.5
 
 
-@dataclass(slots=True)
+class Report(NamedTuple):
+    """All that comes back from the device: what each row has gained in one call."""
+
+    count: Any
+    tokens: Any
+    record: Record
+    drafter_length: Any  # the positions that the drafter's caches hold
+
+
+@dataclass(slots=True, eq=False)
 class Job:
-    """One prompt, and what has become of it. Set `done` between two reports to end it early."""
+    """One answer to a prompt, and what has become of it."""
 
     prompt: Sequence[int]
     max_length: int
@@ -23,6 +36,10 @@ class Job:
     key: Sequence[int] = (0, 0)
     coupled: bool = False
     biases: Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
+    repeatable: bool = False  # its drafts are verified whole, so that nothing depends on a clock
+    salt: int = 0  # it shares pages only with jobs of the same. Those of 0 are kept for later ones
+    streamed: bool = False
+    listener: Callable[[], None] = lambda: None  # is told of each change, and may set `done`
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -31,12 +48,27 @@ class Job:
     corrected: list[bool] = field(default_factory=list)
     done: bool = False
     stopped: bool = False
+    cancelled: bool = False
+    error: Exception | None = None
     target_nan: bool = False
     drafter_nan: bool = False
-    expert_load: list[list[int]] | None = None
+    expert_load: np.ndarray | None = None
+    cached_tokens: int = 0
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+    def take_in(self, report: Report, row: int) -> None:
+        record, new, rounds = report.record, slice(report.count[row]), slice(report.record.rounds[row])
+        self.tokens += report.tokens[row, new].tolist()
+        self.logprobs += record.logprobs[row, new].tolist()
+        self.accepted += record.accepted[row, rounds].tolist()
+        self.verified += record.verified[row, rounds].tolist()
+        self.corrected += record.corrected[row, rounds].tolist()
+        self.done, self.stopped = bool(record.done[row]), bool(record.stopped[row])
+        self.target_nan, self.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
+        if record.expert_load is not None:
+            self.expert_load = np.asarray(record.expert_load[row]) + (0 if self.expert_load is None else self.expert_load)
 
 
 IDLE = Job(prompt=[0], max_length=0, done=True)
@@ -48,55 +80,45 @@ def bucket(size: int, smallest: int) -> int:
 
 
 @dataclass(frozen=True)
-class Shape:
+class Sizes:
     """All that a compilation depends on, beside the models."""
 
     rows: int
     slots: int
     stops: int
     biases: int = 0
+    paging: Paging = Paging(1, (), ())
 
-    def request(self, jobs: Sequence[Job]) -> Request:
-        def padded(lists: list[Sequence[int]], width: int, fill: int) -> np.ndarray:
-            return np.array([[*values, *[fill] * (width - len(values))] for values in lists], np.int32)
+    @property
+    def columns(self) -> int:
+        return -(-self.slots // self.paging.page)
+
+    def suits(self, other: "Sizes") -> bool:
+        """Whether it can decode what the other can, if perhaps in another number of rows."""
+        roomy = self.slots >= other.slots and self.stops >= other.stops and self.biases >= other.biases
+        return roomy and self.paging == other.paging
+
+    def prompts(self, jobs: Sequence[Job]) -> Prompts:
+        def padded(lists: list[Sequence[int]], width: int, fill: int) -> Any:
+            table = np.full((len(lists), width), fill, np.int32)
+            for row, values in zip(table, lists, strict=True):
+                row[: len(values)] = values
+            return table
 
         def column(name: str) -> np.ndarray:
             return np.array([getattr(job.sampling, name) for job in jobs], np.int32 if name == "top_k" else np.float32)
 
-        lengths = np.array([len(job.prompt) for job in jobs], np.int32)
         context: Any = {
-            "tokens": padded([job.prompt for job in jobs], self.slots, 0),
-            "lengths": lengths,
-            "prompt_lengths": lengths,
+            "tokens": padded([[*job.prompt, *job.tokens] for job in jobs], self.slots, 0),
+            "lengths": np.array([len(job.prompt) + len(job.tokens) for job in jobs], np.int32),
+            "prompt_lengths": np.array([len(job.prompt) for job in jobs], np.int32),
             "sampling": Sampling(**{name: column(name) for name in vars(Sampling())}),
             "keys": np.array([job.key for job in jobs], np.uint32),
             "coupled": np.array([job.coupled for job in jobs]),
         }
         if self.biases:
-            table: Any = np.array(
-                [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float
-            )
+            table: Any = np.array([[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float)
             kinds = np.int32, np.float32, np.int32
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
-        stops: Any = padded([job.stop_tokens for job in jobs], self.stops, -1)
-        return Request(Context(**context), limits, stops)
-
-
-def read(state: State, jobs: dict[int, Job]) -> int:
-    """Brings the job of each of these rows up to date. Returns how many rounds have run since."""
-    tokens, lengths, record = hosts.to_host((state.context.tokens, state.context.lengths, state.record))
-    ran = max(int(record.rounds[row]) - len(job.accepted) for row, job in jobs.items())
-    for row, job in jobs.items():
-        new = slice(len(job.prompt) + len(job.tokens), lengths[row])
-        job.tokens += tokens[row, new].tolist()
-        job.logprobs += record.logprobs[row, new].tolist()
-        rounds = slice(len(job.accepted), record.rounds[row])
-        job.accepted += record.accepted[row, rounds].tolist()
-        job.verified += record.verified[row, rounds].tolist()
-        job.corrected += record.corrected[row, rounds].tolist()
-        job.done, job.stopped = bool(record.done[row]), bool(record.stopped[row])
-        job.target_nan, job.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
-        if record.expert_load is not None:
-            job.expert_load = record.expert_load[row].tolist()
-    return ran
+        return Prompts(Context(**context), limits, padded([job.stop_tokens for job in jobs], self.stops, -1))

@@ -1,33 +1,36 @@
-"""The compiled programs that the host drives: make room, admit a prompt, and advance."""
+"""The programs that the host drives: make room, begin rows, prefill, and advance.
 
-import re
+Between calls the state's caches have neither pools nor tables. The pools then outlive a change of sizes, and the tables
+are the host's.
+"""
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
-from jspec.decoding.control import when
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run, with_draft
-from jspec.decoding.prefill import chunk_size, read_chunk
+from jspec.decoding.prefill import read_packed
+from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
-from jspec.decoding.state import Request, State
-from jspec.models.cache import KVCache
+from jspec.decoding.state import Prompts, State
+from jspec.models.cache import Entries, caches, map_caches
 from jspec.models.transformer import Transformer
-from jspec.models.weights import weight_specs
-from jspec.parallel.mesh import Placement
-from jspec.runtime import host_memory
-from jspec.runtime.validation import first_line
-from jspec.serving.capacity import DoesNotFit
-from jspec.serving.jobs import IDLE, Shape
+from jspec.models.weights import on_devices
+from jspec.parallel.mesh import AXES, Placement
+from jspec.serving.jobs import IDLE, Report, Sizes
+from jspec.serving.pages import Paging
 
-# `begin` is `allocate` for the prompts being admitted.
-NAMES = ("begin", "allocate", "admit", "advance")
+NAMES = ("reserve", "allocate", "begin", "prefill", "advance")
+REPORTED = 256  # the most tokens that a row gains in one call
+POOLS, WHOLE = PartitionSpec(AXES), PartitionSpec()  # each device has pools of its own
+Pools = list[Entries]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -50,107 +53,155 @@ class Models:
         return models
 
 
-def on_devices(function: Callable, models: tuple[Transformer, Drafter], specs: tuple, out_specs: Any) -> Callable:
-    """Runs `function(target, drafter, ...)` on each device's share."""
-    mesh, in_specs = models[0].placement.mesh, (*weight_specs(models), *specs)
-    return partial(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False), *models)
+class Lanes(NamedTuple):
+    """The rows of one prefill pass, on each shard. A lane that is not needed has a row past the last."""
+
+    rows: Int[Array, " lanes"]
+    tables: Int[Array, "lanes kinds columns"]
+    start: Int[Array, " lanes"]
+    count: Int[Array, " lanes"]
+    cached: Bool[Array, " lanes"]
+    copies: Int[Array, "lanes 2 kinds"]  # for a row that begins, a page to copy and where to
+
+    @classmethod
+    def idle(cls, sizes: Sizes, placement: Placement) -> "Lanes":
+        most, kinds = 8 if placement.device.platform == "cpu" else 16, len(sizes.paging.pages)
+        count = min(sizes.rows, most * placement.row_shards)
+        fills = [((), sizes.rows), ((kinds, sizes.columns), -1), ((), 0), ((), 0), ((), False), ((2, kinds), -1)]
+        return cls._make(np.full((count, *shape), x, bool if x is False else np.int32) for shape, x in fills)
 
 
-def _by_row(models: Models) -> PartitionSpec:
-    return models.unpack()[0].placement.spec(("rows",))
+def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, paging: Paging) -> State:
+    """A drafter may fall behind, so its layers keep everything. That kind is the first, and windows are the last."""
+    state = State.empty(target, drafter, prompts)
+    windowed = [len(paging.windows) - 1 if window else 0 for window in target.config.windows]
+    cache = state.cache.with_pool(tuple(windowed[: len(state.cache.kinds)]), paging.pages, paging.page)
+    memory = map_caches(lambda own: own.with_pool(own.kinds, paging.pages, paging.page), state.memory)
+    return state.replace(cache=cache, memory=memory)
 
 
-@jax.jit
-def allocate(models: Models, idle: Request, scheduler: Scheduler | None = None) -> State:
-    def on_device(target: Transformer, drafter: Drafter, idle: Request, scheduler: Scheduler | None) -> State:
-        return with_draft(target, drafter, State.empty(target, drafter, idle), scheduler)
-
-    specs = jax.eval_shape(State.empty, *models.unpack(), idle).specs().replace(draft=_by_row(models))
-    return on_devices(on_device, models.unpack(), (_by_row(models), PartitionSpec()), specs)(idle, scheduler)
+def _detached(state: State) -> tuple[State, Pools]:
+    return map_caches(lambda x: x.replace(entries=None, table=None), state), [x.entries for x in caches(state)]
 
 
-@partial(jax.jit, donate_argnames=("state", "fresh"))
-def admit(models: Models, state: State, fresh: State, rows: Int[Array, " shards"]) -> tuple[State, State]:
-    """Reads a chunk of each shard's prompt into `fresh`, which then replaces row `rows[shard]` unless that is -1."""
-
-    def on_device(target: Transformer, drafter: Drafter, state: State, fresh: State, rows: Array) -> Any:
-        fresh = read_chunk(target, drafter, fresh, chunk_size(target))
-
-        def put_row(old: Any, new: Any) -> Any:
-            if isinstance(old, KVCache):
-                return old.with_row(rows[0], new)
-            return lax.dynamic_update_slice_in_dim(old, new, rows[0], 0)
-
-        def insert(state: State) -> State:
-            return jax.tree.map(put_row, state, fresh, is_leaf=lambda node: isinstance(node, KVCache))
-
-        return when(rows[0] >= 0, insert, state.replace(draft=None)).replace(draft=state.draft), fresh
-
-    specs = state.specs(), fresh.specs()
-    return on_devices(on_device, models.unpack(), (*specs, _by_row(models)), specs)(state, fresh, rows)
+def _attached(state: State, pools: Pools, tables: Array) -> State:
+    remaining = iter(pools)
+    return map_caches(lambda cache: cache.replace(entries=next(remaining), table=tables), state)
 
 
-@partial(jax.jit, donate_argnames="state", static_argnames="verifier")
+def _mapped(function: Callable, models: Models, inputs: str, outputs: str) -> Callable:
+    """Each letter says how an argument or a result is split: by rows, as pools are, or whole."""
+    both = models.unpack()
+    specs = {"r": both[0].placement.spec(("rows",)), "p": POOLS, "w": WHOLE}
+    return on_devices(function, both, tuple(map(specs.get, inputs)), tuple(map(specs.get, outputs)))
+
+
+@partial(jax.jit, static_argnames="paging")
+def reserve(models: Models, idle: Prompts, paging: Paging) -> Pools:
+    return _mapped(lambda *given: _detached(empty_state(*given, paging))[1:], models, "r", "p")(idle)[0]  # type: ignore[call-arg]
+
+
+@partial(jax.jit, static_argnames="paging")
+def allocate(models: Models, idle: Prompts, scheduler: Scheduler | None, paging: Paging) -> State:
+    def on_device(target: Transformer, drafter: Drafter, idle: Prompts, scheduler: Scheduler | None) -> tuple:
+        state = empty_state(target, drafter, idle, paging)
+        state = map_caches(lambda x: x.replace(table=x.table.repeat(len(paging.pages), 1)), state)
+        return _detached(with_draft(target, drafter, state, scheduler))[:1]
+
+    return _mapped(on_device, models, "rw", "r")(idle, scheduler)[0]
+
+
+@partial(jax.jit, donate_argnames=("state", "pools"), static_argnames="paging")
+def begin(models: Models, state: State, pools: Pools, lanes: Lanes, prompts: Prompts, paging: Paging) -> tuple:
+    """Gives rows their prompts, as if all before `lanes.start` had been read."""
+
+    def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes, prompts: Any) -> Any:
+        new = _attached(empty_state(target, drafter, prompts, paging), pools, lanes.tables)
+        new = map_caches(lambda x: x.with_copies(lanes.copies[:, 0], lanes.copies[:, 1]).replace(length=lanes.start), new)
+        new, pools = _detached(new)
+        return _with_rows(state, lanes.rows, new), pools
+
+    return _mapped(on_device, models, "rprr", "rp")(state, pools, lanes, prompts)
+
+
+@partial(jax.jit, donate_argnames=("state", "pools"))
+def prefill(models: Models, state: State, pools: Pools, lanes: Lanes) -> tuple[State, Pools, Report]:
+    def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes) -> tuple:
+        before = jax.tree.map(lambda x: x.at[lanes.rows].get(mode="clip"), state)
+        after = read_packed(target, drafter, _attached(before, pools, lanes.tables), lanes.count, lanes.cached)
+        after, pools = _detached(after)
+        after, report = _reported(after, before.context.lengths, 1)
+        return _with_rows(state, lanes.rows, after), pools, report
+
+    return _mapped(on_device, models, "rpr", "rpr")(state, pools, lanes)
+
+
+@partial(jax.jit, donate_argnames=("state", "pools"), static_argnames="verifier")
 def advance(
-    models: Models,
-    state: State,
-    cancelled: Bool[Array, " rows"],
-    rounds: Int[Array, ""],
-    min_active: Int[Array, ""],
-    verifier: str,
-    scheduler: Scheduler | None = None,
-) -> tuple[State, Scheduler | None]:
-    """Ends the cancelled rows, then runs the loop."""
+    models: Models, state: State, pools: Pools, tables: Array, live: Bool[Array, " rows"], limits: tuple, verifier: str
+) -> tuple[State, Pools, Report, Scheduler | None]:
+    """Runs the loop on the `live` rows, with its limit on rounds, its `min_active` and its scheduler.
 
-    def on_device(target: Transformer, drafter: Drafter, state: State, cancelled: Array, *rest: Any) -> Any:
-        state = state.replace(record=state.record.replace(done=state.record.done | cancelled))
-        return run(target, drafter, state, verifier, *rest)
+    To the loop the others look finished and empty. They are left as they were, since some are half prefilled.
+    """
 
-    whole = PartitionSpec()
-    mapped = on_devices(
-        on_device, models.unpack(), (state.specs(), _by_row(models), *[whole] * 3), (state.specs(), whole)
-    )
-    return mapped(state, cancelled, rounds, min_active, scheduler)
+    def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, *rest: Any) -> tuple:
+        tables, live, limits = rest
+
+        def where_live(new: Any, old: Any) -> Any:
+            return jax.tree.map(lambda a, b: jnp.where(live.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+
+        own = state.context
+        context = own.replace(lengths=where_live(own.lengths, 1), sampling=where_live(own.sampling, Sampling()))
+        masked = state.replace(context=context, record=state.record.replace(done=state.record.done | ~live))
+        masked = map_caches(lambda cache: cache.replace(length=cache.length * live), masked)
+        after, scheduler = run(target, drafter, _attached(masked, pools, tables), verifier, *limits)
+        after, pools = _detached(after)
+        after = where_live(after.replace(draft=None), state.replace(draft=None)).replace(draft=after.draft)
+        after, report = _reported(after, own.lengths, REPORTED)
+        return after, pools, report, scheduler
+
+    return _mapped(on_device, models, "rprrw", "rprw")(state, pools, tables, live, limits)
 
 
-def lower(name: str, models: Models, shape: Shape, verifier: str, scheduler: Scheduler | None) -> jax.stages.Lowered:
-    placement, by_row = models.unpack()[0].placement, _by_row(models)
-    mesh, shards = placement.mesh, placement.row_shards
+def _with_rows(state: State, rows: Array, new: State) -> State:
+    return jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), state, new)
 
-    def placed(x: Any, spec: PartitionSpec = by_row) -> Any:
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)), x)
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
-        scheduler = placed(scheduler, PartitionSpec())
+def _reported(state: State, before: Int[Array, " rows"], width: int) -> tuple[State, Report]:
+    """Rounds and routes are then counted afresh."""
+    context, record = state.context, state.record
+    logprobs = jnp.take_along_axis(record.logprobs, before[:, None] + jnp.arange(width), axis=1, mode="clip")
+    news = jax.tree.map(lambda x: x[:, :width] if x.ndim == 2 else x, record).replace(logprobs=logprobs)
+    held = jnp.stack([context.lengths, *(cache.length for cache in caches(state.memory))]).min(0)
+    counts = jax.tree.map(jnp.zeros_like, {"rounds": record.rounds, "expert_load": record.expert_load})
+    report = Report(context.lengths - before, context.read(before, width), news, held)
+    return state.replace(record=record.replace(**counts)), report
+
+
+def lower(name: str, models: Models, sizes: Sizes, verifier: str, scheduler: Scheduler | None) -> jax.stages.Lowered:
+    """Abstract weights will do."""
+    placement, paging = models.unpack()[0].placement, sizes.paging
+
+    def placed(tree: Any, spec: PartitionSpec | None = None) -> Any:
+        sharding = placement.sharding(("rows",)) if spec is None else NamedSharding(placement.mesh, spec)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
+        idle, scheduler = placed(sizes.prompts([IDLE] * sizes.rows)), placed(scheduler, WHOLE)
         makers = {
-            "begin": allocate.trace(models, placed(shape.request([IDLE] * shards))),
-            "allocate": allocate.trace(models, placed(shape.request([IDLE] * shape.rows)), scheduler),
+            "reserve": reserve.trace(models, idle, paging),
+            "allocate": allocate.trace(models, idle, scheduler, paging),
         }
         if name in makers:
             return makers[name].lower()
-        fresh, state = (jax.tree.map(placed, x.out_info, x.out_info.specs()) for x in makers.values())
-        if name == "admit":
-            return admit.lower(models, state, fresh, placed(np.zeros(shards, np.int32)))
-        cancelled, count = placed(np.zeros(shape.rows, bool)), np.int32(0)
-        return advance.lower(models, state, cancelled, count, count, verifier, scheduler)
-
-
-def compiler_options(placement: Placement) -> dict[str, Any]:
-    """Before 0.12, XLA widens a whole bfloat16 array on a CPU to read or write a part of it, such as a cache."""
-    widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
-    return {"xla_disable_hlo_passes": "float-normalization-bf16"} if widens else {}
-
-
-def compile_within_memory(program: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
-    host_memory.release()
-    if options and re.search("(dot_general|convolution).*bf16", program.as_text()):  # its own products need that pass
-        options = {}
-    try:
-        return program.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise DoesNotFit(
-            "the loop does not fit in the device's memory: lower batch_size or the length, or use a mesh that splits "
-            f"the model further. The compiler says: {first_line(error)}"
-        ) from error
+        state, pools = placed(makers["allocate"].out_info), placed(makers["reserve"].out_info, POOLS)
+        lanes = placed(Lanes.idle(sizes, placement))
+        if name == "begin":
+            prompts = placed(sizes.prompts([IDLE] * len(lanes.rows)))
+            return begin.lower(models, state.replace(draft=None), pools, lanes, prompts, paging)
+        if name == "prefill":
+            return prefill.lower(models, state.replace(draft=None), pools, lanes)
+        tables = np.zeros((sizes.rows, *lanes.tables.shape[1:]), np.int32)
+        limits = np.int32(0), np.int32(0), scheduler
+        return advance.lower(models, state, pools, *placed((tables, np.zeros(sizes.rows, bool))), limits, verifier)

@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.prefill import prefill
+from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.round import propose
-from jspec.decoding.state import Request
+from jspec.decoding.state import Prompts
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
-from jspec.serving.jobs import Job
-from jspec.serving.programs import on_devices
+from jspec.serving.jobs import Job, Sizes
+from jspec.models.weights import on_devices
 from jspec.show.picture import Picture
 from jspec.text.colours import COLOURS
 from jspec.text.prompts import Prompt, encode
@@ -29,9 +29,9 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
     ids = encode(prompt, llm.tokenizer, chat_template_kwargs=chat_template_kwargs)
     length = after + 1 + llm.drafter.draft_tokens
     [answer] = llm.generate(ids, max_new_tokens=length, temperature=0, repetition_penalty=1, ignore_eos=True)
-    job, rows = Job(ids + answer.tokens[:after], len(ids) + length), llm.engine.shards
-    request = llm.engine.shape([job], rows).request([job] * rows)
-    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, request, len(job.prompt)))
+    job, rows = Job(ids + answer.tokens[:after], len(ids) + length), llm.target.placement.row_shards
+    prompts = Sizes(rows, job.max_length + 1 + spare_slots(llm.target, llm.drafter), 1).prompts([job] * rows)
+    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, prompts, len(job.prompt)))
     shown = jax.tree.map(lambda x: jnp.asarray(x[:1]), proposed)
     shown = shown.narrowed(int(shown.valid.sum()))
 
@@ -47,13 +47,13 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
 
 
 @partial(jax.jit, static_argnames="length")
-def _first_draft(target: Transformer, drafter: Drafter, request: Request, length: int) -> Draft:
-    def on_device(target: Transformer, drafter: Drafter, request: Request) -> Draft:
-        state = prefill(target, drafter, request, length)
+def _first_draft(target: Transformer, drafter: Drafter, prompts: Prompts, length: int) -> Draft:
+    def on_device(target: Transformer, drafter: Drafter, prompts: Prompts) -> Draft:
+        state = prefill(target, drafter, prompts, length)
         return propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))[1].replace(logits=None)
 
     by_row = target.placement.spec(("rows",))
-    return on_devices(on_device, (target, drafter), (by_row,), by_row)(request)
+    return on_devices(on_device, (target, drafter), (by_row,), by_row)(prompts)
 
 
 def _draw_tree(axes: Axes, parents: list[int], depths: list[int], labels: list[str], accepted: np.ndarray) -> None:

@@ -15,12 +15,13 @@ constexpr int TOGETHER = REGISTERS / 8, SPAN = 2;  // the lines, and the steps o
 template <class T>
 struct Problem {
   const float* queries;                  // [tokens, heads, dim]
-  const T *block_keys, *block_values;    // [rows, kv_heads, block, dim]
-  const bool* mask;                      // [rows, width, block]
-  const T *keys, *values;                // [rows, kv_heads, slots, dim]
-  const int32_t *first, *end, *offsets;  // [rows, width], [rows], [rows + 1]
+  const T *block_keys, *block_values;    // [blocks, kv_heads, block, dim]: one for each row, or one for all
+  const bool* mask;                      // [blocks, width, block]
+  const T *keys, *values;                // [pages, kv_heads, page, dim]
+  const int32_t *first, *end, *offsets;  // [blocks, width], [rows], [rows + 1]
+  const int32_t* table;                  // [rows, columns]
   float *output, *log_sum;
-  int64_t tokens, rows, width, block, heads, kv_heads, slots, dim;
+  int64_t tokens, rows, blocks, width, block, heads, kv_heads, pages, page, dim, columns, first_page;
   float scale;
 };
 
@@ -114,12 +115,13 @@ template <class T>
 void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin, int lines) {
   static thread_local Scratch scratch;
   int64_t group = p.heads / p.kv_heads, dim = p.dim, padded = parts(dim, STEP) * STEP;
-  int64_t end = std::clamp<int64_t>(p.end[row], 0, p.slots), lowest = end;
+  int64_t end = std::clamp<int64_t>(p.end[row], 0, p.columns * p.page), lowest = end;
+  bool shared = p.blocks < p.rows;
   int64_t room = 2 * padded + parts(end + p.block + LANES, LANES) * LANES;
   float* memory = scratch.get<float>(lines * room);
   Line all[LINES];
   for (int l = 0; l < lines; l++) {
-    int64_t token = (begin + l) / group, node = row * p.width + token;
+    int64_t token = (begin + l) / group, node = (shared ? p.offsets[row] : row * p.width) + token;
     float* own = memory + l * room;
     all[l] = {own,
               own + padded,
@@ -134,18 +136,20 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
 
   // Calls visit(N, lines, entries, index of the first score, count, prefetcher) over the lists of N lines at a time.
   auto walk = [&](const T* cache, const T* block, int64_t bytes_a_step, auto visit) {
-    cache += (row * p.kv_heads + head) * p.slots * dim;
-    block += (row * p.kv_heads + head) * p.block * dim;
-    for (int64_t top = lowest; top < end; top += TILE) {
-      uintptr_t next = reinterpret_cast<uintptr_t>(cache) + (top + TILE) * dim * sizeof(T);
-      Prefetcher ahead{next,
-                       static_cast<uintptr_t>(top + TILE < end ? parts(bytes_a_step, parts(lines, TOGETHER)) : 0)};
+    auto at = [&](int64_t slot) {
+      int64_t page = std::clamp<int64_t>(p.first_page + p.table[row * p.columns + slot / p.page], 0, p.pages - 1);
+      return cache + ((page * p.kv_heads + head) * p.page + slot % p.page) * dim;
+    };
+    block += ((shared ? 0 : row) * p.kv_heads + head) * p.block * dim;
+    for (int64_t top = lowest, to; top < end; top = to) {
+      to = std::min({top + TILE, (top / p.page + 1) * p.page, end});
+      Prefetcher ahead{reinterpret_cast<uintptr_t>(at(to < end ? to : top)),
+                       static_cast<uintptr_t>(to < end ? parts(bytes_a_step, parts(lines, TOGETHER)) : 0)};
       for (int l = 0, alike; l < lines; l += alike) {
-        int64_t from = std::max(top, all[l].first), to = std::min(top + TILE, end);
+        int64_t from = std::max(top, all[l].first);
         for (alike = 1; alike < std::min(TOGETHER, lines - l) && std::max(top, all[l + alike].first) == from;) alike++;
         if (from < to)
-          with_constant<TOGETHER>(alike,
-                                  [&](auto n) { visit(n, all + l, cache + from * dim, from, to - from, ahead); });
+          with_constant<TOGETHER>(alike, [&](auto n) { visit(n, all + l, at(from), from, to - from, ahead); });
       }
     }
     Prefetcher idle{reinterpret_cast<uintptr_t>(block), 0};
@@ -182,7 +186,8 @@ void attend(Threads team, const Problem<T>& p) {
   int64_t group = p.heads / p.kv_heads, chunks = parts(p.width * group, LINES);
   parallel(team, p.kv_heads * p.rows * chunks, [&](int64_t task) {
     int64_t head = task / chunks / p.rows, row = task / chunks % p.rows, begin = task % chunks * LINES;
-    int64_t from = p.offsets[row], to = std::min<int64_t>({p.offsets[row + 1], from + p.width, p.tokens});
+    int64_t from = p.offsets[row], limit = (p.blocks < p.rows ? 0 : from) + p.width;
+    int64_t to = std::min<int64_t>({p.offsets[row + 1], limit, p.tokens});
     int64_t lines = std::min<int64_t>(LINES, (to - from) * group - begin);
     if (from >= 0 && lines > 0) attend_lines(p, row, head, begin, lines);
   });

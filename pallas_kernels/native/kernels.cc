@@ -80,22 +80,32 @@ static ffi::Error normalise(F32 x, Any weights, S32 layer, S32 count, Result y, 
 }
 
 static ffi::Error tree_attention(ffi::ThreadPool pool, F32 queries, ffi::Buffer<ffi::PRED> mask, Any block_keys,
-                                 Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets, S32 first_row,
-                                 Result output, Result log_sum, float scale) {
+                                 Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets, S32 table,
+                                 S32 first_page, Result output, Result log_sum, float scale) {
   auto cache = keys.dimensions(), seen = mask.dimensions(), asked = queries.dimensions();
-  int64_t start = clamped(first_row, cache[0] - seen[0]) * cache[1] * cache[2] * cache[3];
-  int64_t longest = seen[0] ? *std::max_element(end.typed_data(), end.typed_data() + seen[0]) : 0;
+  int64_t rows = end.element_count(), longest = rows ? *std::max_element(end.typed_data(), end.typed_data() + rows) : 0;
   int64_t multiplications = 2 * queries.element_count() * (longest + seen[2]);
   return typed(keys, [&](auto* cached) {
     auto of = [](Any buffer) { return static_cast<decltype(cached)>(buffer.untyped_data()); };
     // clang-format off
     attention::Problem<std::decay_t<decltype(*cached)>> problem{
-        queries.typed_data(), of(block_keys), of(block_values), mask.typed_data(), cached + start, of(values) + start,
-        first.typed_data(), end.typed_data(), offsets.typed_data(), output->typed_data(), log_sum->typed_data(),
-        asked[0], seen[0], seen[1], seen[2], asked[1], cache[1], cache[2], cache[3], scale};
+        queries.typed_data(), of(block_keys), of(block_values), mask.typed_data(), cached, of(values),
+        first.typed_data(), end.typed_data(), offsets.typed_data(), table.typed_data(),
+        output->typed_data(), log_sum->typed_data(), asked[0], rows, seen[0], seen[1], seen[2], asked[1], cache[1],
+        cache[0], cache[2], cache[3], table.dimensions()[1], *first_page.typed_data(), scale};
     // clang-format on
     attention::attend({pool, multiplications}, problem);
   });
+}
+
+// The result is the pool itself. XLA's own scatter may widen all of a bfloat16 one.
+static ffi::Error write_lines(Any, S32 lines, Any vectors, ffi::Result<Any> pool) {
+  size_t count = lines.element_count(), size = count ? vectors.size_bytes() / count : 0;
+  for (size_t i = 0; i < count; i++)
+    if (int64_t line = lines.typed_data()[i]; line >= 0 && (line + 1) * size <= pool->size_bytes())
+      std::memcpy(static_cast<char*>(pool->untyped_data()) + line * size,
+                  static_cast<char*>(vectors.untyped_data()) + i * size, size);
+  return ffi::Error::Success();
 }
 
 // Writes nothing, so the system backs only the pages that come to be used. Huge pages would undo that.
@@ -123,7 +133,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_normalise, normalise,
         .Attr<float>("eps").Attr<float>("offset").Attr<bool>("centre"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_tree_attention, tree_attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Any>().Arg<Any>().Arg<Any>()
-        .Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<float>("scale"));
+        .Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write, write_lines, ffi::Ffi::Bind().Arg<Any>().Arg<S32>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
 // clang-format on
 

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from pallas_kernels.backend import Backend
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
-FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "reserve")
+FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "reserve")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
 
@@ -44,8 +44,10 @@ def load(build: str, path: Path | None = None) -> Backend:
     return Backend("native", build=build)
 
 
-def call(name: str, backend: Backend, results: Any, *arguments: Any, **attributes: Any) -> Any:
-    return jax.ffi.ffi_call(f"jspec_{name}_{backend.build}", results)(*arguments, **attributes)
+def call(name: str, backend: Backend, results: Any, *arguments: Any, in_place: bool = False, **attributes: Any) -> Any:
+    """With `in_place`, the result takes the memory of the first argument."""
+    target, aliases = f"jspec_{name}_{backend.build}", {0: 0} if in_place else None
+    return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, **attributes)
 
 
 def transformed_as(definition: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ SLOTS_PER_SPLIT = 256
 
 def _kernel(
     queries_ref: Any, block_keys: Any, block_values: Any, mask: Any, first_ref: Any, keys: Any, values: Any,
-    end_ref: Any, lines: Any, first_row: Any,
+    end_ref: Any, lines: Any, table: Any,
     output: Any, log_sum: Any,
     *, scale: float, tile: int, block_tile: int, splits: int,
 ) -> None:  # fmt: skip
@@ -34,8 +34,7 @@ def _kernel(
     line_tile_index, split = lax.div(pl.program_id(2), splits), lax.rem(pl.program_id(2), splits)
     queries, first, end = queries_ref[...], first_ref[...], end_ref[row]
     real = line_tile_index * queries.shape[0] < lines[row]
-    cache_row = first_row[0] + row
-    channel = jnp.arange(queries.shape[1])
+    channel, page_size = jnp.arange(queries.shape[1]), keys.shape[2]
 
     def absorb_block_tile(index: jax.Array, running: Running) -> Running:
         span = pl.ds(index * block_tile, block_tile)
@@ -43,9 +42,11 @@ def _kernel(
 
     def absorb_cache_tile(index: jax.Array, running: Running) -> Running:
         slot = index * tile + jnp.arange(tile)
-        held = (slot < end)[:, None] & (channel < keys.shape[3])[None, :]
+        seen = (slot >= first.min()) & (slot < end)
+        page = plgpu.load(table.at[row, lax.div(slot, page_size)], mask=seen, other=0)
+        where = page[:, None], head, lax.rem(slot, page_size)[:, None], channel[None, :]
         tile_keys, tile_values = (
-            plgpu.load(cache.at[cache_row, head, slot[:, None], channel[None, :]], mask=held, other=0.0)
+            plgpu.load(cache.at[where], mask=seen[:, None] & (channel < keys.shape[3])[None, :], other=0.0)
             for cache in (keys, values)
         )
         visible = (slot[None, :] >= first[:, None]) & (slot < end)[None, :]
@@ -76,7 +77,7 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
     # Padding repeats the last line's window, so that it does not widen the range of tiles.
     first = jnp.pad(x.first, ((0, 0), (0, queries.shape[2] - lines)), mode="edge")
     line_tiles, block = queries.shape[2] // line_tile, mask.shape[2]
-    splits = max(1, min(PROGRAMS // (rows * kv_heads * line_tiles), x.keys.shape[2] // SLOTS_PER_SPLIT))
+    splits = max(1, min(PROGRAMS // (rows * kv_heads * line_tiles), x.slots // SLOTS_PER_SPLIT))
 
     def partial_result(size: int) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -100,5 +101,5 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
         compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="tree_attention",
-    )(queries, block_keys, block_values, mask, first, x.keys, x.values, x.end, x.lines, x.first_row[None])
+    )(queries, block_keys, block_values, mask, first, x.keys, x.values, x.end, x.lines, x.table)
     return merge(outputs[..., :lines, :head_dim], log_sums[..., :lines, 0])

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.pages import line_numbers
 
 
 class Operands(NamedTuple):
@@ -12,12 +16,23 @@ class Operands(NamedTuple):
     block_keys: Float[Array, "rows kv_heads block head_dim"]
     block_values: Float[Array, "rows kv_heads block head_dim"]
     mask: Bool[Array, "rows lines block"]
-    keys: Float[Array, "cache_rows kv_heads slots head_dim"]
-    values: Float[Array, "cache_rows kv_heads slots head_dim"]
+    keys: Float[Array, "pages kv_heads page head_dim"]
+    values: Float[Array, "pages kv_heads page head_dim"]
+    table: Int[Array, "rows columns"]  # the page that holds each run of a row's slots
     first: Int[Array, "rows lines"]  # a line sees the slots first <= s < end
     end: Int[Array, " rows"]
     lines: Int[Array, " rows"]  # later lines are padding, and their results are not read
-    first_row: Int[Array, ""]  # row r reads cache row first_row + r
+
+    @property
+    def slots(self) -> int:
+        return self.table.shape[1] * self.keys.shape[2]
+
+    def read(self, slot: Int[Array, " count"]) -> list[Float[Array, "rows kv_heads count head_dim"]]:
+        """Keys and values. Those that no line sees are zero, since a weight of zero does not hide a NaN."""
+        page = max(1, self.keys.shape[2])
+        lines = line_numbers(self.keys, self.table.at[:, slot // page].get(mode="clip"), slot % page)
+        held = ((slot >= self.first.min(1, keepdims=True)) & (slot < self.end[:, None]))[:, None, :, None]
+        return [jnp.where(held, lax.collapse(x, 0, 3).at[lines].get(mode="clip"), 0) for x in (self.keys, self.values)]
 
 
 Attended = tuple[Float[Array, "rows kv_heads lines head_dim"], Float[Array, "rows kv_heads lines"]]

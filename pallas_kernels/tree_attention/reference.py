@@ -14,20 +14,14 @@ MOST_KEPT_SCORES = 1 << 25  # beyond this, a gradient computes them again
 
 
 def attend(x: Operands, scale: float) -> Attended:
-    scores = math.prod(x.queries.shape[:3]) * (x.keys.shape[2] + x.block_keys.shape[2])
+    scores = math.prod(x.queries.shape[:3]) * (x.slots + x.block_keys.shape[2])
     return (jax.checkpoint(_attend, static_argnums=1) if scores > MOST_KEPT_SCORES else _attend)(x, scale)
 
 
 def _attend(x: Operands, scale: float) -> Attended:
-    slot = jnp.arange(x.keys.shape[2])
-    held = slot < x.end[:, None]
-
-    def joined(cache: jnp.ndarray, block: jnp.ndarray) -> jnp.ndarray:
-        prefix = lax.dynamic_slice_in_dim(cache, x.first_row, len(block))
-        return jnp.concatenate([jnp.where(held[:, None, :, None], prefix, 0), block], axis=2)
-
-    keys, values = joined(x.keys, x.block_keys), joined(x.values, x.block_values)
-    visible = jnp.concatenate([held[:, None] & (slot >= x.first[..., None]), x.mask], axis=-1)[:, None]
+    slot = jnp.arange(x.slots)
+    keys, values = (jnp.concatenate(x, axis=2) for x in zip(x.read(slot), (x.block_keys, x.block_values), strict=True))
+    visible = jnp.concatenate([(slot >= x.first[..., None]) & (slot < x.end[:, None, None]), x.mask], axis=-1)[:, None]
     blind = ~visible.any(-1)
 
     precision = precision_for(keys.dtype)

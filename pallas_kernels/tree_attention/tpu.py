@@ -21,13 +21,13 @@ VMEM_BUDGET = 10 << 20  # of the 16 MiB that the compiler grants a kernel on eve
 
 
 def _kernel(
-    first_tile: Any, end: Any, lines: Any, first_row: Any,
+    first_tile: Any, end: Any, lines: Any, table: Any,
     queries: Any, block_keys: Any, block_values: Any, mask: Any, first: Any, keys: Any, values: Any,
     output: Any, log_sum: Any,
     *state: Any,
     scale: float,
 ) -> None:  # fmt: skip
-    del first_row  # only the index maps need it
+    del table  # only the index maps need it
     row, step = pl.program_id(0), pl.program_id(3)
     tile = keys.shape[1]
     start = (first_tile[row] + step) * tile
@@ -77,13 +77,15 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
     block = mask.shape[2]
     heads = _heads_per_step(kv_heads, line_tile, tile + block, head_dim, x.keys.dtype.itemsize)
 
+    # A tile lies within a page, so the one that a window starts in is still whole.
+    columns, page_tiles = x.table.shape[1], pl.cdiv(x.keys.shape[2], tile)
     first_tile = x.first.min(1) // tile
     steps = jnp.maximum(1, (pl.cdiv(x.end, tile) - first_tile).max())
 
-    def cache_tile(r: Any, h: Any, _: Any, step: Any, first_tile: Any, end: Any, lines: Any, first_row: Any) -> Any:
+    def cache_tile(r: Any, h: Any, _: Any, step: Any, first_tile: Any, end: Any, lines: Any, table: Any) -> Any:
         # Past a row's end the index stays where it is, and the pipeline fetches nothing new.
-        last = lax.div(jnp.maximum(end[r] - 1, 0), tile)
-        return first_row[0] + r, h, jnp.minimum(first_tile[r] + step, last), 0
+        index = jnp.minimum(first_tile[r] + step, lax.div(jnp.maximum(end[r] - 1, 0), tile))
+        return table[r * columns + lax.div(index, page_tiles)], h, lax.rem(index, page_tiles), 0
 
     def per_line(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, heads, line_tile, width), lambda r, h, i, *_: (r, h, i, 0))
@@ -115,7 +117,7 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
         interpret=interpret,
         name="tree_attention",
     )(
-        first_tile, x.end, x.lines, x.first_row[None],
+        first_tile, x.end, x.lines, x.table.reshape(-1),
         queries, block_keys, block_values, mask, pad_axis(x.first, 1, line_tile)[..., None], x.keys, x.values,
     )  # fmt: skip
     return output[:, :, :lines], log_sum[:, :, :lines, 0]

@@ -29,7 +29,7 @@ def attend(x: Operands, scale: float) -> Attended:
 def _each_row(x: Operands, running: Running, scale: float) -> Running:
     def absorb_row(row: jax.Array, running: Running) -> Running:
         own = partial(lax.dynamic_slice_in_dim, start_index=row, slice_size=1, allow_negative_indices=False)
-        alone = x._replace(queries=own(x.queries), first=own(x.first), end=own(x.end), first_row=x.first_row + row)
+        alone = x._replace(queries=own(x.queries), first=own(x.first), end=own(x.end), table=own(x.table))
         new = _all_rows(alone, jax.tree.map(own, running), scale)
         write = partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0, allow_negative_indices=False)
         return jax.tree.map(write, running, new)
@@ -39,25 +39,17 @@ def _each_row(x: Operands, running: Running, scale: float) -> Running:
 
 def _all_rows(x: Operands, running: Running, scale: float) -> Running:
     """Up to the end of the longest."""
-    rows, kv_heads, _, head_dim = x.queries.shape
-    slots = x.keys.shape[2]
 
     def absorb_tile(tile: int, origin: ArrayLike, index: jax.Array, running: Running) -> Running:
-        start = jnp.minimum(origin + index * tile, slots - tile)  # the last tile may overlap the one before
-        slot = start + jnp.arange(tile)
-        held = (slot >= origin + index * tile) & (slot < x.end[:, None])
-        corner, size = (x.first_row, 0, start, 0), (rows, kv_heads, tile, head_dim)
-        keys, values = (
-            lax.dynamic_slice(cache, corner, size, allow_negative_indices=False).astype(jnp.float32)
-            for cache in (x.keys, x.values)
-        )
-        visible = held[:, None] & (slot >= x.first[..., None])
-        return running.absorb(x.queries, keys, jnp.where(held[:, None, :, None], values, 0), visible[:, None], scale)
+        slot = origin + index * tile + jnp.arange(tile)
+        keys, values = (entries.astype(jnp.float32) for entries in x.read(slot))
+        visible = (slot >= x.first[..., None]) & (slot < x.end[:, None, None])
+        return running.absorb(x.queries, keys, values, visible[:, None], scale)
 
     begin, end = x.first.min(), x.end.max()
-    if slots >= 4 * LONG_TILE:
+    if x.slots >= 4 * LONG_TILE:
         count = jnp.maximum(end - begin, 0) // LONG_TILE
         running = lax.fori_loop(0, count, partial(absorb_tile, LONG_TILE, begin), running)
         begin += count * LONG_TILE
-    tile = min(TILE, slots)
+    tile = min(TILE, x.slots)
     return lax.fori_loop(0, lax.div(end - begin + tile - 1, tile), partial(absorb_tile, tile, begin), running)

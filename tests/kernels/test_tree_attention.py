@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import REFERENCE, XLA, Backend
-from pallas_kernels.selfcheck import attention_inputs
+from pallas_kernels.selfcheck import attention_inputs, paged
 from pallas_kernels.tree_attention import merge, tree_attention
 
 TILED = [XLA, Backend("tpu", interpret=True), Backend("gpu", interpret=True)]
@@ -99,8 +99,42 @@ def test_strided_shards_merge_into_the_whole(backend):
 def test_a_micro_batch_reads_its_own_cache_rows(backend):
     inputs = small()
     later = {name: inputs[name][2:] for name in ("block_keys", "block_values", "mask", "lengths")}
-    actual = run(backend, inputs | later | {"queries": inputs["queries"][8:], "first_row": 2})
+    actual = run(backend, inputs | later | {"queries": inputs["queries"][8:], "first_page": 2})
     assert_same(actual, [x[8:] for x in run(REFERENCE, inputs)])
+
+
+@every
+def test_pages_in_any_order_with_those_behind_the_window_gone(backend):
+    inputs = small((0, 3, 70, 192), slots=192)
+    start = inputs["lengths"][:, None] + np.arange(4, dtype=np.int32) - 39
+    scattered = paged(inputs, 32)
+    gone = scattered["table"][3, :4].copy()
+    scattered["keys"][gone] = scattered["values"][gone] = np.nan
+    scattered["table"][3, :4] = -1
+    assert_same(run(backend, scattered | {"window_start": start}), one_query_at_a_time(inputs, start))
+
+
+@every
+def test_rows_that_share_a_block_see_only_their_own_prefix(backend):
+    inputs, counts = small((5, 0, 70, 9, 3), slots=96), [2, 0, 4, 1, 0]
+    assert_same(run(backend, sharing_a_block(inputs, counts)), by_row_without_the_rest(inputs, counts))
+
+
+def sharing_a_block(inputs, counts):
+    """One block of 9 places, whose last two no row owns."""
+    owned = np.flatnonzero(np.arange(4) < np.array(counts)[:, None])
+    row, node = np.divmod([*owned, 0, 0], 4)
+    block = {name: inputs[name][row, :, node].swapaxes(0, 1)[None] for name in ("block_keys", "block_values")}
+    mask = (row[:, None] == row) & inputs["mask"][row[:, None], node[:, None], node] & (np.arange(9) < 7)
+    packed = {"queries": inputs["queries"][4 * row + node], "row_offsets": np.cumsum([0, *counts], dtype=np.int32)}
+    return paged(inputs, 32) | block | packed | {"mask": mask[None], "window_start": 2 * row[None].astype(np.int32)}
+
+
+def by_row_without_the_rest(inputs, counts):
+    real = np.arange(4) < np.array(counts)[:, None]
+    mask = (inputs["mask"] & real[:, None]) | np.eye(4, dtype=bool)
+    output, log_sum = one_query_at_a_time(inputs | {"mask": mask}, 2 * np.arange(5)[:, None].repeat(4, 1))
+    return np.pad(output[real.flat], ((0, 2), (0, 0), (0, 0))), np.vstack([log_sum[real.flat], np.full((2, 6), -np.inf)])
 
 
 def test_the_definition_has_the_right_gradient_even_beside_a_query_that_sees_nothing():

@@ -1,0 +1,190 @@
+"""The rows on the devices: which job each has, its pages, and the two kinds of work that advance it."""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.decoding.prefill import chunk_size
+from jspec.parallel import hosts
+from jspec.serving import programs
+from jspec.serving.compiled import Compiled
+from jspec.serving.costs import Curves
+from jspec.serving.jobs import IDLE, Job, Report, Sizes
+from jspec.serving.pages import Lease, Pool, common_length
+from jspec.serving.programs import Lanes
+from pallas_kernels.backend import round_up
+
+WORTH_WAITING = 16  # tokens that a row in prefill is about to cache, for which a prompt that shares them waits
+
+
+@dataclass
+class Row:
+    job: Job
+    lease: Lease
+    shard: int
+    cached: int  # positions that were in the cache when it began
+    position: int  # how far prefill has read
+    goal: int
+    copies: np.ndarray | None  # until the row has begun on the device
+
+    @property
+    def decoding(self) -> bool:
+        return self.position >= self.goal
+
+
+class Batch:
+    """A row that loses its place goes back to the front of `waiting`, and later goes on from the same token."""
+
+    def __init__(
+        self, compiled: Compiled, sizes: Sizes, resumes: bool, waiting: deque[Job], totals: Counter, old: "Batch | None"
+    ) -> None:
+        """It takes over the cache of an `old` batch with the same pages."""
+        self.compiled, self.sizes, self.resumes, self.waiting, self.totals = compiled, sizes, resumes, waiting, totals
+        self.placement = compiled.target.placement
+        self.rows: dict[int, Row] = {}  # from the oldest to the youngest
+        self._shards, self._multiple = self.placement.row_shards, self.placement.size("context")
+        self._each = sizes.rows // self._shards
+
+        # The loop compiles during the first prefill.
+        reserve, allocate, self._begin, self._prefill = compiled.get(sizes, programs.NAMES[:-1], programs.NAMES[-1:])
+        idle = self._to_devices(sizes.prompts([IDLE] * sizes.rows))
+        self._state = allocate(compiled.models, idle, compiled.blank_scheduler(sizes))
+        self._entries: programs.Pools = old._entries if old else reserve(compiled.models, idle)
+        self.pools: list[list[Pool]] = (
+            old.pools if old else [[Pool(size) for size in sizes.paging.pages] for _ in range(self._shards)]
+        )
+
+    def remove(self, index: int) -> None:
+        job = (row := self.rows.pop(index)).job
+        if not job.done:
+            self.waiting.appendleft(job)
+        row.lease.release(keep=not job.salt or (bool(self.waiting) and self.waiting[0].salt == job.salt))
+
+    def prefill(self) -> list[Job]:
+        """One pass over the prompts that have begun, and as many waiting ones as it has room for. Returns their jobs."""
+        lanes: Any = Lanes.idle(self.sizes, self.placement)
+        each, jobs = len(lanes.rows) // self._shards, [IDLE] * len(lanes.rows)
+        used, room, read = [0] * self._shards, [chunk_size(self.compiled.target)] * self._shards, {}
+        starting = np.zeros(len(jobs), bool)
+
+        def has_room() -> list[int]:
+            return [shard for shard in range(self._shards) if room[shard] and used[shard] < each]
+
+        begun = deque(index for index, row in self.rows.items() if not row.decoding)
+        while (index := begun.popleft() if begun else self._admit(has_room())) is not None:
+            if (row := self.rows.get(index)) is None or row.shard not in has_room():
+                continue
+            replay = row.position < row.cached
+            count = min(room[row.shard], (row.cached if replay else row.goal) - row.position)
+            if replay or self._make_room(index, row.position, row.position + count):
+                lane = row.shard * each + used[row.shard]
+                given = index % self._each, row.lease.table, row.position, count, replay, row.copies
+                for column, value in zip(lanes, given, strict=True):
+                    column[lane] = -1 if value is None else value
+                if row.copies is not None:
+                    jobs[lane], starting[lane], row.copies = row.job, True, None
+                read[lane], used[row.shard] = row, used[row.shard] + 1
+                room[row.shard] -= round_up(count, self._multiple)
+        if not read:
+            return []
+
+        began, models, draft = time.perf_counter(), self.compiled.models, self._state.draft
+        state = self._state.replace(draft=None)
+        if starting.any():
+            new = lanes._replace(rows=np.where(starting, lanes.rows, self._each)), self.sizes.prompts(jobs)
+            state, self._entries = self._begin(models, state, self._entries, *self._to_devices(new))
+        state, self._entries, report = self._prefill(models, state, self._entries, self._to_devices(lanes))
+        self._state, report = state.replace(draft=draft), hosts.to_host(report)
+        seconds = time.perf_counter() - began
+        self.totals.update(prefill_seconds=seconds, prefilled=int(lanes.count @ ~lanes.cached))  # type: ignore[call-overload]
+        for lane, row in read.items():
+            row.position, row.job.prefill_seconds = row.position + int(lanes.count[lane]), row.job.prefill_seconds + seconds
+            self._take_in(row, report, lane)
+        return [row.job for row in read.values()]
+
+    def decode(self, rounds: int, curves: Curves) -> tuple[list[Job], int, float]:
+        """Runs the loop for at most `rounds`. Returns the jobs that it advanced, its rounds and its seconds."""
+        [advance], most = self.compiled.get(self.sizes, ["advance"]), self.compiled.drafter.draft_tokens + 1
+
+        def span(row: Row, rounds: int) -> tuple[int, int]:
+            length = len(row.lease.tokens)
+            return length - 1, min(length - 1 + rounds * most, row.job.max_length)
+
+        def all_covered(rounds: int) -> bool:
+            return not sum(not row.lease.cover(*span(row, rounds)) for row in self.rows.values() if row.decoding)
+
+        rounds = min(rounds, programs.REPORTED // most)
+        if not all_covered(rounds) and not all_covered(rounds := 1):
+            for index, row in list(self.rows.items()):
+                if row.decoding:
+                    self._make_room(index, *span(row, 1))
+        if not (live := {index: row for index, row in self.rows.items() if row.decoding}):
+            return [], 0, 0.0
+        tables = np.full((self.sizes.rows, len(self.pools[0]), self.sizes.columns), -1, np.int32)
+        tables[list(live)] = [row.lease.table for row in live.values()]
+        given = self._to_devices((tables, np.isin(np.arange(self.sizes.rows), list(live))))
+
+        jobs, began = [row.job for row in live.values()], time.perf_counter()
+        scheduler, rounds = curves.scheduler(self.sizes, jobs, rounds)
+        # While prompts wait, the loop returns as soon as a row is free.
+        limits = np.int32(rounds), np.int32(len(live) if self.waiting else 1), scheduler
+        self._state, self._entries, report, after = advance(self.compiled.models, self._state, self._entries, *given, limits)
+        report = hosts.to_host(jax.block_until_ready(report))
+        seconds, ran = time.perf_counter() - began, int(report.record.rounds.max())
+        drafting = 0.0 if after is None else curves.learn(self.sizes, jobs, after, seconds)
+        self.totals.update(decode_seconds=seconds, draft_seconds=drafting, rounds=ran)  # type: ignore[call-overload]
+        for index, row in live.items():
+            row.job.decode_seconds += seconds
+            row.position = len(row.lease.tokens) + int(report.count[index]) - 1
+            self._take_in(row, report, index)
+        return jobs, ran, seconds
+
+    def _take_in(self, row: Row, report: Report, place: int) -> None:
+        row.job.take_in(report, place)
+        row.lease.tokens.extend(report.tokens[place, : report.count[place]].tolist())
+        row.lease.publish(min(row.position, report.drafter_length[place]))
+        self.totals["tokens"] += int(report.count[place])
+
+    def _make_room(self, index: int, start: int, end: int) -> bool:
+        """Takes the pages of the shard's youngest rows if it must. That may end with this row."""
+        while (row := self.rows.get(index)) is not None and not row.lease.cover(start, end, row.goal):
+            self.remove(next(other for other in reversed(self.rows) if self.rows[other].shard == row.shard))
+        return row is not None
+
+    def _admit(self, shards: list[int]) -> int | None:
+        """Gives the first waiting job a row on the shard that has most of it cached, unless it does better to wait."""
+        free = {shard: [x for x in range(shard * self._each, (shard + 1) * self._each) if x not in self.rows] for shard in shards}
+        if not self.waiting or not any(free.values()):
+            return None
+        job = self.waiting[0]
+        tokens = [*job.prompt, *job.tokens]
+        goal = len(tokens) - bool(job.tokens)  # a job that goes on needs no first token
+        # A drafter that must see all features leaves nothing to skip. Otherwise the last token alone is read again.
+        limit = goal - 1 if self.resumes or not self.compiled.drafter.feature_layers else 0
+        leases = {x: Lease(self.pools[x], self.sizes.paging, self.sizes.columns, tokens, job.salt) for x in free if free[x]}
+        matches = {shard: lease.match(limit, self._multiple) for shard, lease in leases.items()}
+        for shard in sorted(leases, key=lambda shard: (-matches[shard][0], -len(free[shard]))):
+            lease, (cached, pages) = leases[shard], matches[shard]
+            others = [row for row in self.rows.values() if row.shard == shard]
+            coming = [row.lease.tokens for row in others if not row.decoding and row.job.salt == job.salt]
+            shared = min(limit, max((common_length(lease.tokens, x) - 1 for x in coming), default=0))
+            if shared - cached >= (self._multiple if shared == limit else WORTH_WAITING):
+                return None
+            lease.share(cached, pages)
+            end = min(goal, cached + chunk_size(self.compiled.target))
+            # Each of the others may soon need a page, and should not have to take it from this one.
+            if lease.cover(cached, end, goal, spare=len(others)):
+                column, rest = divmod(cached, self.sizes.paging.page)
+                copies = np.stack([pages[:, column], lease.table[:, column]]) if rest else np.array(-1)
+                job.cached_tokens = job.cached_tokens if job.prefill_seconds else cached
+                self.rows[free[shard][0]] = Row(self.waiting.popleft(), lease, shard, cached, cached * self.resumes, goal, copies)
+                return free[shard][0]
+            lease.release(keep=True)
+        return None
+
+    def _to_devices(self, tree: Any) -> Any:
+        return hosts.to_devices(tree, self.placement.sharding(("rows",)))

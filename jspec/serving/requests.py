@@ -1,0 +1,211 @@
+"""A job as its caller sees it: pieces of text while it runs, and then a result."""
+
+import asyncio
+import contextlib
+import itertools
+import warnings
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from jspec.result import Result, Stats
+from jspec.serving.engine import Engine
+from jspec.serving.jobs import Job
+from jspec.text.transcript import PRECEDING_TOKENS, Transcript
+
+
+@dataclass
+class Call:
+    """What the requests of one call have in common."""
+
+    engine: Engine
+    tokenizer: Any
+    stops: list[str]
+    logprobs: bool
+    lossy: bool
+    warned: bool = False
+
+    @cached_property
+    def hidden(self) -> dict[int, str]:
+        """The special tokens that a stop string holds."""
+        added = self.tokenizer.added_tokens_decoder if self.stops else {}
+        return {id_: x.content for id_, x in added.items() if x.special and any(x.content in s for s in self.stops)}
+
+
+class Request:
+    """`result()` waits for the answer, as `await` does. `for` and `async for` give its text in pieces."""
+
+    def __init__(self, call: Call, job: Job, index: int) -> None:
+        self._call, self._job, self._index, job.listener = call, job, index, self._update
+        self._transcript: Transcript | None = None
+        self._outcome: Result | Exception | None = None
+        self._pieces: list[str] = []
+        self._wakers: list[Callable[[], Any]] = []
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def cancel(self) -> None:
+        """Ends it soon, with the text that it has by then and the `finish_reason` "cancelled"."""
+        self._call.engine.cancel([self._job])
+
+    def result(self) -> Result:
+        self._call.engine.wait(self.done)
+        if not isinstance(self._outcome, Result):
+            raise self._outcome  # type: ignore[misc]
+        if self._job.drafter_nan and not self._call.warned:
+            self._call.warned = True
+            warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
+        return self._outcome
+
+    def __iter__(self) -> Iterator[str]:
+        self._needs_tokenizer()
+        for count in itertools.count():
+            self._call.engine.wait(partial(self._has_more, count))
+            if count == len(self._pieces):
+                self.result()
+                return
+            yield self._pieces[count]
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        self._needs_tokenizer()
+        for count in itertools.count():
+            await self._until(partial(self._has_more, count))
+            if count == len(self._pieces):
+                self.result()
+                return
+            yield self._pieces[count]
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        yield from self._until(self.done).__await__()
+        return self.result()
+
+    def _has_more(self, pieces: int) -> bool:
+        return self.done() or len(self._pieces) > pieces
+
+    def _needs_tokenizer(self) -> None:
+        if self._call.tokenizer is None:
+            raise ValueError("the model has no tokenizer, so there is no text to stream: ask for the result")
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        changed = asyncio.Event()
+        self._wakers.append(wake := partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
+        try:
+            while not ready() and self._call.engine.work_in_background():
+                await changed.wait()
+                changed.clear()
+            self._call.engine.wait(ready)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            self._wakers.remove(wake)
+
+    def _update(self) -> None:
+        """On the thread that steps. It ends the job at a stop string."""
+        job = self._job
+        try:
+            outcome = job.error or self._read()
+        except Exception as error:  # it is this request's alone
+            outcome = error
+        if outcome is not None:
+            job.done, job.listener, self._transcript, self._outcome = True, lambda: None, None, outcome
+        for wake in list(self._wakers):
+            with contextlib.suppress(RuntimeError):  # its event loop has closed
+                wake()
+
+    def _read(self) -> Result | None:
+        job, call = self._job, self._call
+        if job.target_nan:
+            raise ValueError(
+                f"the {'student' if call.lossy else 'model'}'s logits for prompt {self._index} are NaN "
+                f"after {np.isnan(job.logprobs).argmax()} new tokens: "
+                "its weights may be damaged, or need dtype='float32'"
+            )
+        new_transcript = partial(Transcript, partial(_decode, call.tokenizer), preceding=job.prompt[-PRECEDING_TOKENS:])
+        transcript = self._transcript = self._transcript or new_transcript(stops=call.stops, hidden=call.hidden)
+        transcript.extend(job.tokens[transcript.count : len(job.tokens) - job.stopped])
+        done = job.done or transcript.stopped
+        if (piece := transcript.take(done)) and job.streamed:
+            self._pieces.append(piece)
+        if not done:
+            return None
+        result = _result(job, transcript, call)
+        return result if call.tokenizer is None else result.cut_by(new_transcript)
+
+
+def results(requests: Sequence[Request]) -> Iterator[Result]:
+    """In order. The work starts with the first that is asked for, and ends if the rest are abandoned."""
+    remaining = deque(requests)
+    del requests  # a finished one is then freed
+    try:
+        if remaining:
+            remaining[0]._call.engine.submit(request._job for request in remaining)
+        while remaining:
+            yield remaining[0].result()
+            remaining.popleft()
+    finally:
+        for request in remaining:
+            request.cancel()
+
+
+class Stream(Iterator[str]):
+    """The pieces of one answer. Once they are exhausted, `result` is its `Result`."""
+
+    def __init__(self, request: Request) -> None:
+        self._pieces = _pieces(request)
+        self.result: Result | None = None
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.result = end.value or self.result
+            raise StopIteration from None
+
+    def close(self) -> None:
+        self._pieces.close()
+
+
+def _pieces(request: Request) -> Generator[str, None, Result]:
+    try:
+        request._call.engine.submit([request._job])
+        yield from request
+        return request.result()
+    finally:
+        request.cancel()
+
+
+def _result(job: Job, transcript: Transcript, call: Call) -> Result:
+    count = transcript.count if transcript.stopped else len(job.tokens)
+    # The device may have run on past a stop string. Those rounds are no part of this result.
+    before_round = np.cumsum([not call.lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
+    rounds = int((before_round < count).sum())
+    seconds = job.compile_seconds, job.prefill_seconds, job.decode_seconds
+    cut_short = job.cancelled and len(job.prompt) + count < job.max_length
+    return Result(
+        text=transcript.text,
+        tokens=job.tokens[:count],
+        finish_reason="stop" if job.stopped or transcript.stopped else "cancelled" if cut_short else "length",
+        logprobs=job.logprobs[:count] if call.logprobs else None,
+        stats=Stats(
+            job.accepted[:rounds],
+            len(job.prompt),
+            *seconds,
+            None if job.expert_load is None else job.expert_load.tolist(),
+            call.lossy,
+            job.verified[:rounds],
+            job.corrected[:rounds],
+            job.cached_tokens,
+        ),
+    )
+
+
+def _decode(tokenizer: Any, tokens: list[int]) -> str:
+    if tokenizer is None:
+        return ""
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
