@@ -3,6 +3,7 @@
 import array
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import warnings
@@ -18,15 +19,15 @@ from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
-from jspec.result import Result
-from jspec.runtime import disk_cache, progress
+from jspec.result import Result, Usage
+from jspec.runtime import disk_cache
 from jspec.runtime.option import checked, taking
 from jspec.runtime.validation import check_integer
-from jspec.serving.answers import Stream, Update, in_order, updates
-from jspec.serving.capacity import most_useful_rows
+from jspec.serving.capacity import Capacity
+from jspec.serving.compiled import Compiled
 from jspec.serving.engine import Engine
 from jspec.serving.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
-from jspec.serving.jobs import Job, Shape
+from jspec.serving.jobs import Job
 from jspec.serving.options import (
     DEFAULT_NEW_TOKENS,
     LOADING,
@@ -40,18 +41,19 @@ from jspec.serving.options import (
     per_prompt,
 )
 from jspec.serving.preparation import is_scheduled, prepare
+from jspec.serving.requests import Call, Request, Stream, results
 from jspec.text.prompts import Prompt, PromptError, as_prompts, characters, check_ids, encode
 
 log = logging.getLogger("jspec")
 
-# How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
-STREAM_SECONDS = 0.03
-BATCH_SECONDS = 0.5
 LONGEST_TOKEN = 128  # characters, on average over a prompt
 
 
 class LLM:
-    """A language model that generates faster with a drafter, and says the same."""
+    """A language model that generates faster with a drafter, and says the same.
+
+    Threads and asyncio tasks may share one, and their requests then share a batch.
+    """
 
     @taking(SETTINGS)
     def __init__(
@@ -74,13 +76,17 @@ class LLM:
         disk_cache.keep_compilations()
         tokenizer_of = functools.cache(lambda source: load_tokenizer(source) if has_tokenizer(source) else None)
 
+        def engine_for(target: Transformer, drafter: Drafter) -> Engine:
+            compiled = Compiled(target, drafter, verifier, is_scheduled(drafter, draft_tokens, verifier))
+            return Engine(compiled, Capacity(target, drafter, settings["batch_size"], settings["cache_tokens"]))
+
         def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
             tokenizer_of(target.config.source)
             yield
             if settings["quantize"] is None:  # jax keeps the trace, which is the one that a single prompt will need
-                engine = Engine(target, drafter, verifier, scheduled=is_scheduled(drafter, draft_tokens, verifier))
+                engine = engine_for(target, drafter)
                 with contextlib.suppress(ValueError):  # `generate` will raise it
-                    engine.lower(engine.shape([Job([0], DEFAULT_NEW_TOKENS + 1)], 1), "advance")
+                    engine.compiled.lower(engine.capacity.sizes([Job([0], DEFAULT_NEW_TOKENS + 1)]), "advance")
 
         given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
         sizing = {name: given[name] for name in SIZING}
@@ -88,12 +94,10 @@ class LLM:
         self.target, self.drafter = prepare(
             model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
         )
-        max_length, batch_size = settings["max_length"], settings["batch_size"]
-        config, placement = self.target.config, self.target.placement
+        config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
-        self.batch_size, self._may_shrink = batch_size or most_useful_rows(placement), batch_size is None
-        scheduled = is_scheduled(self.drafter, draft_tokens, verifier)
-        self.engine = Engine(self.target, self.drafter, verifier, progress.step, scheduled)
+        self.engine, self._salts = engine_for(self.target, self.drafter), itertools.count(1)
+        self.batch_size = settings["batch_size"] or self.engine.capacity.most_rows * self.target.placement.row_shards
 
         self.tokenizer = tokenizer_of(config.source)
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -123,30 +127,45 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        return in_order(self._updates(prompts, options))
+        return results(self._requests(self._jobs(as_prompts(prompts), options), options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
-        prompts = as_prompts(prompt)
-        if len(prompts) != 1:
-            raise ValueError(f"stream takes one prompt, not {len(prompts)}: use generate for several")
-        if options.get("n") not in (None, 1):
-            raise ValueError(f"stream gives one sample, not n={options['n']!r}: use generate for several")
+        request = self._one_request("stream", prompt, options)
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
-        return Stream(self._run(self._jobs(prompts, options), options, STREAM_SECONDS))
+        return Stream(request)
+
+    def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        """Starts on one prompt in the background, with the options of `generate`, and returns at once."""
+        request = self._one_request("submit", prompt, options)
+        self.engine.submit([request.job])
+        self.engine.work_in_background()
+        return request
 
     def warm_up(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> None:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
-        jobs = self._jobs(as_prompts(prompts), options)
+        if jobs := self._jobs(as_prompts(prompts), options):
+            self.engine.compiled.get(self.engine.capacity.sizes(jobs))
+
+    @property
+    def usage(self) -> Usage:
+        return self.engine.usage()
+
+    def _one_request(self, method: str, prompt: Prompt, options: Options) -> Request:
+        if len(prompts := as_prompts(prompt)) != 1:
+            raise ValueError(f"{method} takes one prompt, not {len(prompts)}: use generate for several")
+        if options.get("n") not in (None, 1):
+            raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use generate for several")
+        [request] = self._requests(self._jobs(prompts, options), options)
+        request.job.streamed = True
+        return request
+
+    def _requests(self, jobs: list[Job], options: Options) -> list[Request]:
         if jobs:
-            self.engine.compile(self._shape(jobs))
-
-    def _updates(self, prompts: Any, options: Options) -> Iterator[Update]:
-        return self._run(self._jobs(as_prompts(prompts), options), options, BATCH_SECONDS)
-
-    def _shape(self, jobs: list[Job]) -> Shape:
-        return self.engine.fitting_shape(jobs, self.batch_size, self._may_shrink)
+            self.engine.capacity.sizes(jobs)  # refuses at once what cannot fit
+        call = Call(self.engine, self.tokenizer, self._stop_strings(options), bool(options.get("logprobs")), self.lossy)
+        return [Request(call, job, index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
 
     def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
         """Checks everything, so that a mistake is reported before any work starts."""
@@ -166,7 +185,7 @@ class LLM:
         nudges = logit_biases("logit_bias", options.get("logit_bias") or {}, last_id + 1)
         biases = [*self._generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
 
-        jobs, verifier = [], self.engine.verifier
+        jobs, verifier = [], self.settings["verify"]
         entropy = hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
@@ -177,13 +196,15 @@ class LLM:
             own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
             # A prompt with a seed of its own gets the stream that it would get alone.
             stream = 0 if seed is not None and np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
-            key = (
-                np.random.SeedSequence(entropy if seed is None else seed, spawn_key=(stream,))
-                .generate_state(2)
-                .tolist()
-            )
             coupled = verifier == "coupled" or (verifier == "auto" and seed is not None)
-            jobs.append(Job(ids, min(len(ids) + most, self.max_length), Sampling(**setting), stops, key, coupled, own))
+            # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
+            repeatable = verifier in ("block", "token") and seed is not None and setting["temperature"] > 0
+            salt = 0 if self.settings["prefix_cache"] else next(self._salts)
+            limit, sampling = min(len(ids) + most, self.max_length), Sampling(**setting)
+            for sample in range(options.get("n") or 1):
+                spawn_key = (stream, sample) if sample else (stream,)  # the first is what n=1 gives
+                key = np.random.SeedSequence(entropy if seed is None else seed, spawn_key=spawn_key).generate_state(2)
+                jobs.append(Job(ids, limit, sampling, stops, key.tolist(), coupled, own, repeatable, salt))
         return jobs
 
     def _stop_strings(self, options: Options) -> list[str]:
@@ -207,12 +228,3 @@ class LLM:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
         check_ids(ids, self.target.config.vocab)
         return ids
-
-    def _run(self, jobs: list[Job], options: Options, seconds: float) -> Iterator[Update]:
-        """Refuses at once what cannot fit. The work waits for the first update to be asked for."""
-        # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
-        seeded = any(seed is not None for seed in as_list(options.get("seed")))
-        sampled = any(job.sampling.temperature for job in jobs)
-        repeatable = self.engine.verifier in ("block", "token") and seeded and sampled
-        reports = self.engine.run(jobs, self._shape(jobs).rows, seconds, repeatable) if jobs else ()
-        return updates(reports, jobs, {**options, "stop": self._stop_strings(options)}, self.tokenizer, self.lossy)

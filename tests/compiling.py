@@ -14,8 +14,9 @@ from jspec.checkpoints.layout import abstract
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Shape
+from jspec.serving.capacity import Capacity
+from jspec.serving.compiled import Compiled
+from jspec.serving.jobs import Sizes
 from pallas_kernels.backend import Backend
 
 KERNELS = ("tree_attention", "block_verify_normalise", "block_verify_residual")
@@ -50,8 +51,24 @@ def abstract_model(raw, topology, mesh=None):
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 
 
-def compile_program(name, target, drafter, rows, slots, scheduled=False):
-    return Engine(target, drafter, "auto", scheduled=scheduled).lower(Shape(rows, slots, 16), name).compile()
+def sizes_for(target, drafter, rows, slots):
+    """With pages for all rows at their full length."""
+    return Sizes(rows, slots, 16, 0, Capacity(target, drafter).paging(rows // target.placement.row_shards * slots))
+
+
+def lower_program(name, target, drafter, rows, slots, scheduled=False):
+    return Compiled(target, drafter, "auto", scheduled).lower(sizes_for(target, drafter, rows, slots), name)
+
+
+def compile_program(*arguments, **options):
+    return lower_program(*arguments, **options).compile()
+
+
+def pool_shapes(target, drafter, rows, slots):
+    """What a device holds of each cache, and one layer's part of it."""
+    pools = jax.tree.leaves(lower_program("reserve", target, drafter, rows, slots).out_info)
+    pages = sizes_for(target, drafter, rows, slots).paging.pages
+    return [(count, *x.shape[1:]) for x in pools for count in (x.shape[0] // target.placement.mesh.size, *pages)]
 
 
 def kernels_in(instructions):

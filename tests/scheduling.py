@@ -32,10 +32,10 @@ class Priced(CostCurve):
 
 def priced(llm, **prices):
     """Forgets what the scheduler has learned. The curve is an argument of the loop, so this compiles nothing."""
-    assert llm.engine.scheduled
+    assert llm.engine.compiled.scheduled
     of_ladder = functools.cache(lambda ladder: Priced(ladder, llm.drafter.draft_tokens, **prices))
-    llm.engine.curve = lambda shape, _: of_ladder(llm.engine.ladder(shape))
-    llm.engine.schedulers.clear()
+    llm.engine.curves.curve = lambda sizes, _: of_ladder(llm.engine.compiled.ladder(sizes))
+    llm.engine.curves.schedulers.clear()
     return llm
 
 

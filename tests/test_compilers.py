@@ -56,8 +56,8 @@ def check_loop(target, drafter, topology, rows, slots, attention_calls, verifica
     assert calls >= attention_calls  # a compiler may unroll the drafter's loop
     del kernels["tree_attention"]
     assert list(kernels.values()) == [verifications] * 2
-    cache = jax.eval_shape(lambda: target.empty_cache(rows // target.placement.row_shards, slots).entries.keys)
-    assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), cache.shape, cache.shape[1:]]) == []
+    large = [*compiling.matrices(target, drafter), *compiling.pool_shapes(target, drafter, rows, slots)]
+    assert compiling.copies_of(instructions, large) == []
     return program
 
 
@@ -84,9 +84,11 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1, "num_hidden_layers": 2}
     model = abstract_model(QWEN3_06B | shape | window, topology)
     check_loop(model, Vanilla(model), topology, rows=1, slots=2304, attention_calls=6)
-    assert compiling.kernels_in(everything(fitting("admit", model, Vanilla(model), topology, 1, 2304)))[
-        "tree_attention"
-    ]
+    prefill, begin = (
+        everything(fitting(name, model, Vanilla(model), topology, 2, 2304)) for name in ("prefill", "begin")
+    )
+    assert compiling.kernels_in(prefill)["tree_attention"]
+    assert compiling.copies_of(prefill + begin, compiling.pool_shapes(model, Vanilla(model), 2, 2304)) == []
 
 
 @pytest.mark.parametrize("topology", [pytest.param("v6e:2x2", marks=pytest.mark.exhaustive), "h100:1"])
@@ -96,12 +98,8 @@ def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(t
     program = Program(compile_program("advance", target, drafter, 2, 4352, scheduled=True).as_text())
     instructions = [instruction for instruction, *_ in program.round()]
     assert compiling.kernels_in(instructions)["tree_attention"] >= 4 + 3
-    assert (
-        compiling.copies_of(
-            instructions, [*compiling.matrices(target, drafter), (2, 8, 4352, 128), (2, 2, 8, 4352, 128)]
-        )
-        == []
-    )
+    large = [*compiling.matrices(target, drafter), *compiling.pool_shapes(target, drafter, 2, 4352)]
+    assert compiling.copies_of(instructions, large) == []
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "h100:1"])

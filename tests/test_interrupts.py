@@ -8,56 +8,54 @@ import sys
 import pytest
 
 import jspec
-from jspec.serving import engine
+from jspec.serving import batch, engine
 from tests.helpers import assert_greedy, random_model, random_prompts
 
 
-def test_an_interrupt_leaves_the_llm_usable(monkeypatch):
-    llm, prompts = jspec.LLM(random_model(), batch_size=2), random_prompts(3, 9, 5)
-    monkeypatch.setattr(jspec.llm, "BATCH_SECONDS", 0)
-    calls, read = iter(range(3, -1, -1)), engine.read
+def interrupt(monkeypatch, call):
+    """While the host waits for the device, which by then has consumed the state."""
+    calls, to_host = iter(range(call - 1, -1, -1)), batch.hosts.to_host
 
-    def interrupted(*arguments):
+    def interrupted(tree):
         if not next(calls, True):
             raise KeyboardInterrupt
-        return read(*arguments)
+        return to_host(tree)
 
-    monkeypatch.setattr(engine, "read", interrupted)
+    monkeypatch.setattr(batch.hosts, "to_host", interrupted)
+
+
+def test_an_interrupt_leaves_the_llm_usable_and_the_work_of_others_whole(monkeypatch):
+    llm, prompts = jspec.LLM(random_model(), batch_size=2), random_prompts(3, 9, 5)
+    monkeypatch.setattr(engine, "BATCH_SECONDS", 0)
+    others = llm.results(prompts[:2], max_new_tokens=[2, 60])
+    next(others)
+    interrupt(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompts, max_new_tokens=50)
-    for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=20), strict=True):
+    results = [*llm.generate(prompts, max_new_tokens=20), next(others)]
+    assert [len(result.tokens) for result in results] == [20, 20, 20, 60]
+    for prompt, result in zip([*prompts, prompts[1]], results, strict=True):
         assert_greedy(llm.target, prompt, result.tokens)
 
 
 def test_an_interrupt_in_a_long_prompt_leaves_no_more_of_it_to_read(monkeypatch):
-    llm, [prompt], read = jspec.LLM(random_model()), random_prompts(150), []
-    llm.generate([prompt], max_new_tokens=4)
-
-    def interrupted(fresh):
-        read.append(fresh.cache.length.item())
-        if len(read) == 2:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(engine.jax, "block_until_ready", interrupted)
+    llm, [prompt] = jspec.LLM(random_model(), batch_size=2), random_prompts(150)
+    interrupt(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         llm.generate([prompt], max_new_tokens=4)
-    monkeypatch.undo()
-    assert read == [32, 64]
-    assert_greedy(llm.target, prompt, llm.generate([prompt], max_new_tokens=4)[0].tokens)
+    assert_greedy(llm.target, [1], llm.generate([1], max_new_tokens=4)[0].tokens)
+    assert (llm.usage.prefilled, llm.engine.busy) == (32 + 1, False)
 
 
 def test_rows_that_finish_early_do_not_lengthen_the_wait_for_the_host(monkeypatch):
     """The host will wait for two and a half rounds, and every call ends after one."""
-    llm, limits, clock = jspec.LLM(random_model(), batch_size=2), [], [0.0]
-    advance = llm.engine.advance
+    llm, limits, decode = jspec.LLM(random_model(), batch_size=2), [], batch.Batch.decode
 
-    def timed(shape, state, scheduler, rounds, *rest):
+    def timed(self, rounds, curves):
         limits.append(rounds)
-        clock[0] += jspec.llm.BATCH_SECONDS / 2.5
-        return advance(shape, state, scheduler, rounds, *rest)
+        return *decode(self, rounds, curves)[:2], engine.BATCH_SECONDS / 2.5
 
-    monkeypatch.setattr(llm.engine, "advance", timed)
-    monkeypatch.setattr(engine, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: clock[0])}))
+    monkeypatch.setattr(batch.Batch, "decode", timed)
     llm.generate([[1]] * 20, max_new_tokens=2)
     assert limits == [1] + [2] * 9
 

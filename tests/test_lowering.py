@@ -12,19 +12,17 @@ from jspec.methods.vanilla import Vanilla
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.serving import programs
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Shape
 from pallas_kernels.backend import Backend
-from tests.compiling import KERNELS, QWEN3_06B
+from tests.compiling import KERNELS, QWEN3_06B, lower_program
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize(("name", "kernels"), [("admit", {"tree_attention"}), ("advance", set(KERNELS))])
+@pytest.mark.parametrize(("name", "kernels"), [("prefill", {"tree_attention"}), ("advance", set(KERNELS))])
 def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, monkeypatch):
     program = getattr(programs, name)
     for_tpu = SimpleNamespace(lower=lambda *args: program.trace(*args).lower(lowering_platforms=("tpu",)))
     monkeypatch.setattr(programs, name, for_tpu)
     placement = Placement(make_mesh(None, jax.devices()[:1]), Backend("tpu"))
     model = abstract(Transformer(transformer_config(QWEN3_06B | {"num_hidden_layers": 2}), jnp.bfloat16, placement))
-    text = Engine(model, Vanilla(model), "auto", scheduled=True).lower(Shape(8, 4352, 16), name).as_text()
+    text = lower_program(name, model, Vanilla(model), 8, 4352, scheduled=True).as_text()
     assert {kernel for kernel in KERNELS if f'kernel_name = "{kernel}"' in text} == kernels

@@ -32,6 +32,10 @@ class LookupFirst(Drafter):
         return cls(inner, draft_tokens=inner.draft_tokens, confidence_threshold=inner.confidence_threshold)
 
     @property
+    def resumes(self) -> bool:
+        return self.inner.resumes
+
+    @property
     def feature_layers(self) -> tuple[int, ...]:
         return self.inner.feature_layers
 

@@ -18,7 +18,6 @@ from jspec.checkpoints.names import Tensors
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH, SCHEDULED_DEPTH, Chunk
-from jspec.decoding.state import put
 from jspec.methods.loading import DrafterSource
 from jspec.methods.method import Method
 from jspec.methods.recipe import Recipe
@@ -33,15 +32,10 @@ from jspec.models.transformer import Transformer
 
 
 class Memory(NamedTuple):
-    """`tokens` are what the cache was computed from. It is good for as long as they agree with the committed text."""
+    """From a proposal until its outcome is observed, the cache also holds the tokens that lie `ahead` of the root."""
 
     cache: KVCache
-    tokens: Int[Array, "rows slots"]
-
-    def append(self, tokens: Array, entries: Entries, count: Int[Array, " rows"]) -> "Memory":
-        step = jnp.arange(tokens.shape[1])
-        written = put(self.tokens, self.cache.length[:, None] + step, tokens, step < count[:, None])
-        return Memory(self.cache.append(entries, count), written)
+    ahead: Int[Array, "rows draft_tokens"]
 
 
 class Vanilla(GrowingDrafter):
@@ -50,21 +44,29 @@ class Vanilla(GrowingDrafter):
 
     default_width: ClassVar[int] = 4  # each level is a pass of a whole model
 
+    @property
+    def resumes(self) -> bool:
+        return True
+
     def with_headroom(self) -> Self:
         return self if self.tree_nodes == "static" else self.resized(draft_tokens=SCHEDULED_DEPTH)
 
     def start(self, target: Transformer, rows: int, slots: int) -> Memory:
-        return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, slots), jnp.int32))
+        return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, self.draft_tokens), jnp.int32))
 
     def observe(self, target: Transformer, memory: Memory, chunk: Chunk) -> Memory:
-        # After a round there is nothing to do yet: the next proposal reads what is new in the same pass as its root.
-        return self._read(memory, chunk.tokens, chunk.count)[0] if chunk.prefill else memory
+        if chunk.prefill:
+            return memory._replace(cache=self._read(memory.cache, chunk.tokens, chunk.count)[0])
+        # It only forgets what was rejected: the next proposal reads what is new in the same pass as its root.
+        drafted = chunk.tokens[:, 1 : 1 + self.draft_tokens]
+        agreed = jnp.cumprod(drafted == memory.ahead[:, : drafted.shape[1]], axis=1).sum(1)
+        length = jnp.minimum(memory.cache.length, chunk.start + jnp.minimum(chunk.count, 1 + agreed))
+        return memory._replace(cache=memory.cache.replace(length=length))
 
     def propose(
         self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
     ) -> tuple[Draft, Memory]:
-        memory, hidden = self._catch_up(memory, context)
-        cache = memory.cache
+        cache, hidden = self._catch_up(memory.cache, context)
 
         def guess(hidden: Array) -> Guess:
             return Guess(_fit(self.model.logits(hidden), target.config.vocab))
@@ -75,30 +77,28 @@ class Vanilla(GrowingDrafter):
 
         draft, scratch = self.grow(context, depth, guess(hidden), expand, cache.scratch(self.expanded))
         if self.expanded and not draft.branches:  # whatever is accepted of a chain is then cached already
-            memory = memory.append(draft.tokens[:, 1:-1], scratch, draft.valid[:, 2:].sum(1))
-        return draft, memory
+            return draft, Memory(cache.append(scratch, draft.valid[:, 2:].sum(1)), draft.tokens[:, 1:])
+        return draft, memory._replace(cache=cache)
 
-    def _read(self, memory: Memory, tokens: Array, count: Array) -> tuple[Memory, Float[Array, "rows tokens width"]]:
-        out = self.model(tokens, Block.causal(memory.cache.length, tokens.shape[1], count), memory.cache)
-        return memory.append(tokens, out.entries, count), out.hidden
+    def _read(self, cache: KVCache, tokens: Array, count: Array) -> tuple[KVCache, Float[Array, "rows tokens width"]]:
+        out = self.model(tokens, Block.causal(cache.length, tokens.shape[1], count), cache)
+        return cache.append(out.entries, count), out.hidden
 
-    def _catch_up(self, memory: Memory, context: Context) -> tuple[Memory, Float[Array, "rows 1 width"]]:
-        """Forgets rejected drafts and reads up to the root, which after a draft of its own takes one pass."""
+    def _catch_up(self, cache: KVCache, context: Context) -> tuple[KVCache, Float[Array, "rows 1 width"]]:
+        """Reads up to the root, which after a draft of its own takes one pass."""
         width = 2 if self.tree_nodes is None else self.draft_tokens + 1
-        agreed = jnp.where(memory.tokens == context.tokens, memory.tokens.shape[1], jnp.arange(memory.tokens.shape[1]))
-        length = jnp.minimum(agreed.min(1), jnp.minimum(memory.cache.length, context.lengths - 1))
 
-        def behind(tokens: int, carry: tuple[Memory, Array]) -> Array:
-            return (context.lengths - carry[0].cache.length > tokens).any()
+        def behind(tokens: int, carry: tuple[KVCache, Array]) -> Array:
+            return (context.lengths - carry[0].length > tokens).any()
 
-        def read(width: int, carry: tuple[Memory, Array]) -> tuple[Memory, Array]:
-            memory, last = carry
-            count = jnp.minimum(context.lengths - memory.cache.length, width)
-            memory, hidden = self._read(memory, context.read(memory.cache.length, width), count)
-            return memory, last_or(hidden, count, last)
+        def read(width: int, carry: tuple[KVCache, Array]) -> tuple[KVCache, Array]:
+            cache, last = carry
+            count = jnp.minimum(context.lengths - cache.length, width)
+            cache, hidden = self._read(cache, context.read(cache.length, width), count)
+            return cache, last_or(hidden, count, last)
 
-        nothing = jnp.zeros((len(length), 1, self.model.config.layer.width), jnp.float32)
-        carry = memory._replace(cache=memory.cache.replace(length=length)), nothing
+        nothing = jnp.zeros((len(cache.length), 1, self.model.config.layer.width), jnp.float32)
+        carry = cache.replace(length=jnp.minimum(cache.length, context.lengths - 1)), nothing
         if context.early_stop is not None:  # it may have sat out many rounds
             carry = lax.while_loop(partial(behind, 3 * width), partial(read, CATCH_UP_WIDTH), carry)
         return lax.while_loop(partial(behind, 0), partial(read, width), carry)

@@ -122,7 +122,9 @@ class KVCache(struct.PyTreeNode):
         column, slot = jnp.divmod(slot, self.entries.keys.shape[2])
         pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
         lines = self._lines(jnp.where(((step < count[row]) & (owner == here))[..., None], pages, -1), slot)
-        entries = (paged.write(pool, lines, x, self.placement.backend) for pool, x in zip(self.entries, block, strict=True))
+        entries = (
+            paged.write(pool, lines, x, self.placement.backend) for pool, x in zip(self.entries, block, strict=True)
+        )
         return self.replace(entries=Entries(*entries), length=self.length + count)
 
     def with_copies(self, sources: Int[Array, "copies kinds"], destinations: Int[Array, "copies kinds"]) -> "KVCache":
@@ -130,13 +132,19 @@ class KVCache(struct.PyTreeNode):
         slot = jnp.arange(self.entries.keys.shape[2])[None]
         old, new = (self._lines(pages[:, None], slot) for pages in (sources, destinations))
         copies = [lax.collapse(pool, 0, 3).at[old].get(mode="clip") for pool in self.entries]
-        entries = (paged.write(pool, new, x, self.placement.backend) for pool, x in zip(self.entries, copies, strict=True))
+        entries = (
+            paged.write(pool, new, x, self.placement.backend) for pool, x in zip(self.entries, copies, strict=True)
+        )
         return self.replace(entries=Entries(*entries))
 
-    def _lines(self, pages: Int[Array, "rows n kinds"], slots: Int[Array, "rows n"]) -> Int[Array, "layers rows heads n"]:
+    def _lines(
+        self, pages: Int[Array, "rows n kinds"], slots: Int[Array, "rows n"]
+    ) -> Int[Array, "layers rows heads n"]:
         kinds, first = self._own_layers()
         by_layer = jnp.moveaxis(pages, -1, 0)[kinds]
-        return paged.line_numbers(self.entries.keys, jnp.where(by_layer < 0, -1, by_layer + first[:, None, None]), slots)
+        return paged.line_numbers(
+            self.entries.keys, jnp.where(by_layer < 0, -1, by_layer + first[:, None, None]), slots
+        )
 
 
 def is_cache(node: Any) -> bool:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import jax

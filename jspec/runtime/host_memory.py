@@ -24,8 +24,11 @@ def free_bytes() -> int:
 
 
 def total_bytes() -> int:
-    """0 if it cannot be told."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    """The same of all the memory, free or not."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    with contextlib.suppress(OSError, ValueError):
+        return min(total, int((CGROUP / "memory.max").read_text()))
+    return total
 
 
 def _available() -> int:

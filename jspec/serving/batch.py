@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jspec.decoding.prefill import chunk_size
 from jspec.parallel import hosts
@@ -29,7 +30,8 @@ class Row:
     cached: int  # positions that were in the cache when it began
     position: int  # how far prefill has read
     goal: int
-    copies: np.ndarray | None  # until the row has begun on the device
+    copy: ArrayLike  # the page that it shares only a part of, and its own in that place
+    new: bool = True  # to the device
 
     @property
     def decoding(self) -> bool:
@@ -47,7 +49,7 @@ class Batch:
         self.placement = compiled.target.placement
         self.rows: dict[int, Row] = {}  # from the oldest to the youngest
         self._shards, self._multiple = self.placement.row_shards, self.placement.size("context")
-        self._each = sizes.rows // self._shards
+        self._each, self._chunk = sizes.rows // self._shards, chunk_size(compiled.target)
 
         # The loop compiles during the first prefill.
         reserve, allocate, self._begin, self._prefill = compiled.get(sizes, programs.NAMES[:-1], programs.NAMES[-1:])
@@ -65,46 +67,26 @@ class Batch:
         row.lease.release(keep=not job.salt or (bool(self.waiting) and self.waiting[0].salt == job.salt))
 
     def prefill(self) -> list[Job]:
-        """One pass over the prompts that have begun, and as many waiting ones as it has room for. Returns their jobs."""
-        lanes: Any = Lanes.idle(self.sizes, self.placement)
-        each, jobs = len(lanes.rows) // self._shards, [IDLE] * len(lanes.rows)
-        used, room, read = [0] * self._shards, [chunk_size(self.compiled.target)] * self._shards, {}
-        starting = np.zeros(len(jobs), bool)
-
-        def has_room() -> list[int]:
-            return [shard for shard in range(self._shards) if room[shard] and used[shard] < each]
-
-        begun = deque(index for index, row in self.rows.items() if not row.decoding)
-        while (index := begun.popleft() if begun else self._admit(has_room())) is not None:
-            if (row := self.rows.get(index)) is None or row.shard not in has_room():
-                continue
-            replay = row.position < row.cached
-            count = min(room[row.shard], (row.cached if replay else row.goal) - row.position)
-            if replay or self._make_room(index, row.position, row.position + count):
-                lane = row.shard * each + used[row.shard]
-                given = index % self._each, row.lease.table, row.position, count, replay, row.copies
-                for column, value in zip(lanes, given, strict=True):
-                    column[lane] = -1 if value is None else value
-                if row.copies is not None:
-                    jobs[lane], starting[lane], row.copies = row.job, True, None
-                read[lane], used[row.shard] = row, used[row.shard] + 1
-                room[row.shard] -= round_up(count, self._multiple)
-        if not read:
+        """One pass over the prompts that have begun, and as many waiting ones as fit. Returns their jobs."""
+        lanes = Lanes.idle(self.sizes, self.placement)
+        if not (rows := self._fill(lanes)):
             return []
-
-        began, models, draft = time.perf_counter(), self.compiled.models, self._state.draft
-        state = self._state.replace(draft=None)
-        if starting.any():
-            new = lanes._replace(rows=np.where(starting, lanes.rows, self._each)), self.sizes.prompts(jobs)
-            state, self._entries = self._begin(models, state, self._entries, *self._to_devices(new))
+        began, models, state = time.perf_counter(), self.compiled.models, self._state.replace(draft=None)
+        if any(row.new for row in rows.values()):
+            jobs = [row.job if (row := rows.get(lane)) and row.new else IDLE for lane in range(len(lanes.rows))]
+            only_new = lanes._replace(rows=np.where([job is IDLE for job in jobs], self._each, lanes.rows))
+            given = self._to_devices((only_new, self.sizes.prompts(jobs)))
+            state, self._entries = self._begin(models, state, self._entries, *given)
         state, self._entries, report = self._prefill(models, state, self._entries, self._to_devices(lanes))
-        self._state, report = state.replace(draft=draft), hosts.to_host(report)
+        self._state, report = state.replace(draft=self._state.draft), hosts.to_host(report)
+
         seconds = time.perf_counter() - began
-        self.totals.update(prefill_seconds=seconds, prefilled=int(lanes.count @ ~lanes.cached))  # type: ignore[call-overload]
-        for lane, row in read.items():
-            row.position, row.job.prefill_seconds = row.position + int(lanes.count[lane]), row.job.prefill_seconds + seconds
+        self._count(prefill_seconds=seconds, prefilled=int(lanes.counts[~lanes.cached].sum()))
+        for lane, row in rows.items():
+            row.job.prefill_seconds += seconds
+            row.position, row.new = row.position + int(lanes.counts[lane]), False
             self._take_in(row, report, lane)
-        return [row.job for row in read.values()]
+        return [row.job for row in rows.values()]
 
     def decode(self, rounds: int, curves: Curves) -> tuple[list[Job], int, float]:
         """Runs the loop for at most `rounds`. Returns the jobs that it advanced, its rounds and its seconds."""
@@ -132,11 +114,13 @@ class Batch:
         scheduler, rounds = curves.scheduler(self.sizes, jobs, rounds)
         # While prompts wait, the loop returns as soon as a row is free.
         limits = np.int32(rounds), np.int32(len(live) if self.waiting else 1), scheduler
-        self._state, self._entries, report, after = advance(self.compiled.models, self._state, self._entries, *given, limits)
+        self._state, self._entries, report, after = advance(
+            self.compiled.models, self._state, self._entries, *given, limits
+        )
         report = hosts.to_host(jax.block_until_ready(report))
         seconds, ran = time.perf_counter() - began, int(report.record.rounds.max())
         drafting = 0.0 if after is None else curves.learn(self.sizes, jobs, after, seconds)
-        self.totals.update(decode_seconds=seconds, draft_seconds=drafting, rounds=ran)  # type: ignore[call-overload]
+        self._count(decode_seconds=seconds, draft_seconds=drafting, rounds=ran)
         for index, row in live.items():
             row.job.decode_seconds += seconds
             row.position = len(row.lease.tokens) + int(report.count[index]) - 1
@@ -147,7 +131,33 @@ class Batch:
         row.job.take_in(report, place)
         row.lease.tokens.extend(report.tokens[place, : report.count[place]].tolist())
         row.lease.publish(min(row.position, report.drafter_length[place]))
-        self.totals["tokens"] += int(report.count[place])
+        self._count(tokens=int(report.count[place]))
+
+    def _count(self, **figures: Any) -> None:
+        self.totals.update(figures)
+
+    def _fill(self, lanes: Lanes) -> dict[int, Row]:
+        """Chooses the row and the chunk of each lane."""
+        each, rows = len(lanes.rows) // self._shards, {}
+        used, room = [0] * self._shards, [self._chunk] * self._shards
+
+        def with_room() -> list[int]:
+            return [shard for shard in range(self._shards) if room[shard] and used[shard] < each]
+
+        begun = deque(index for index, row in self.rows.items() if not row.decoding)
+        while (index := begun.popleft() if begun else self._admit(with_room())) is not None:
+            if (row := self.rows.get(index)) is None or row.shard not in with_room():
+                continue
+            replay = row.position < row.cached  # for the drafter alone
+            count = min(room[row.shard], (row.cached if replay else row.goal) - row.position)
+            if replay or self._make_room(index, row.position, row.position + count):
+                rows[lane := row.shard * each + used[row.shard]] = row
+                given = index % self._each, row.lease.table, row.position, count, replay, row.copy if row.new else -1
+                for column, value in zip(lanes, given, strict=True):
+                    column[lane] = value
+                used[row.shard] += 1
+                room[row.shard] -= round_up(count, self._multiple)
+        return rows
 
     def _make_room(self, index: int, start: int, end: int) -> bool:
         """Takes the pages of the shard's youngest rows if it must. That may end with this row."""
@@ -157,32 +167,32 @@ class Batch:
 
     def _admit(self, shards: list[int]) -> int | None:
         """Gives the first waiting job a row on the shard that has most of it cached, unless it does better to wait."""
-        free = {shard: [x for x in range(shard * self._each, (shard + 1) * self._each) if x not in self.rows] for shard in shards}
-        if not self.waiting or not any(free.values()):
+        others = {shard: [row for row in self.rows.values() if row.shard == shard] for shard in shards}
+        if not self.waiting or not (shards := [shard for shard in shards if len(others[shard]) < self._each]):
             return None
-        job = self.waiting[0]
+        job, sizes = self.waiting[0], self.sizes
         tokens = [*job.prompt, *job.tokens]
         goal = len(tokens) - bool(job.tokens)  # a job that goes on needs no first token
-        # A drafter that must see all features leaves nothing to skip. Otherwise the last token alone is read again.
+        # The last token is always read. A drafter that must see the features of all leaves none to skip.
         limit = goal - 1 if self.resumes or not self.compiled.drafter.feature_layers else 0
-        leases = {x: Lease(self.pools[x], self.sizes.paging, self.sizes.columns, tokens, job.salt) for x in free if free[x]}
+        leases = {shard: Lease(self.pools[shard], sizes.paging, sizes.columns, tokens, job.salt) for shard in shards}
         matches = {shard: lease.match(limit, self._multiple) for shard, lease in leases.items()}
-        for shard in sorted(leases, key=lambda shard: (-matches[shard][0], -len(free[shard]))):
+        for shard in sorted(shards, key=lambda shard: (-matches[shard][0], len(others[shard]))):
             lease, (cached, pages) = leases[shard], matches[shard]
-            others = [row for row in self.rows.values() if row.shard == shard]
-            coming = [row.lease.tokens for row in others if not row.decoding and row.job.salt == job.salt]
+            coming = [row.lease.tokens for row in others[shard] if not row.decoding and row.job.salt == job.salt]
             shared = min(limit, max((common_length(lease.tokens, x) - 1 for x in coming), default=0))
             if shared - cached >= (self._multiple if shared == limit else WORTH_WAITING):
                 return None
             lease.share(cached, pages)
-            end = min(goal, cached + chunk_size(self.compiled.target))
             # Each of the others may soon need a page, and should not have to take it from this one.
-            if lease.cover(cached, end, goal, spare=len(others)):
-                column, rest = divmod(cached, self.sizes.paging.page)
-                copies = np.stack([pages[:, column], lease.table[:, column]]) if rest else np.array(-1)
-                job.cached_tokens = job.cached_tokens if job.prefill_seconds else cached
-                self.rows[free[shard][0]] = Row(self.waiting.popleft(), lease, shard, cached, cached * self.resumes, goal, copies)
-                return free[shard][0]
+            if lease.cover(cached, min(goal, cached + self._chunk), goal, spare=len(others[shard])):
+                column, part = divmod(cached, sizes.paging.page)
+                copy = np.stack([pages[:, column], lease.table[:, column]]) if part else -1
+                index = min(set(range(shard * self._each, (shard + 1) * self._each)) - set(self.rows))
+                self.rows[index] = Row(self.waiting.popleft(), lease, shard, cached, cached * self.resumes, goal, copy)
+                if not job.prefill_seconds:  # not when it comes back
+                    job.cached_tokens = cached
+                return index
             lease.release(keep=True)
         return None
 

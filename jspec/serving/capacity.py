@@ -83,7 +83,9 @@ class Capacity:
         def of_kind(kind: int) -> list[int]:
             paging = Paging(self.page, self.windows, tuple(int(x == kind) for x in range(len(self.windows))))
             state = self._state(self.page, paging)
-            return [_bytes([x.entries for x in caches(part) if kind in x.kinds]) for part in (state.cache, state.memory)]
+            return [
+                _bytes([x.entries for x in caches(part) if kind in x.kinds]) for part in (state.cache, state.memory)
+            ]
 
         return np.transpose([of_kind(kind) for kind in range(len(self.windows))])
 
@@ -101,16 +103,16 @@ class Capacity:
         own = _bytes(map_caches(lambda cache: cache.length, self._state(slots)))  # type: ignore[arg-type, return-value]
         return own + LOGIT_COPIES * 4 * self.drafter.nodes * self.target.config.vocab
 
-    def sizes(self, jobs: Collection[Job], at_least: int = 0) -> Sizes:
-        """For decoding these together, in `at_least` this many rows. Refuses what cannot fit."""
+    def sizes(self, jobs: Collection[Job], growing: bool = False) -> Sizes:
+        """For decoding these together, and more like them if the batch is `growing`. Refuses what cannot fit."""
         shards, longest = self.placement.row_shards, max(job.max_length for job in jobs)
         paging, spare = self.paging(self._pool_tokens(longest)), spare_slots(self.target, self.drafter)
         # Room for much longer rows, which then compile nothing, unless a drafter's own arrays make that dear.
         slots, roomy = bucket(longest, SMALLEST_BUCKET), bucket(min(self.target.config.max_positions, ROOMY_SLOTS), 1)
         if roomy > slots and self.row_bytes(roomy + spare) - self.row_bytes(slots + spare) < ROOMY_BYTES:
             slots = roomy
-        each = -(-max(len(jobs), at_least) // shards)
-        exact = each <= EXACT_ROWS and not at_least and not self.placement.backend.is_native
+        each = -(-len(jobs) // shards)
+        exact = each <= EXACT_ROWS and not growing and not self.placement.backend.is_native
         each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare)
         stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
         return Sizes(each * shards, slots + spare, bucket(stops, 16), biases and bucket(biases, 16), paging)
@@ -129,7 +131,9 @@ class Capacity:
         budget = POOL_SHARE * (free or np.inf)
         tokens = bucket(self.most_rows * min(self.target.config.max_positions, ROOMY_SLOTS), 1)
         if placement.device.platform == "cpu":  # not by what is free, which would vary, and with it the programs
-            left = (host_memory.total_bytes() - _bytes((self.target, self.drafter))) // len(placement.mesh.local_devices)
+            left = (host_memory.total_bytes() - _bytes((self.target, self.drafter))) // len(
+                placement.mesh.local_devices
+            )
             budget = CPU_POOL_SHARE * (int(hosts.agree(np.int32(left >> 20))) << 20)
             tokens = tokens if placement.backend.is_native else min(tokens, ROOMY_SLOTS)  # XLA fills it with zeros
         while tokens > needed and self.pool_bytes(tokens) > budget:
@@ -138,9 +142,10 @@ class Capacity:
         # On the native kernels a page takes memory only once it is written.
         size = self.pool_bytes(needed if placement.backend.is_native and not self.cache_tokens else tokens)
         if free is not None and size > free:
+            option = "cache_tokens" if self.cache_tokens else "max_new_tokens or max_length"
             raise DoesNotFit(
                 f"a cache of {self.cache_tokens or needed} tokens takes {decimal(size)} on each device, and "
-                f"{decimal(free)} is free: lower {'cache_tokens' if self.cache_tokens else 'max_new_tokens or max_length'}"
+                f"{decimal(free)} is free: lower {option}"
             )
         self._tokens, self._free = tokens, free
         return tokens

@@ -17,8 +17,8 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Costs, Scheduler, Tally
 from jspec.models.transformer import Transformer
-from jspec.runtime import disk_cache
 from jspec.parallel import hosts
+from jspec.runtime import disk_cache
 from jspec.serving.compiled import Compiled
 from jspec.serving.jobs import Job, Sizes
 
@@ -99,7 +99,7 @@ class CostCurve:
 
 
 class Curves:
-    """A cost curve and a scheduler for each number of rows and kind of sampling. What one call learns serves the next."""
+    """A cost curve and a scheduler for each number of rows and kind of sampling, which outlast the calls."""
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._curves, self.schedulers = compiled, dict[tuple, CostCurve](), dict[tuple, Scheduler]()
@@ -107,7 +107,12 @@ class Curves:
     def curve(self, sizes: Sizes, jobs: list[Job]) -> CostCurve:
         compiled, key = self._compiled, _key(sizes, jobs)
         if key not in self._curves:
-            target, drafter, placement, ladder = compiled.target, compiled.drafter, compiled.target.placement, compiled.ladder(sizes)
+            target, drafter, placement, ladder = (
+                compiled.target,
+                compiled.drafter,
+                compiled.target.placement,
+                compiled.ladder(sizes),
+            )
             weights = [(np.shape(x), str(getattr(x, "dtype", ""))) for x in jax.tree.leaves(compiled.models)]
             what = key, ladder, type(drafter).__name__, placement.mesh.shape, placement.backend, weights
             # Several processes must agree, whatever each has stored.

@@ -125,10 +125,12 @@ class Engine:
         if ended := [x for x in (*arrived, *cancelled) if x.done or x.cancelled or len(x.prompt) >= x.max_length]:
             self._end(ended)
         if arrived and self.jobs:
-            running = self.batch is not None and self.batch.rows
-            self._wanted = self.capacity.sizes(self.jobs, self.batch.sizes.rows if self.batch and running else 0)
-            if not running:
+            running = self.batch.sizes if self.batch is not None and self.batch.rows else None
+            self._wanted = self.capacity.sizes(self.jobs, growing=running is not None)
+            if running is None:
                 self._rounds, self._passes = 1, 0
+            elif running.suits(self._wanted) and running.rows >= min(self._wanted.rows, len(self.jobs)):
+                self._wanted = running
             if self._spare_sizes(self._wanted):
                 self.compiled.in_background(self._wanted)
 

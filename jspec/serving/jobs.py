@@ -68,7 +68,9 @@ class Job:
         self.done, self.stopped = bool(record.done[row]), bool(record.stopped[row])
         self.target_nan, self.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
         if record.expert_load is not None:
-            self.expert_load = np.asarray(record.expert_load[row]) + (0 if self.expert_load is None else self.expert_load)
+            self.expert_load = np.asarray(record.expert_load[row]) + (
+                0 if self.expert_load is None else self.expert_load
+            )
 
 
 IDLE = Job(prompt=[0], max_length=0, done=True)
@@ -87,7 +89,7 @@ class Sizes:
     slots: int
     stops: int
     biases: int = 0
-    paging: Paging = Paging(1, (), ())
+    paging: Paging = Paging(1, (), ())  # noqa: RUF009
 
     @property
     def columns(self) -> int:
@@ -117,7 +119,9 @@ class Sizes:
             "coupled": np.array([job.coupled for job in jobs]),
         }
         if self.biases:
-            table: Any = np.array([[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float)
+            table: Any = np.array(
+                [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float
+            )
             kinds = np.int32, np.float32, np.int32
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)

@@ -56,12 +56,12 @@ class Models:
 class Lanes(NamedTuple):
     """The rows of one prefill pass, on each shard. A lane that is not needed has a row past the last."""
 
-    rows: Int[Array, " lanes"]
-    tables: Int[Array, "lanes kinds columns"]
-    start: Int[Array, " lanes"]
-    count: Int[Array, " lanes"]
-    cached: Bool[Array, " lanes"]
-    copies: Int[Array, "lanes 2 kinds"]  # for a row that begins, a page to copy and where to
+    rows: Any
+    tables: Any  # [lanes, kinds, columns]
+    start: Any
+    counts: Any
+    cached: Any
+    copies: Any  # [lanes, 2, kinds]: for a row that begins, a page to copy and where to
 
     @classmethod
     def idle(cls, sizes: Sizes, placement: Placement) -> "Lanes":
@@ -117,7 +117,9 @@ def begin(models: Models, state: State, pools: Pools, lanes: Lanes, prompts: Pro
 
     def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes, prompts: Any) -> Any:
         new = _attached(empty_state(target, drafter, prompts, paging), pools, lanes.tables)
-        new = map_caches(lambda x: x.with_copies(lanes.copies[:, 0], lanes.copies[:, 1]).replace(length=lanes.start), new)
+        new = map_caches(
+            lambda x: x.with_copies(lanes.copies[:, 0], lanes.copies[:, 1]).replace(length=lanes.start), new
+        )
         new, pools = _detached(new)
         return _with_rows(state, lanes.rows, new), pools
 
@@ -128,7 +130,7 @@ def begin(models: Models, state: State, pools: Pools, lanes: Lanes, prompts: Pro
 def prefill(models: Models, state: State, pools: Pools, lanes: Lanes) -> tuple[State, Pools, Report]:
     def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes) -> tuple:
         before = jax.tree.map(lambda x: x.at[lanes.rows].get(mode="clip"), state)
-        after = read_packed(target, drafter, _attached(before, pools, lanes.tables), lanes.count, lanes.cached)
+        after = read_packed(target, drafter, _attached(before, pools, lanes.tables), lanes.counts, lanes.cached)
         after, pools = _detached(after)
         after, report = _reported(after, before.context.lengths, 1)
         return _with_rows(state, lanes.rows, after), pools, report

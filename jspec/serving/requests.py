@@ -40,7 +40,7 @@ class Request:
     """`result()` waits for the answer, as `await` does. `for` and `async for` give its text in pieces."""
 
     def __init__(self, call: Call, job: Job, index: int) -> None:
-        self._call, self._job, self._index, job.listener = call, job, index, self._update
+        self.call, self.job, self._index, job.listener = call, job, index, self._update
         self._transcript: Transcript | None = None
         self._outcome: Result | Exception | None = None
         self._pieces: list[str] = []
@@ -51,21 +51,21 @@ class Request:
 
     def cancel(self) -> None:
         """Ends it soon, with the text that it has by then and the `finish_reason` "cancelled"."""
-        self._call.engine.cancel([self._job])
+        self.call.engine.cancel([self.job])
 
     def result(self) -> Result:
-        self._call.engine.wait(self.done)
+        self.call.engine.wait(self.done)
         if not isinstance(self._outcome, Result):
             raise self._outcome  # type: ignore[misc]
-        if self._job.drafter_nan and not self._call.warned:
-            self._call.warned = True
+        if self.job.drafter_nan and not self.call.warned:
+            self.call.warned = True
             warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
         return self._outcome
 
     def __iter__(self) -> Iterator[str]:
         self._needs_tokenizer()
         for count in itertools.count():
-            self._call.engine.wait(partial(self._has_more, count))
+            self.call.engine.wait(partial(self._has_more, count))
             if count == len(self._pieces):
                 self.result()
                 return
@@ -88,17 +88,17 @@ class Request:
         return self.done() or len(self._pieces) > pieces
 
     def _needs_tokenizer(self) -> None:
-        if self._call.tokenizer is None:
+        if self.call.tokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: ask for the result")
 
     async def _until(self, ready: Callable[[], bool]) -> None:
         changed = asyncio.Event()
         self._wakers.append(wake := partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
         try:
-            while not ready() and self._call.engine.work_in_background():
+            while not ready() and self.call.engine.work_in_background():
                 await changed.wait()
                 changed.clear()
-            self._call.engine.wait(ready)
+            self.call.engine.wait(ready)
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -107,7 +107,7 @@ class Request:
 
     def _update(self) -> None:
         """On the thread that steps. It ends the job at a stop string."""
-        job = self._job
+        job = self.job
         try:
             outcome = job.error or self._read()
         except Exception as error:  # it is this request's alone
@@ -119,7 +119,7 @@ class Request:
                 wake()
 
     def _read(self) -> Result | None:
-        job, call = self._job, self._call
+        job, call = self.job, self.call
         if job.target_nan:
             raise ValueError(
                 f"the {'student' if call.lossy else 'model'}'s logits for prompt {self._index} are NaN "
@@ -144,7 +144,7 @@ def results(requests: Sequence[Request]) -> Iterator[Result]:
     del requests  # a finished one is then freed
     try:
         if remaining:
-            remaining[0]._call.engine.submit(request._job for request in remaining)
+            remaining[0].call.engine.submit(request.job for request in remaining)
         while remaining:
             yield remaining[0].result()
             remaining.popleft()
@@ -173,7 +173,7 @@ class Stream(Iterator[str]):
 
 def _pieces(request: Request) -> Generator[str, None, Result]:
     try:
-        request._call.engine.submit([request._job])
+        request.call.engine.submit([request.job])
         yield from request
         return request.result()
     finally:

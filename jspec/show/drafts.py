@@ -14,9 +14,9 @@ from jspec.decoding.round import propose
 from jspec.decoding.state import Prompts
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
+from jspec.models.weights import on_devices
 from jspec.parallel import hosts
 from jspec.serving.jobs import Job, Sizes
-from jspec.models.weights import on_devices
 from jspec.show.picture import Picture
 from jspec.text.colours import COLOURS
 from jspec.text.prompts import Prompt, encode

@@ -17,7 +17,7 @@ from jspec.decoding.drafter import Chunk
 from jspec.methods.dflash import spread_layers
 from jspec.models.block import Block
 from jspec.models.weights import named_weights
-from jspec.serving.jobs import Job, Shape
+from jspec.serving.jobs import Job, Sizes
 from tests.fixtures import drafter_folder, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 
@@ -37,7 +37,7 @@ def _first_draft(target, drafter, context):
 
 
 def first_draft(name, folder):
-    context = Shape(1, 32, 1).request([Job(expected_of(name)["tokens"][:12].tolist(), 32)]).context
+    context = Sizes(1, 32, 1).prompts([Job(expected_of(name)["tokens"][:12].tolist(), 32)]).context
     return _first_draft(target_of(name), jspec.load_drafter(folder, target_of(name), draft_tokens=5), context)
 
 

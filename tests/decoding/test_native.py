@@ -12,11 +12,12 @@ from jspec.methods.vanilla import Vanilla
 from jspec.models.block import Block
 from jspec.models.quantization import quantized
 from jspec.parallel import kernels
-from jspec.serving import programs
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Job, Shape
+from jspec.serving.capacity import Capacity
+from jspec.serving.compiled import Compiled
+from jspec.serving.jobs import Job
 from pallas_kernels.backend import XLA
 from pallas_kernels.native import library
+from tests.compiling import lower_program
 from tests.helpers import assert_greedy, compilations, random_model, random_prompts
 from tests.parallel.meshes import MOE
 
@@ -55,13 +56,8 @@ def test_logits_have_the_same_bits_token_by_token_and_in_a_batch_of_blocks(famil
 @native
 def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
     def products(layers, depth):
-        engine = Engine(
-            random_model(num_hidden_layers=layers),
-            jspec.load_drafter("ngram", None, draft_tokens=depth),
-            "auto",
-            scheduled=True,
-        )
-        return engine.lower(Shape(4, 300, 16), "advance").as_text().count("@jspec_matmul")
+        models = random_model(num_hidden_layers=layers), jspec.load_drafter("ngram", None, draft_tokens=depth)
+        return lower_program("advance", *models, 4, 300, scheduled=True).as_text().count("@jspec_matmul")
 
     assert products(2, 1) == products(5, 9) == 7 + 1
 
@@ -75,16 +71,16 @@ def test_a_longer_prompt_compiles_nothing_and_more_prompts_do_not_wait(monkeypat
         llm.generate(random_prompts(3000), max_new_tokens=4)
     assert events == []
 
-    compile_now, allowed, prompts = programs.compile_within_memory, threading.Event(), random_prompts(3, 9, 40, 5, 7)
-    monkeypatch.setattr(programs, "compile_within_memory", lambda *x: allowed.wait(300) and compile_now(*x))
+    compile_now, allowed, prompts = Compiled._compile, threading.Event(), random_prompts(3, 9, 40, 5, 7)
+    monkeypatch.setattr(Compiled, "_compile", lambda *x: allowed.wait(300) and compile_now(*x))
     results = llm.results(prompts, max_new_tokens=9)
     early = [next(results), next(results)]
-    assert llm.engine.last_run[0].rows == 1
+    assert llm.engine.batch.sizes.rows == 1
     allowed.set()
     llm.warm_up(prompts, max_new_tokens=9)
     for prompt, result in zip(prompts, [*early, *results], strict=True):
         assert_greedy(target, prompt, result.tokens)
-    assert llm.engine.last_run[0].rows == 8
+    assert llm.engine.batch.sizes.rows == 8
 
 
 @native
@@ -94,7 +90,7 @@ def test_a_drafter_with_large_arrays_of_its_own_gets_no_more_room_than_it_needs(
             return jnp.zeros((rows, slots, 10_000))
 
     target, jobs = random_model(max_position_embeddings=1 << 20), [Job([0], 100)]
-    assert [Engine(target, x, "auto").shape(jobs, 1).slots for x in (Wide(), Vanilla(target))] == [256 + 32, 8192 + 32]
+    assert [Capacity(target, x).sizes(jobs).slots for x in (Wide(), Vanilla(target))] == [256 + 32, 8192 + 32]
 
 
 def test_without_them_it_uses_xla_and_says_so_once(monkeypatch, caplog):

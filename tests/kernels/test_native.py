@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import pages
 from pallas_kernels.backend import REFERENCE
 from pallas_kernels.matmul import matmul, panel_for, quantize
 from pallas_kernels.native import library
 from pallas_kernels.normalise import normalise
-from pallas_kernels.selfcheck import attention_inputs
+from pallas_kernels.selfcheck import attention_inputs, paged
 from pallas_kernels.tree_attention import tree_attention
+from tests.kernels.test_tree_attention import by_row_without_the_rest, sharing_a_block, small
 
 SANITIZED = os.environ.get("SANITIZED_BUILD")
 BUILDS = ["sanitized"] if SANITIZED else library.runnable() if library.installed() else []
@@ -111,6 +113,19 @@ def test_attention_is_its_definition(native, heads, kv_heads, head_dim, dtype, p
     (output, log_sum), expected = attend(native, **inputs), attend(REFERENCE, **inputs)
     np.testing.assert_allclose(output, expected[0], atol=1e-5 if dtype == "float32" else 1e-2)
     np.testing.assert_allclose(log_sum, expected[1], atol=1e-5)
+
+
+def test_pages_change_no_bit_and_a_shared_block_is_its_definition(native):
+    inputs, counts = small((5, 0, 70, 9, 3), slots=96), [2, 0, 4, 1, 0]
+    np.testing.assert_array_equal(attend(native, **paged(inputs, 6))[0], attend(native, **inputs)[0])
+    both = attend(native, **sharing_a_block(inputs, counts)), by_row_without_the_rest(inputs, counts)
+    for got, wanted in zip(*both, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_write_is_its_definition_and_skips_lines_out_of_range(native):
+    arguments = normal(3, 2, 4, 5).astype(jnp.bfloat16), np.array([23, -1, 0, 24, -7, 9]), normal(6, 5)
+    np.testing.assert_array_equal(*(jax.jit(partial(pages.write, backend=x))(*arguments) for x in (native, REFERENCE)))
 
 
 @pytest.mark.parametrize("start", [0, 30, 62])

@@ -134,7 +134,9 @@ def by_row_without_the_rest(inputs, counts):
     real = np.arange(4) < np.array(counts)[:, None]
     mask = (inputs["mask"] & real[:, None]) | np.eye(4, dtype=bool)
     output, log_sum = one_query_at_a_time(inputs | {"mask": mask}, 2 * np.arange(5)[:, None].repeat(4, 1))
-    return np.pad(output[real.flat], ((0, 2), (0, 0), (0, 0))), np.vstack([log_sum[real.flat], np.full((2, 6), -np.inf)])
+    return np.pad(output[real.flat], ((0, 2), (0, 0), (0, 0))), np.vstack(
+        [log_sum[real.flat], np.full((2, 6), -np.inf)]
+    )
 
 
 def test_the_definition_has_the_right_gradient_even_beside_a_query_that_sees_nothing():

@@ -7,7 +7,7 @@ import jspec
 from jspec.methods.lookup_first import GOOD_MATCH, LookupFirst
 from jspec.methods.ngram import look_up
 from jspec.methods.vanilla import Vanilla
-from jspec.serving.jobs import Job, Shape
+from jspec.serving.jobs import Job, Sizes
 from tests.fixtures import drafter_folder, drafter_of, expected_of, target_of
 from tests.helpers import Spy, assert_greedy, full_logits, perturbed, random_model
 from tests.scheduling import fixed
@@ -26,7 +26,7 @@ def test_a_good_match_is_looked_up_and_the_rest_is_drafted(tree_nodes):
     kinds = set()
     for (length,), draft in Spy.seen:
         text = (prompt + result.tokens)[:length]
-        tokens, matched = look_up(Shape(1, 64, 1).request([Job(text, 64)]).context, 3)
+        tokens, matched = look_up(Sizes(1, 64, 1).prompts([Job(text, 64)]).context, 3)
         kinds.add(found := bool(matched[0] >= GOOD_MATCH))
         if found:
             assert draft.tokens[0, draft.valid[0]][1:].tolist() == tokens[0].tolist()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jspec.methods.ngram import look_up
-from jspec.serving.jobs import Job, Shape
+from jspec.serving.jobs import Job, Sizes
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,6 @@ from jspec.serving.jobs import Job, Shape
     ],
 )
 def test_look_up(text, guess, matched):
-    tokens, length = look_up(Shape(1, 16, 1).request([Job(text, 16)]).context, 3)
+    tokens, length = look_up(Sizes(1, 16, 1).prompts([Job(text, 16)]).context, 3)
     assert length.item() == matched
     assert guess is None or np.array_equal(tokens[0], guess)

@@ -83,10 +83,9 @@ def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
 )
 def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels)
-    prompts = PROMPTS[:2] * 2 * llm.engine.shards
+    prompts = PROMPTS[:2] * 2 * llm.target.placement.row_shards
     priced(llm)
-    shape = llm._shape(llm._jobs(prompts, {"max_new_tokens": 12}))
-    curve = llm.engine.curve(shape, None)
+    curve = llm.engine.curves.curve(llm.engine.capacity.sizes(llm._jobs(prompts, {"max_new_tokens": 12})), [])
     assert curve.ladder.group_rows == 4 // mesh.get("pipeline", 1)
     curve.survey = [(3, 2)] * 12  # a size between plain decoding and whole drafts
     results = llm.generate(prompts, max_new_tokens=12)

@@ -17,8 +17,6 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule, ticks
 from jspec.parallel.ring import stripe
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Shape
 from tests.compiling import compile_program
 from tests.helpers import TINY
 from tests.parallel.meshes import MOE, drafter_for, moe, on_mesh
@@ -34,7 +32,7 @@ def placed(mesh, **changes):
 
 def held(mesh):
     target = placed(mesh, num_hidden_layers=4)
-    cache = Engine(target, NGram(), "auto").lower(Shape(ROWS, SLOTS, 1), "allocate").compile()
+    cache = compile_program("reserve", target, NGram(), ROWS, 8 * SLOTS)
     return np.array([device_bytes(target), cache.memory_analysis().output_size_in_bytes])
 
 
@@ -53,7 +51,7 @@ def test_each_axis_divides_the_weights_or_the_cache(axis):
 def test_a_small_drafter_is_replicated_and_its_cache_follows_the_context():
     _, drafter = on_mesh(moe(), drafter_for(moe(), "eagle3"), {"tensor": 2, "context": 2}, tree=False)
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(drafter))
-    assert drafter.network.empty_cache(1, 64).entries.keys.shape == (1, 1, 2, 32, 8)
+    assert drafter.network.empty_cache(1, 64).entries.keys.shape == (1, 2, 32, 8)
 
 
 FINISHED = {("rows", "all-reduce"): 1}

@@ -7,6 +7,7 @@ import pytest
 import jspec
 from jspec.runtime import host_memory
 from jspec.serving.jobs import Job
+from pallas_kernels.native import library
 from tests.helpers import assert_greedy, compilations, random_model, random_prompts
 
 PROMPTS = random_prompts(*[3, 40, 9] * 10)
@@ -31,29 +32,29 @@ def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts
         assert_greedy(target, prompt, result.tokens)
 
 
-def test_the_default_batch_follows_the_free_memory(target, monkeypatch):
-    llm, rows = jspec.LLM(target), []
-    monkeypatch.setattr(llm.engine, "compile", lambda shape: rows.append(shape.rows))
-    for megabytes in (4096, 16, 8):
-        monkeypatch.setattr(host_memory, "free_bytes", lambda megabytes=megabytes: megabytes << 20)
-        llm.warm_up(PROMPTS, max_new_tokens=4000)  # 1.1 MB a row
-    assert rows == [16, 8, 4]
+def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
+    target, chosen = random_model(vocab_size=1 << 14, max_position_embeddings=8192), []  # 0.4 MB a row, 256 B a token
+    for megabytes in (4096, 24, 12):
+        for name in ("free_bytes", "total_bytes"):
+            monkeypatch.setattr(host_memory, name, lambda megabytes=megabytes: megabytes << 20)
+        llm = jspec.LLM(target)
+        sizes = llm.engine.capacity.sizes(llm._jobs(PROMPTS, {}))
+        chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
+    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 16384), (4, 8192)]
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "tokens", "message"),
+    ("settings", "tokens", "message"),
     [
-        (
-            30,
-            4000,
-            r"30 rows .* 4040 tokens takes 35\.\d MB .* 16\.8 MB is free: lower batch_size to 13, or max_",
-        ),
-        (None, 500_000, r"1 row of up to 500040 tokens takes 286\.\d MB .* lower max_new_tokens"),
+        ({"batch_size": 300}, 4000, r"300 rows takes 4\d\.\d MB .* 16\.8 MB is free: lower batch_size to 119"),
+        ({}, 500_000, r"500040 tokens takes 128\.\d MB .* lower max_new_tokens"),
+        ({"cache_tokens": 100_000}, 9, r"100000 tokens takes 25\.\d MB .* lower cache_tokens"),
+        ({"cache_tokens": 100}, 61, "may take 101 tokens, over cache_tokens=100"),
     ],
 )
-def test_what_cannot_fit_is_refused_before_anything_is_compiled(target, batch_size, tokens, message, monkeypatch):
-    llm = jspec.LLM(target, batch_size=batch_size)
+def test_what_cannot_fit_is_refused_before_anything_is_compiled(target, settings, tokens, message, monkeypatch):
+    llm = jspec.LLM(target, **settings)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 16 << 20)
     with compilations() as events, pytest.raises(ValueError, match=message):
-        llm.results(PROMPTS, max_new_tokens=tokens)
+        llm.results(PROMPTS * 10, max_new_tokens=tokens)
     assert events == []

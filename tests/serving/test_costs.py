@@ -42,8 +42,9 @@ def test_what_was_learned_is_kept_and_a_damaged_record_is_not(monkeypatch, tmp_p
     target = random_model()
     first = jspec.LLM(target, "ngram")
     assert_greedy(target, [1, 2, 3], first.generate([1, 2, 3], max_new_tokens=40)[0].tokens)
-    learned, stored = (llm.engine.curve(*first.engine.last_run) for llm in (first, jspec.LLM(target, "ngram")))
+    sizes = first.engine.batch.sizes
+    learned, stored = (llm.engine.curves.curve(sizes, []) for llm in (first, jspec.LLM(target, "ngram")))
     assert stored.survey == []
     np.testing.assert_array_equal(stored.seconds, learned.seconds)
     disk_cache.store(learned.key, [[1], "x"])
-    assert jspec.LLM(target, "ngram").engine.curve(*first.engine.last_run).survey
+    assert jspec.LLM(target, "ngram").engine.curves.curve(sizes, []).survey

@@ -1,5 +1,6 @@
 """The shape of the traced program, and what does and does not compile it again."""
 
+import math
 import os
 import re
 import subprocess
@@ -15,8 +16,8 @@ from jax.extend.core import jaxprs_in_params
 import jspec
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.vanilla import Vanilla
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Shape
+from jspec.serving.compiled import Compiled
+from tests.compiling import pool_shapes, sizes_for
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
 from tests.parallel.meshes import drafter_for
 from tests.scheduling import fixed
@@ -84,14 +85,18 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
     target, slots = random_model(dtype=dtype, kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
     drafter = random_student(target) if method == "kforcing" else drafter_for(target, method.removeprefix("ngram+"))
     drafter = LookupFirst.around(drafter) if "+" in method else drafter
-    programs = Engine(target, drafter.resized(draft_tokens=2), "auto", scheduled=kernels == "auto").compile(
-        Shape(2, slots, 16)
-    )
-    assert programs[2].memory_analysis().temp_size_in_bytes < 4 * 32 * slots * 4  # heads, tokens, slots, float32
-    for program in programs if kernels == "auto" else programs[2:]:  # XLA makes one array of zeros into several
-        assert f",2,{slots},8]" in program.as_text()
-        assert not re.findall(rf"[\[,]2,{slots},8\]\S* copy\(", program.as_text())
-        assert dtype == jnp.float32 or not re.findall(rf"f32\[2,\d,2,{slots},8\]", program.as_text())
+    drafter = drafter.resized(draft_tokens=2)
+    compiled, sizes = Compiled(target, drafter, "auto", kernels == "auto"), sizes_for(target, drafter, 2, slots)
+    programs = compiled.get(sizes, ["prefill", "begin", "advance"])
+    assert programs[0].memory_analysis().temp_size_in_bytes < 4 * 32 * slots * 4  # heads, tokens, slots, float32
+    pools = {math.prod(shape) for shape in pool_shapes(target, drafter, 2, slots)}
+    for program in programs:
+        made = re.findall(r"= (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", program.as_text())
+        large = {(kind, op) for kind, shape, op in made if math.prod(map(int, shape.split(","))) in pools}
+        assert large
+        assert "copy" not in {op for _, op in large}
+        assert dtype == jnp.float32 or {kind for kind, _ in large} == {"bf16"}
+        assert max(math.prod(x.shape) for x in jax.tree.leaves(program.out_info[2:]) or [np.zeros(0)]) <= 2 * 256
 
 
 def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):

@@ -141,6 +141,10 @@ class Eagle(GrowingDrafter):
     draft_tokens: int = struct.field(default=4, kw_only=True, pytree_node=False)
 
     @property
+    def resumes(self) -> bool:
+        return True
+
+    @property
     def feature_layers(self) -> tuple[int, ...]:
         return self.network.config.feature_layers
 

@@ -90,6 +90,6 @@ class DraftNetwork(Network):
     def views(self, block: Block, cache: KVCache, scratch: Entries | None = None) -> list[View]:
         rotation = self.config.rotary.at(block.positions, self.config.layer.head_dim)
         return [
-            View(block, rotation, cache.entries, index, cache.length, scratch and scratch.of(index), window)
+            View(block, rotation, cache, index, scratch and scratch.of(index), window)
             for index, window in enumerate(self.config.windows or (None,) * self.config.num_layers)
         ]
