@@ -1,5 +1,6 @@
 """The rows on the devices: which job each has, its pages, and the two kinds of work that advance it."""
 
+import itertools
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -64,7 +65,11 @@ class Batch:
         job = (row := self.rows.pop(index)).job
         if not job.done:
             self.waiting.appendleft(job)
-        row.lease.release(keep=not job.salt or (bool(self.waiting) and self.waiting[0].salt == job.salt))
+        row.lease.release()
+        near = *(other.job for other in self.rows.values()), *itertools.islice(self.waiting, self.sizes.rows)
+        if job.salt and all(other.salt != job.salt for other in near):
+            for pool in itertools.chain(*self.pools):
+                pool.forget(job.salt)
 
     def prefill(self) -> list[Job]:
         """One pass over the prompts that have begun, and as many waiting ones as fit. Returns their jobs."""
@@ -193,7 +198,7 @@ class Batch:
                 if not job.prefill_seconds:  # not when it comes back
                     job.cached_tokens = cached
                 return index
-            lease.release(keep=True)
+            lease.release()
         return None
 
     def _to_devices(self, tree: Any) -> Any:

@@ -1,6 +1,6 @@
 """Which pages of the cache each row has, and which text they hold. The host keeps this; the device gets only tables.
 
-A page is named by a digest of the text before it, and then by its own tokens and the one after them, which a drafter
+A page is named by a salt, a digest of the text before it, its own tokens, and the one after them, which a drafter
 such as EAGLE has read too. Rows share a whole page, and copy one of which only the beginning suits them.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-DIGEST_BYTES = 16
+SALT_BYTES, DIGEST_BYTES = 8, 16
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,24 @@ class Pool:
         self.users[page] += 1
         return page
 
-    def drop(self, page: int, keep: bool) -> None:
+    def drop(self, page: int) -> None:
         self.users[page] -= 1
         if not self.users[page]:
             del self.users[page]
             name = self._names.get(page)
             self.rename(page, None)
-            if keep and name is not None and self.find(name)[0] < len(name):  # unless another holds the same
+            if name is not None and self.find(name)[0] < len(name):  # unless another holds the same
                 self.rename(page, name)
                 self.kept[page] = None
             else:
                 self.free.append(page)
+
+    def forget(self, salt: int) -> None:
+        """Frees the pages of a salt that no row will have again."""
+        first, last = (bisect.bisect(self._sorted, (x.to_bytes(SALT_BYTES),)) for x in (salt, salt + 1))
+        for _, page in self._sorted[first:last]:
+            self.rename(page, None)
+            self.drop(self.hold(page))
 
 
 class Lease:
@@ -86,15 +93,15 @@ class Lease:
     def __init__(self, pools: list[Pool], paging: Paging, columns: int, tokens: Iterable[int], salt: int) -> None:
         self.pools, self.paging, self.tokens = pools, paging, array("i", tokens)
         self.table = np.full((len(pools), columns), -1, np.int32)
-        self._digests = [salt.to_bytes(DIGEST_BYTES)]
-        self._published = 0
+        self._digests = [bytes(DIGEST_BYTES)]
+        self._salt, self._published = salt.to_bytes(SALT_BYTES), 0
 
     def match(self, limit: int, multiple: int) -> tuple[int, np.ndarray]:
         """The most positions that are cached, as a `multiple` up to `limit`, and the likest page for each column."""
         page, columns = self.paging.page, -(-limit // self.paging.page)
         found = [[pool.find(self._name(column, limit)) for column in range(columns)] for pool in self.pools]
         common, pages = np.moveaxis(np.array(found, int).reshape(len(found), columns, 2), 2, 0)
-        good = (common - DIGEST_BYTES) // self.tokens.itemsize - 1  # positions in each page
+        good = (common - SALT_BYTES - DIGEST_BYTES) // self.tokens.itemsize - 1  # positions in each page
         for column in reversed(range(columns)):
             length = (column * page + int(good[:, column].min())) // multiple * multiple
             before = (good[kind, first:column] for kind, first in enumerate(self._first_columns(length)))
@@ -118,7 +125,7 @@ class Lease:
         for kind, first in enumerate(self._first_columns(start)):
             last = -(-(end if self.paging.windows[kind] else max(end, goal)) // self.paging.page)
             held = np.flatnonzero(self.table[kind] >= 0)
-            self._drop(kind, held[(held < first) | (held >= last)], keep=True)
+            self._drop(kind, held[(held < first) | (held >= last)])
             missing.append(first + np.flatnonzero(self.table[kind, first:last] < 0))
         if any(len(columns) + spare > pool.available for pool, columns in zip(self.pools, missing, strict=True)):
             return False
@@ -136,14 +143,14 @@ class Lease:
                     pool.rename(page, self._name(column, length))
         self._published = length
 
-    def release(self, keep: bool) -> None:
+    def release(self) -> None:
         """From the end, since a page is of no use once an earlier one has gone."""
         for kind, pages in enumerate(self.table):
-            self._drop(kind, np.flatnonzero(pages >= 0)[::-1], keep)
+            self._drop(kind, np.flatnonzero(pages >= 0)[::-1])
 
-    def _drop(self, kind: int, columns: np.ndarray, keep: bool) -> None:
+    def _drop(self, kind: int, columns: np.ndarray) -> None:
         for page in self.table[kind, columns].tolist():
-            self.pools[kind].drop(page, keep)
+            self.pools[kind].drop(page)
         self.table[kind, columns] = -1
 
     def _first_columns(self, position: int) -> list[int]:
@@ -155,4 +162,5 @@ class Lease:
         for known in range(len(self._digests) - 1, column):
             text = self._digests[-1] + self.tokens[known * page : (known + 1) * page].tobytes()
             self._digests.append(hashlib.blake2b(text, digest_size=DIGEST_BYTES).digest())
-        return self._digests[column] + self.tokens[column * page : min((column + 1) * page, length) + 1].tobytes()
+        own = self.tokens[column * page : min((column + 1) * page, length) + 1]
+        return self._salt + self._digests[column] + own.tobytes()

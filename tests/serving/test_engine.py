@@ -17,6 +17,7 @@ from tests.helpers import assert_greedy, perturbed, random_model, random_prompts
 from tests.scheduling import fixed
 from tests.serving.test_prefixes import GEMMA
 
+QUESTIONS = [f"Question {seed}. " * (1 + seed) for seed in range(8)]
 OPTIONS = {"max_new_tokens": 60, "temperature": 1.0, "ignore_eos": True}
 
 
@@ -30,7 +31,7 @@ def llm(chat_model):
 
 @pytest.fixture(scope="module")
 def solo(llm):
-    return [llm.generate(f"Question {seed} " * seed, seed=seed, **OPTIONS)[0] for seed in range(8)]
+    return [llm.generate(QUESTIONS[seed], seed=seed, **OPTIONS)[0] for seed in range(8)]
 
 
 @pytest.mark.smoke
@@ -42,7 +43,7 @@ def test_threads_that_stream_and_cancel_at_random_get_their_solo_tokens(llm, sol
         luck, ends = random.Random(seed), Counter()
         for _ in range(6):
             ask = luck.choice([llm.stream, llm.submit])
-            answer, text, patience = ask(f"Question {seed} " * seed, seed=seed, **OPTIONS), "", luck.choice([1, 2, 99])
+            answer, text, patience = ask(QUESTIONS[seed], seed=seed, **OPTIONS), "", luck.choice([1, 2, 99])
             for count, piece in enumerate(answer, 1):
                 text += piece
                 if count == patience:
@@ -65,7 +66,7 @@ def test_threads_that_stream_and_cancel_at_random_get_their_solo_tokens(llm, sol
 
 def test_tasks_await_iterate_and_cancel(llm, solo):
     def ask(seed):
-        return llm.submit(f"Question {seed} " * seed, seed=seed, **OPTIONS)
+        return llm.submit(QUESTIONS[seed], seed=seed, **OPTIONS)
 
     async def read(seed):
         return "".join([piece async for piece in ask(seed)])
@@ -99,7 +100,7 @@ def test_a_failure_reaches_every_caller_and_leaves_the_llm_usable(llm, solo, mon
         for request in [llm.submit("Hi", **OPTIONS) for _ in range(3)]:
             with pytest.raises(ZeroDivisionError):
                 request.result()
-    assert llm.submit("", seed=0, **OPTIONS).result().tokens == solo[0].tokens
+    assert llm.submit(QUESTIONS[0], seed=0, **OPTIONS).result().tokens == solo[0].tokens
 
 
 @pytest.mark.parametrize("changes", [{}, pytest.param(GEMMA, marks=pytest.mark.slow)], ids=["whole", "windows"])

@@ -15,7 +15,7 @@ from tests.parallel.meshes import drafter_for, moe
 from tests.scheduling import fixed
 from tests.students import random_student
 
-[SYSTEM] = random_prompts(70)
+[SYSTEM] = random_prompts(70, vocab=5)
 GEMMA = {"model_type": "gemma3_text", "sliding_window": 12, "sliding_window_pattern": 2, "head_dim": 8}
 
 
@@ -48,9 +48,9 @@ class Witness(jspec.Drafter):
 def chat(llm, **options):
     """Three turns, and another chat with the same system prompt."""
     prompt, results = SYSTEM, []
-    for question in ([1, 2, 3], [4] * 11, [5]):
+    for question in ([1, 2, 3], [4] * 11, [0]):
         results += llm.generate(
-            [prompt := [*prompt, *question], [*SYSTEM[:45], *question]], max_new_tokens=9, **options
+            [prompt := [*prompt, *question], [*SYSTEM[:45], (SYSTEM[45] + 1) % 5]], max_new_tokens=9, **options
         )
         prompt += results[-2].tokens
     return results
@@ -65,7 +65,7 @@ def chat(llm, **options):
     ],
 )
 def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
-    model = target()
+    model = moe()
     drafter = random_student(model) if method == "kforcing" else drafter_for(model, method.removeprefix("ngram+"))
     drafter = LookupFirst.around(drafter) if "+" in method else drafter
     seen = {}
@@ -74,7 +74,7 @@ def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
         seen[kept] = chat(llm, temperature=1.0, seed=0, logprobs=True), drafter_entries(llm)
     (warm, warm_entries), (cold, cold_entries) = seen.values()
     assert [result.stats.cached_tokens for result in cold] == [0] * 6
-    assert [result.stats.cached_tokens for result in warm[1::2]] == [44] * 3
+    assert [result.stats.cached_tokens for result in warm[1::2]] == [44, 45, 45]
     assert all(result.stats.cached_tokens >= least for result, least in zip(warm[2::2], (73, 93), strict=True))
     for a, b in zip(warm, cold, strict=True):
         assert (a.tokens, a.stats.accepted, a.stats.verified) == (b.tokens, b.stats.accepted, b.stats.verified)
@@ -84,8 +84,8 @@ def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
 
 def drafter_entries(llm):
     """The keys that the drafter has for a prompt which leaves the system prompt just where a page ends."""
-    prompt = [*SYSTEM[:48], 31 - SYSTEM[48], 7, 7, 7]
-    llm.engine.submit(llm._jobs([prompt], {"max_new_tokens": 30, "temperature": 0}))
+    prompt = [*SYSTEM[:48], (SYSTEM[48] + 1) % 5, 3, 3, 3]
+    llm.engine.submit(llm._jobs([prompt], {"max_new_tokens": 30, "temperature": 1.0}))
     while not any(row.decoding for row in llm.engine.batch.rows.values()):
         llm.engine.step()
     [row], position = llm.engine.batch.rows.values(), np.arange(len(prompt))
@@ -155,8 +155,7 @@ def test_when_pages_run_out_rows_are_recomputed_and_say_the_same(verify):
 def test_pages_are_shared_on_all_five_axes(kernels):
     mesh = dict.fromkeys(("data", "pipeline", "context", "expert", "tensor"), 2)
     llm = jspec.LLM(moe(), mesh=mesh, kernels=kernels, batch_size=12)
-    system = [token % moe().config.vocab for token in SYSTEM]
-    prompts = [[*system[:length], 1, 2] for length in (70, 3, 41, 1, 8, 22, 5, 60, 2, 7, 33, 19, 4)]
+    prompts = [[*SYSTEM[:length], 1, 2] for length in (70, 3, 41, 1, 8, 22, 5, 60, 2, 7, 33, 19, 4)]
     for _ in range(2):
         results = llm.generate(prompts, max_new_tokens=6)
         for prompt, result in zip(prompts, results, strict=True):
