@@ -29,7 +29,8 @@ def parser() -> command.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
-    recipe, data = (kind(**flags.pick(values, kind.options())) for kind in (Recipe, DataRecipe))
+    recipe = Recipe(**flags.pick(values, Recipe.options()))
+    data = DataRecipe(**flags.pick(values, DataRecipe.options()))
     if not values.get("out"):
         raise ValueError("say where the drafter goes, with --out DIR")
     with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):

@@ -1,5 +1,7 @@
 """From a drafter's confidences to chances that can be trusted, learned from what the target has lately accepted."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -34,23 +36,14 @@ class EarlyStop(struct.PyTreeNode):
         return (_weights(confidences) * self.rates).sum(-1)
 
 
-class Outcomes(struct.PyTreeNode):
+class Outcomes(NamedTuple):
     """Of the nodes whose parent was accepted, by their confidence: how many there were, and how many were right."""
 
-    trials: Float[ArrayLike, " knots"]
-    hits: Float[ArrayLike, " knots"]
+    trials: Float[ArrayLike, " knots"] = np.zeros_like(KNOTS)
+    hits: Float[ArrayLike, " knots"] = np.zeros_like(KNOTS)
 
     @classmethod
-    def none(cls) -> "Outcomes":
-        return cls(np.zeros_like(KNOTS), np.zeros_like(KNOTS))
-
-    @classmethod
-    def of(
-        cls,
-        confidences: Float[Array, "rows nodes"],
-        judged: Bool[Array, "rows nodes"],
-        right: Bool[Array, "rows nodes"],
-    ) -> "Outcomes":
+    def of(cls, confidences: Float[Array, "rows nodes"], judged: Array, right: Array) -> "Outcomes":
         weights = _weights(confidences)
         return cls(*(jnp.where(wanted[..., None], weights, 0).sum((0, 1)) for wanted in (judged, judged & right)))
 

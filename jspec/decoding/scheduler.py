@@ -56,9 +56,7 @@ class Plan(NamedTuple):
 
 def admit(
     scheduler: "Scheduler", plan: Plan, a: Array, active: Array, rejecting: Array, placement: Placement, pairs: Array
-) -> tuple[
-    Bool[Array, "sizes rows nodes"], Float[Array, " sizes"], Int[Array, " sizes"], Float[Array, " sizes"], Array
-]:
+) -> tuple[Bool[Array, "sizes rows nodes"], Array, Array, Array, Int[Array, ""]]:
     """Algorithm 1 as section 5.2 runs it, over the `pairs` (r, j). Node j of row r is accepted with chance a[r, j].
 
     For each size B, returns the pairs that it admits, their tau, the least size that admits the same, and its profit.
@@ -109,7 +107,7 @@ class Scheduler(struct.PyTreeNode):
         one_more = np.interp(2 * ladder.group_rows, ladder.sizes, passes)  # a pass with a draft token for every row
         levels = Levels.start(np.diff(drafts) + one_more - passes[ladder.plain], drafts)
         costs, tally = Costs(passes, drafts, catch_up), Tally(np.zeros(3, np.float32), 0 * passes)
-        return cls(ladder, costs, Outcomes.none(), levels, 0 * passes, tally, np.int32(0), FREE).pin()
+        return cls(ladder, costs, Outcomes(), levels, 0 * passes, tally, np.int32(0), FREE).pin()
 
     @classmethod
     def indifferent(cls, ladder: Ladder, depth: int) -> "Scheduler":

@@ -98,9 +98,7 @@ class PerPrompt(TypedDict, total=False):
     repetition_penalty: Annotated[Numbers, number("above 1, discourages tokens of prompt and output", 1e-3, 1e3)]
     presence_penalty: Annotated[Numbers, number("is taken from the logit of a token that was generated", -1e6, 1e6)]
     frequency_penalty: Annotated[Numbers, number("the same, for each time that it was", -1e6, 1e6)]
-    seed: Annotated[
-        Integers, whole("repeats a sample; if verify is auto, with any drafter but K-Forcing", 0, 2**64 - 1)
-    ]
+    seed: Annotated[Integers, whole("repeats a sample (verify=auto: with any drafter but a student)", 0, 2**64 - 1)]
 
 
 class Options(PerPrompt, total=False):
@@ -110,9 +108,9 @@ class Options(PerPrompt, total=False):
     logit_bias: Annotated[Mapping[Any, float] | None, mapping('is added to the logits of ids, such as {"42": -100}')]
     stop: Annotated[str | Sequence[str] | None, Option("strings to stop before", "TEXT", str, _check_stop, many=True)]
     stop_token_ids: Annotated[int | Sequence[int] | None, Option("tokens to stop at", "ID", int, many=True)]
-    ignore_eos: Annotated[bool | None, Option("goes on past the model's end-of-text token", parse=bool)]
+    ignore_eos: Annotated[bool, Option("goes on past the model's end-of-text token", parse=bool)]
     logprobs: Annotated[bool | None, Option("adds each token's log-probability", parse=bool, check=_check_logprobs)]
-    raw: Annotated[bool | None, Option("skips the chat template", parse=bool)]
+    raw: Annotated[bool, Option("skips the chat template", parse=bool)]
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, mapping('such as {"enable_thinking": false}')]
     tools: Annotated[
         Sequence[Any] | None, Option("the schemas of functions to call", "JSON", partial(from_json, list), check_tools)
