@@ -9,68 +9,50 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jspec
+from jspec.benchmark import profile, transformers_worker
 
 
 class Timing(NamedTuple):
     tokens: int  # after the first
-    seconds: float
-    prompt_tokens: int
+    decode_seconds: float
     prefill_seconds: float
 
 
 Contender = Callable[[list[list[int]], int], Timing]  # a batch runs to the limit, past any end of text
 
-DRAFT = ["--spec-type", "draft-simple"]
-LOOKUP = ["--spec-type", "ngram-simple"]
-LLAMA_SETTINGS = {
-    "plain": {"": []},
-    "draft model": {
-        f"up to {most}, above {least}": [*DRAFT, "--spec-draft-n-max", most, "--spec-draft-p-min", least]
-        for most, least in [("2", "0"), ("3", "0"), ("3", "0.5"), ("7", "0.6")]
-    },
-    "n-gram": {
-        f"{most} after a match of {match}": [
-            *LOOKUP,
-            *("--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", most),
-        ]
-        for match, most in [("1", "2"), ("2", "3"), ("3", "5")]
-    },
-    "both": {
-        f"up to {most}, after a match of {match}": [
-            *("--spec-type", "ngram-simple,draft-simple", "--spec-draft-n-max", most),
-            *(("--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", size) if size else ()),
-        ]
-        for most, match, size in [("3", "its default", ""), ("2", "3", "3"), ("3", "3", "5"), ("3", "4", "7")]
-    },
+DRAFT = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}"
+BOTH = "--spec-type ngram-simple,draft-simple --spec-draft-n-max {}"
+MATCH = " --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
+LLAMA_FLAGS = {  # to try, for each mode
+    "plain": [""],
+    "draft model": [DRAFT.format(*x) for x in [(2, 0), (3, 0), (3, 0.5), (7, 0.6)]],
+    "n-gram": ["--spec-type ngram-simple" + MATCH.format(*x) for x in [(1, 2), (2, 3), (3, 5)]],
+    "both": [BOTH.format(3), *((BOTH + MATCH).format(*x) for x in [(2, 3, 3), (3, 3, 5), (3, 4, 7)])],
 }
 
 
 def ours(llm: jspec.LLM, prompts: list[list[int]], limit: int) -> Timing:
-    before = llm.engine.seconds.copy()
-    results = llm.generate(prompts, max_new_tokens=limit, temperature=0, ignore_eos=len(prompts) > 1)
-    decode, prefill = (llm.engine.seconds[name] - before[name] for name in ("decode", "prefill"))
-    return Timing(sum(result.decoded for result in results), decode, sum(map(len, prompts)), prefill)
+    with profile.metered(llm) as spent:
+        results = llm.generate(prompts, max_new_tokens=limit, temperature=0, ignore_eos=len(prompts) > 1)
+    return Timing(sum(result.decoded for result in results), spent["decode_seconds"], spent["prefill_seconds"])
 
 
 @contextlib.contextmanager
-def transformers(python: str, *arguments: str) -> Iterator[Callable[[str], Contender]]:
-    """Yields a function from a mode to its contender. The arguments are those of the worker."""
-    command = [python, str(Path(__file__).with_name("transformers_worker.py")), *arguments]
+def transformers(command: list[str]) -> Iterator[Callable[[str, list[list[int]], int], Timing]]:
+    """Yields a contender that takes a mode first."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
 
         def run(mode: str, prompts: list[list[int]], limit: int) -> Timing:
             assert worker.stdout is not None
-            request = {"mode": mode, "prompt": prompts[0], "max_new_tokens": limit}
-            print(json.dumps(request), file=worker.stdin, flush=True)
+            print(transformers_worker.request(mode, prompts[0], limit), end="", file=worker.stdin, flush=True)
             if not (answer := worker.stdout.readline()):
-                raise OSError(f"the transformers worker has ended: does {python} have torch and transformers?")
+                raise OSError(f"the transformers worker has ended: does {command[0]} have torch and transformers?")
             return Timing(**json.loads(answer))
 
-        yield lambda mode: partial(run, mode)
+        yield run
 
 
 @contextlib.contextmanager
@@ -92,14 +74,14 @@ def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads
     def run(prompts: list[list[int]], limit: int) -> Timing:
         if rows == 1:
             t = complete(limit, False, 0, prompts[0])
-            return Timing(t["predicted_n"] - 1, t["predicted_ms"] / 1e3, t["prompt_n"], t["prompt_ms"] / 1e3)
+            return Timing(t["predicted_n"] - 1, t["predicted_ms"] / 1e3, t["prompt_ms"] / 1e3)
         # The server mixes prefill with decoding, so the prompts are read first. Then each token takes one step.
         with ThreadPoolExecutor(rows) as pool:
             began = time.perf_counter()
             list(pool.map(partial(complete, 1, False), range(rows), prompts))
             read = time.perf_counter()
             tokens = sum(t["predicted_n"] for t in pool.map(partial(complete, limit, True), range(rows), prompts))
-        return Timing(tokens, time.perf_counter() - read, sum(map(len, prompts)), read - began)
+        return Timing(tokens, time.perf_counter() - read, read - began)
 
     sizes = ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
     command = [server, "--host", "127.0.0.1", "--port", str(port), "--offline", *sizes, *arguments]

@@ -1,6 +1,7 @@
-"""Seconds from `python -m jspec.generate` to its first token, with the weights on disk. Then later calls' waits."""
+"""Seconds from `python -m jspec.generate` to its first token, with the weights on disk. Then memory and waits."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -21,12 +22,17 @@ with tempfile.TemporaryDirectory() as cache:
             process.stdout.read()
 
     import jspec
+    from jspec.benchmark.profile import device_bytes, metered
 
     llm = jspec.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", "ngram+HuggingFaceTB/SmolLM2-135M-Instruct")
-    llm.generate("Hello", max_new_tokens=4)
+    llm.generate("Why is the sky blue?")
+    held = device_bytes((llm.target, llm.drafter)) + llm.usage.peak_cache_bytes
+    for run, whose in {"warm": resource.RUSAGE_SELF, "the largest command": resource.RUSAGE_CHILDREN}.items():
+        peak = resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(f"{run}: peak {peak / 1e9:.2f} GB, or {peak / held:.2f} times the weights and caches")
     for prompts, tokens in [(1, 600), (3, 8), (16, 8), (7, 8)]:
-        waited = llm.engine.seconds["compile"]
-        llm.generate([[100] * tokens] * prompts, max_new_tokens=4)
-        print(f"{prompts} of {tokens} tokens: waited {llm.engine.seconds['compile'] - waited:.1f} s for the compiler")
+        with metered(llm) as spent:
+            llm.generate([[100] * tokens] * prompts, max_new_tokens=4)
+        print(f"{prompts} of {tokens} tokens: waited {spent['compile_seconds']:.1f} s for the compiler")
     for prompts in (3, 16, 7):  # lets the compiler finish before its folder goes
         llm.warm_up([[100]] * prompts)

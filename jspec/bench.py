@@ -19,10 +19,10 @@ from typing import Any
 
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags, processes
-from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
 from jspec.serving import options
 from jspec.text.prompt_files import Entry
+from jspec.text.prompts import encode
 
 SWEPT = ("drafter", "draft_tokens", "verify", "batch_size", "temperature")
 
@@ -96,21 +96,23 @@ def _measure(values: command.Values) -> None:
 
     from jspec.benchmark import plot, quality, report, sweep
     from jspec.checkpoints.model import load_model
+    from jspec.llm import LLM
 
     with processes.joined(values) as first:
         loading = flags.pick(values, flags.LOADING)
         target = load_model(values["model"], **loading)
-        judge = quality.Judge(load_model(values["judge"], **loading) if "judge" in values else target, target)
-        cases = sweep.build_cases(target, **flags.pick(values, {*flags.MODEL, *SWEPT} - {"model", *loading}))
-        prompts = [entry.prompt for entry in entries]
+        judge = load_model(values["judge"], **loading) if "judge" in values else target
+        cases = sweep.build_cases(target, **flags.pick(values, (*SWEPT, *options.SIZING)))
+        others = flags.pick(values, flags.MODEL.keys() - {"model", *loading, *SWEPT, *options.SIZING})
+        plain, prompts = LLM(target, **others), [entry.prompt for entry in entries]
         with command.locating(entries):
-            cases[0].llm.results(prompts, **settings)  # checks the prompts, and runs nothing
-        rows = sweep.measure(cases, prompts, settings)
-        with progress.step("Profiling"):
-            rows = [row | case.profile() for row, case in zip(rows, cases, strict=True)]
+            plain.results(prompts, **settings)  # checks the prompts, and runs nothing
+        form = flags.pick(values, ("raw", "chat_template_kwargs", "tools"))
+        ids = [encode(prompt, plain.tokenizer, **form) for prompt in prompts for _ in range(values.get("n", 1))]
         if values.get("quality") or "judge" in values:
-            for row, case in zip(rows, cases, strict=True):
-                row |= judge.figures(case.prompts, case.results, case.llm.tokenizer, settings)
+            others["judge"] = quality.Judge(judge, target, plain.tokenizer, ids)
+        length = min(max(map(len, ids)) + settings["max_new_tokens"], plain.max_length)
+        rows = sweep.measure(target, cases, prompts, length, settings, **others)
         (_print_json if values.get("json") else report.print_sweep)(rows)
         if picture and first:
             plot.plot(rows).savefig(picture, dpi=120)

@@ -1,19 +1,40 @@
-"""Times functions on a device, without the cost of calling them from Python."""
+"""The one way in which anything is timed: contenders take turns, so that a drifting machine treats them alike."""
 
+import operator
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+Name = TypeVar("Name")
+Lap = TypeVar("Lap")
 Stopwatch = Callable[[], float]
 
 
+def take_turns(contenders: Mapping[Name, Iterable[Lap]]) -> dict[Name, tuple[Lap, ...]]:
+    """Asks each for its next lap, in turn, until all have ended. A contender works only when it is asked."""
+    turns = list(zip(*contenders.values(), strict=True))
+    return dict(zip(contenders, zip(*turns, strict=True), strict=True))
+
+
+def race(stopwatches: Mapping[Name, Stopwatch], turns: int = 5) -> dict[Name, float]:
+    """The median of each one's laps."""
+    laps = take_turns({name: map(operator.call, [lap] * turns) for name, lap in stopwatches.items()})
+    return {name: statistics.median(seconds) for name, seconds in laps.items()}
+
+
+def elapsed(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    began = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - began
+
+
 def stopwatch(function: Callable[..., Any], inputs: Mapping[str, Any], seconds: float = 0.02) -> Stopwatch:
-    """Compiles a loop of calls. What it returns runs that for about `seconds`, and gives the time of one call."""
+    """The time of one call on the device, without Python's share: a lap is a compiled loop of about `seconds`."""
     # A GPU asks the host at each turn of a loop whose length it does not know.
     burst = 1 if jax.default_backend() == "cpu" else 32
 
@@ -27,18 +48,10 @@ def stopwatch(function: Callable[..., Any], inputs: Mapping[str, Any], seconds: 
         return lax.fori_loop(0, calls, lambda _, carry: lax.fori_loop(0, burst, call, carry), (zeros, zeros))
 
     def each(calls: int) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(repeat(inputs, calls))
-        return (time.perf_counter() - began) / (calls * burst)
+        return elapsed(lambda: jax.block_until_ready(repeat(inputs, calls))) / (calls * burst)
 
     each(1)
     calls = 1
     for _ in range(2):  # the first estimate is mostly the cost of calling
         calls = max(1, round(seconds / burst / each(calls)))
     return lambda: each(calls)
-
-
-def race(stopwatches: Mapping[str, Stopwatch], turns: int = 5) -> dict[str, float]:
-    """The median of each, in turns, so that a device whose speed drifts treats them alike."""
-    laps = [{name: lap() for name, lap in stopwatches.items()} for _ in range(turns)]
-    return {name: statistics.median(turn[name] for turn in laps) for name in stopwatches}

@@ -6,7 +6,6 @@ A part that fails, or that would end after the time allowed, is reported as such
 import importlib.util
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,30 +15,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from jspec import Drafter
 from jspec.benchmark import kernels as kernel_cases
-from jspec.benchmark import profile, shapes
+from jspec.benchmark import profile, shapes, transformers_worker
 from jspec.benchmark.shapes import Workload
-from jspec.benchmark.sweep import Case, measure
+from jspec.benchmark.sweep import Case, Row, measure
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.placing import choose_dtype
-from jspec.llm import LLM
 from jspec.methods import published
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime import disk_cache, progress
 from jspec.runtime.validation import first_line
 from jspec.serving import capacity
-from jspec.serving.costs import PASSES
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Job
-from pallas_kernels.timing import race
-
-Row = dict[str, Any]
+from pallas_kernels.timing import Stopwatch, race
 
 # Seconds from the start, of 480 in all: when transformers is given up, when compiling is, and the latest start of
 # the last part.
 PEER_ENDS, COMPILING_ENDS, LAST_START = 75, 330, 400
 LATE = "out of time"
 COMPILERS = 4  # at once, so that the first methods are ready even if the last are not
+CURVE = (1, 2, 4, 8)  # the nodes of each row, in the passes of the cost curve
 ROOM_FOR_8B = 28e9  # bytes, with its drafters
 
 # The size of the K-Forcing paper's LM1B model, and its protocol: six tokens are continued to 128.
@@ -76,45 +71,40 @@ def run(
     yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
     yield part("rounds", lambda: rounds(workload, dtype, kernels, began + COMPILING_ENDS, peer))
     for rows in batch_size:
-        yield part("kforcing", partial(kforcing, student, batch_size=[rows], dtype=dtype, kernels=kernels))
+        yield part("kforcing", partial(kforcing, student, rows, dtype, kernels))
 
 
 def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
-    """A greedy round of each method at batch 1, in plain steps."""
-    target, job = shapes.random_model(workload.target, dtype, kernels), Job([0], 2 * workload.length)
+    """A round of each method at batch 1, in plain steps. The prefix cache keeps the context between laps."""
+    target = shapes.random_model(workload.target, dtype, kernels)
     drafters = published.drafters(target, workload.target, workload.draft_model)
-    engines = {name: Engine(target, drafter, "auto") for name, drafter in drafters.items()}
-    sizes = {name: engine.shape([job], 1) for name, engine in engines.items()}
-    scheduled = Engine(target, engines["DSpark"].drafter, "auto", scheduled=True)
-    engines["DSpark, scheduled"], sizes["DSpark, scheduled"] = (
-        scheduled,
-        scheduled.shape([job] * workload.rows, workload.rows),
-    )
+    first = next(name for name, x in drafters.items() if profile.device_bytes(x))  # with weights, for a batch
+    prompts = np.random.default_rng(0).integers(0, target.config.vocab, (workload.rows, workload.length))
 
-    pool = ThreadPoolExecutor(COMPILERS)
-    compiling = {name: pool.submit(x.compile, sizes[name], ["allocate", "advance"]) for name, x in engines.items()}
+    def prepare(drafter: Drafter, rows: int, depth: int | str) -> Stopwatch:
+        settings = {"draft_tokens": depth or "auto", "drafter_quantize": None, "prefix_cache": True}
+        llm = profile.contender(target, drafter, rows, workload.length + workload.rounds, **settings)
+        return profile.round_stopwatch(llm, prompts[:rows], workload.rounds, temperature=drafter.tape_temperature or 0)
+
+    cases: dict[Any, tuple[Drafter, int, int | str]] = {name: (x, 1, x.draft_tokens) for name, x in drafters.items()}
+    cases[scheduled := f"{first}, scheduled"] = drafters[first], workload.rows, "auto"
+    rows: dict[str, Row] = {name: {"method": name, "nodes": case[0].nodes} for name, case in cases.items()}
+    cases |= {n: (profile.Filler(n - 1, draft_tokens=n - 1), workload.rows, n - 1) for n in CURVE}
+    pool, laps = ThreadPoolExecutor(COMPILERS), {}
+    compiling = {name: pool.submit(prepare, *case) for name, case in cases.items()}
     wait(compiling.values(), max(0, deadline - time.monotonic()))
     pool.shutdown(wait=False, cancel_futures=True)
-    rows: dict[str, Row] = {name: {"method": name, "nodes": x.drafter.nodes} for name, x in engines.items()}
-    laps = {}
     for name, future in compiling.items():
         if future.cancelled() or not future.done():
-            rows[name]["skipped"] = LATE
+            rows.get(name, rows[scheduled])["skipped"] = LATE
         elif error := future.exception():
-            rows[name]["failure"] = first_line(error)[:200]
-        elif engines[name] is scheduled:
-            curve = scheduled.curve(sizes[name], job)
-            state = profile.stand_in(scheduled, sizes[name], job, workload.length)
-            while curve.survey:
-                state = scheduled.advance_scheduled(sizes[name], state, job, False, 1)
-            passes = zip(curve.ladder.sizes, curve.seconds[PASSES], strict=True)
-            rows[name]["curve"] = f"at batch {workload.rows}: " + ", ".join(
-                f"{n} in {1e3 * x:.1f} ms" for n, x in passes
-            )
+            rows.get(name, rows[scheduled])["failure"] = first_line(error)[:200]
         else:
-            laps[name] = profile.round_stopwatch(engines[name], sizes[name], job, workload.length, workload.rounds)
+            laps[name] = future.result()
 
     seconds = race(laps)
+    curve = [f"{n * workload.rows} in {1e3 * seconds.pop(n):.1f} ms" for n in CURVE if n in seconds]
+    rows[scheduled]["curve"] = f"at batch {workload.rows}: " + ", ".join(curve)
     rows["transformers"] = {"method": "transformers, plain", "nodes": 1} | peer
     seconds |= {"transformers": rows["transformers"].pop("seconds")} if "seconds" in peer else {}
     for name, each in seconds.items():
@@ -129,29 +119,25 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
 def transformers_step(workload: Workload) -> Row:
     if importlib.util.find_spec("torch") is None:
         return {"skipped": "PyTorch is not installed"}
-    arguments = json.dumps([workload.target, workload.length, 32])
-    command = [sys.executable, "-m", "jspec.benchmark.transformers_step", arguments]
+    command = transformers_worker.command(json.dumps(workload.target), "none", workload.target["dtype"])
+    requests = 3 * transformers_worker.request("plain", list(range(workload.length)), 33)
     try:
         with progress.step("Timing transformers"):
-            done = subprocess.run(command, capture_output=True, text=True, timeout=PEER_ENDS)
+            done = subprocess.run(command, input=requests, capture_output=True, text=True, timeout=PEER_ENDS)
     except subprocess.TimeoutExpired:
         return {"skipped": f"it took over {PEER_ENDS} s"}
     if done.returncode:
         return {"skipped": done.stderr.strip().rpartition("\n")[2][:200]}
-    return {"seconds": float(done.stdout.split()[-1])}
+    return {"seconds": min(x["decode_seconds"] / x["tokens"] for x in map(json.loads, done.stdout.splitlines()))}
 
 
-def kforcing(
-    shape: Raw = LM1B, k: int = 4, batch_size: Sequence[int] = (1, 16, 128), dtype: str = "auto", kernels: str = "auto"
-) -> list[Row]:
+def kforcing(shape: Raw, rows: int, dtype: str, kernels: str, k: int = 4) -> list[Row]:
     """A student alone always advances by k, so its speed does not depend on what it has learned."""
     target = shapes.random_model(shape, dtype, kernels)
-    student, cases = published.student_of(target, k), []
-    for rows in batch_size:
-        cases.append(Case("none", 0, "auto", rows, 1.0, LLM(target, batch_size=rows)))
-        cases.append(Case("K-Forcing", k, "none", rows, 1.0, LLM(target, student, verify="none", batch_size=rows)))
+    cases = {Case("none", 0, "auto", rows, 1.0): Drafter()}
+    cases[Case("K-Forcing", k, "none", rows, 1.0)] = published.student_of(target, k)
     prompts = np.random.default_rng(0).integers(0, target.config.vocab, (4, PREFIX)).tolist()
-    return measure(cases, prompts, {"max_new_tokens": LENGTH - PREFIX})
+    return measure(target, cases, prompts, LENGTH, {"max_new_tokens": LENGTH - PREFIX})
 
 
 def _has_cuda() -> bool:

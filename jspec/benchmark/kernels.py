@@ -11,8 +11,9 @@ import numpy as np
 from jspec.benchmark.shapes import Workload
 from jspec.checkpoints.config import transformer_config
 from jspec.runtime.validation import first_line
+from jspec.serving.capacity import PAGE
 from pallas_kernels import selfcheck
-from pallas_kernels.backend import REFERENCE, XLA, Backend
+from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
@@ -30,26 +31,30 @@ def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict
         f"{workload.length} tokens": [workload.length] * workload.rows,
         f"ragged, up to {workload.longest}": np.geomspace(NODES, workload.longest, workload.rows).round().astype(int),
     }
-    tolerance = 1e-4 if dtype == jnp.float32 else 2e-2
-    for case, lengths in cases.items():
-        slots = int(max(lengths)) + 128
-        inputs = selfcheck.attention_inputs(list(lengths), **heads, width=NODES, slots=slots, dtype=dtype)
-        contenders: dict[str, Contender] = {name: (partial(_attend, backend=x), inputs) for name, x in backends.items()}
-        contenders["XLA, dense"] = partial(_dense, implementation="xla"), _one_sequence(inputs)
-        if device.platform == "gpu":
-            contenders["cuDNN"] = partial(_dense, implementation="cudnn"), contenders["XLA, dense"][1]
+    tolerance, page = 1e-4 if dtype == jnp.float32 else 2e-2, PAGE[device.platform]
+
+    def attention(case: str, inputs: dict[str, Any], others: dict[str, Contender]) -> Iterator[dict[str, Any]]:
+        inputs = selfcheck.paged(inputs, page)
+        contenders = {name: (partial(_attend, backend=x), inputs) for name, x in backends.items()} | others
         expected = jax.jit(partial(_attend, backend=REFERENCE))(**inputs)
-        yield from _compare("tree attention", case, contenders, expected, tolerance)
+        return _compare("tree attention", case, contenders, expected, tolerance)
+
+    general = {"XLA, dense": "xla"} | ({"cuDNN": "cudnn"} if device.platform == "gpu" else {})
+    for case, lengths in cases.items():
+        slots = round_up(int(max(lengths)) + 128, page)
+        inputs = selfcheck.attention_inputs(list(lengths), **heads, width=NODES, slots=slots, dtype=dtype)
+        dense = _one_sequence(inputs)
+        yield from attention(
+            case, inputs, {name: (partial(_dense, implementation=x), dense) for name, x in general.items()}
+        )
 
     offsets = np.cumsum([0, *(1 + 5 * np.arange(workload.rows) % NODES)], dtype=np.int32)
-    inputs |= {"queries": inputs["queries"][: offsets[-1]], "row_offsets": offsets}
-    contenders = {name: (partial(_attend, backend=x), inputs) for name, x in backends.items()}
-    expected = jax.jit(partial(_attend, backend=REFERENCE))(**inputs)
-    yield from _compare("tree attention", "the same, packed", contenders, expected, tolerance)
+    packed = {"queries": inputs["queries"][: offsets[-1]], "row_offsets": offsets}
+    yield from attention("the same, packed", inputs | packed, {})
 
     inputs = selfcheck.verification_inputs(rows=workload.rows, nodes=8, vocab=workload.target["vocab_size"])
-    contenders = {name: (partial(block_verify, backend=which), inputs) for name, which in backends.items()}
-    yield from _compare("block verification", "8 nodes", contenders, jax.jit(block_verify)(**inputs), 0.0)
+    both: dict[str, Contender] = {name: (partial(block_verify, backend=x), inputs) for name, x in backends.items()}
+    yield from _compare("block verification", "8 nodes", both, jax.jit(block_verify)(**inputs), 0.0)
 
 
 def _compare(

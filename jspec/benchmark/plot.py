@@ -37,5 +37,5 @@ def _label(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
     """Names only the settings that vary."""
     names = {"draft_tokens": "depth", "verify": "verify", "temperature": "T"}
     varying = [key for key in names if len({other[key] for other in rows if other["drafter"] != "none"}) > 1]
-    drafter = "ngram+" * row["drafter"].startswith("ngram+") + PurePath(row["drafter"].removeprefix("ngram+")).name
+    drafter = "+".join(PurePath(part).name for part in row["drafter"].split("+", 1))
     return ", ".join([drafter, *(f"{names[key]} {row[key]}" for key in varying)]).replace("$", r"\$")

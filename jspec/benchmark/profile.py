@@ -1,35 +1,71 @@
-"""Where a case's time and memory go, and how near that is to what the device can do."""
+"""What an `LLM`'s work costs, and how near that is to what the device can do."""
 
-import dataclasses
+import contextlib
 import functools
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec
+from flax import struct
 
-from jspec.decoding.drafter import Drafter
-from jspec.decoding.round import propose
-from jspec.decoding.state import State
-from jspec.models.cache import KVCache
+from jspec import LLM, Draft, Drafter, Result
 from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
-from jspec.result import Result
 from jspec.serving import capacity
-from jspec.serving.engine import Engine
-from jspec.serving.jobs import Job, Shape
-from jspec.serving.programs import on_devices
 from pallas_kernels.matmul import matmul
 from pallas_kernels.timing import Stopwatch, race, stopwatch
 
 PROBE_BYTES = 1 << 30  # far more than any cache of a processor
-LAG = 16  # tokens that a drafter has yet to read in rows that stand in for real ones
+SPARE_TOKENS = 512  # of a row's part of the pool: for a draft, and for its last page
+
+
+class Filler(Drafter):
+    """Fills a draft at no cost, so that a round takes the time of verifying it."""
+
+    guesses: int = struct.field(pytree_node=False)
+
+    @property
+    def nodes(self) -> int:
+        return self.guesses + 1
+
+    def propose(self, target: Transformer, memory: Any, context: Any, depth: Any) -> tuple[Draft, Any]:
+        tokens, levels = jnp.zeros((len(context.root), self.guesses), jnp.int32), self.draft_tokens
+        draft = Draft.tree(context.root, tokens, jnp.arange(self.guesses).clip(max=levels - 1), depth=levels)
+        return draft.replace(branches=self.guesses > levels), memory
+
+
+def contender(target: Transformer, drafter: Any, rows: int, length: int, **settings: Any) -> LLM:
+    """Its pool holds just these rows, so that many fit on one device, and by default it computes every prompt."""
+    pool = -(-rows // target.placement.row_shards) * (length + SPARE_TOKENS)
+    defaults: Any = {"prefix_cache": False, "cache_tokens": pool}
+    return LLM(target, drafter, batch_size=rows, **defaults | settings)
+
+
+@contextlib.contextmanager
+def metered(llm: LLM) -> Iterator[Counter[str]]:
+    """Afterwards, what it has yielded holds the growth of each total of `llm.usage`."""
+    before, spent = asdict(llm.usage), Counter[str]()
+    yield spent
+    spent.update({name: total - before[name] for name, total in asdict(llm.usage).items()})
+
+
+def round_stopwatch(llm: LLM, prompts: Any, rounds: int, **options: Any) -> Stopwatch:
+    """The time of a round after these prompts, from this many, or from fewer if drafts are accepted."""
+    settings: Any = {"temperature": 0, **options, "max_new_tokens": rounds + 1, "min_new_tokens": 0, "ignore_eos": True}
+
+    def lap() -> float:
+        with metered(llm) as spent:
+            llm.generate(prompts, **settings)
+        return spent["decode_seconds"] / max(1, spent["rounds"])
+
+    llm.warm_up(prompts, **settings)
+    return lap
 
 
 def device_bytes(tree: Any) -> int:
@@ -63,9 +99,9 @@ def weight_traffic(model: Transformer) -> int | None:
 
 def cache_traffic(model: Transformer) -> float:
     """For each position of each row, on average over the devices."""
-    shards = model.placement.size("context")
-    arrays = jax.tree.leaves(jax.eval_shape(lambda: model.empty_cache(1, shards).entries))
-    return sum(x.size * x.dtype.itemsize for x in arrays) / shards / model.placement.row_shards
+    layer, placement = model.config.layer, model.placement
+    heads = max(layer.kv_heads, placement.size("tensor"))  # too few to split are copied
+    return 2 * model.config.num_layers * heads * layer.head_dim * model.dtype.itemsize / placement.mesh.size
 
 
 def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, seconds: float) -> float | None:
@@ -75,85 +111,3 @@ def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, 
     lengths = [r.stats.prompt_tokens + np.cumsum(np.add(r.stats.accepted, 1)) for r in results]
     positions = np.mean([np.concatenate(lengths).clip(0, window).sum() for window in model.config.windows])
     return float(passes * weights + positions * cache_traffic(model)) / seconds / bandwidth(model.placement)
-
-
-def peak_bytes(engine: Engine, shape: Shape) -> int:
-    """On one device, by the compiler's account of the larger of prefill and the loop."""
-    usage: list[Any] = [program.memory_analysis() for program in engine.compile(shape, ["admit", "advance"])]
-    return max(m.argument_size_in_bytes + m.temp_size_in_bytes + m.generated_code_size_in_bytes for m in usage)
-
-
-def memory(engine: Engine, shape: Shape, like: Job) -> dict[str, int]:
-    """Without the room for longer rows that the native kernels reserve, and never touch."""
-    rows, slots = shape.rows // engine.shards, engine.needed_slots([like])
-    own = jax.eval_shape(lambda: engine.drafter.start(engine.target, rows, slots))
-    untouched = (rows + 1) * (engine.row_bytes(shape.slots) - engine.row_bytes(slots))
-    return {
-        "peak_bytes": peak_bytes(engine, shape) - untouched,
-        "drafter_bytes": device_bytes(engine.drafter) + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)),
-    }
-
-
-def stand_in(engine: Engine, shape: Shape, like: Job, length: int) -> State:
-    """Rows of this length, without a prefill: what a cache holds does not change the time that it takes to read."""
-    known = max(0, length - LAG)
-    tails = np.random.default_rng(0).integers(0, engine.target.config.vocab, (shape.rows, LAG)).tolist()
-    jobs = [dataclasses.replace(like, prompt=[0] * known + x, max_length=shape.slots, stop_tokens=()) for x in tails]
-    state = engine.allocate(shape, jobs)
-
-    def lengthen(node: Any) -> Any:
-        if not isinstance(node, KVCache):
-            return node
-        written = jax.tree.map(lambda x: _write_start(x, min(length + LAG, x.shape[3])), node.entries)
-        return node.replace(entries=written, length=node.length + known)
-
-    return jax.block_until_ready(jax.tree.map(lengthen, state, is_leaf=lambda node: isinstance(node, KVCache)))
-
-
-@functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
-def _write_start(cache: jax.Array, slots: int) -> jax.Array:
-    """Pages that were never written all stand for one, which would be read from the processor's cache."""
-    return cache.at[:, :, :, :slots].set(0)
-
-
-def round_stopwatch(engine: Engine, shape: Shape, like: Job, length: int, rounds: int) -> Stopwatch:
-    """Whole rounds of a fixed size, on rows of this length."""
-
-    def lap() -> float:
-        state, _ = engine.advance(shape, stand_in(engine, shape, like, length), None, 1)  # lets a drafter catch up
-        began = time.perf_counter()
-        state, _ = engine.advance(shape, state, None, rounds)
-        seconds = time.perf_counter() - began
-        if np.any(state.record.done):
-            raise ValueError("a row ended early, so there is no time for a round: the logits may be NaN")
-        return seconds / rounds
-
-    return lap
-
-
-def draft_seconds(engine: Engine, shape: Shape, like: Job, drafts: int = 4) -> float:
-    """Of one proposal at the drafter's full depth."""
-    state = stand_in(engine, shape, like, engine.needed_slots([like]) // 2)
-
-    def on_device(target: Transformer, drafter: Drafter, state: State, count: Any) -> State:
-        def draft(_: Any, state: State) -> State:
-            # Tied to the turn before, so that the compiler cannot hoist a drafter that leaves its memory as it is.
-            state = lax.optimization_barrier(state)
-            state, proposal = propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))
-            # Uses the draft, or the compiler would drop it.
-            return state.replace(record=state.record.replace(rounds=proposal.tokens.sum(1)))
-
-        return lax.fori_loop(0, count, draft, state)
-
-    @functools.partial(jax.jit, donate_argnames="state")
-    def program(models: Any, state: State, count: int) -> State:
-        return on_devices(on_device, models, (state.specs(), PartitionSpec()), state.specs())(state, count)
-
-    def lap(count: int) -> float:
-        nonlocal state
-        began = time.perf_counter()
-        state = jax.block_until_ready(program((engine.target, engine.drafter), state, count))
-        return time.perf_counter() - began
-
-    seconds = race({"some": lambda: lap(drafts), "none": lambda: lap(0)})
-    return max(0.0, seconds["some"] - seconds["none"]) / drafts

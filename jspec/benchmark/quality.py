@@ -1,8 +1,8 @@
 """What lossy decoding does to the text. Perplexity rewards repetition, so diversity stands beside it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,29 @@ from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.perplexity import perplexity
 from jspec.models.transformer import Transformer
 from jspec.result import Result
-from jspec.text.prompts import encode, shared_length
+from jspec.text.prompts import shared_length
 
 
 class Judge:
     """The target itself, which scores the tokens, or another model, which scores the text in tokens of its own."""
 
-    def __init__(self, model: Transformer, target: Transformer) -> None:
-        self.model, self.tokenizer = model, None
+    def __init__(self, model: Transformer, target: Transformer, theirs: Any, prompts: Sequence[list[int]]) -> None:
+        """`theirs` is the target's tokenizer, and the prompts are in its tokens."""
+        self.model, self.theirs, self.prompts, self.tokenizer = model, theirs, prompts, None
         if model is not target:
-            if not (has_tokenizer(model.config.source) and has_tokenizer(target.config.source)):
+            if not (has_tokenizer(model.config.source) and theirs):
                 raise ValueError("a judge reads text, so both it and the model need a tokenizer: use --quality alone")
             self.tokenizer = load_tokenizer(str(model.config.source))
 
-    def figures(
-        self, prompts: Sequence[Any], results: Sequence[Result], tokenizer: Any, options: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        form = {name: options[name] for name in ("raw", "chat_template_kwargs", "tools") if name in options}
-        before = [encode(prompt, tokenizer, **form) for prompt in prompts]
+    def __call__(self, results: Sequence[Result]) -> dict[str, Any]:
+        before = [ids for ids, _ in zip(cycle(self.prompts), results)]
         whole = [ids + result.tokens for ids, result in zip(before, results, strict=True)]
         if self.tokenizer is not None:
-            texts = tokenizer.batch_decode(before, skip_special_tokens=True)
+            texts = self.theirs.batch_decode(before, skip_special_tokens=True)
             before = self.tokenizer(texts)["input_ids"]
             whole = self.tokenizer([text + r.text for text, r in zip(texts, results, strict=True)])["input_ids"]
         starts = list(map(shared_length, before, whole))
-        words = [result.text.split() if tokenizer else result.tokens for result in results]
+        words = [result.text.split() if self.theirs else result.tokens for result in results]
         return {
             "perplexity": perplexity(self.model, whole, starts),
             "distinct_pairs": distinct_pairs(words),

@@ -1,129 +1,36 @@
-"""Times several configurations in turns, so that a machine whose speed drifts treats them alike."""
+"""Measures every combination of some settings beside plain decoding."""
 
+import gc
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec.benchmark import profile
-from jspec.decoding.drafter import Drafter, check_sizing
+from jspec import LLM, Drafter, Result, load_drafter
+from jspec.benchmark import plan, profile
+from jspec.decoding.drafter import check_sizing
 from jspec.decoding.sampling import UNWARPED
-from jspec.llm import LLM
-from jspec.methods.loading import load_drafter
 from jspec.models.transformer import Transformer
-from jspec.result import Result, acceptance
+from jspec.result import acceptance
 from jspec.runtime import progress
+from jspec.runtime.validation import check_integer
 from jspec.serving import capacity
-from jspec.serving.jobs import Job, Shape
 from jspec.serving.preparation import for_scheduling, is_scheduled
+from pallas_kernels.timing import race, take_turns
 
 log = logging.getLogger("jspec")
 
-SIZING = ("tree_nodes", "tree_width", "confidence_threshold")
+Row = dict[str, Any]
 
 
-@dataclass
-class Case:
+class Case(NamedTuple):
     drafter: str
-    draft_tokens: int | str
-    verifier: str
+    draft_tokens: Any
+    verify: str
     batch_size: int
     temperature: float
-    llm: LLM
-    prompts: list[Any] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
-    passes: int = 0  # over a whole batch: the target's, or those of a student alone
-    decode_seconds: float = 0.0
-    compile_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    drafting_seconds: float = 0.0  # as the scheduler reckons them
-    last_run: tuple[Shape, Job] | None = None
-
-    def warm_up(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-        before = self.llm.engine.seconds["compile"]
-        self.llm.warm_up(prompts, **self._options(prompts, options))
-        self.compile_seconds += self.llm.engine.seconds["compile"] - before
-
-    def copies_that_fit(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> int:
-        """Of this run's state, in half of the free memory."""
-        engine = self.llm.engine
-        jobs = self.llm._jobs(list(prompts), self._options(prompts, options))
-        size = engine.row_bytes(engine.needed_slots(jobs)) * (
-            engine.shape(jobs, self.batch_size).rows // engine.shards + 1
-        )
-        return max(1, (capacity.free_bytes(engine.target.placement) or 0) // 2 // size)
-
-    def steps(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Iterator[int]:
-        """Generates, and after each call of the device yields the tokens so far. Other cases may run in between."""
-        engine, tokens, finished = self.llm.engine, 0, dict[int, Result]()
-        updates = self.llm._updates(prompts, self._options(prompts, options))
-        while len(finished) < len(prompts):
-            seconds, count, rounds = engine.seconds.copy(), engine.tokens, engine.rounds
-            index, _, result = next(updates)
-            self.decode_seconds += engine.seconds["decode"] - seconds["decode"]
-            self.prefill_seconds += engine.seconds["prefill"] - seconds["prefill"]
-            self.drafting_seconds += engine.seconds["draft"] - seconds["draft"]
-            self.passes += engine.rounds - rounds
-            self.last_run = engine.last_run if not tokens else self.last_run
-            if result is not None:
-                finished[index] = result
-            yield (tokens := tokens + engine.tokens - count)
-        results = [finished[index] for index in range(len(prompts))]
-        self.prompts += prompts
-        self.results += results
-
-    def _options(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        """Each sample has a seed of its own, or those of different batches would share their noise."""
-        seed = options.get("seed")
-        seeds = None if seed is None else [(seed + len(self.prompts) + row) % 2**64 for row in range(len(prompts))]
-        return {**options, "temperature": self.temperature, "seed": seeds}
-
-    @property
-    def tokens_per_second(self) -> float:
-        """Of decoding alone, without the tokens that come from prefill."""
-        return sum(result.decoded for result in self.results) / max(self.decode_seconds, 1e-9)
-
-    def figures(self, plain: "Case") -> dict[str, Any]:
-        loads = [result.stats.expert_load for result in self.results if result.stats.expert_load]
-        verified, accepted = (sum(sum(getattr(r.stats, x)) for r in self.results) for x in ("verified", "accepted"))
-        prefill_seconds = sum(result.stats.prefill_seconds for result in self.results)
-        return {
-            "drafter": self.drafter,
-            "draft_tokens": self.draft_tokens,
-            "verify": self.verifier,
-            "lossy": self.llm.lossy,
-            "batch_size": self.batch_size,
-            "temperature": self.temperature,
-            "tokens_per_second": self.tokens_per_second,
-            "speedup": self.tokens_per_second / max(plain.tokens_per_second, 1e-9),
-            **acceptance(self.results, self.llm.drafter.draft_tokens),
-            "passes": self.passes,
-            "tokens_per_pass": sum(result.decoded for result in self.results) / max(1, self.passes * self.batch_size),
-            "verified": verified,
-            "wasted": 1 - accepted / verified if verified else None,
-            "first_token_seconds": prefill_seconds / len(self.results),
-            "prefill_tokens_per_second": sum(r.stats.prompt_tokens for r in self.results) / self.prefill_seconds,
-            "compile_seconds": self.compile_seconds,
-            "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
-        }
-
-    def profile(self) -> dict[str, Any]:
-        engine = self.llm.engine
-        assert self.last_run is not None
-        drafting, model = self.drafting_seconds, engine.target
-        if self.llm.lossy:
-            drafting, model = self.decode_seconds, engine.drafter.network  # type: ignore[attr-defined]
-        elif engine.drafter.draft_tokens and not engine.scheduled:
-            drafting = self.passes * profile.draft_seconds(engine, *self.last_run)
-        return {
-            "drafting_share": min(1.0, drafting / max(self.decode_seconds, 1e-9)),
-            **profile.memory(engine, *self.last_run),
-            "bandwidth_share": profile.bandwidth_share(model, self.results, self.passes, self.decode_seconds),
-            "bandwidth": profile.bandwidth(model.placement),
-        }
 
 
 def build_cases(
@@ -133,72 +40,124 @@ def build_cases(
     verify: Sequence[str] = ("auto",),
     batch_size: Sequence[int] = (1,),
     temperature: Sequence[float] | None = None,
-    **settings: Any,
-) -> list[Case]:
+    **sizing: Any,
+) -> dict[Case, Drafter]:
     """Every combination, and plain decoding for each batch size and temperature.
 
-    The temperature is that of the K-Forcing students by default, and else 0.
+    The temperature is by default that which the drafters were trained for, and else 0.
     """
     for depth in draft_tokens:
         check_sizing(draft_tokens=None if depth == "auto" else depth)
-    loaded = {name: load_drafter(name, target) for name in drafter if name != "none"}
+    loaded = {name: load_drafter(name, target).resized(**sizing) for name in drafter if name != "none"}
     learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
-    temperatures, cases = temperature or sorted(learned) or [0.0], []
-    for rows, (name, depth, rule) in itertools.product(
-        batch_size, [("none", 0, "auto"), *itertools.product(loaded, draft_tokens, verify)]
-    ):
-        # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
-        possible = [x for x in temperatures if rule != "none" or x == loaded[name].tape_temperature]
-        if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, loaded.get(name), depth)):
-            chosen, sizing = loaded.get(name), {key: settings[key] for key in SIZING if key in settings}
-            if chosen is not None and is_scheduled(chosen := chosen.resized(**sizing), depth, rule):
-                chosen = for_scheduling(chosen, rule)  # as `LLM` does for a drafter that it loads itself
-            others = {key: value for key, value in settings.items() if key not in sizing or chosen is not None}
-            size: Any = "auto" if chosen is None else depth
-            llm = LLM(target, chosen, draft_tokens=size, verify=rule, batch_size=rows, **others)
-            cases += [Case(name, depth, rule, rows, x, llm) for x in possible or temperatures]
+    temperatures, cases = temperature or sorted(learned) or [0.0], dict[Case, Drafter]()
+    for rows in batch_size:
+        cases |= {Case("none", 0, "auto", check_integer("batch_size", rows, 1), x): Drafter() for x in temperatures}
+        for (name, chosen), depth, rule in itertools.product(loaded.items(), draft_tokens, verify):
+            # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
+            possible = [x for x in temperatures if rule != "none" or x == chosen.tape_temperature]
+            if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, chosen, depth)):
+                if is_scheduled(chosen, depth, rule):
+                    chosen = for_scheduling(chosen, rule)  # as `LLM` does for a drafter that it loads itself
+                cases |= {Case(name, depth, rule, rows, x): chosen for x in possible or temperatures}
     return cases
 
 
-def _reaches(name: str, drafter: Drafter | None, depth: int | str) -> bool:
+def _reaches(name: str, drafter: Drafter, depth: int | str) -> bool:
     """In a sweep of depths, one that a drafter was not trained for is left out."""
-    if drafter is None or depth == "auto":
-        return True
     try:
-        drafter.resized(draft_tokens=depth)
+        drafter.resized(draft_tokens=None if depth == "auto" else depth)
     except ValueError as error:
         log.warning("Leaving out %s: %s.", name, error)
         return False
     return True
 
 
-def take_turns(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """Each case answers all the prompts, refilling its rows. Too few for a batch are repeated."""
-    if any(case.llm.drafter.tape_temperature is not None for case in cases):  # all should sample by the same law
-        options = {**UNWARPED, **options}
-    for rows in sorted({case.batch_size for case in cases}):
-        alike = [case for case in cases if case.batch_size == rows]
+def by_one_law(drafters: Iterable[Drafter], options: Mapping[str, Any]) -> Row:
+    """Beside a drafter that has learned to sample without filters, none uses the model's."""
+    return {**(UNWARPED if any(x.tape_temperature is not None for x in drafters) else {}), **options}
+
+
+def measure(
+    target: Transformer,
+    cases: Mapping[Case, Drafter],
+    prompts: Sequence[Any],
+    length: int,
+    options: Mapping[str, Any],
+    judge: Callable[[Sequence[Result]], Row] = lambda _: {},
+    **settings: Any,
+) -> list[Row]:
+    """Each case answers all the prompts, in rows of up to `length` tokens. Too few for a batch are repeated."""
+
+    def make(case: Case, drafter: Drafter) -> LLM:
+        own = {"draft_tokens": case.draft_tokens or "auto", "verify": case.verify}
+        return profile.contender(target, drafter, case.batch_size, length, **settings | own)
+
+    def as_many_as_fit(waiting: list[Case]) -> dict[Case, Row]:
+        gc.collect()  # the pools of those before
+        rows, room, llms = waiting[0].batch_size, (capacity.free_bytes(target.placement) or 0) // 2, {}
         enough = list(itertools.islice(itertools.cycle(prompts), max(rows, len(prompts))))
-        for case in alike:
-            case.warm_up(enough, options)
-        together = min(case.copies_that_fit(enough, options) for case in alike)
+        sampling: Any = by_one_law(cases.values(), options) | {"temperature": waiting[0].temperature}
+        if (seed := options.get("seed")) is not None:
+            sampling["seed"] = [(seed + index) % 2**64 for index in range(len(enough))]
+        for case in waiting:
+            llm = llms[case] = make(case, cases[case])
+            llm.warm_up(enough, **sampling)
+            size = plan.peak_bytes(llm) - profile.device_bytes((llm.target, llm.drafter))
+            if (room := room - size) < size:
+                break
         with progress.step(f"Measuring at batch {rows}"):
-            for start in range(0, len(alike), together):
-                _abreast([case.steps(enough, options) for case in alike[start : start + together]])
+            answers = take_turns({case: llm.results(enough, **sampling) for case, llm in llms.items()})
+            found = {case: _figures(case, llm, answers[case]) for case, llm in llms.items()}
+            for case, llm in llms.items():
+                found[case] |= {"drafting_share": _drafting(case, llm, sampling, make)} | judge(answers[case])
+        return found
+
+    found: dict[Case, Row] = {}
+    for plain in [case for case in cases if case.drafter == "none"]:
+        alike = [case for case in cases if (case.batch_size, case.temperature) == (plain.batch_size, plain.temperature)]
+        while waiting := [case for case in alike if case not in found]:
+            found |= as_many_as_fit(waiting)
+        for case in alike:
+            found[case]["speedup"] = found[case]["tokens_per_second"] / max(found[plain]["tokens_per_second"], 1e-9)
+    return [found[case] for case in cases]
 
 
-def _abreast(runs: Sequence[Iterator[int]]) -> None:
-    """Whichever is furthest behind goes next, so that all span the same stretch of time."""
-    tokens = dict.fromkeys(runs, 0)
-    while tokens:
-        run = min(tokens, key=tokens.__getitem__)
-        if (count := next(run, None)) is None:
-            del tokens[run]
-        else:
-            tokens[run] = count
+def _figures(case: Case, llm: LLM, results: Sequence[Result]) -> Row:
+    """Of an `LLM` that has done nothing else. A pass is over a whole batch: the target's, or a student's alone."""
+    usage, stats, decoded = llm.usage, [x.stats for x in results], sum(x.decoded for x in results)
+    verified, accepted = sum(sum(x.verified) for x in stats), sum(sum(x.accepted) for x in stats)
+    loads = [x.expert_load for x in stats if x.expert_load]
+    model = llm.drafter.network if llm.lossy else llm.target  # type: ignore[attr-defined]
+    return case._asdict() | {
+        "lossy": llm.lossy,
+        "tokens_per_second": decoded / max(usage.decode_seconds, 1e-9),
+        **acceptance(results, llm.drafter.draft_tokens),
+        "passes": usage.rounds,
+        "tokens_per_pass": decoded / max(1, usage.rounds * case.batch_size),
+        "verified": verified,
+        "wasted": 1 - accepted / verified if verified else None,
+        "first_token_seconds": sum(x.prefill_seconds for x in stats) / len(stats),
+        "prefill_tokens_per_second": usage.prefilled / max(usage.prefill_seconds, 1e-9),
+        "compile_seconds": usage.compile_seconds,
+        "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
+        "peak_bytes": plan.peak_bytes(llm) - usage.pool_bytes + usage.peak_cache_bytes,
+        "drafter_bytes": profile.device_bytes(llm.drafter) + round(usage.drafter_cache_share * usage.peak_cache_bytes),
+        "bandwidth_share": profile.bandwidth_share(model, results, usage.rounds, usage.decode_seconds),
+        "bandwidth": profile.bandwidth(model.placement),
+    }
 
 
-def measure(cases: Sequence[Case], prompts: Sequence[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    take_turns(cases, prompts, options)
-    plain = {(case.batch_size, case.temperature): case for case in cases if case.drafter == "none"}
-    return [case.figures(plain[case.batch_size, case.temperature]) for case in cases]
+def _drafting(case: Case, llm: LLM, options: Row, make: Callable[[Case, Drafter], LLM]) -> float:
+    """Its share of the time so far. At a fixed depth, that is what a round takes beyond one whose draft is free."""
+    usage, drafter = llm.usage, llm.drafter
+    seconds = usage.decode_seconds if llm.lossy else usage.draft_seconds
+    if drafter.draft_tokens and not llm.lossy and not is_scheduled(drafter, case.draft_tokens, case.verify):
+        free = make(case, profile.Filler(drafter.nodes - 1, draft_tokens=drafter.draft_tokens))
+        prompts, options = (
+            [[0]] * case.batch_size,
+            options | {"tools": None, "seed": 0 if options.get("seed") else None},
+        )
+        each = race({x: profile.round_stopwatch(x, prompts, 8, **options) for x in (llm, free)})
+        seconds = usage.rounds * max(0.0, each[llm] - each[free])
+    return min(1.0, seconds / max(usage.decode_seconds, 1e-9))

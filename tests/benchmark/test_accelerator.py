@@ -17,8 +17,8 @@ from jspec.methods import published
     "methods", [pytest.param(3, marks=pytest.mark.slow), pytest.param(9, marks=pytest.mark.exhaustive)]
 )
 def test_every_part_runs(methods, monkeypatch, capsys):
-    every = shapes.drafters
-    monkeypatch.setattr(shapes, "drafters", lambda *x: dict(list(every(*x).items())[:methods]))
+    every = published.drafters
+    monkeypatch.setattr(published, "drafters", lambda *x: dict(list(every(*x).items())[:methods]))
     student = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     monkeypatch.setattr(accelerator, "run", partial(accelerator.run, student=student))
     for limit in ("PEER_ENDS", "COMPILING_ENDS", "LAST_START"):

@@ -1,8 +1,8 @@
-import dataclasses
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -137,13 +137,15 @@ def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, mon
     assert "in a folder that exists" in run(bench, capsys, *arguments, "--plot", tmp_path / "absent" / "a.png")[2]
 
 
-def test_bench_reads_a_prompt_as_generation_does_and_reports_a_loss(chat_model):
-    [case] = sweep.build_cases(jspec.load_model(chat_model))
-    sweep.take_turns([case], ["Hi"], {"max_new_tokens": 9})
+def test_bench_reads_a_prompt_as_generation_does_even_if_no_two_cases_fit(chat_model, monkeypatch):
+    monkeypatch.setattr("jspec.benchmark.profile.PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(sweep, "capacity", SimpleNamespace(free_bytes=lambda _: 0))
+    target = jspec.load_model(chat_model)
+    cases = sweep.build_cases(target, ["ngram"], [2])
+    rows = sweep.measure(target, cases, ["Hi"], 30, {"max_new_tokens": 9}, lambda results: {"result": results[0]})
     [expected] = jspec.LLM(chat_model).generate("Hi", max_new_tokens=9)
-    assert (case.results[0].tokens, case.results[0].stats.prompt_tokens) == (expected.tokens, 21)
-    slower = dataclasses.replace(case, decode_seconds=2 * case.decode_seconds)
-    assert slower.figures(case)["speedup"] == pytest.approx(0.5)
+    assert [(x["result"].tokens, x["result"].stats.prompt_tokens) for x in rows] == [(expected.tokens, 21)] * 2
+    assert rows[1]["speedup"] == pytest.approx(rows[1]["tokens_per_second"] / rows[0]["tokens_per_second"])
 
 
 def test_bench_refuses_a_depth_of_zero(chat_model, capsys):
