@@ -25,7 +25,7 @@ def write(pool: Pool, lines: Int[Array, "*lines"], vectors: Float[Array, "*lines
     if not backend.is_native:
         return _scatter(*arguments)
     like = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
-    return library.transformed_as(_scatter, partial(library.call, "write", backend, like, in_place=True))(*arguments)
+    return library.transformed_as(_scatter, partial(library.call, "write", backend, like))(*arguments)
 
 
 def _scatter(pool: Pool, lines: Array, vectors: Array) -> Pool:

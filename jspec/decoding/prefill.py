@@ -115,4 +115,5 @@ def _first_token(
         return token, log_probability(logits, token)
 
     unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
-    return state.commit(*lax.cond(in_use > 0, sample, lambda: unused), ending)
+    token, logprob = lax.cond(in_use > 0, sample, lambda: unused)
+    return state.commit(token, logprob, ending)

@@ -1,7 +1,7 @@
 """Grouped-query attention: the one layer that knows which row a token belongs to."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from einops import rearrange
@@ -79,7 +79,8 @@ class Attention(Module):
             attend = partial(attend, row_offsets=view.block.offsets // shards)
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
-            return attend(queries, *entries, mask, *prefix, cache.length, window_start=start, backend=placement.backend)
+            arrays: Any = queries, *entries, mask, *prefix, cache.length
+            return attend(*arrays, window_start=start, backend=placement.backend)
 
         if not view.block.is_striped(placement):
             # Every shard has the block's entries, and only one may count them.

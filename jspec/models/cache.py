@@ -53,7 +53,7 @@ class KVCache(struct.PyTreeNode):
     entries: Entries
     length: Int[Array, " rows"]
     placement: Placement = struct.field(pytree_node=False)
-    table: Int[Array, "rows kinds columns"] = None
+    table: Int[Array, "rows kinds columns"] = struct.field(default=None)
     kinds: tuple[int, ...] = struct.field(pytree_node=False, default=())  # of each layer, on all stages
     pages: tuple[int, ...] = struct.field(pytree_node=False, default=())
 
@@ -82,8 +82,8 @@ class KVCache(struct.PyTreeNode):
     def _own_layers(self) -> tuple[Int[Array, " layers"], Int[Array, " layers"]]:
         """The kind and the first page of each layer on this device."""
         runs, stage = self._runs(), self.placement.index("pipeline")
-        both = np.stack([np.reshape(self.kinds, runs.shape), runs.cumsum(1) - runs], axis=1)
-        return tuple(jnp.asarray(both, jnp.int32)[stage])
+        kinds, first = np.array(self.kinds, int).reshape(runs.shape), runs.cumsum(1) - runs
+        return jnp.asarray(kinds)[stage], jnp.asarray(first)[stage]
 
     def pages_of(self, layer: ArrayLike) -> dict[str, Any]:
         """As `tree_attention` takes them."""

@@ -63,7 +63,8 @@ class Capacity:
         self.most_rows = -(-(batch_size or most_useful_rows(placement)) // placement.row_shards)
         self.page = PAGE[placement.device.platform] * placement.size("context")
         self._state = functools.cache(functools.partial(_outline, target, drafter))
-        self._tokens, self._free = 0, None  # of the pool, and the memory when that was chosen
+        self._tokens = 0  # of the pool
+        self._free: int | None = None  # when that was chosen
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:

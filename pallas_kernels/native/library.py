@@ -44,10 +44,10 @@ def load(build: str, path: Path | None = None) -> Backend:
     return Backend("native", build=build)
 
 
-def call(name: str, backend: Backend, results: Any, *arguments: Any, in_place: bool = False, **attributes: Any) -> Any:
-    """With `in_place`, the result takes the memory of the first argument."""
-    target, aliases = f"jspec_{name}_{backend.build}", {0: 0} if in_place else None
-    return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, **attributes)
+def call(name: str, backend: Backend, results: Any, *arguments: Any, **attributes: Any) -> Any:
+    aliases = {0: 0} if name == "write" else None  # it works in place
+    function = jax.ffi.ffi_call(f"jspec_{name}_{backend.build}", results, input_output_aliases=aliases)
+    return function(*arguments, **attributes)
 
 
 def transformed_as(definition: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:

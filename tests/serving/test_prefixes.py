@@ -85,7 +85,7 @@ def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
 def drafter_entries(llm):
     """The keys that the drafter has for a prompt which leaves the system prompt just where a page ends."""
     prompt = [*SYSTEM[:48], (SYSTEM[48] + 1) % 5, 3, 3, 3]
-    llm.engine.submit(llm._jobs([prompt], {"max_new_tokens": 30, "temperature": 1.0}))
+    llm.engine.submit(llm._jobs([prompt], {"max_new_tokens": 30, "temperature": 1.0, "seed": 0}))
     while not any(row.decoding for row in llm.engine.batch.rows.values()):
         llm.engine.step()
     [row], position = llm.engine.batch.rows.values(), np.arange(len(prompt))
