@@ -8,23 +8,11 @@ from jspec.models.rotary import Rotary
 from jspec.runtime.validation import check_integer, check_number
 
 # The one value of each key that is implemented. Null counts as absent.
-FIXED: Raw = {
-    "partial_rotary_factor": 1.0,
-    "rope_interleaved": False,
-    "quantization_config": None,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "clip_qkv": None,
-    "dual_chunk_attention_config": None,
-    "attention_chunk_size": None,
-    "use_bidirectional_attention": False,
-    "is_causal": True,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-}
+_UNSET = ["quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]
+_UNSET += ["dual_chunk_attention_config", "attention_chunk_size"]
+_OFF = ["rope_interleaved", "use_bidirectional_attention", "scale_attn_by_inverse_layer_idx", "add_cross_attention"]
+FIXED: Raw = dict.fromkeys(_UNSET) | dict.fromkeys(_OFF, False) | {"is_causal": True, "scale_attn_weights": True}
+FIXED |= {"partial_rotary_factor": 1.0, "decoder_sparse_step": 1, "mlp_only_layers": []}
 
 ACTIVATIONS = dict.fromkeys(("silu", "swish"), "silu") | dict.fromkeys(("gelu", "gelu_python"), "exact gelu")
 ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu") | {"relu": "relu"}
@@ -62,19 +50,12 @@ def transformer_config(raw: Raw, source: str | None = None) -> TransformerConfig
 def _max_positions(raw: Raw, rotary: Rotary | None) -> int:
     """Scaling stretches the context, which some configs count already: Gemma's, and those that name the original."""
     stated = size(raw, "max_position_embeddings")
-    if (
-        rotary is None
-        or rotary.scaling not in ("linear", "yarn")
-        or (rotary.scaling, raw["model_type"]) == ("linear", "gemma3_text")
-    ):
-        return stated
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    original = (
-        rotary.original_positions
-        if rotary.scaling == "yarn"
-        else size(rope, "original_max_position_embeddings", stated)
-    )
-    return max(stated, int(rotary.factor * original))
+    if rotary and rotary.scaling == "yarn":
+        return max(stated, int(rotary.factor * rotary.original_positions))
+    if rotary and rotary.scaling == "linear" and raw["model_type"] != "gemma3_text":
+        rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+        return max(stated, int(rotary.factor * size(rope, "original_max_position_embeddings", stated)))
+    return stated
 
 
 def with_defaults(raw: Raw) -> Raw:

@@ -6,6 +6,7 @@ Raw = dict[str, Any]
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_MIXTURE = {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
 _GEMMA = {
     "vocab_size": 262208,
     "hidden_size": 2304,
@@ -26,14 +27,7 @@ _GEMMA = {
 FAMILIES: dict[str, Raw] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": _MISTRAL | {"sliding_window": 4096},
-    "mixtral": _MISTRAL
-    | {
-        "rope_theta": 1e6,
-        "rms_norm_eps": 1e-5,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-        "norm_topk_prob": True,
-    },
+    "mixtral": _MISTRAL | _MIXTURE | {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
     "qwen2": _QWEN | {"max_window_layers": 28},
     "qwen3": _QWEN | {"max_window_layers": 28, "head_dim": 128},
     "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},

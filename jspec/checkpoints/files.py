@@ -7,21 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-CALIBRATION = "jspec_calibration.json"  # ours: no published format has a place for DSpark's temperatures
-SMALL_FILES = [
-    CALIBRATION,
-    "config.json",
-    "generation_config.json",
-    "*.index.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-]
+CALIBRATION = "jspec_calibration.json"  # ours: no published format has a place for the temperatures of confidences
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]  # a tokenizer has at least one
+SMALL_FILES = [CALIBRATION, "config.json", "generation_config.json", "*.index.json", *TOKENIZER_FILES, "merges.txt"]
+SMALL_FILES += ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 Source = str | os.PathLike[str]

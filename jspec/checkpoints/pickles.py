@@ -6,20 +6,11 @@ import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jspec.checkpoints.stored import Index, Stored
+from jspec.checkpoints.stored import TORCH_TYPES, Index, Stored
 
-STORAGE_TYPES: dict[str, Any] = {
-    "DoubleStorage": np.float64,
-    "FloatStorage": np.float32,
-    "HalfStorage": np.float16,
-    "BFloat16Storage": jnp.bfloat16,
-    "LongStorage": np.int64,
-    "IntStorage": np.int32,
-    "BoolStorage": np.bool_,
-}
+STORAGE_TYPES = {f"{name}Storage": dtype for name, dtype in TORCH_TYPES.items()}
 
 
 class Storage(NamedTuple):
@@ -48,7 +39,7 @@ class TensorUnpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> Storage:
         _, kind, key, *_ = reference
-        member, dtype = f"{self.prefix}data/{key}", np.dtype(STORAGE_TYPES[kind])
+        member, dtype = f"{self.prefix}data/{key}", STORAGE_TYPES[kind]
         return Storage(member, dtype, self.archive.getinfo(member).file_size // dtype.itemsize)
 
     def tensor(self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Stored:
@@ -82,8 +73,6 @@ def open_pickle(path: Path, owner: str) -> dict[str, Stored]:
         raise OSError(f"{path.name} of {owner} is damaged, or older than PyTorch 1.6: download it again") from error
     except (pickle.UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise OSError(f"{path.name} of {owner} was refused: {error}") from error
-    if not isinstance(tensors, dict) or not all(
-        isinstance(k, str) and isinstance(v, Stored) for k, v in tensors.items()
-    ):
+    if not isinstance(tensors, dict) or not all(type(k) is str and type(v) is Stored for k, v in tensors.items()):
         raise OSError(f"{path.name} of {owner} was refused: it is not a dictionary of tensors")
     return dict(tensors)

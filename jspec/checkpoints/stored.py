@@ -5,9 +5,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 Index = tuple[slice, ...]
+# The types that are read, and their names in safetensors and in PyTorch's pickles.
+DTYPES = [np.dtype(x) for x in (np.float64, np.float32, np.float16, jnp.bfloat16, np.int64, np.int32, np.bool_)]
+SAFETENSORS_TYPES = dict(zip(("F64", "F32", "F16", "BF16", "I64", "I32", "BOOL"), DTYPES, strict=True))
+TORCH_TYPES = dict(zip(("Double", "Float", "Half", "BFloat16", "Long", "Int", "Bool"), DTYPES, strict=True))
 
 
 class Stored(NamedTuple):
@@ -57,8 +62,5 @@ def joined(parts: Sequence[Stored]) -> Stored:
 
 
 def stacked(parts: Sequence[Stored]) -> Stored:
-    return Stored(
-        (len(parts), *parts[0].shape),
-        parts[0].dtype,
-        lambda index: np.stack([p.read(index[1:]) for p in parts[index[0]]]),
-    )
+    shape, dtype, _ = parts[0]
+    return Stored((len(parts), *shape), dtype, lambda index: np.stack([p.read(index[1:]) for p in parts[index[0]]]))

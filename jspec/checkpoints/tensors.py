@@ -5,28 +5,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import distribute
 from jspec.checkpoints.pickles import open_pickle
-from jspec.checkpoints.stored import Index, Stored
+from jspec.checkpoints.stored import SAFETENSORS_TYPES, Index, Stored
 from jspec.models.weights import Net, tensor_shapes
 
 # Buffers that old versions of transformers saved, which follow from the config, and the value head that TRL leaves.
 LEFTOVERS: tuple[str, ...] = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 LEFTOVERS += ("v_head.summary.weight", "v_head.summary.bias")
-SAFETENSORS_TYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": jnp.bfloat16,
-    "I64": np.int64,
-    "I32": np.int32,
-    "BOOL": np.bool_,
-}
 
 
 def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
@@ -47,15 +37,13 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
     def describe(name: str, entry: dict[str, Any]) -> Stored:
         if entry["dtype"] not in SAFETENSORS_TYPES:
             raise ValueError(f"{owner} stores {name} as {entry['dtype']}: use a checkpoint that is not quantised")
-        return Stored(tuple(entry["shape"]), np.dtype(SAFETENSORS_TYPES[entry["dtype"]]), partial(read, entry))
+        return Stored(tuple(entry["shape"]), SAFETENSORS_TYPES[entry["dtype"]], partial(read, entry))
 
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(header_bytes))
-            masks = {
-                name for name in header if name.endswith(".attn.bias") and header[name]["dtype"] == "U8"
-            }  # GPT-2's
+            masks = {name for name, x in header.items() if name.endswith(".attn.bias") and x["dtype"] == "U8"}  # GPT-2
             return {name: describe(name, header[name]) for name in checked.keys() if name not in masks}  # noqa: SIM118
     except SafetensorError as error:
         raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
@@ -68,20 +56,14 @@ def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
 
 
 def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:
-    weights = tensor_shapes(network)
-    check_names(set(weights), set(tensors), owner)
-    for name, weight in weights.items():
-        if tensors[name].shape != weight.shape:
-            raise ValueError(
-                f"{name} of {owner} has shape {tensors[name].shape}, but its config implies {weight.shape}"
-            )
-
-
-def check_names(expected: set[str], found: set[str], owner: str) -> None:
     def listed(names: set[str]) -> str:
         return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
+    expected, found = (weights := tensor_shapes(network)).keys(), tensors.keys()
     problems = [f"lacks {listed(expected - found)}"] if expected - found else []
     problems += [f"has unknown tensors: {listed(found - expected)}"] if found - expected else []
     if problems:
         raise ValueError(f"{owner} does not match its config: it {', and '.join(problems)}")
+    for name, weight in weights.items():
+        if (shape := tensors[name].shape) != weight.shape:
+            raise ValueError(f"{name} of {owner} has shape {shape}, but its config implies {weight.shape}")

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from jspec.checkpoints.files import TOKENIZER_FILES
 
 
 def has_tokenizer(folder: str | Path | None) -> bool:

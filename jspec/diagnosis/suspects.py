@@ -43,9 +43,8 @@ def suspects(given: Trial, llm: LLM, prompts: Sequence[Any], results: Sequence[R
 def _templates(given: Trial, llm: LLM, prompts: Sequence[Any]) -> Iterator[Trial]:
     """A drafter knows only the kind of text that it was trained on."""
     own, raw = given.options["chat_template_kwargs"] or {}, given.options["raw"]
-    changes: dict[str, dict[str, Any]] = {
-        "use the template, without --raw" if raw else "skip the template, with --raw": {"raw": not raw}
-    }
+    other = "use the template, without --raw" if raw else "skip the template, with --raw"
+    changes: dict[str, dict[str, Any]] = {other: {"raw": not raw}}
     for mode in (False, True):
         change = f"""set the thinking mode, with --chat-template-kwargs '{{"enable_thinking": {str(mode).lower()}}}'"""
         changes[change] = {"raw": False, "chat_template_kwargs": {**own, "enable_thinking": mode}}
@@ -69,12 +68,10 @@ def _vocabulary_maps(
 
     # Most trainers start the head from the target's rows, so the tokens of the text can be found among its own.
     tokens = np.unique(np.concatenate([result.tokens for result in results])).astype(np.int32)
-    heads = [
-        x - x.mean(0) for x in (network.lm_head.lookup(jnp.asarray(rows)), target.head.lookup(jnp.asarray(tokens)))
-    ]
+    heads = network.lm_head.lookup(jnp.asarray(rows)), target.head.lookup(jnp.asarray(tokens))
     matched = rows + stored
     if heads[0].shape[1] == heads[1].shape[1]:
-        own, theirs = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in heads)
+        own, theirs = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in (head - head.mean(0) for head in heads))
         likeness = np.asarray(theirs @ own.T)
         mutual = likeness.argmax(0)[likeness.argmax(1)] == np.arange(len(tokens))
         matched[np.isin(matched, tokens[mutual])] = target.config.vocab

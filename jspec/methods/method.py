@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jspec.checkpoints.config import Raw
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.model import blaming, read_model, stored_config
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.writing import Values, write_model
 from jspec.decoding.drafter import Drafter
@@ -35,10 +36,14 @@ class Method:
         raise NotImplementedError
 
     def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Drafter:
-        raise NotImplementedError
+        """A whole model is read and written as transformers stores it."""
+        stored_config(checkpoint)  # which may untie its head
+        with blaming(checkpoint):
+            outline = self.outline(checkpoint.config, tensors, target)
+        return outline.map_networks(lambda empty: read_model(checkpoint, cast(Transformer, empty)))
 
     def write(self, folder: Path, student: Student, values: Values, target: Checkpoint, figures: Raw) -> None:
-        """`figures` are those of its last evaluation. A whole model is stored as transformers stores it."""
+        """`figures` are those of its last evaluation."""
         write_model(folder, student.raw_config, student.network.config, values, student.network.dtype)
 
     def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:

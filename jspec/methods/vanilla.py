@@ -13,8 +13,6 @@ from optax import softmax_cross_entropy
 from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import as_drafter
-from jspec.checkpoints.model import read_model, stored_config
-from jspec.checkpoints.names import Tensors
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH, SCHEDULED_DEPTH, Chunk
@@ -120,10 +118,6 @@ class VanillaMethod(Method):
 
     def outline(self, raw: Raw, names: Collection[str], target: Transformer) -> Vanilla:
         return Vanilla(as_drafter(Transformer(transformer_config(raw), target.dtype, target.placement)))
-
-    def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Vanilla:
-        empty = Transformer(stored_config(checkpoint), target.dtype, target.placement)
-        return Vanilla(read_model(checkpoint, as_drafter(empty)))
 
     def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:
         layers: int | None = recipe.layers or max(1, target.config.num_layers // 4)

@@ -49,10 +49,8 @@ class Corpus:
             header = _parse(file.readline())
             if not isinstance(header, dict) or header.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a file of jspec's training tokens: give your own file as --prompts")
-            if header.get("version") != VERSION:
-                raise ValueError(
-                    f"{path} has version {header.get('version')!r}, and this jspec reads version {VERSION}"
-                )
+            if (version := header.get("version")) != VERSION:
+                raise ValueError(f"{path} has version {version!r}, and this jspec reads version {VERSION}")
             corpus = cls(path, header, writes=writes, size=file.tell())
             for number, line in enumerate(file, 2):
                 if not line.endswith(b"\n") and _parse(line) != {"end": True}:

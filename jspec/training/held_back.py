@@ -28,11 +28,7 @@ class HeldBack(NamedTuple):
 
 def split(corpus: Corpus, held_back: int, length: int) -> tuple[list[HeldBack], Rows]:
     """The held-back sequences, at most a fifth, and the packed rows of all that is no copy of one."""
-    usable = [
-        document
-        for document in corpus.documents
-        if any(end - start > 1 and start + 2 <= length for start, end in document.answers[:1])
-    ]
+    usable = [x for x in corpus.documents if any(start + 2 <= min(end, length) for start, end in x.answers[:1])]
     count = min(held_back, max(1, len(usable) // 5))
     kept_out = {document.tokens.tobytes() for document in usable[:count]}
     rest = [document for document in usable if document.tokens.tobytes() not in kept_out]
@@ -52,14 +48,8 @@ def decode(
     target: Transformer, drafter: Drafter, sequences: Sequence[HeldBack], temperature: float, calibrating: Method | None
 ) -> dict[str, Any]:
     """Really decodes their prompts."""
-    llm = LLM(
-        target,
-        drafter,
-        draft_tokens=drafter.draft_tokens,
-        drafter_quantize=None,
-        batch_size=16,
-        generation_config=WITHOUT_UNSUPPORTED,
-    )
+    as_trained: Any = {"draft_tokens": drafter.draft_tokens, "drafter_quantize": None}
+    llm = LLM(target, drafter, **as_trained, batch_size=16, generation_config=WITHOUT_UNSUPPORTED)
     prompts = [x.prompt for x in sequences]
     whole: Any = {} if drafter.tape_temperature is None else UNWARPED
     results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=0, **whole)

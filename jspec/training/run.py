@@ -121,9 +121,8 @@ class Run:
         failures, pace, save_at = 0, None, position.seconds + SAVE_SECONDS
         with progress.share(f"Training {self.out.name}") as show:
             while (before := self.done(position)) < 1:
-                rate = learning_rate(
-                    recipe, before, self.done(Position(position.step + 1, position.seconds + (pace or 0)))
-                )
+                expected = self.done(Position(position.step + 1, position.seconds + (pace or 0)))
+                rate = learning_rate(recipe, before, expected)
                 began = time.perf_counter()
                 state, figures = self.trainer.step(state, self.batches, position.step, rate)
                 # The first update compiles, and is not counted.

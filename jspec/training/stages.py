@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jspec.methods import method_named
 from jspec.training import checkpoints
@@ -25,15 +25,13 @@ def remaining_stages(out: Path, recipe: Recipe) -> list[Stage]:
     """The last is in `out`, and the others in folders within it."""
     if not (ks := method_named(recipe.method).stages(recipe)):
         return [Stage(out, recipe)]
-    limits = {
+    limits: dict[str, Any] = {
         "steps": recipe.steps and math.ceil(recipe.steps / len(ks)),
         "minutes": recipe.minutes and recipe.minutes / len(ks),
         "epochs": recipe.epoch_limit and recipe.epoch_limit / len(ks),
     }
     folders = [*(out / f"k{k}" for k in ks[:-1]), out]
-    stages = [
-        Stage(folder, replace(recipe, draft_tokens=k, **limits), after)  # type: ignore[arg-type]
-        for k, folder, after in zip(ks, folders, [None, *folders[:-1]], strict=True)
-    ]
+    recipes = [replace(recipe, draft_tokens=k, **limits) for k in ks]
+    stages = list(map(Stage, folders, recipes, [None, *folders]))
     # Once a stage has a checkpoint, its teacher must not change, even if the limits have been raised.
     return stages[max((index for index, stage in enumerate(stages) if checkpoints.saved(stage.out)), default=0) :]

@@ -2,11 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from jspec.checkpoints.files import Checkpoint
 from jspec.methods.dspark.calibration import fit_temperatures
+from jspec.training.batches import pack
 from jspec.training.recipe import Recipe
 from jspec.training.trainer import learning_rate
-from tests.helpers import write_model
-from tests.training.setups import assert_close, trainer_for
+from tests.fixtures import drafter_folder, target_folder
+from tests.helpers import read_checkpoint, write_model
+from tests.training.setups import assert_close, make_student, target_at, trainer_for
 
 slow = pytest.mark.slow
 
@@ -65,3 +68,17 @@ def test_temperature_scaling_recovers_the_true_confidences():
     fit = fit_temperatures(1 / (1 + np.exp(-logits * [2, 0.5, 3])), accepted)
     assert fit["temperatures"] == pytest.approx([2, 0.5, 3], rel=0.15)
     assert max(fit["error_after"]) < 0.015 < min(fit["error_before"])
+
+
+@pytest.mark.parametrize(("method", "init"), [("dspark", "dflash"), ("dflash", "dspark"), ("vanilla", None)])
+def test_a_warm_start_keeps_the_weights_that_it_has_a_place_for(method, init, folder):
+    model, start = (target_folder(init), drafter_folder(init)) if init else (folder, folder)
+    target, stored = target_at(model), read_checkpoint(start)[1]
+    student = make_student(Recipe(method, init=str(start)), Checkpoint(model), target, pack([], 8))
+    name = "layers.1.mlp.up_proj.weight"
+    np.testing.assert_array_equal(student.values[name], stored[name if init else f"model.{name}"])
+    assert ("markov_head.markov_w1.weight" in student.values) == (method == "dspark")
+    with pytest.raises(ValueError, match="leave out layers"):
+        make_student(Recipe(method, init=str(start), layers=1), Checkpoint(model), target, pack([], 8))
+    with pytest.raises(ValueError, match=f"not a drafter that method='{method}' can start from"):
+        make_student(Recipe(method, init="ngram"), Checkpoint(model), target, pack([], 8))

@@ -22,23 +22,22 @@ BLOCK_KEYS = ("mask_token_id", "block_size", "sample_from_anchor", "is_causal", 
 
 
 class DFlashMethod(FeatureMethod):
-    name, network, drafter = "dflash", DFlashNetwork, DFlash
+    name = "dflash"
+    network: Any = DFlashNetwork
+    drafter: Any = DFlash
     settings = (*FeatureMethod.settings, "loss_decay")
     layers, in_blocks, feature_matrix = 2, True, "fc.weight"
     predicts_next = False  # each paper's own convention
-    loss = staticmethod(losses.loss)
+    loss: Any = staticmethod(losses.loss)
 
     def default_streams(self, target_layers: int) -> tuple[int, ...]:
         return few_streams(target_layers) or tuple(layer + 1 for layer in spread_layers(5, target_layers))
 
     def design(self, recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -> DFlashConfig:
-        plain = super().design(recipe, target, occurrences)
-        return DFlashConfig(
-            **vars(replace(plain, layer=replace(plain.layer, qk_norm=True), windows=(None,) * plain.num_layers)),
-            block_size=recipe.depth + (not self.predicts_next),
-            mask_token=target.vocab - 1 - int(occurrences[::-1].argmin()),
-            predicts_next=self.predicts_next,
-        )
+        plain, rarest = super().design(recipe, target, occurrences), target.vocab - 1 - int(occurrences[::-1].argmin())
+        plain = replace(plain, layer=replace(plain.layer, qk_norm=True), windows=(None,) * plain.num_layers)
+        slots = recipe.depth + (not self.predicts_next)
+        return DFlashConfig(**vars(plain), block_size=slots, mask_token=rarest, predicts_next=self.predicts_next)
 
     def adapted(self, network: Any, recipe: Recipe) -> Any:
         """DSpark's backbone will do too."""

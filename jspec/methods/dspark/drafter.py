@@ -40,10 +40,9 @@ class MarkovHead(Module):
         rank, width = config.rank, config.layer.width
         self.markov_w1 = Table(rank, config.vocab, dtype, ("vocab", "rank"))
         self.markov_w2 = Linear(rank, config.draft_vocab, dtype, ("vocab", "rank"))
-        self.gate_proj = nnx.data(Linear(width + rank, rank, dtype, bias=True) if config.head == "gated" else None)
-        self.joint_proj = nnx.data(
-            Linear(2 * rank + width, 3 * rank, dtype, bias=True) if config.head == "rnn" else None
-        )
+        gated, rnn = config.head == "gated", config.head == "rnn"
+        self.gate_proj = nnx.data(Linear(width + rank, rank, dtype, bias=True) if gated else None)
+        self.joint_proj = nnx.data(Linear(2 * rank + width, 3 * rank, dtype, bias=True) if rnn else None)
 
     def __call__(
         self, h: Array, e: Array, state: Array, scope: Scope

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jspec.methods.dflash.losses import blocks, labels_and_weights
 from jspec.methods.dspark.drafter import DSparkNetwork
@@ -17,10 +17,7 @@ WEIGHTS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
 
 
 def teacher_forced(
-    network: DSparkNetwork,
-    target: Transformer,
-    hidden: Float[Array, "anchors depth width"],
-    previous: Int[Array, "anchors depth"],
+    network: DSparkNetwork, target: Transformer, hidden: Float[Array, "anchors depth width"], previous: Array
 ) -> tuple[Float[Array, "anchors depth draft_vocab"], Float[Array, "anchors depth"]]:
     """Each proposal's logits and the logit of its confidence, given the data's token before it."""
     state = jnp.zeros((len(hidden), network.config.rank))

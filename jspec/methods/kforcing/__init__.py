@@ -10,7 +10,6 @@ from jspec.checkpoints.config import Raw, transformer_config
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.model import blaming, canonical_tensors
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import check_tensors, fill
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, write_model
@@ -33,7 +32,7 @@ SETTINGS = ("k", "architecture", "objective", "temperature")
 class KForcingMethod(Method):
     name, drafter, settings = "kforcing", KForcing, ("architecture", "objective")
     learning_rate, in_blocks, taped = 1e-4, True, True
-    loss = staticmethod(losses.loss)
+    loss: Any = staticmethod(losses.loss)
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         return SECTION in raw
@@ -41,12 +40,6 @@ class KForcingMethod(Method):
     def outline(self, raw: Raw, names: Collection[str], target: Transformer) -> KForcing:
         config = _config(raw)
         return KForcing(as_drafter(PushForward(config, target.dtype, target.placement)), draft_tokens=config.k)
-
-    def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> KForcing:
-        with blaming(checkpoint):
-            drafter = self.outline(checkpoint.config, tensors, target)
-        tensors = canonical_tensors(checkpoint, drafter.network.config)
-        return drafter.replace(network=fill(drafter.network, tensors, checkpoint.name))
 
     def write(self, folder: Path, student: Student, values: Values, target: Checkpoint, figures: Raw) -> None:
         config, dtype = student.network.config, student.network.dtype

@@ -71,9 +71,8 @@ class NoiseEncoder(Module):
     ) -> Float[Array, "rows vectors width"]:
         noise = phi(z, self.width)
         own = noise[:, :1] if self.further_projs else noise
-        a = self.combined_proj(
-            jnp.concatenate([own, jnp.broadcast_to(phi(temperature, self.width), own.shape)], -1), scope
-        )
+        tau = jnp.broadcast_to(phi(temperature, self.width), own.shape)
+        a = self.combined_proj(jnp.concatenate([own, tau], -1), scope)
         a += sum(proj(noise[:, j : j + 1], scope) for j, proj in enumerate(self.further_projs, 1))
         return a + self.down_proj(jax.nn.gelu(self.up_proj(self.norm(a, scope), scope), approximate=False), scope)
 
@@ -99,9 +98,8 @@ class PushForward(Transformer):
 
         Returns the hidden states of the noise, and the entries of the tokens: those of the noise are never kept.
         """
-        noise = self.noise_encoder(
-            0 * z if self.config.objective == "marginals" else z, self.config.temperature, self.scope
-        )
+        seen = 0 * z if self.config.objective == "marginals" else z
+        noise = self.noise_encoder(seen, self.config.temperature, self.scope)
         width = tokens.shape[1]
         index, count = jnp.arange(width + noise.shape[1]), count[:, None]
         positions = start[:, None] + jnp.where(index < width, index, index - width + count)

@@ -1,8 +1,8 @@
 """Samples a draft one token after another."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -36,9 +36,8 @@ def grow_chain(
         token, logits = context.draw(guess.logits, chain.length[None], paths=chain.tokens[:, None])
         confidence = top_probability(logits) if guess.confidences is None else guess.confidences
         new = jnp.where(chain.going[:, None], token, -1), logits, confidence
-        tokens, kept, confidences = jax.tree.map(
-            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, chain.length, 1), chain[:3], new
-        )
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=chain.length, axis=1)
+        tokens, kept, confidences = map(put, chain[:3], new)
         survival, going = chain.survival, chain.going
         if (early_stop := context.early_stop) is not None:
             survival *= early_stop.chances(confidence[:, 0])

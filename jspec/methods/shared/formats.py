@@ -1,7 +1,7 @@
 """What the formats of drafters that read features share: the config of the network, and its fit to the target."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +12,10 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
-from jspec.methods.shared.network import DraftNetwork
 from jspec.models.config import TransformerConfig
 from jspec.models.linear import Linear
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
-
-Net = TypeVar("Net", bound=DraftNetwork)
 
 EXPORT, EXPORT_VERSION = "jspec_export", 2
 KIND, LAYERS = "speculators_model_type", "transformer_layer_config"
@@ -26,24 +23,11 @@ SECTIONS = (LAYERS, "eagle_config", "dflash_config")
 LAYER_KEYS = ["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"]
 LAYER_KEYS += ["hidden_act", "rms_norm_eps", "sliding_window", "layer_types"]
 # The one value that is implemented, of keys that change a drafter's maths and add no tensor to show it.
-FIXED: Raw = {
-    "use_input_layernorm_in_first_layer": True,
-    "use_last_layernorm": True,
-    "use_aux_hidden_state": True,
-    "use_mtp_layernorm": False,
-    "parallel_draft_step": 1,
-    "parallel_drafting": False,
-    "projector_type": "dspark",
-    "causal_head": False,
-    "use_swa": False,
-    "attention_sink_bias": False,
-    "attention_value_scale": 1,
-    "is_neox_style": True,
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
-    "logit_scale": 1,
-    "final_logit_softcapping": 0,
-}
+_ON = "use_input_layernorm_in_first_layer", "use_last_layernorm", "use_aux_hidden_state", "is_neox_style"
+_OFF = "use_mtp_layernorm", "parallel_drafting", "causal_head", "use_swa", "attention_sink_bias"
+_UNSCALED = "attention_value_scale", "input_embedding_scale", "output_multiplier", "logit_scale"
+FIXED: Raw = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False) | dict.fromkeys(_UNSCALED, 1)
+FIXED |= {"parallel_draft_step": 1, "projector_type": "dspark", "final_logit_softcapping": 0}
 
 
 def flattened(raw: Raw) -> Raw:
@@ -128,7 +112,7 @@ def refuse_unknown_keys(raw: Raw, name: str, known: Collection[str]) -> None:
         raise ValueError(f"{name}.{unknown[0]} belongs to a variant that is not implemented")
 
 
-def load_network(network: Net, tensors: Tensors, owner: str, target: Transformer, *, frozen_copies: bool) -> Net:
+def load_network(network: Any, tensors: Tensors, owner: str, target: Transformer, *, frozen_copies: bool) -> Any:
     tensors = dict(tensors)
     _check_vocabulary_map(tensors, network.config.vocab, network.config.draft_vocab, owner)
     network = fill(network, tensors, owner)

@@ -74,12 +74,9 @@ def grow_tree(
         return Beam(frontier, level * candidates + best, _take(values, best), paths), pool
 
     def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
-        beam, early_stop = state[0], context.early_stop
-        sure = (
-            early_stop is None
-            or early_stop.goes_on(early_stop.chances(jnp.exp(beam.values.max(1))), beam.frontier.depth).any()
-        )
-        return (beam.frontier.depth < depth) & sure
+        depth_now, stop = state[0].frontier.depth, context.early_stop
+        sure = stop is None or stop.goes_on(stop.chances(jnp.exp(state[0].values.max(1))), depth_now).any()
+        return (depth_now < depth) & sure
 
     def step(state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:
         guess, carry = expand(state[2], state[0].frontier)
