@@ -71,7 +71,7 @@ def run(
     yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
     yield part("rounds", lambda: rounds(workload, dtype, kernels, began + COMPILING_ENDS, peer))
     for rows in batch_size:
-        yield part("kforcing", partial(kforcing, student, rows, dtype, kernels))
+        yield part("kforcing", partial(student_alone, student, rows, dtype, kernels))
 
 
 def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
@@ -131,7 +131,7 @@ def transformers_step(workload: Workload) -> Row:
     return {"seconds": min(x["decode_seconds"] / x["tokens"] for x in map(json.loads, done.stdout.splitlines()))}
 
 
-def kforcing(shape: Raw, rows: int, dtype: str, kernels: str, k: int = 4) -> list[Row]:
+def student_alone(shape: Raw, rows: int, dtype: str, kernels: str, k: int = 4) -> list[Row]:
     """A student alone always advances by k, so its speed does not depend on what it has learned."""
     target = shapes.random_model(shape, dtype, kernels)
     cases = {Case("none", 0, "auto", rows, 1.0): Drafter()}

@@ -22,6 +22,8 @@ NAMED = re.compile(r"eagle|dflash|dspark|k_?forcing|vanilla|ngram|lookup_?first|
 # Data: hub ids to suggest, synonyms of a mistyped value, and the keys of generation_config.json.
 DATA = {"suggestions.py": {"ngram"}, "validation.py": {"eagle1", "eagle2"}}
 DATA["generation_config.py"] = {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
+# The toy's recipe, and the title of a section of the report.
+DATA |= {name: {"kforcing"} for name in ("toy.py", "accelerator.py", "report.py")}
 OWN = """
 import jspec
 from jspec.methods.vanilla import Vanilla
@@ -41,9 +43,7 @@ instance, number, itself, nothing, blind = Constant(token=5), 3, lambda target: 
 def test_no_code_outside_methods_names_a_method():
     """Imports, identifiers, and strings that are keys. Prose, in comments, help and labels, may cite one."""
     found = []
-    for path in sorted(
-        set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("methods/**/*.py")) - set(PACKAGE.glob("benchmark/*"))
-    ):
+    for path in sorted(set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("methods/**/*.py"))):
         for node in ast.walk(ast.parse(path.read_text())):
             words = [getattr(node, field, None) for field in ("id", "attr", "name", "module", "arg")]
             if isinstance(node, ast.Constant) and re.fullmatch(r"[a-z0-9_.+]+", str(node.value)):
