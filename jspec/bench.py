@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from jspec.benchmark.prompts import PROMPTS
-from jspec.cli import command, flags, processes
+from jspec.cli import command, flags
 from jspec.runtime.validation import check_integer
 from jspec.serving import options
 from jspec.text.prompt_files import Entry
@@ -98,7 +98,7 @@ def _measure(values: command.Values) -> None:
     from jspec.checkpoints.model import load_model
     from jspec.llm import LLM
 
-    with processes.joined(values) as first:
+    with command.joined(values) as first:
         loading = flags.pick(values, flags.LOADING)
         target = load_model(values["model"], **loading)
         judge = load_model(values["judge"], **loading) if "judge" in values else target

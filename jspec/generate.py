@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec.cli import command, flags, processes
+from jspec.cli import command, flags
 from jspec.result import Result, imbalance
 from jspec.serving import options
 from jspec.text.colours import LEGEND, as_ansi, printable
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     entries = command.entries(values) or [Entry("the prompt", values["prompt"])]
     # A setting out of range should not have to wait for the model to load.
     options.per_prompt(flags.pick(values, flags.GENERATION), {}, 1)
-    with processes.joined(values) as first:
+    with command.joined(values) as first:
         totals = _answer(entries, values)
         if first:
             print(*[as_ansi(LEGEND)] * bool(values.get("color")), totals, sep="\n", file=sys.stderr)

@@ -44,9 +44,8 @@ def tiny_model(
     routing = {"experts": experts, "experts_per_token": min(2, experts)}
     layer = LayerConfig(width=32, heads=4, kv_heads=2, head_dim=8, mlp_width=64, **routing)  # type: ignore[arg-type]
     config = TransformerConfig(layer=layer, vocab=vocab, max_positions=256, windows=(window,) * layers)
-    return initialise(
-        Transformer(config, jnp.float32, place(layer, jnp.float32, make_mesh(), "auto")), jax.random.key(seed)
-    )
+    placement = place(layer, jnp.float32, make_mesh(), "auto")
+    return initialise(Transformer(config, jnp.float32, placement), jax.random.key(seed))
 
 
 def check_lossless(
@@ -69,19 +68,8 @@ def check_lossless(
     sampling = sampling or Sampling(temperature=1.0, top_k=3)
 
     tokens, lengths = np.tile(prompt, (3, 1)), np.array([len(prompt), -(-len(prompt) // 2), 1])
-    drafted, plain = (
-        decode(
-            target,
-            d,
-            tokens,
-            lengths,
-            jax.random.key(0),
-            sampling.replace(temperature=0.0),
-            max_new_tokens=24,
-            verify=verify,
-        )
-        for d in (drafter, None)
-    )
+    arguments = tokens, lengths, jax.random.key(0), sampling.replace(temperature=0.0)
+    drafted, plain = (decode(target, x, *arguments, max_new_tokens=24, verify=verify) for x in (drafter, None))
     if not np.array_equal(drafted.tokens, plain.tokens):
         raise AssertionError(f"greedy output is\n{drafted.tokens}\nbut plain decoding gives\n{plain.tokens}")
 

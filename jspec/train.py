@@ -13,7 +13,7 @@ import json
 import logging
 from collections.abc import Sequence
 
-from jspec.cli import command, flags, processes
+from jspec.cli import command, flags
 from jspec.training.recipe import DataRecipe, Recipe
 
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     data = DataRecipe(**flags.pick(values, DataRecipe.options()))
     if not values.get("out"):
         raise ValueError("say where the drafter goes, with --out DIR")
-    with processes.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):
+    with command.joined(values) as first, command.logging_at(logging.INFO if first else logging.WARNING):
         from jspec.training.run import train
 
         loading = flags.pick(values, flags.LOADING)

@@ -63,23 +63,17 @@ def verification_inputs(*, rows: int, nodes: int, vocab: int) -> dict[str, Any]:
     }
 
 
-def compare(
-    backend: Backend, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
-) -> None:
+def compare(backend: Backend, device: jax.Device, *, dtype: DTypeLike, **heads: int) -> None:
     """Raises AssertionError if a kernel of the back end differs from its definition on this device."""
-    attention = attention_inputs(
-        [0, 77, 600], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=5, slots=640, dtype=dtype
-    )
-    attention = paged(attention, 64)
+    attention = paged(attention_inputs([0, 77, 600], **heads, width=5, slots=640, dtype=dtype), 64)
     packed = {"row_offsets": np.array([0, 2, 7, 8], np.int32), "window_start": np.full((3, 5), 40, np.int32)}
     cases: list[tuple[Any, Any, float]] = [
         *((tree_attention, attention | more, 1e-4 if dtype == jnp.float32 else 2e-2) for more in ({}, packed)),
         (block_verify, verification_inputs(rows=8, nodes=4, vocab=20_000), 0.0),
     ]
     for kernel, inputs, tolerance in cases:
-        actual, expected = (
-            jax.jit(partial(kernel, backend=which))(**jax.device_put(inputs, device)) for which in (backend, REFERENCE)
-        )
+        placed = jax.device_put(inputs, device)
+        actual, expected = (jax.jit(partial(kernel, backend=which))(**placed) for which in (backend, REFERENCE))
         for got, wanted in zip(actual, expected, strict=True):
             if not np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
                 raise AssertionError(f"{kernel.__name__} differs from its definition")
@@ -103,21 +97,14 @@ def native(backend: Backend, device: jax.Device) -> bool:
     return True
 
 
-def slower_than_xla(
-    backend: Backend, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
-) -> list[str]:
+def slower_than_xla(backend: Backend, device: jax.Device, *, dtype: DTypeLike, **heads: int) -> list[str]:
     """The kernels that lose on this device by more than noise, on a few ragged rows."""
-    attention = attention_inputs(
-        [100, 400, 900, 2000], heads=heads, kv_heads=kv_heads, head_dim=head_dim, width=8, slots=2304, dtype=dtype
-    )
+    attention = attention_inputs([100, 400, 900, 2000], **heads, width=8, slots=2304, dtype=dtype)
+    cases: Any = {tree_attention: attention, block_verify: verification_inputs(rows=4, nodes=8, vocab=128_000)}
 
     def loses(kernel: Any, inputs: dict[str, Any]) -> bool:
         placed, both = jax.device_put(inputs, device), {"own": backend, "xla": XLA}
         seconds = race({name: stopwatch(partial(kernel, backend=which), placed) for name, which in both.items()})
         return seconds["own"] > 1.05 * seconds["xla"]
 
-    cases: list[Any] = [
-        (tree_attention, attention),
-        (block_verify, verification_inputs(rows=4, nodes=8, vocab=128_000)),
-    ]
-    return [kernel.__name__ for kernel, inputs in cases if loses(kernel, inputs)]
+    return [kernel.__name__ for kernel, inputs in cases.items() if loses(kernel, inputs)]

@@ -25,5 +25,5 @@ def window_alone(network, context, z):
 def _window(network, tokens, length, z):
     noise = network.noise_encoder(z[None], network.config.temperature, network.scope)
     x = jax.lax.dynamic_update_slice_in_dim(network.embed(tokens[None]), noise, length, 1)
-    hidden = network.on_vectors(x, Block.causal(jnp.zeros(1, jnp.int32), len(tokens))).hidden
+    hidden = network(x, Block.causal(jnp.zeros(1, jnp.int32), len(tokens))).hidden
     return network.window_logits(jax.lax.dynamic_slice_in_dim(hidden, length, noise.shape[1], 1))[0]

@@ -30,7 +30,7 @@ def as_drafter(network: Any) -> Any:
     """Narrows a placement: the cache follows the context axis, and the weights are replicated unless large."""
     last = f"layers.{network.config.num_layers - 1}."
     layer_bytes = sum(w.size * w.dtype.itemsize for name, w in tensor_shapes(network).items() if name.startswith(last))
-    divides = not network.config.layer.divisible(1).objection("tensor", network.placement.size("tensor"))
+    divides = not network.config.layer.objection("tensor", network.placement.size("tensor"))
     axes = ("context", "tensor") if divides and layer_bytes >= SMALLEST_SPLIT_LAYER_BYTES else ("context",)
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 

@@ -6,12 +6,14 @@ import io
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
+from jspec.cli import flags
 from jspec.cli.presets import read_preset
-from jspec.runtime.validation import did_you_mean
+from jspec.runtime.validation import did_you_mean, first_line
 from jspec.text.colours import printable
 from jspec.text.prompt_files import Entry, read_prompts
 from jspec.text.prompts import PromptError
@@ -41,15 +43,13 @@ class Parser(argparse.ArgumentParser):
     def values(self, arguments: Sequence[str] | None) -> Values:
         """Without `--model` or `--config`, the preset is the default one."""
         namespace, unknown = self.parse_known_args(arguments)
-        for word in sorted(unknown, key=lambda word: not word.startswith("-")):
-            if word.startswith("-"):
-                raise ValueError(
-                    f"{word} is not a flag: {did_you_mean(word.split('=')[0], self._option_string_actions)}"
-                )
-            raise ValueError(f"did not expect {word!r}: put several words in quotes, and a value after its flag")
-        flags = vars(namespace)
-        name = flags.pop("config", None if "model" in flags else self.default_preset)
-        values = ({} if name is None else read_preset(name, self._actions, self.unread)) | flags
+        if word := next((word for word in unknown if word.startswith("-")), None):
+            raise ValueError(f"{word} is not a flag: {did_you_mean(word.split('=')[0], self._option_string_actions)}")
+        if unknown:
+            raise ValueError(f"did not expect {unknown[0]!r}: put several words in quotes, and a value after its flag")
+        given = vars(namespace)
+        name = given.pop("config", None if "model" in given else self.default_preset)
+        values = ({} if name is None else read_preset(name, self._actions, self.unread)) | given
         if values.get("model") is None and self.default_preset:
             raise ValueError(f"the preset {name} names no model: add --model")
         return values
@@ -117,3 +117,32 @@ def run(main: Callable[[], None]) -> None:
 
 def report(error: str) -> None:
     print("error:", printable(" ".join(error.split())), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def joined(values: Values) -> Iterator[bool]:
+    """Connects to the other processes, if the flags name any. Yields whether this is the one that prints results."""
+    if not (settings := flags.pick(values, flags.HOSTS)):
+        yield True
+        return
+    import jax
+
+    from jspec.parallel import hosts
+
+    hosts.connect(**settings)
+    results = os.fdopen(os.dup(1), "w") if jax.process_index() == 0 else open(os.devnull, "w")  # noqa: SIM115
+    os.dup2(2, 1)  # the library behind the CPU's collectives announces itself on stdout
+    try:
+        with results, contextlib.redirect_stdout(results):
+            yield jax.process_index() == 0
+    except BrokenPipeError:
+        os._exit(141)
+    except (ValueError, OSError, jax.errors.JaxRuntimeError, KeyboardInterrupt) as error:
+        # A normal exit would wait for the others, which may be dead, or waiting for this one.
+        lost = "Gloo" in str(error) or isinstance(error, jax.errors.JaxRuntimeError)
+        cause = first_line(error)
+        if os.environ.get("JSPEC_TRACEBACK"):
+            traceback.print_exc()
+        report(f"the devices failed, or another process has ended ({cause})" if lost else cause or "interrupted")
+        sys.stderr.flush()
+        os._exit(1 if lost else 2 if cause else 130)

@@ -61,9 +61,8 @@ class Context(struct.PyTreeNode):
             prompt = slot < self.prompt_lengths[:, None]
             in_prompt = _count(jnp.where(prompt, self.tokens, -1)[:, None], vocab)
             generated = _count(jnp.where(~prompt & (slot < self.lengths[:, None]), self.tokens, -1)[:, None], vocab)
-            return penalise(
-                logits, self.sampling, in_prompt, generated + (0 if paths is None else _count(paths, vocab))
-            )
+            generated += 0 if paths is None else _count(paths, vocab)
+            return penalise(logits, self.sampling, in_prompt, generated)
 
         def processed() -> Array:
             return warp(lax.cond(self.sampling.penalised.any(), penalised, lambda: logits), self.sampling)
@@ -87,9 +86,8 @@ class Context(struct.PyTreeNode):
     ) -> Float[Array, "rows levels vocab"]:
         """Gumbel noise for the children of nodes at these depths: the target's own where `shared`, zero if greedy."""
         position, fresh = (jax.random.key_data(self.key(p, depths)) for p in (Purpose.POSITION, Purpose.DRAFT))
-        keys = jax.random.wrap_key_data(
-            jnp.where(jnp.reshape(shared, (-1, 1, 1)), position, fresh), impl="threefry2x32"
-        )
+        data = jnp.where(jnp.reshape(shared, (-1, 1, 1)), position, fresh)
+        keys = jax.random.wrap_key_data(data, impl="threefry2x32")
         return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
 
     def tape(self, depths: Int[ArrayLike, "*rows levels"]) -> Float[Array, "rows levels"]:

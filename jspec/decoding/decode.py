@@ -57,58 +57,42 @@ def decode(
     `"coupled"`, the key gives the same tokens with any drafter or none. Only `stop_token_ids` stop a row early.
     `"none"` runs a K-Forcing student alone, which is lossy, and leaves `logprobs` at zero.
     """
-    return decode_and_report(target, drafter, tokens, lengths, key, sampling, max_new_tokens, stop_token_ids, verify)[0]
-
-
-def decode_and_report(
-    target: Transformer,
-    drafter: Drafter | None,
-    tokens: ArrayLike,
-    lengths: ArrayLike,
-    key: jax.Array,
-    sampling: Sampling | None,
-    max_new_tokens: int,
-    stop_token_ids: Any,
-    verifier: str,
-    report: Callable[[Any], Any] | None = None,
-    scheduler: Scheduler | None = None,
-) -> tuple[Decoded, Any]:
-    """Also returns the arrays, by row, that `report` takes from the drafter's last memory."""
     tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
     if tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         raise ValueError(f"tokens must be [rows, width] and lengths [rows], not {tokens.shape} and {lengths.shape}")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens is {max_new_tokens}: it must be 0 or more")
     drafter = Drafter() if drafter is None else drafter
-    target = as_verified_by(verifier, target, drafter)
-    if verifier == "none" and sampling is not None:
+    target = as_verified_by(verify, target, drafter)
+    if verify == "none" and sampling is not None:
         check_alone({name: x for name, x in vars(sampling).items() if not isinstance(x, jax.core.Tracer)}, drafter)
     sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
-    return _decode(target, drafter, tokens, lengths, key, sampling, stops, scheduler, max_new_tokens, verifier, report)
+    return decode_and_report(target, drafter, tokens, lengths, key, sampling, max_new_tokens, stops, verify)[0]
 
 
 @partial(jax.jit, static_argnames=("max_new_tokens", "verifier", "report"))
-def _decode(
+def decode_and_report(
     target: Transformer,
     drafter: Drafter,
     tokens: Array,
     lengths: Array,
     key: Array,
     sampling: Sampling,
-    stops: Array,
-    scheduler: Scheduler | None,
     max_new_tokens: int,
+    stops: Any,
     verifier: str,
-    report: Callable[[Any], Any] | None,
+    report: Callable[[Any], Any] | None = None,
+    scheduler: Scheduler | None = None,
 ) -> tuple[Decoded, Any]:
-    rows, width = tokens.shape
+    """`decode` after its checks. Also returns the arrays, by row, that `report` takes from the drafter's memory."""
+    (rows, width), stops = tokens.shape, jnp.asarray(stops, jnp.int32)
     lengths = lengths.clip(1, width)
     context = Context(
         tokens=jnp.pad(tokens, ((0, 0), (0, max_new_tokens + spare_slots(target, drafter)))),
         lengths=lengths,
         prompt_lengths=lengths,
-        sampling=sampling,
+        sampling=sampling.per_row(rows),
         keys=jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32))(jnp.arange(rows)),
         coupled=jnp.full(rows, verifier == "coupled"),
     )
@@ -126,10 +110,8 @@ def _decode(
             generated = jnp.take_along_axis(buffer, context.prompt_lengths[:, None] + step, axis=1)
             return jnp.where(step < count[:, None], generated, 0)
 
-        accepted = record.accepted[:, :max_new_tokens]
-        decoded = Decoded(
-            new(context.tokens), count, new(record.logprobs), accepted, record.rounds, record.stopped, record.target_nan
-        )
+        output = new(context.tokens), count, new(record.logprobs), record.accepted[:, :max_new_tokens]
+        decoded = Decoded(*output, record.rounds, record.stopped, record.target_nan)
         return decoded, report and report(state.memory)
 
     by_row = target.placement.spec(("rows",))

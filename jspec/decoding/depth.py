@@ -36,9 +36,8 @@ class Levels(NamedTuple):
 
     def learn(self, depth: Array, rows: Array, tokens: Array, seconds: Array) -> "Levels":
         """From a draft of `depth`, and the tokens and the seconds that it would have added if cut at each level."""
-        drawn = jnp.stack(
-            [jnp.full(len(tokens), rows), jnp.diff(tokens, prepend=0), jnp.diff(rows * seconds, prepend=0)]
-        )
+        added = (jnp.diff(total, prepend=0) for total in (tokens, rows * seconds))
+        drawn = jnp.stack([jnp.full(len(tokens), rows), *added])
         return self._replace(sums=jnp.where(jnp.arange(len(tokens)) < depth, self.sums + drawn, self.sums))
 
     def pay(self, probed: Array, further: Array, drafts: Array, catch_up: Array) -> "Levels":

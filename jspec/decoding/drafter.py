@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.models.transformer import Transformer
-from jspec.models.weights import Network
+from jspec.models.weights import Network, is_network
 from jspec.runtime.validation import check_integer, check_number
 
 MAX_DEPTH = 64
@@ -104,11 +104,9 @@ class Drafter(struct.PyTreeNode):
 
     def resized(self, **sizing: Any) -> Self:
         """Takes `draft_tokens`, `tree_nodes`, `tree_width` and `confidence_threshold`. None changes nothing."""
-        sizing = check_sizing(**sizing)
+        sizing, own = check_sizing(**sizing), type(self).__name__
         for name in sizing.keys() - vars(self).keys():
-            raise ValueError(
-                f"{name} needs a drafter with a distribution to search, and {type(self).__name__} has none"
-            )
+            raise ValueError(f"{name} needs a drafter with a distribution to search, and {own} has none")
         return self.replace(**sizing)
 
     def with_headroom(self) -> Self:
@@ -116,7 +114,4 @@ class Drafter(struct.PyTreeNode):
         return self
 
     def map_networks(self, function: Callable[[Network], Network]) -> Self:
-        def is_network(node: object) -> bool:
-            return isinstance(node, Network)
-
         return jax.tree.map(lambda node: function(node) if is_network(node) else node, self, is_leaf=is_network)

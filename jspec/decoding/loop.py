@@ -1,5 +1,6 @@
 """The one loop, and the three kinds of round that it can repeat."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -11,7 +12,6 @@ from jaxtyping import Array, Bool
 
 from jspec.decoding.confidence import Outcomes, top_probability
 from jspec.decoding.context import Context
-from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder, is_elastic
@@ -21,6 +21,7 @@ from jspec.decoding.state import State
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import faces_rejection
 from jspec.models.transformer import Transformer
+from jspec.parallel.mesh import Tree
 
 
 def run(
@@ -51,10 +52,8 @@ def run(
         return done_rounds + 1, one_round(target, drafter, state, verifier), None
 
     if scheduler is not None:
-        state, scheduler = (
-            with_draft(target, drafter, state, scheduler),
-            scheduler.replace(tally=jax.tree.map(jnp.zeros_like, scheduler.tally)),
-        )
+        state = with_draft(target, drafter, state, scheduler)
+        scheduler = scheduler.replace(tally=jax.tree.map(jnp.zeros_like, scheduler.tally))
     return lax.while_loop(unfinished, body, (jnp.int32(0), state, scheduler))[1:]
 
 
@@ -62,10 +61,8 @@ def with_draft(target: Transformer, drafter: Drafter, state: State, scheduler: S
     """Makes the room that a scheduled loop keeps its last draft in."""
     if scheduler is None or state.draft is not None:
         return state
-    blank = placeholder(
-        lambda: _planned_draft(target, drafter, state, scheduler.plan(state, True, target.placement))[1]
-    )
-    return state.replace(draft=blank)
+    plan = partial(scheduler.plan, state, True, target.placement)
+    return state.replace(draft=placeholder(lambda: _planned_draft(target, drafter, state, plan())[1]))
 
 
 def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str) -> State:
@@ -121,6 +118,16 @@ def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
         count = jnp.full(len(draft.tokens), draft.depth)
         state = state.replace(record=state.record.count_round(accepted=count - 1), memory=memory)
         return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
+
+
+def when(wanted: Bool[Array, ""], step: Callable[[Tree], Tree], carry: Tree) -> Tree:
+    """A loop that runs once or never. It updates its carry in place, where `lax.cond` may copy a cache."""
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), step(c[1])), (wanted, carry))[1]
+
+
+def placeholder(function: Callable[[], Any]) -> Any:
+    """Zeros in the shape of the result, to carry through a step that may not run."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))
 
 
 def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan) -> tuple[State, Draft]:

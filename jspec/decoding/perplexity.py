@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jspec.decoding.state import log_probability
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
+from jspec.models.weights import on_devices
 from jspec.parallel import hosts
 from pallas_kernels.backend import round_up
 
@@ -43,6 +44,5 @@ def _scores(model: Transformer, tokens: Int[Array, "rows width"]) -> Float[Array
         scores = lax.map(lambda pair: log_probability(model.logits(pair[0]), pair[1]), pairs)
         return scores.reshape(tokens.shape)[:, :-1]
 
-    mesh, by_row = model.placement.mesh, model.placement.spec(("rows",))
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(model.specs(), by_row), out_specs=by_row, check_vma=False)
-    return mapped(model, tokens)
+    by_row = model.placement.spec(("rows",))
+    return on_devices(on_device, (model,), (by_row,), by_row)(tokens)

@@ -88,10 +88,8 @@ def _confident(draft: Draft, drafter: Drafter) -> Draft:
 
 def _trusted(draft: Draft, drafter: Drafter, root: Array, vocab: int) -> Draft:
     """Drops malformed nodes, so that a faulty drafter costs speed and never correctness."""
-    if draft.depth > drafter.draft_tokens:
-        raise ValueError(
-            f"{type(drafter).__name__} drafted to depth {draft.depth}, but its draft_tokens is {drafter.draft_tokens}"
-        )
+    if draft.depth > (most := drafter.draft_tokens):
+        raise ValueError(f"{type(drafter).__name__} drafted to depth {draft.depth}, but its draft_tokens is {most}")
     ordered = (draft.parents >= 0) & (draft.parents < jnp.arange(draft.nodes))
     draft = draft.keep(ordered & (draft.tokens >= 0) & (draft.tokens < vocab) & ~draft.not_numbers())
     return draft.replace(tokens=jnp.where(draft.valid, draft.tokens, 0).at[:, 0].set(root))

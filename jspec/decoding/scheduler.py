@@ -163,9 +163,8 @@ class Scheduler(struct.PyTreeNode):
         added = tau[cuts - 1, best], drafting + passes[best] - passes[plan.size]
         levels, further = self.levels.learn(plan.depth, plan.active, *added), drafting[-1] - drafts[plan.paying_depth]
         levels = levels.pay(plan.depth > plan.paying_depth, further, drafts, catch_up * plan.lag)
-        tally = self.tally._replace(
-            drafting=self.tally.drafting + (reached > 0) * jnp.array([plan.lag, 1, reached - 1])
-        )
+        work = (reached > 0) * jnp.array([plan.lag, 1, reached - 1])
+        tally = self.tally._replace(drafting=self.tally.drafting + work)
         return self.replace(levels=levels, profits=self.profits + profits[-1], tally=tally), admitted[-1, size], size
 
     def after_round(self, plan: Plan, size: Int[Array, ""], outcomes: Outcomes, placement: Placement) -> "Scheduler":

@@ -59,12 +59,9 @@ class Record(struct.PyTreeNode):
         return self.replace(expert_load=self.expert_load + hits.sum((1, 3)))
 
 
-class State(struct.PyTreeNode):
+class State(Prompts):
     """The cache of a row that is not done holds every committed token but the last. A done row's output is frozen."""
 
-    context: Context
-    max_lengths: Int[Array, " rows"]
-    stop_tokens: Int[Array, "rows stops"]
     record: Record
     cache: KVCache
     memory: Any

@@ -85,9 +85,7 @@ def match(draft: Draft, choices: Int[Array, "rows nodes"]) -> Verdict:
 def reject(draft: Draft, logits: Array, context: Context, rule: Rule, backend: Backend) -> Verdict:
     """Rejection sampling of a sampled chain, which accepts more than matching but ties the text to the draft."""
     assert draft.logits is not None
-    logits = jnp.where(
-        jnp.isnan(logits), 0, logits
-    )  # they are an error only if their node is accepted, which commit sees
+    logits = jnp.where(jnp.isnan(logits), 0, logits)  # an error only if their node is accepted, which commit sees
     uniforms = draw_each(jax.random.uniform, context.key(Purpose.ACCEPT, jnp.arange(1)), draft.depth)[:, 0]
     gumbels = draw_each(jax.random.gumbel, context.key(Purpose.RESIDUAL, jnp.arange(1)), logits.shape[-1])[:, 0]
     tokens, lengths = draft.tokens[:, 1:], draft.valid[:, 1:].sum(1)

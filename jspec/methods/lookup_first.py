@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
-from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.loop import placeholder, when
 from jspec.methods.ngram import look_up, lookup_confidences
 from jspec.models.transformer import Transformer
 

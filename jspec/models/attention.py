@@ -17,8 +17,7 @@ from jspec.models.layers import Norm
 from jspec.models.linear import Linear, each, product
 from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
-from jspec.models.scope import Scope
-from jspec.models.weights import Module
+from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out

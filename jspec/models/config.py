@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jspec.models.rotary import Rotary
-from jspec.parallel.fit import Divisible
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +29,21 @@ class LayerConfig:
     experts_per_token: int = 0
     renormalise_routes: bool = True
 
-    def divisible(self, layers: int) -> Divisible:
-        return Divisible(layers, self.heads, self.kv_heads, self.mlp_width, self.experts)
+    def objection(self, axis: str, size: int, layers: int = 1) -> str | None:
+        """Why a mesh axis of this size cannot split so many such layers."""
+        if axis == "expert" and size > 1 and not self.experts:
+            return "the model has no experts"
+        counts = {
+            "pipeline": {"layers": layers},
+            "expert": {"experts": self.experts},
+            "tensor": {"attention heads": self.heads, "MLP channels": self.mlp_width},
+        }
+        for what, count in counts.get(axis, {}).items():
+            if count % size:
+                return f"{axis}={size} does not divide the model's {count} {what}"
+        if axis == "tensor" and self.kv_heads % size and size % self.kv_heads:
+            return f"tensor={size} neither divides nor is a multiple of the model's {self.kv_heads} KV heads"
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, Int
 from jspec.models.config import LayerConfig
 from jspec.models.layers import ACTIVATIONS
 from jspec.models.linear import Matrix, product
-from jspec.models.scope import Scope
-from jspec.models.weights import Module, weight
+from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.experts import dispatch
 from jspec.parallel.tensor import all_tokens, fan_in
 from pallas_kernels.matmul import matmul

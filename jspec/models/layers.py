@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 
 from jspec.models.config import LayerConfig
 from jspec.models.linear import Linear, each, product
-from jspec.models.scope import Scope
-from jspec.models.weights import Module, weight
+from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.normalise import normalise
 

@@ -9,9 +9,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jspec.models.scope import Scope
-from jspec.models.weights import Module, weight
-from jspec.parallel.mesh import Dims
+from jspec.models.weights import Module, Scope, weight
+from jspec.parallel.mesh import Dims, Placement
 from pallas_kernels.matmul import Quantized, matmul
 
 
@@ -78,3 +77,19 @@ class Precise(Linear):
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(inputs, outputs, jnp.float32, bias=bias)
+
+
+def embed(table: Linear, tokens: Int[Array, "*tokens"], placement: Placement) -> Float[Array, "*tokens width"]:
+    """The vocabulary is split over the tensor axis, here and in `project`."""
+    if placement.size("tensor") == 1:
+        return table.lookup(tokens)
+    share = -(-table.outputs // placement.size("tensor"))
+    local = tokens.clip(0, table.outputs - 1) - share * placement.index("tensor")
+    rows = jnp.where(((local >= 0) & (local < share))[..., None], table.lookup(local), 0)
+    return placement.sum(rows, "tensor")  # one device holds each token's row
+
+
+def project(head: Linear, hidden: Float[Array, "*tokens width"], scope: Scope) -> Float[Array, "*tokens vocab"]:
+    # Gathered along a new first axis: along the vocabulary, the TPU compiler would pad each logit to a whole tile.
+    shares = scope.placement.gather(head(hidden, scope)[None], "tensor", 0)
+    return jnp.concatenate(list(shares), axis=-1)[..., : head.outputs]

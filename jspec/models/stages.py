@@ -47,9 +47,8 @@ def through_stages(
             return lax.dynamic_slice_in_dim(array, index * extent, extent, axis)
 
         def insert(old: Any, new: Any, axis: int = axis) -> Any:
-            return jax.tree.map(
-                lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index * b.shape[axis], axis), old, new
-            )
+            write = lax.dynamic_update_slice_in_dim
+            return jax.tree.map(lambda a, b: write(a, b, index * b.shape[axis], axis), old, new)
 
         own = block.replace(positions=part(block.positions), mask=part(block.mask), count=None)
         if axis == 0:

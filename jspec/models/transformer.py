@@ -18,13 +18,11 @@ from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.experts import Experts
 from jspec.models.layers import MLP, Norm
-from jspec.models.linear import Linear, Table
+from jspec.models.linear import Linear, Table, embed, project
 from jspec.models.packing import pack
 from jspec.models.rotary import Rotation
-from jspec.models.scope import Scope
 from jspec.models.stages import Stage, through_stages
-from jspec.models.vocabulary import embed, project
-from jspec.models.weights import Module, Network, stack
+from jspec.models.weights import Module, Network, Scope, stack
 from jspec.parallel.mesh import Placement
 from jspec.parallel.ring import stripe, unstripe
 from jspec.parallel.tensor import all_tokens, own_tokens
@@ -57,11 +55,6 @@ class Layer(Module):
         return x + normed(self.mlp_output_norm, y), entries, routes
 
 
-def is_unrolled(placement: Placement) -> bool:
-    """A GPU waits for the host at each turn of a loop, and copies each layer that it slices there."""
-    return placement.device.platform == "gpu"
-
-
 class Pass(NamedTuple):
     hidden: Float[Array, "rows tokens width"]  # after the final norm: what the head reads
     features: Float[Array, "rows tokens features"]
@@ -86,7 +79,7 @@ class Transformer(Network):
 
     def __call__(
         self,
-        tokens: Int[Array, "rows tokens"],
+        tokens: Int[Array, "rows tokens"] | Float[Array, "rows tokens width"],
         block: Block,
         cache: KVCache | None = None,
         *,
@@ -95,22 +88,11 @@ class Transformer(Network):
     ) -> Pass:
         """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
 
-        Feature l is the stream that enters layer l, and feature `num_layers` is `hidden`, as in `hidden_states` of
-        Hugging Face. Logits are a separate step, so that they are computed only where they are needed.
+        Vectors may stand in for the tokens' embeddings. Feature l is the stream that enters layer l, and feature
+        `num_layers` is `hidden`, as in `hidden_states` of Hugging Face. Logits are a separate step, so that they are
+        computed only where they are needed.
         """
-        x = self.embed(self._own(tokens, block))
-        return self.on_vectors(x, block, cache, scratch=scratch, feature_layers=feature_layers)
-
-    def on_vectors(
-        self,
-        x: Float[Array, "rows tokens width"],
-        block: Block,
-        cache: KVCache | None = None,
-        *,
-        scratch: Entries | None = None,
-        feature_layers: tuple[int, ...] = (),
-    ) -> Pass:
-        """The same for inputs that need not be the embeddings of tokens."""
+        x = tokens if tokens.ndim == 3 else self.embed(self._own(tokens, block))
         placement, num_layers = self.placement, self.config.num_layers
         if cache is None:
             cache, placement = self.empty_cache(len(x), 0), dataclasses.replace(placement, backend=REFERENCE)
@@ -119,11 +101,8 @@ class Transformer(Network):
 
         wanted = sorted({*feature_layers, num_layers})
         run = partial(self._run_stage, wanted=wanted, placement=placement)
-        out = (
-            run(x, block, cache, scratch)
-            if placement.size("pipeline") == 1
-            else through_stages(run, x, block, cache, placement)
-        )
+        pipelined = placement.size("pipeline") > 1
+        out = through_stages(run, x, block, cache, placement) if pipelined else run(x, block, cache, scratch)
         streams, routes = out.streams, out.routes
         if block.is_striped(placement):
             streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
@@ -145,9 +124,8 @@ class Transformer(Network):
         """This device's layers. Without a pipeline, that is all of them."""
         rows, tokens, width = x.shape
         devices, count = placement.size("tensor"), self.layers_here
-        placement = dataclasses.replace(
-            placement, split_tokens=block.prefill and devices > 1 and rows * tokens % devices == 0
-        )
+        split_tokens = block.prefill and devices > 1 and rows * tokens % devices == 0
+        placement = dataclasses.replace(placement, split_tokens=split_tokens)
         before, live, range_of = placement.index("pipeline") * count, block.live(placement), self._ranges(block)
         # Indexing the whole stack would give each layer a gradient of the whole stack's size.
         sliced = self.layers if placement.backend.name == "reference" else None
@@ -169,16 +147,12 @@ class Transformer(Network):
         x = own_tokens(x.reshape(-1, width), placement)
         kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
         each = jnp.arange(count), sliced, scratch
-        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=is_unrolled(placement))
+        # A GPU waits for the host at each turn of a loop, and copies each layer that it slices there.
+        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=placement.device.platform == "gpu")
         last = jnp.where(before + count == self.config.num_layers, x, 0)
-
-        flat = (
-            all_tokens(x, placement),
-            all_tokens(jnp.concatenate([kept, last[:, None]], axis=1), placement),
-            routes.swapaxes(0, 1),
-        )
-        output, kept, chosen = (y.reshape(rows, tokens, *y.shape[1:]) for y in flat)
-        return Stage(output, kept, chosen, entries)
+        output, streams = all_tokens(x, placement), jnp.concatenate([kept, last[:, None]], axis=1)
+        flat = output, all_tokens(streams, placement), routes.swapaxes(0, 1)
+        return Stage._make([*(y.reshape(rows, tokens, *y.shape[1:]) for y in flat), entries])
 
     def _ranges(self, block: Block) -> Callable[[ArrayLike], tuple[ArrayLike | None, Rotation | None]]:
         """A layer's window and rotation. Layers differ in nothing else, so unlike ones share a trace too."""

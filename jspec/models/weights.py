@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -12,12 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jspec.models.scope import Scope
-from jspec.parallel.mesh import Dims, Placement
+from jspec.parallel.mesh import Dims, Placement, Tree
+from pallas_kernels.backend import layer_of
 
-Tree = TypeVar("Tree")
+Net = TypeVar("Net", bound="Network")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a module is applied. Kernels get a whole stack of weights and an index, since a slice would be a copy."""
+
+    placement: Placement
+    layer: ArrayLike = 0  # of weights that are stacked
+    count: ArrayLike | None = None  # how many tokens are live, if the others are to be skipped
+
+    def vector(self, stack: jax.Array) -> jax.Array:
+        return layer_of(stack, self.layer, 1)
 
 
 class Module(nnx.Module):
@@ -62,6 +75,10 @@ def is_stacked(weight: nnx.Variable) -> bool:
 
 def is_weight(node: object) -> bool:
     return isinstance(node, nnx.Variable)
+
+
+def is_network(node: object) -> bool:
+    return isinstance(node, Network)
 
 
 def map_weights(function: Callable[[str, nnx.Variable], Any], tree: Tree) -> Tree:
@@ -118,14 +135,7 @@ def map_tensors(function: Callable[[str, nnx.Variable], Any], tree: Tree) -> Tre
 
 def weight_specs(tree: Tree) -> Tree:
     """Partition specs for anything that holds networks. Arrays outside a network are replicated."""
-    return jax.tree.map(
-        lambda node: node.specs() if isinstance(node, Network) else PartitionSpec(),
-        tree,
-        is_leaf=lambda node: isinstance(node, Network),
-    )
-
-
-Net = TypeVar("Net", bound=Network)
+    return jax.tree.map(lambda node: node.specs() if is_network(node) else PartitionSpec(), tree, is_leaf=is_network)
 
 
 def initialise(network: Net, key: jax.Array) -> Net:
@@ -145,7 +155,7 @@ def initialise(network: Net, key: jax.Array) -> Net:
     return map_weights(fill, network)
 
 
-def on_devices(function: Callable, models: tuple[Network, Any], specs: tuple, out_specs: Any) -> Callable:
+def on_devices(function: Callable, models: tuple[Any, ...], specs: tuple, out_specs: Any) -> Callable:
     """Runs `function(*models, ...)` on each device's share."""
     mesh, in_specs = models[0].placement.mesh, (*weight_specs(models), *specs)
     return partial(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False), *models)

@@ -2,43 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 from jspec.parallel.mesh import AXES
 from jspec.runtime.validation import check_choice, check_integer
 
-
-class Divisible(NamedTuple):
-    """The sizes of a model that the axes must divide."""
-
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    experts: int
-
-    def objection(self, axis: str, size: int) -> str | None:
-        if axis == "expert" and size > 1 and not self.experts:
-            return "the model has no experts"
-        counts = {
-            "pipeline": {"layers": self.layers},
-            "expert": {"experts": self.experts},
-            "tensor": {"attention heads": self.heads, "MLP channels": self.mlp_width},
-        }
-        for what, count in counts.get(axis, {}).items():
-            if count % size:
-                return f"{axis}={size} does not divide the model's {count} {what}"
-        if axis == "tensor" and self.kv_heads % size and size % self.kv_heads:
-            return f"tensor={size} neither divides nor is a multiple of the model's {self.kv_heads} KV heads"
-        return None
+Objection = Callable[[str, int], str | None]  # a model's, to an axis of some size
 
 
 def describe(sizes: Mapping[str, int]) -> str:
     return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "data=1"
 
 
-def check_mesh(sizes: Mapping[str, int] | None, model: Divisible, devices: int, *, use_all: bool = False) -> None:
+def check_mesh(sizes: Mapping[str, int] | None, objection: Objection, devices: int, *, use_all: bool = False) -> None:
     """Several processes must `use_all`: one whose devices were left out would have nothing to run."""
     if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
         raise ValueError(f"mesh={sizes!r} must map axes to sizes, such as {{'data': 2, 'tensor': 2}}")
@@ -46,17 +22,17 @@ def check_mesh(sizes: Mapping[str, int] | None, model: Divisible, devices: int, 
         check_choice("mesh axis", axis, AXES)
         check_integer(axis, size, 1)
     needed = math.prod(sizes.values())
-    problems = [model.objection(axis, size) for axis, size in sizes.items()]
+    problems = [objection(axis, size) for axis, size in sizes.items()]
     if needed > devices or (use_all and needed < devices):
         problems.insert(0, f"it takes {needed} devices, and there {'is' if devices == 1 else 'are'} {devices}")
     if problem := next(filter(None, problems), None):
-        nearest = _nearest(sizes, model, devices if use_all else min(needed, devices))
+        nearest = _nearest(sizes, objection, devices if use_all else min(needed, devices))
         raise ValueError(f"the mesh {describe(sizes)} does not fit: {problem}. {describe(nearest)} would work")
 
 
-def _nearest(wanted: Mapping[str, int], model: Divisible, devices: int) -> dict[str, int]:
+def _nearest(wanted: Mapping[str, int], objection: Objection, devices: int) -> dict[str, int]:
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
-    options = [[size for size in divisors if not model.objection(axis, size)] for axis in AXES[1:]]
+    options = [[size for size in divisors if not objection(axis, size)] for axis in AXES[1:]]
     meshes = [
         dict(zip(AXES, (devices // math.prod(rest), *rest), strict=True))
         for rest in itertools.product(*options)

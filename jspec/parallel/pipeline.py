@@ -13,10 +13,6 @@ from jspec.parallel.mesh import Placement
 Carry = TypeVar("Carry")
 
 
-def ticks(stages: int, micro_batches: int) -> int:
-    return micro_batches + stages - 1
-
-
 def schedule(tick: Any, stage: Any, micro_batches: int) -> tuple[Any, Any]:
     """The micro-batch that a stage holds at a tick, and whether that is real work."""
     index = tick - stage
@@ -49,4 +45,4 @@ def run_pipeline(
         output, updated = stage(jnp.where(here == 0, inputs[index], received), index, results)
         return placement.shift(output, "pipeline"), jax.tree.map(lambda a, b: jnp.where(busy, a, b), updated, results)
 
-    return lax.fori_loop(0, ticks(placement.size("pipeline"), len(inputs)), tick, (inputs[0], results))[1]
+    return lax.fori_loop(0, len(inputs) + placement.size("pipeline") - 1, tick, (inputs[0], results))[1]

@@ -12,6 +12,10 @@ from jspec.runtime.validation import check_choice, check_integer, check_nesting,
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class UnknownOption(TypeError, ValueError):
+    """A TypeError like any unknown keyword, and a ValueError like any other mistake."""
+
+
 class Option(NamedTuple):
     help: str
     metavar: str | None = None
@@ -73,7 +77,7 @@ def checked(options: Mapping[str, Option], given: Mapping[str, Any]) -> Any:
     """Every option's value: the one that is given, or its default."""
     for name, value in given.items():
         if name not in options:
-            raise ValueError(f"{name} is not an option: {did_you_mean(name, options)}")
+            raise UnknownOption(f"{name} is not an option: {did_you_mean(name, options)}")
         option = options[name]
         if value is not None or type(None) not in get_args(option.annotation):
             option.check(name, (value or option.off) if option.off else value)
@@ -84,10 +88,8 @@ def taking(options: Mapping[str, Option]) -> Callable[[Function], Function]:
     """Spells out a function's `**keywords`, for `help`, `inspect.signature` and a notebook's completion."""
 
     def spell_out(function: Any) -> Any:
-        signature, keyword = (
-            inspect.signature(function),
-            partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY),
-        )
+        signature = inspect.signature(function)
+        keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
         keywords = [keyword(name, default=x.default, annotation=x.annotation) for name, x in options.items()]
         function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])
         lines = (f"    {name}: {option.help}" for name, option in options.items())

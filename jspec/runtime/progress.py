@@ -20,20 +20,13 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def step(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function to call once for each of the `total` parts."""
-    with _bar(description, total) as update:
+    with bar(description, total) as update:
         yield lambda: update(advance=1)
 
 
 @contextlib.contextmanager
-def share(description: str) -> Iterator[Callable[[float, str], None]]:
-    """Yields a function to call with the share that is done, and a remark."""
-    with _bar(description, 1) as update:
-        yield lambda done, remark: update(completed=done, description=f"{description}: {remark}")
-
-
-@contextlib.contextmanager
-def _bar(description: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """A bar inside another is not shown."""
+def bar(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Yields rich's `update` for it. A bar inside another is not shown."""
     if not is_watched() or not _SHOWING.acquire(blocking=False):
         yield lambda **_: None
         return

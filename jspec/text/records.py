@@ -60,9 +60,8 @@ def _prompt(value: Any) -> Any:
 def _message(record: dict[str, Any]) -> dict[str, Any]:
     fields = lowered(record)
     role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    if not isinstance(role, str) or (
-        content is None and not fields.keys() & {"tool_calls", "function_call", "refusal"}
-    ):
+    is_empty = content is None and not fields.keys() & {"tool_calls", "function_call", "refusal"}
+    if not isinstance(role, str) or is_empty:
         raise ValueError("each message needs a role and a content")
     if role == "function_call":
         calls = _decoded("a function_call", content)

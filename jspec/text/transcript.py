@@ -73,9 +73,8 @@ class Transcript:
         safe = self.text
         if not (final or self.stopped):
             safe, starts = safe.rstrip(INCOMPLETE), [stop[:n] for stop in self._stops for n in range(1, len(stop))]
-            held = [
-                places[-len(x)] for text, places in self._endings(safe, len(safe)) for x in starts if text.endswith(x)
-            ]
+            endings = self._endings(safe, len(safe))
+            held = [places[-len(x)] for text, places in endings for x in starts if text.endswith(x)]
             safe = safe[: min(held, default=len(safe))]
         piece, self._given = safe[self._given :], max(self._given, len(safe))
         return piece

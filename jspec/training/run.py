@@ -119,7 +119,7 @@ class Run:
         state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
         journal = Journal(self.out, position.step)
         failures, pace, save_at = 0, None, position.seconds + SAVE_SECONDS
-        with progress.share(f"Training {self.out.name}") as show:
+        with progress.bar(title := f"Training {self.out.name}", 1) as show:
             while (before := self.done(position)) < 1:
                 expected = self.done(Position(position.step + 1, position.seconds + (pace or 0)))
                 rate = learning_rate(recipe, before, expected)
@@ -129,7 +129,8 @@ class Run:
                 pace = 0.0 if pace is None else float(hosts.agree(np.float32(time.perf_counter() - began)))
                 position = Position(position.step + 1, position.seconds + pace)
                 journal.add({**position._asdict(), "learning_rate": rate, **figures})
-                show(after := self.done(position), f"update {position.step}, loss {figures['loss']:.3f}")
+                after = self.done(position)
+                show(completed=after, description=f"{title}: update {position.step}, loss {figures['loss']:.3f}")
 
                 failures = 0 if math.isfinite(figures["gradient_norm"]) else failures + 1
                 if failures == MOST_FAILURES or (failures and after >= 1):

@@ -31,7 +31,7 @@ def sweep(
 
     per_node = pl.BlockSpec((None, None, tile), lambda r, n, t: (r, n, t))
     per_row = pl.BlockSpec((None, None, tile), lambda r, n, t: (r, 0, t))
-    results: Sequence[Array] = pl.pallas_call(
+    return pl.pallas_call(
         kernel,
         out_shape=[jax.ShapeDtypeStruct((rows, nodes, tiles), jnp.float32)] * outputs,
         grid=(rows, nodes, tiles),
@@ -42,4 +42,3 @@ def sweep(
         interpret=interpret,
         name=name,
     )(*wide, *narrow)
-    return results

@@ -80,9 +80,8 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
     splits = max(1, min(PROGRAMS // (rows * kv_heads * line_tiles), x.slots // SLOTS_PER_SPLIT))
 
     def partial_result(size: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, None, None, line_tile, size), lambda r, h, i: (lax.rem(i, splits), r, h, lax.div(i, splits), 0)
-        )
+        shape = None, None, None, line_tile, size
+        return pl.BlockSpec(shape, lambda r, h, i: (lax.rem(i, splits), r, h, lax.div(i, splits), 0))
 
     block_spec = pl.BlockSpec((None, None, block, width), lambda r, h, i: (r, h, 0, 0))
     outputs, log_sums = pl.pallas_call(

@@ -1,6 +1,7 @@
 """The definition: one masked softmax over every slot and the block. Differentiable."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,11 @@ def _attend(x: Operands, scale: float) -> Attended:
     visible = jnp.concatenate([(slot >= x.first[..., None]) & (slot < x.end[:, None, None]), x.mask], axis=-1)[:, None]
     blind = ~visible.any(-1)
 
-    precision = precision_for(keys.dtype)
-    scores = jnp.einsum("rkld,rksd->rkls", x.queries, keys, precision=precision, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible, scores * scale, LOWEST)
+    einsum = partial(jnp.einsum, precision=precision_for(keys.dtype), preferred_element_type=jnp.float32)
+    scores = jnp.where(visible, einsum("rkld,rksd->rkls", x.queries, keys) * scale, LOWEST)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
-    output = jnp.einsum(
-        "rkls,rksd->rkld", weights.astype(values.dtype), values, precision=precision, preferred_element_type=jnp.float32
-    )
+    output = einsum("rkls,rksd->rkld", weights.astype(values.dtype), values)
     log_sum = (peak + jnp.log(total))[..., 0]
     return jnp.where(blind[..., None], 0.0, output / total), jnp.where(blind, -jnp.inf, log_sum)

@@ -94,6 +94,7 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
         return pl.BlockSpec((None, line_tile, width), lambda r, h, i, *_: (r, i, 0))
 
     block_spec = pl.BlockSpec((None, heads, block, head_dim), lambda r, h, *_: (r, h, 0, 0))
+    block_specs = per_line(head_dim), block_spec, block_spec, shared_by_heads(block), shared_by_heads(1)
     cache_spec = pl.BlockSpec((None, heads, tile, head_dim), cache_tile)
     output, log_sum = pl.pallas_call(
         partial(_kernel, scale=scale),
@@ -101,15 +102,7 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(rows, kv_heads // heads, queries.shape[2] // line_tile, steps),
-            in_specs=[
-                per_line(head_dim),
-                block_spec,
-                block_spec,
-                shared_by_heads(block),
-                shared_by_heads(1),
-                cache_spec,
-                cache_spec,
-            ],
+            in_specs=[*block_specs, cache_spec, cache_spec],
             out_specs=[per_line(head_dim), per_line(1)],
             scratch_shapes=[pltpu.VMEM((heads, line_tile, width), jnp.float32) for width in (1, 1, head_dim)],
         ),

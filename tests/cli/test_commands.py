@@ -48,16 +48,12 @@ def test_flags_override_a_preset_and_results_come_as_json_lines(chat_model, tmp_
     assert "p.jsonl, line 3: it holds the token id 999" in err
 
 
-def test_every_sample_of_every_prompt_is_printed(chat_model, tmp_path, capsys, monkeypatch):
-    alone = jspec.LLM.results
-
-    def known_samples(llm, prompts, n, **options):
-        return alone(llm, [x for x in prompts for _ in range(n)], **options, temperature=1, seed=0)
-
-    monkeypatch.setattr(jspec.LLM, "results", known_samples)
-    expected = [x.text for x in known_samples(jspec.LLM(chat_model), ["Hi", "Ho"], 2, max_new_tokens=4)]
+def test_every_sample_of_every_prompt_is_printed(chat_model, tmp_path, capsys):
+    samples = jspec.LLM(chat_model).generate(["Hi", "Ho"], n=2, max_new_tokens=4, temperature=1, seed=0)
+    expected = [sample.text for sample in samples]
+    assert len(set(expected)) == 4
     (tmp_path / "p.txt").write_text("Hi\nHo\n")
-    arguments = "--model", chat_model, "--max-new-tokens", 4, "--n", 2
+    arguments = "--model", chat_model, "--max-new-tokens", 4, "--n", 2, "--temperature", 1, "--seed", 0
     _, out, _ = run(generate, capsys, *arguments, "--prompts", tmp_path / "p.txt", "--json")
     assert [json.loads(line)["text"] for line in out.splitlines()] == expected
     _, out, err = run(generate, capsys, "Hi", *arguments)

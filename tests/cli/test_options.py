@@ -57,8 +57,9 @@ def test_a_flag_and_a_preset_give_the_value_that_python_takes(name, tmp_path):
 
 
 def test_a_misspelt_setting_is_named():
-    with pytest.raises(ValueError, match="max_model_len is not an option: did you mean max_length"):
+    with pytest.raises(ValueError, match="max_model_len is not an option: did you mean max_length") as caught:
         jspec.LLM("anything", max_model_len=8)
+    assert isinstance(caught.value, TypeError)
 
 
 def test_help_leaves_jax_alone():

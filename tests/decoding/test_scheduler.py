@@ -160,7 +160,7 @@ def test_each_rigid_size_is_a_pass_over_that_many_tokens():
     target = random_model(kernels="xla")
     ladder = Ladder.of(8, 4, target.placement)
     scheduler = Scheduler.start(ladder, curve(ladder, 3))
-    arguments = np.zeros((8, 5), int), np.full(8, 5), jax.random.key(0), None, 4, (), "auto"
+    arguments = np.zeros((8, 5), int), np.full(8, 5), jax.random.key(0), Sampling(), 4, (), "auto"
     jaxpr = jax.make_jaxpr(partial(decode_and_report, target, NGram(), *arguments, scheduler=scheduler))().jaxpr
     assert ladder.sizes == (4, 8, 12, 20, 32)
     assert {shape[0] for shape in products(jaxpr) if shape[1:] == (48,)} == {*ladder.sizes, 8 * 5}

@@ -5,8 +5,7 @@ import pytest
 
 from jspec.models.config import LayerConfig
 from jspec.models.experts import Experts
-from jspec.models.scope import Scope
-from jspec.models.weights import map_weights
+from jspec.models.weights import Scope, map_weights
 from jspec.parallel.experts import capacity
 from jspec.parallel.mesh import Placement, make_mesh
 

@@ -15,7 +15,7 @@ from jspec.checkpoints.layout import abstract
 from jspec.methods.ngram import NGram
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule, ticks
+from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule
 from jspec.parallel.ring import stripe
 from tests.compiling import compile_program
 from tests.helpers import TINY
@@ -90,7 +90,7 @@ def test_the_pipelines_idle_share(stages, parts):
     jax.effects_barrier()
     # Every stage saw every part once, straight from the stage before.
     np.testing.assert_array_equal(kept, 10 * np.arange(parts) + np.arange(1, stages + 1)[:, None])
-    busy = schedule(np.arange(ticks(stages, parts))[:, None], np.arange(stages), parts)[1]
+    busy = schedule(np.arange(parts + stages - 1)[:, None], np.arange(stages), parts)[1]
     assert (busy.size, busy.sum()) == (len(ran), kept.size)
     assert 1 - busy.mean() == pytest.approx((stages - 1) / (parts + stages - 1))
 

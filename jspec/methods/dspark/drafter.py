@@ -20,11 +20,9 @@ from jspec.decoding.draft import Draft
 from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
 from jspec.methods.shared.frontier import Frontier, Guess
 from jspec.models.cache import KVCache
-from jspec.models.linear import Linear, Table
-from jspec.models.scope import Scope
+from jspec.models.linear import Linear, Table, embed, project
 from jspec.models.transformer import Transformer
-from jspec.models.vocabulary import embed, project
-from jspec.models.weights import Module
+from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 
 

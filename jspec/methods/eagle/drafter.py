@@ -24,9 +24,8 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear
-from jspec.models.scope import Scope
 from jspec.models.transformer import Layer, Transformer
-from jspec.models.weights import Module
+from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 
 Hidden = Float[Array, "rows tokens width"]

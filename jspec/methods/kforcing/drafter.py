@@ -26,11 +26,9 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.layers import Norm
-from jspec.models.linear import Linear, Precise
-from jspec.models.scope import Scope
+from jspec.models.linear import Linear, Precise, project
 from jspec.models.transformer import Transformer
-from jspec.models.vocabulary import project
-from jspec.models.weights import Module
+from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 
 
@@ -105,7 +103,7 @@ class PushForward(Transformer):
         positions = start[:, None] + jnp.where(index < width, index, index - width + count)
         mask = jnp.tri(len(index), dtype=bool) & ((index < count) | (index >= width))[:, None]
         block = Block.tree(positions, mask | jnp.eye(len(index), dtype=bool))
-        out = self.on_vectors(jnp.concatenate([self.embed(tokens), noise], axis=1), block, cache)
+        out = self(jnp.concatenate([self.embed(tokens), noise], axis=1), block, cache)
         return out.hidden[:, width:], jax.tree.map(lambda x: x[..., :width, :], out.entries)
 
     def window_logits(self, hidden: Float[Array, "rows vectors width"]) -> Float[Array, "rows k vocab"]:

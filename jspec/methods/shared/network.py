@@ -14,10 +14,9 @@ from jspec.models.attention import View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig
-from jspec.models.linear import Linear, Table
+from jspec.models.linear import Linear, Table, embed, project
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
-from jspec.models.vocabulary import embed, project
 from jspec.models.weights import Network
 from jspec.parallel.mesh import Placement
 

@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.methods.shared.network import DraftNetwork
+from jspec.models.linear import embed
 from jspec.models.transformer import Transformer
-from jspec.models.vocabulary import embed
 from jspec.parallel.mesh import Tree
 from pallas_kernels.backend import pad_axis
 from pallas_kernels.matmul import matmul
