@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
+import jax
 import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
@@ -83,7 +84,9 @@ class LLM:
         def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
             tokenizer_of(target.config.source)
             yield
-            if settings["quantize"] is None:  # jax keeps the trace, which is the one that a single prompt will need
+            # jax keeps the trace, which a single prompt will need. Only a CPU's pool is the same after loading, and
+            # processes would have to agree on it.
+            if settings["quantize"] is None and target.placement.backend.is_native and jax.process_count() == 1:
                 engine = engine_for(target, drafter)
                 with contextlib.suppress(ValueError):  # `generate` will raise it
                     engine.compiled.lower(engine.capacity.sizes([Job([0], DEFAULT_NEW_TOKENS + 1)]), "advance")
@@ -97,7 +100,6 @@ class LLM:
         config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
         self.engine, self._salts = engine_for(self.target, self.drafter), itertools.count(1)
-        self.batch_size = settings["batch_size"] or self.engine.capacity.most_rows * self.target.placement.row_shards
 
         self.tokenizer = tokenizer_of(config.source)
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -146,7 +148,15 @@ class LLM:
     def warm_up(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> None:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
         if jobs := self._jobs(as_prompts(prompts), options):
-            self.engine.compiled.get(self.engine.capacity.sizes(jobs))
+            self.engine.compiled.get(self.engine.capacity.sizes(jobs, refuse=True))
+
+    @property
+    def batch_size(self) -> int:
+        return self.engine.capacity.most_rows * self.target.placement.row_shards
+
+    @batch_size.setter
+    def batch_size(self, rows: int) -> None:
+        self.engine.capacity.batch_size = check_integer("batch_size", rows, 1)
 
     @property
     def usage(self) -> Usage:
@@ -163,7 +173,7 @@ class LLM:
 
     def _requests(self, jobs: list[Job], options: Options) -> list[Request]:
         if jobs:
-            self.engine.capacity.sizes(jobs)  # refuses at once what cannot fit
+            self.engine.capacity.sizes(jobs, refuse=True)
         call = Call(self.engine, self.tokenizer, self._stop_strings(options), bool(options.get("logprobs")), self.lossy)
         return [Request(call, job, index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
 

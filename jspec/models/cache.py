@@ -131,7 +131,8 @@ class KVCache(struct.PyTreeNode):
         """Copies pages in every layer, unless the destination is -1."""
         slot = jnp.arange(self.entries.keys.shape[2])[None]
         old, new = (self._lines(pages[:, None], slot) for pages in (sources, destinations))
-        copies = [lax.collapse(pool, 0, 3).at[old].get(mode="clip") for pool in self.entries]
+        # Fused with the write, the read would need a copy of the pool.
+        copies = lax.optimization_barrier([lax.collapse(pool, 0, 3).at[old].get(mode="clip") for pool in self.entries])
         entries = (
             paged.write(pool, new, x, self.placement.backend) for pool, x in zip(self.entries, copies, strict=True)
         )

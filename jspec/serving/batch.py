@@ -49,6 +49,7 @@ class Batch:
         self.compiled, self.sizes, self.resumes, self.waiting, self.totals = compiled, sizes, resumes, waiting, totals
         self.placement = compiled.target.placement
         self.rows: dict[int, Row] = {}  # from the oldest to the youngest
+        self._refused: tuple = ()  # the job that last found too few pages, on which shards, and how many there were
         self._shards, self._multiple = self.placement.row_shards, self.placement.size("context")
         self._each, self._chunk = sizes.rows // self._shards, chunk_size(compiled.target)
 
@@ -61,11 +62,16 @@ class Batch:
             old.pools if old else [[Pool(size) for size in sizes.paging.pages] for _ in range(self._shards)]
         )
 
+    def free(self) -> None:
+        """A traceback may outlive this, and should not keep the device's memory."""
+        del self._state, self._entries
+
     def remove(self, index: int) -> None:
         job = (row := self.rows.pop(index)).job
         if not job.done:
             self.waiting.appendleft(job)
         row.lease.release()
+        self._refused = ()
         near = *(other.job for other in self.rows.values()), *itertools.islice(self.waiting, self.sizes.rows)
         if job.salt and all(other.salt != job.salt for other in near):
             for pool in itertools.chain(*self.pools):
@@ -85,12 +91,13 @@ class Batch:
         state, self._entries, report = self._prefill(models, state, self._entries, self._to_devices(lanes))
         self._state, report = state.replace(draft=self._state.draft), hosts.to_host(report)
 
-        seconds = time.perf_counter() - began
+        seconds, self._refused = time.perf_counter() - began, ()
         self._count(prefill_seconds=seconds, prefilled=int(lanes.counts[~lanes.cached].sum()))
         for lane, row in rows.items():
             row.job.prefill_seconds += seconds
             row.position, row.new = row.position + int(lanes.counts[lane]), False
             self._take_in(row, report, lane)
+            row.lease.publish(min(row.position, report.drafter_length[lane]))
         return [row.job for row in rows.values()]
 
     def decode(self, rounds: int, curves: Curves) -> tuple[list[Job], int, float]:
@@ -130,12 +137,12 @@ class Batch:
             row.job.decode_seconds += seconds
             row.position = len(row.lease.tokens) + int(report.count[index]) - 1
             self._take_in(row, report, index)
+            row.lease.publish(min(row.position, report.drafter_length[index]), whole_pages=True)
         return jobs, ran, seconds
 
     def _take_in(self, row: Row, report: Report, place: int) -> None:
         row.job.take_in(report, place)
         row.lease.tokens.extend(report.tokens[place, : report.count[place]].tolist())
-        row.lease.publish(min(row.position, report.drafter_length[place]))
         self._count(tokens=int(report.count[place]))
 
     def _count(self, **figures: Any) -> None:
@@ -175,7 +182,9 @@ class Batch:
         others = {shard: [row for row in self.rows.values() if row.shard == shard] for shard in shards}
         if not self.waiting or not (shards := [shard for shard in shards if len(others[shard]) < self._each]):
             return None
-        job, sizes = self.waiting[0], self.sizes
+        job, sizes, available = self.waiting[0], self.sizes, sum(x.available for x in itertools.chain(*self.pools))
+        if self._refused[:2] == (job, shards) and available <= self._refused[2]:  # matching a long prompt takes time
+            return None
         tokens = [*job.prompt, *job.tokens]
         goal = len(tokens) - bool(job.tokens)  # a job that goes on needs no first token
         # The last token is always read. A drafter that must see the features of all leaves none to skip.
@@ -199,6 +208,7 @@ class Batch:
                     job.cached_tokens = cached
                 return index
             lease.release()
+        self._refused = job, shards, available
         return None
 
     def _to_devices(self, tree: Any) -> Any:

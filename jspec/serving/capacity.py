@@ -24,17 +24,12 @@ PAGE = {"cpu": 64, "gpu": 64, "tpu": 256}  # positions on each context shard: a 
 LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
 SMALLEST_BUCKET, ROOMY_SLOTS, ROOMY_BYTES = 256, 8192, 1 << 20
 EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
-# Of the memory that the weights leave. The rest is for rows, for the compiler, and on a CPU for other programs.
-POOL_SHARE, CPU_POOL_SHARE, ROWS_SHARE = 0.7, 0.3, 0.2
+POOL_SHARE, CPU_POOL_SHARE = 0.7, 0.3  # of the memory that the weights leave, which on a CPU has other users
+ROWS_SHARE = 0.5  # of what the pool leaves; the rest is for the compiler and for what this estimate leaves out
 
 
 class DoesNotFit(ValueError):
     """A request needs more memory than a device has."""
-
-
-def most_useful_rows(placement: Placement) -> int:
-    """Beyond this a pass is bound by arithmetic, and more rows only leave more of them idle at the end."""
-    return (16 if placement.device.platform == "cpu" else 256) * placement.row_shards
 
 
 def free_bytes(placement: Placement) -> int | None:
@@ -60,11 +55,16 @@ class Capacity:
     ) -> None:
         self.target, self.drafter, self.batch_size, self.cache_tokens = target, drafter, batch_size, cache_tokens
         self.placement = placement = target.placement
-        self.most_rows = -(-(batch_size or most_useful_rows(placement)) // placement.row_shards)
         self.page = PAGE[placement.device.platform] * placement.size("context")
         self._state = functools.cache(functools.partial(_outline, target, drafter))
         self._tokens = 0  # of the pool
-        self._free: int | None = None  # when that was chosen
+        self._free: int | None = None  # beside it
+
+    @property
+    def most_rows(self) -> int:
+        """Beyond the default a pass is bound by arithmetic, and more rows only leave more of them idle at the end."""
+        default = 16 if self.placement.device.platform == "cpu" else 256
+        return -(-self.batch_size // self.placement.row_shards) if self.batch_size else default
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -104,8 +104,11 @@ class Capacity:
         own = _bytes(map_caches(lambda cache: cache.length, self._state(slots)))  # type: ignore[arg-type, return-value]
         return own + LOGIT_COPIES * 4 * self.drafter.nodes * self.target.config.vocab
 
-    def sizes(self, jobs: Collection[Job], growing: bool = False) -> Sizes:
-        """For decoding these together, and more like them if the batch is `growing`. Refuses what cannot fit."""
+    def sizes(self, jobs: Collection[Job], *, growing: bool = False, refuse: bool = False) -> Sizes:
+        """For decoding these together, and more like them if the batch is `growing`.
+
+        A row that cannot fit is an error. Too many are cut down, unless it should `refuse` a `batch_size` for that.
+        """
         shards, longest = self.placement.row_shards, max(job.max_length for job in jobs)
         paging, spare = self.paging(self._pool_tokens(longest)), spare_slots(self.target, self.drafter)
         # Room for much longer rows, which then compile nothing, unless a drafter's own arrays make that dear.
@@ -114,7 +117,7 @@ class Capacity:
             slots = roomy
         each = -(-len(jobs) // shards)
         exact = each <= EXACT_ROWS and not growing and not self.placement.backend.is_native
-        each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare)
+        each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare, refuse)
         stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
         return Sizes(each * shards, slots + spare, bucket(stops, 16), biases and bucket(biases, 16), paging)
 
@@ -129,6 +132,9 @@ class Capacity:
         if self._tokens and needed <= self._tokens:
             return self._tokens
         free, placement = free_bytes(self.placement), self.placement
+        eager = not placement.backend.is_native  # natively, a page takes memory only once it is written
+        if free and self._tokens and eager:  # the old pool will go
+            free += self.pool_bytes(self._tokens)
         budget = POOL_SHARE * (free or np.inf)
         tokens = bucket(self.most_rows * min(self.target.config.max_positions, ROOMY_SLOTS), 1)
         if placement.device.platform == "cpu":  # not by what is free, which would vary, and with it the programs
@@ -136,26 +142,27 @@ class Capacity:
                 placement.mesh.local_devices
             )
             budget = CPU_POOL_SHARE * (int(hosts.agree(np.int32(left >> 20))) << 20)
-            tokens = tokens if placement.backend.is_native else min(tokens, ROOMY_SLOTS)  # XLA fills it with zeros
+            tokens = min(tokens, ROOMY_SLOTS) if eager else tokens
         while tokens > needed and self.pool_bytes(tokens) > budget:
             tokens //= 2
         tokens = self.cache_tokens or max(tokens, bucket(needed, SMALLEST_BUCKET))
-        # On the native kernels a page takes memory only once it is written.
-        size = self.pool_bytes(needed if placement.backend.is_native and not self.cache_tokens else tokens)
+        size = self.pool_bytes(tokens if eager or self.cache_tokens else needed)
         if free is not None and size > free:
             option = "cache_tokens" if self.cache_tokens else "max_new_tokens or max_length"
             raise DoesNotFit(
                 f"a cache of {self.cache_tokens or needed} tokens takes {decimal(size)} on each device, and "
                 f"{decimal(free)} is free: lower {option}"
             )
-        self._tokens, self._free = tokens, free
+        self._tokens, self._free = tokens, free and free - size
         return tokens
 
-    def _rows_that_fit(self, wanted: int, slots: int) -> int:
+    def _rows_that_fit(self, wanted: int, slots: int, refuse: bool) -> int:
         free, each = self._free, self.row_bytes(slots)
         if free is None:
             return wanted
-        if self.batch_size is None and (room := int(ROWS_SHARE * free) // each) < wanted:
+        if (room := int(free * (1 if self.batch_size else ROWS_SHARE)) // each) < wanted and not (
+            refuse and self.batch_size
+        ):
             wanted = 1 << max(1, room).bit_length() - 1  # a power of two, so that few sizes are compiled
         if wanted * each > free:
             rows, room = wanted * self.placement.row_shards, free // each * self.placement.row_shards

@@ -10,7 +10,7 @@ import numpy as np
 from jspec.parallel import hosts
 from jspec.result import Usage
 from jspec.serving.batch import Batch
-from jspec.serving.capacity import Capacity
+from jspec.serving.capacity import Capacity, DoesNotFit
 from jspec.serving.compiled import Compiled
 from jspec.serving.costs import Curves
 from jspec.serving.jobs import BATCH_SECONDS, STREAM_SECONDS, Job, Sizes
@@ -25,7 +25,8 @@ class Engine:
         self._turn = threading.Condition()
         self._submitted, self._cancelled = deque[Job](), deque[Job]()
         self._stepper: int | None = None
-        self._has_worker = False
+        self._has_worker, self._serving = False, 0
+        self.awaited: set[object] = set()
 
         self.batch: Batch | None = None
         self.jobs: dict[Job, float] = {}  # all that are unfinished, with the seconds of compilation before each
@@ -38,8 +39,11 @@ class Engine:
         return bool(self._submitted or self.jobs)
 
     def submit(self, jobs: Iterable[Job]) -> None:
+        """Calls take turns at the front of the queue, so a short one does not wait for all of a long one."""
         with self._turn:
-            self._submitted.extend(jobs)
+            for ticket, job in enumerate(jobs, self._serving + 1):
+                job.ticket = ticket
+                self._submitted.append(job)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         """Each ends with the tokens that it has, in the next step."""
@@ -78,7 +82,7 @@ class Engine:
         def work() -> None:
             while True:
                 with self._turn:
-                    self._has_worker = self.busy and threading.main_thread().is_alive()
+                    self._has_worker = self.busy and (threading.main_thread().is_alive() or bool(self.awaited))
                     if not self._has_worker:
                         return
                 self.step()
@@ -113,6 +117,7 @@ class Engine:
             if ran:  # the loop may have returned early, so its limit says nothing of its pace
                 paced = ran * (STREAM_SECONDS if streamed else BATCH_SECONDS) / seconds
                 self._rounds = int(hosts.agree(np.clip(paced, 1, min(2 * self._rounds, 1024))))
+        self._serving = max([self._serving, *(job.ticket for job in advanced)])
         self._tell(advanced)
 
     def _take_orders(self) -> None:
@@ -121,7 +126,8 @@ class Engine:
             self.jobs |= dict.fromkeys(arrived, self.compiled.waited)
             self._submitted.clear()
             cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
-        self._waiting.extend(arrived)
+        if arrived:
+            self._queue(sorted([*self._waiting, *arrived], key=lambda job: job.ticket))
         if ended := [x for x in (*arrived, *cancelled) if x.done or x.cancelled or len(x.prompt) >= x.max_length]:
             self._end(ended)
         if arrived and self.jobs:
@@ -138,7 +144,9 @@ class Engine:
         """Others that can start at once. Only the native kernels give the same logits in any."""
         if self.compiled.has(wanted) or not self.capacity.placement.backend.is_native or jax.process_count() > 1:
             return None
-        able = [x for x in self.compiled.ready() if x.suits(wanted) and not next(iter(self.jobs)).repeatable]
+        if any(job.repeatable for job in self.jobs):
+            return None
+        able = [x for x in self.compiled.ready() if x.suits(wanted)]
         return min(able, key=lambda x: (x.rows < wanted.rows, abs(x.rows - wanted.rows)), default=None)
 
     def _fitting_batch(self) -> Batch:
@@ -147,18 +155,26 @@ class Engine:
         sizes, old = self._spare_sizes(self._wanted) or self._wanted, self.batch
         if old is not None and old.sizes == sizes:
             return old
+        if old is not None and old.rows and old.sizes.suits(sizes):
+            try:
+                self.compiled.get(sizes)
+            except DoesNotFit:  # those that run should not fail because more have come
+                self._wanted = old.sizes
+                return old
         while old is not None and old.rows:
             old.remove(next(reversed(old.rows)))
         self.batch = old = old if old is not None and old.sizes.paging == sizes.paging else None  # frees its pools
         self.batch = Batch(self.compiled, sizes, self.capacity.resumes, self._waiting, self._totals, old)
         return self.batch
 
+    def _queue(self, jobs: list[Job]) -> None:
+        self._waiting.clear()
+        self._waiting.extend(jobs)
+
     def _end(self, jobs: list[Job]) -> None:
         for job in jobs:
             job.done = True
-        waiting = [job for job in self._waiting if not job.done]
-        self._waiting.clear()
-        self._waiting.extend(waiting)
+        self._queue([job for job in self._waiting if not job.done])
         self._tell([job for job in dict.fromkeys(jobs) if job in self.jobs])
 
     def _tell(self, jobs: list[Job]) -> None:
@@ -183,6 +199,8 @@ class Engine:
 
     def _recover(self, error: BaseException) -> None:
         """A call that was cut short may have consumed the arrays. After Ctrl-C, the jobs of others are recomputed."""
+        if self.batch is not None:
+            self.batch.free()
         self.batch = None
         self._waiting.clear()
         if isinstance(error, Exception):

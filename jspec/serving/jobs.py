@@ -39,6 +39,7 @@ class Job:
     repeatable: bool = False  # its drafts are verified whole, so that nothing depends on a clock
     salt: int = 0  # it shares pages only with jobs of the same. Those of 0 are kept for later ones
     streamed: bool = False
+    ticket: int = 0  # its place in the queue
     listener: Callable[[], None] = lambda: None  # is told of each change, and may set `done`
 
     tokens: list[int] = field(default_factory=list)

@@ -94,7 +94,8 @@ class Lease:
         self.pools, self.paging, self.tokens = pools, paging, array("i", tokens)
         self.table = np.full((len(pools), columns), -1, np.int32)
         self._digests = [bytes(DIGEST_BYTES)]
-        self._salt, self._published = salt.to_bytes(SALT_BYTES), 0
+        self._salt, self._published, self._filled = salt.to_bytes(SALT_BYTES), 0, 0
+        self._covered: list[tuple[int, int]] = []
 
     def match(self, limit: int, multiple: int) -> tuple[int, np.ndarray]:
         """The most positions that are cached, as a `multiple` up to `limit`, and the likest page for each column."""
@@ -121,9 +122,11 @@ class Lease:
 
         It takes none unless each pool has enough, with some to `spare`.
         """
-        missing = []
-        for kind, first in enumerate(self._first_columns(start)):
-            last = -(-(end if self.paging.windows[kind] else max(end, goal)) // self.paging.page)
+        lasts = [-(-(end if window else max(end, goal)) // self.paging.page) for window in self.paging.windows]
+        if (wanted := list(zip(self._first_columns(start), lasts, strict=True))) == self._covered:
+            return True
+        missing, self._covered = [], []
+        for kind, (first, last) in enumerate(wanted):
             held = np.flatnonzero(self.table[kind] >= 0)
             self._drop(kind, held[(held < first) | (held >= last)])
             missing.append(first + np.flatnonzero(self.table[kind, first:last] < 0))
@@ -131,11 +134,13 @@ class Lease:
             return False
         for kind, columns in enumerate(missing):
             self.table[kind, columns] = [self.pools[kind].take() for _ in columns]
+        self._covered = wanted
         return True
 
-    def publish(self, length: int) -> None:
+    def publish(self, length: int, *, whole_pages: bool = False) -> None:
         """Lets other rows find the first `length` positions, which every cache holds for good."""
-        if (length := min(length, len(self.tokens) - 1)) <= self._published:
+        self._filled = length = min(length, len(self.tokens) - 1)
+        if (length := length - whole_pages * (length % self.paging.page)) <= self._published:
             return
         for column in range(self._published // self.paging.page, -(-length // self.paging.page)):
             for pool, page in zip(self.pools, self.table[:, column].tolist(), strict=True):
@@ -145,6 +150,7 @@ class Lease:
 
     def release(self) -> None:
         """From the end, since a page is of no use once an earlier one has gone."""
+        self.publish(self._filled)
         for kind, pages in enumerate(self.table):
             self._drop(kind, np.flatnonzero(pages >= 0)[::-1])
 

@@ -94,6 +94,7 @@ class Request:
     async def _until(self, ready: Callable[[], bool]) -> None:
         changed = asyncio.Event()
         self._wakers.append(wake := partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
+        self.call.engine.awaited.add(wake)
         try:
             while not ready() and self.call.engine.work_in_background():
                 await changed.wait()
@@ -104,6 +105,7 @@ class Request:
             raise
         finally:
             self._wakers.remove(wake)
+            self.call.engine.awaited.remove(wake)
 
     def _update(self) -> None:
         """On the thread that steps. It ends the job at a stop string."""

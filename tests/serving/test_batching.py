@@ -32,21 +32,30 @@ def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts
         assert_greedy(target, prompt, result.tokens)
 
 
+def test_a_short_call_does_not_wait_for_all_of_a_long_one(target):
+    llm = jspec.LLM(target)
+    llm.batch_size = 2
+    next(many := llm.results(PROMPTS, max_new_tokens=7))
+    assert_greedy(target, [1], llm.generate([1], max_new_tokens=7)[0].tokens)
+    assert (llm.engine.batch.sizes.rows, len(llm.engine.jobs) > 20) == (2, True)
+    assert len(list(many)) == 29
+
+
 def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
     target, chosen = random_model(vocab_size=1 << 14, max_position_embeddings=8192), []  # 0.4 MB a row, 256 B a token
-    for megabytes in (4096, 24, 12):
+    for megabytes in (4096, 12, 6):
         for name in ("free_bytes", "total_bytes"):
             monkeypatch.setattr(host_memory, name, lambda megabytes=megabytes: megabytes << 20)
         llm = jspec.LLM(target)
         sizes = llm.engine.capacity.sizes(llm._jobs(PROMPTS, {}))
         chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
-    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 16384), (4, 8192)]
+    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 4096)]
 
 
 @pytest.mark.parametrize(
     ("settings", "tokens", "message"),
     [
-        ({"batch_size": 300}, 4000, r"300 rows takes 4\d\.\d MB .* 16\.8 MB is free: lower batch_size to 119"),
+        ({"batch_size": 300}, 4000, r"300 rows takes 4\d\.\d MB .* 15\.7 MB is free: lower batch_size to 111"),
         ({}, 500_000, r"500040 tokens takes 128\.\d MB .* lower max_new_tokens"),
         ({"cache_tokens": 100_000}, 9, r"100000 tokens takes 25\.\d MB .* lower cache_tokens"),
         ({"cache_tokens": 100}, 61, "may take 101 tokens, over cache_tokens=100"),

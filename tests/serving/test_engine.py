@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -171,3 +173,17 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
     chosen = settings(max_examples=25, stateful_step_count=25, derandomize=True, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)
     assert min(events[name] for name in ("preempted", "shared", "evicting", "cancelled", "reused")) >= 5, events
+
+
+@pytest.mark.slow
+def test_a_task_in_another_thread_is_served_after_the_main_one_has_ended():
+    script = """
+import asyncio, threading, jspec, jspec.testing
+llm = jspec.LLM(jspec.testing.tiny_model())
+llm.warm_up([1])
+async def serve():
+    threading.main_thread().join()
+    print(len((await llm.submit([1], max_new_tokens=5)).tokens))
+threading.Thread(target=asyncio.run, args=[serve()]).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=600) == "5\n"
