@@ -49,7 +49,7 @@ def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
         llm = jspec.LLM(target)
         sizes = llm.engine.capacity.sizes(llm._jobs(PROMPTS, {}))
         chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
-    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 4096)]
+    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 1024)]
 
 
 @pytest.mark.parametrize(
