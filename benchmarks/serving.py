@@ -48,10 +48,8 @@ def chat() -> None:
         yield seconds, stream.result
 
     [(fast, a)], [(slow, b)] = take_turns({"on": turn(on), "off": turn(off)}).values()
-    print(
-        f"turn 4, with {a.stats.cached_tokens} of {a.stats.prompt_tokens} tokens cached: the first token after", end=""
-    )
-    print(f" {fast:.2f} s against {slow:.2f} s, {slow / fast:.1f}x; equal tokens: {a.tokens == b.tokens}")
+    print(f"turn 4, {a.stats.cached_tokens} of {a.stats.prompt_tokens} tokens cached, equal: {a.tokens == b.tokens};")
+    print(f"  the first token after {fast:.2f} s against {slow:.2f} s, {slow / fast:.1f}x")
 
 
 def samples() -> None:

@@ -151,14 +151,14 @@ def test_each_method_at_its_published_width(method, topology):
 def test_large_models_compile_for_slices_that_they_fit(model, topology, mesh):
     target, layers = abstract_model(model, topology, mesh), model["num_hidden_layers"] // 4
     check_loop(target, NGram(), topology, 8, 5120, attention_calls=layers, verifications=0)
-    fitting("admit", target, NGram(), topology, 8, 5120)
+    fitting("prefill", target, NGram(), topology, 8, 5120)
 
 
 @pytest.mark.parametrize(("axis", "compute"), [("tensor", "dot_general"), ("context", "tree_attention")])
 def test_the_rings_of_prefill_compute_while_they_transfer(axis, compute):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 1}, "v5e:2x2", {axis: 4})
     overlapped = []
-    for computation in fitting("admit", target, NGram(), "v5e:2x2", 1, 5120).computations.values():
+    for computation in fitting("prefill", target, NGram(), "v5e:2x2", 1, 5120).computations.values():
         schedule = list(computation.values())
         for end, done in enumerate(schedule):
             # Inside a ring's loop. Only attention's last hop home is outside one.

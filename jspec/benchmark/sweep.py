@@ -154,10 +154,7 @@ def _drafting(case: Case, llm: LLM, options: Row, make: Callable[[Case, Drafter]
     seconds = usage.decode_seconds if llm.lossy else usage.draft_seconds
     if drafter.draft_tokens and not llm.lossy and not is_scheduled(drafter, case.draft_tokens, case.verify):
         free = make(case, profile.Filler(drafter.nodes - 1, draft_tokens=drafter.draft_tokens))
-        prompts, options = (
-            [[0]] * case.batch_size,
-            options | {"tools": None, "seed": 0 if options.get("seed") else None},
-        )
-        each = race({x: profile.round_stopwatch(x, prompts, 8, **options) for x in (llm, free)})
+        options = options | {"tools": None, "seed": 0 if options.get("seed") else None}
+        each = race({x: profile.round_stopwatch(x, [[0]] * case.batch_size, 8, **options) for x in (llm, free)})
         seconds = usage.rounds * max(0.0, each[llm] - each[free])
     return min(1.0, seconds / max(usage.decode_seconds, 1e-9))

@@ -46,10 +46,8 @@ def prefill(target: Transformer, drafter: Drafter, prompts: Prompts, longest: in
             last = jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip")
             cache = state.cache.append(out.entries, count, striped=block.is_striped(placement))
             record = state.record.count_routes(out.routes, jnp.arange(width) < count[:, None])
-            state, features = (
-                _first_token(target, drafter, state.replace(cache=cache, record=record), last, count),
-                out.features,
-            )
+            state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, count)
+            features = out.features
         memory = drafter.observe(target, state.memory, _chunk(state, start, count, features))
         return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
 
@@ -72,10 +70,8 @@ def read_packed(
         last = out.hidden.at[0, offsets[:-1, None] + fresh[:, None] - 1].get(mode="clip")
         cache = state.cache.append(out.entries, fresh, striped=block.is_striped(placement), offsets=offsets)
         record = state.record.count_routes(out.routes, (row == jnp.arange(len(count))[:, None]) & (step < fresh[row]))
-        state, features = (
-            _first_token(target, drafter, state.replace(cache=cache, record=record), last, fresh),
-            out.features,
-        )
+        state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, fresh)
+        features = out.features
 
     def observe(row: Array, memory: Any) -> Any:
         """A drafter takes chunks by row, and one row at a time spares it the padding of the others."""

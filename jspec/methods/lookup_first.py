@@ -68,9 +68,8 @@ class LookupFirst(Drafter):
         found = matched >= GOOD_MATCH
         needed = ~found
         if (early_stop := context.early_stop) is not None:  # these rows should not keep a sequential drafter going
-            floors = jnp.where(
-                found & (early_stop.floors > 0), jnp.inf, early_stop.floors
-            )  # 0 while costs are measured
+            measuring = early_stop.floors == 0
+            floors = jnp.where(found & ~measuring, jnp.inf, early_stop.floors)
             context, needed = context.replace(early_stop=early_stop.replace(floors=floors)), floors < jnp.inf
 
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:

@@ -40,7 +40,12 @@ def free_bytes(placement: Placement) -> int | None:
     else:
         reports = [device.memory_stats() or {} for device in devices]
         free = min(report.get("bytes_limit", 0) - report.get("bytes_in_use", 0) for report in reports)
-    return int(hosts.agree(np.int32(max(0, free) >> 20))) << 20 or None
+    return _agreed(max(0, free)) or None
+
+
+def _agreed(size: int) -> int:
+    """In whole megabytes, which an int32 holds."""
+    return int(hosts.agree(np.int32(size >> 20))) << 20
 
 
 def _bytes(tree: Any) -> int:
@@ -138,10 +143,8 @@ class Capacity:
         budget = POOL_SHARE * (free or np.inf)
         tokens = bucket(self.most_rows * min(self.target.config.max_positions, ROOMY_SLOTS), 1)
         if placement.device.platform == "cpu":  # not by what is free, which would vary, and with it the programs
-            left = (host_memory.total_bytes() - _bytes((self.target, self.drafter))) // len(
-                placement.mesh.local_devices
-            )
-            budget = CPU_POOL_SHARE * (int(hosts.agree(np.int32(left >> 20))) << 20)
+            left = host_memory.total_bytes() - _bytes((self.target, self.drafter))
+            budget = CPU_POOL_SHARE * _agreed(left // len(placement.mesh.local_devices))
             tokens = min(tokens, ROOMY_SLOTS) if eager else tokens
         while tokens > needed and self.pool_bytes(tokens) > budget:
             tokens //= 2
@@ -160,9 +163,8 @@ class Capacity:
         free, each = self._free, self.row_bytes(slots)
         if free is None:
             return wanted
-        if (room := int(free * (1 if self.batch_size else ROWS_SHARE)) // each) < wanted and not (
-            refuse and self.batch_size
-        ):
+        room = int(free * (1 if self.batch_size else ROWS_SHARE)) // each
+        if room < wanted and not (refuse and self.batch_size):
             wanted = 1 << max(1, room).bit_length() - 1  # a power of two, so that few sizes are compiled
         if wanted * each > free:
             rows, room = wanted * self.placement.row_shards, free // each * self.placement.row_shards

@@ -107,12 +107,8 @@ class Curves:
     def curve(self, sizes: Sizes, jobs: list[Job]) -> CostCurve:
         compiled, key = self._compiled, _key(sizes, jobs)
         if key not in self._curves:
-            target, drafter, placement, ladder = (
-                compiled.target,
-                compiled.drafter,
-                compiled.target.placement,
-                compiled.ladder(sizes),
-            )
+            target, drafter = compiled.target, compiled.drafter
+            placement, ladder = target.placement, compiled.ladder(sizes)
             weights = [(np.shape(x), str(getattr(x, "dtype", ""))) for x in jax.tree.leaves(compiled.models)]
             what = key, ladder, type(drafter).__name__, placement.mesh.shape, placement.backend, weights
             # Several processes must agree, whatever each has stored.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Job:
     error: Exception | None = None
     target_nan: bool = False
     drafter_nan: bool = False
-    expert_load: np.ndarray | None = None
+    expert_load: Any = None
     cached_tokens: int = 0
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
@@ -69,9 +69,7 @@ class Job:
         self.done, self.stopped = bool(record.done[row]), bool(record.stopped[row])
         self.target_nan, self.drafter_nan = bool(record.target_nan[row]), bool(record.drafter_nan[row])
         if record.expert_load is not None:
-            self.expert_load = np.asarray(record.expert_load[row]) + (
-                0 if self.expert_load is None else self.expert_load
-            )
+            self.expert_load = record.expert_load[row] + (0 if self.expert_load is None else self.expert_load)
 
 
 IDLE = Job(prompt=[0], max_length=0, done=True)
@@ -120,10 +118,8 @@ class Sizes:
             "coupled": np.array([job.coupled for job in jobs]),
         }
         if self.biases:
-            table: Any = np.array(
-                [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs], float
-            )
-            kinds = np.int32, np.float32, np.int32
+            entries = [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs]
+            table, kinds = cast(Any, np.array(entries, float)), (np.int32, np.float32, np.int32)
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
         return Prompts(Context(**context), limits, padded([job.stop_tokens for job in jobs], self.stops, -1))

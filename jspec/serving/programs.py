@@ -117,10 +117,8 @@ def begin(models: Models, state: State, pools: Pools, lanes: Lanes, prompts: Pro
 
     def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes, prompts: Any) -> Any:
         new = _attached(empty_state(target, drafter, prompts, paging), pools, lanes.tables)
-        new = map_caches(
-            lambda x: x.with_copies(lanes.copies[:, 0], lanes.copies[:, 1]).replace(length=lanes.start), new
-        )
-        new, pools = _detached(new)
+        copies = lanes.copies.swapaxes(0, 1)
+        new, pools = _detached(map_caches(lambda x: x.with_copies(*copies).replace(length=lanes.start), new))
         return _with_rows(state, lanes.rows, new), pools
 
     return _mapped(on_device, models, "rprr", "rp")(state, pools, lanes, prompts)
@@ -191,13 +189,10 @@ def lower(name: str, models: Models, sizes: Sizes, verifier: str, scheduler: Sch
 
     with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
         idle, scheduler = placed(sizes.prompts([IDLE] * sizes.rows)), placed(scheduler, WHOLE)
-        makers = {
-            "reserve": reserve.trace(models, idle, paging),
-            "allocate": allocate.trace(models, idle, scheduler, paging),
-        }
-        if name in makers:
-            return makers[name].lower()
-        state, pools = placed(makers["allocate"].out_info), placed(makers["reserve"].out_info, POOLS)
+        reserving, allocating = reserve.trace(models, idle, paging), allocate.trace(models, idle, scheduler, paging)
+        if name in ("reserve", "allocate"):
+            return (reserving if name == "reserve" else allocating).lower()
+        state, pools = placed(allocating.out_info), placed(reserving.out_info, POOLS)
         lanes = placed(Lanes.idle(sizes, placement))
         if name == "begin":
             prompts = placed(sizes.prompts([IDLE] * len(lanes.rows)))

@@ -27,10 +27,8 @@ def speeds(llms: Mapping[str, LLM], prompts: Any = PROMPTS[:4], **options: Any) 
         llm.warm_up([prompt], **settings)
         return llm.generate([prompt], **settings)[0]
 
-    answers, first = (
-        take_turns({name: map(partial(answer, llm), prompts) for name, llm in llms.items()}),
-        next(iter(llms)),
-    )
+    answers = take_turns({name: map(partial(answer, llm), prompts) for name, llm in llms.items()})
+    first = next(iter(llms))
     rows: list[dict[str, Any]] = []
     for name, results in answers.items():
         speed = sum(x.decoded for x in results) / max(sum(x.stats.decode_seconds for x in results), 1e-9)

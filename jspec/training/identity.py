@@ -21,6 +21,7 @@ from jspec.training.checkpoints import saved
 
 FORMAT, VERSION = "jspec-run", 3  # covers the checkpoints beside run.json too
 OF_THE_TARGET = ("target", "target_digest")
+WRITTEN = ("config.json", "model.safetensors", "README.md", "checkpoints", "log.jsonl")
 
 
 def fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
@@ -91,9 +92,7 @@ def claim(out: Path, identity: dict[str, Any]) -> dict[str, Any]:
 
 def _recorded(out: Path) -> dict[str, Any]:
     if not (path := out / "run.json").is_file():
-        if any(
-            (out / x).exists() for x in ("config.json", "model.safetensors", "README.md", "checkpoints", "log.jsonl")
-        ):
+        if any((out / name).exists() for name in WRITTEN):
             raise FileExistsError(f"{out} holds files that training would overwrite: use another --out")
         return {}
     try:

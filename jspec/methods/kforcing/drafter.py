@@ -158,9 +158,8 @@ class KForcing(Drafter):
         return draft.replace(origin="taped"), memory.append(entries, count)
 
     def _read(self, memory: KVCache, tokens: Array, count: Array) -> KVCache:
-        return memory.append(
-            self.network(tokens, Block.causal(memory.length, tokens.shape[1], count), memory).entries, count
-        )
+        out = self.network(tokens, Block.causal(memory.length, tokens.shape[1], count), memory)
+        return memory.append(out.entries, count)
 
     def _catch_up(self, memory: KVCache, context: Context, width: int) -> KVCache:
         """After rounds that it has sat out, reads on until no row has more than `width` tokens left."""
