@@ -100,7 +100,7 @@ class KVCache(struct.PyTreeNode):
     def append(
         self,
         block: Entries,
-        count: Int[Array, " rows"],
+        count: Int[ArrayLike, "*rows"],
         path: Int[Array, "rows steps"] | None = None,
         *,
         striped: bool = False,
@@ -112,6 +112,7 @@ class KVCache(struct.PyTreeNode):
         `offsets`, the rows share one block.
         """
         shards, here = self.placement.size("context"), self.placement.index("context")
+        count = jnp.broadcast_to(count, self.length.shape)
         if path is not None:
             block = jax.tree.map(lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], 3, mode="clip"), block)
         row, step = jnp.arange(len(count))[:, None], jnp.arange(block.keys.shape[3])[None]
