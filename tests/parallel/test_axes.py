@@ -51,7 +51,13 @@ def test_any_number_of_prompts_and_settings_on_any_data_axis():
     llm = fixed(moe(), "ngram", mesh={"data": 3, "expert": 2}, batch_size=4)
     for count in (1, 7):
         many = llm.generate(PROMPTS[:count], temperature=temperatures[:count], **settings)
-        assert [(r.tokens, r.stats.expert_load) for r in many] == [(r.tokens, r.stats.expert_load) for r in one[:count]]
+        assert [r.tokens for r in many] == [r.tokens for r in one[:count]]
+    # Rows share a prefix only within a shard, and experts do not run on what is shared.
+    alike = [
+        (a.stats, b.stats) for a, b in zip(many, one, strict=True) if a.stats.cached_tokens == b.stats.cached_tokens
+    ]
+    assert len(alike) >= 4
+    assert [a.expert_load for a, _ in alike] == [b.expert_load for _, b in alike]
 
 
 @pytest.mark.parametrize(
