@@ -1,12 +1,14 @@
 """Which version of a kernel runs, and what the versions have in common."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
+
+OLDEST_JAX_FOR_GPU = (0, 11, 1)  # whose Mosaic GPU has all that the kernels use
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,14 @@ class Backend:
     interpret: bool = False
     except_for: tuple[str, ...] = ()  # the kernels, by their function's name, that XLA runs instead
     build: str = ""
+    capability: float = 9.0  # a GPU's compute capability. Only Hopper's instructions can be interpreted
+
+    @classmethod
+    def pallas(cls, device: jax.Device) -> Self:
+        """The Pallas kernels for this device. A CPU interprets the TPU's."""
+        if device.platform == "gpu":
+            return cls("gpu", capability=float(device.compute_capability))
+        return cls("tpu", interpret=device.platform == "cpu")
 
     def __post_init__(self) -> None:
         if self.name not in ("reference", "xla", "native", "tpu", "gpu"):
@@ -30,6 +40,11 @@ class Backend:
     def is_native(self) -> bool:
         """Then a kernel's result for a token does not depend on its neighbours, and only live tokens cost time."""
         return self.name == "native"
+
+    @property
+    def instruction(self) -> Literal["wgmma", "mma"]:
+        """Of a GPU's tensor cores. Only Hopper has `wgmma`, and all from Ampere on have `mma`."""
+        return "wgmma" if int(self.capability) == 9 else "mma"
 
     def of(self, kernel: str) -> "Backend":
         return XLA if kernel in self.except_for else self

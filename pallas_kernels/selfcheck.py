@@ -1,7 +1,8 @@
 """Random inputs for the kernels, and quick comparisons of a back end: with the definitions, and with XLA."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,12 @@ from pallas_kernels.normalise import normalise
 from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
 
+Inputs = dict[str, Any]
+
 
 def attention_inputs(
     lengths: list[int], *, heads: int, kv_heads: int, head_dim: int, width: int, slots: int, dtype: DTypeLike
-) -> dict[str, Any]:
+) -> Inputs:
     """Ragged rows with a random mask, and NaN in every slot that must not be read."""
     random = np.random.default_rng(0)
     rows = len(lengths)
@@ -41,14 +44,14 @@ def attention_inputs(
     }
 
 
-def paged(inputs: dict[str, Any], page: int) -> dict[str, Any]:
+def paged(inputs: Inputs, page: int) -> Inputs:
     """The same cache, cut into pages that lie in a random order."""
     order = np.random.default_rng(0).permutation(len(inputs["keys"]) * inputs["keys"].shape[2] // page)
     pools = {x: rearrange(inputs[x], "r k (c p) d -> (r c) k p d", p=page)[order] for x in ("keys", "values")}
     return inputs | pools | {"table": np.argsort(order).astype(np.int32).reshape(len(inputs["keys"]), -1)}
 
 
-def verification_inputs(*, rows: int, nodes: int, vocab: int) -> dict[str, Any]:
+def verification_inputs(*, rows: int, nodes: int, vocab: int) -> Inputs:
     """Chains of every length, from a drafter close enough to the target that some tokens pass and some fail."""
     random = np.random.default_rng(0)
     target = 3 * random.standard_normal((rows, nodes, vocab), np.float32)
@@ -63,28 +66,73 @@ def verification_inputs(*, rows: int, nodes: int, vocab: int) -> dict[str, Any]:
     }
 
 
-def compare(backend: Backend, device: jax.Device, *, dtype: DTypeLike, **heads: int) -> None:
-    """Raises AssertionError if a kernel of the back end differs from its definition on this device."""
-    attention = paged(attention_inputs([0, 77, 600], **heads, width=5, slots=640, dtype=dtype), 64)
+class Shape(NamedTuple):
+    """What the kernels need to know of a model."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: DTypeLike
+
+
+class Check(NamedTuple):
+    kernel: Callable[..., Any]  # takes the inputs and `backend` by keyword
+    compared: Callable[[Shape], list[Inputs]]  # with the definition
+    timed: Callable[[Shape], Inputs] | None  # against XLA
+    tolerance: tuple[float, float] = (1e-4, 2e-2)  # for a model in float32, and in bfloat16
+    backends: tuple[str, ...] = ("tpu", "gpu")  # that have a version of it
+
+
+def _attention_cases(shape: Shape) -> list[Inputs]:
+    inputs = paged(attention_inputs([0, 77, 600], **shape._asdict(), width=5, slots=640), 64)
     packed = {"row_offsets": np.array([0, 2, 7, 8], np.int32), "window_start": np.full((3, 5), 40, np.int32)}
-    cases: list[tuple[Any, Any, float]] = [
-        *((tree_attention, attention | more, 1e-4 if dtype == jnp.float32 else 2e-2) for more in ({}, packed)),
-        (block_verify, verification_inputs(rows=8, nodes=4, vocab=20_000), 0.0),
-    ]
-    for kernel, inputs, tolerance in cases:
-        placed = jax.device_put(inputs, device)
-        actual, expected = (jax.jit(partial(kernel, backend=which))(**placed) for which in (backend, REFERENCE))
-        for got, wanted in zip(actual, expected, strict=True):
+    return [inputs, inputs | packed]
+
+
+# By the name that a kernel gives to `Backend.of`.
+CHECKS = {
+    "tree_attention": Check(
+        tree_attention,
+        _attention_cases,
+        lambda shape: attention_inputs([100, 400, 900, 2000], **shape._asdict(), width=8, slots=2304),
+    ),
+    "block_verify": Check(
+        block_verify,
+        lambda _: [verification_inputs(rows=8, nodes=4, vocab=20_000)],
+        lambda _: verification_inputs(rows=4, nodes=8, vocab=128_000),
+        tolerance=(0, 0),
+    ),
+}
+
+
+def compare(name: str, backend: Backend, device: jax.Device, shape: Shape) -> None:
+    """Raises AssertionError if this kernel of the back end differs from its definition on the device."""
+    check = CHECKS[name]
+    tolerance = check.tolerance[shape.dtype != jnp.float32]
+    for inputs in jax.device_put(check.compared(shape), device):
+        both = (jax.jit(partial(check.kernel, backend=which))(**inputs) for which in (backend, REFERENCE))
+        for pair in zip(*map(jax.tree.leaves, both), strict=True):
+            got, wanted = (np.asarray(x, np.float32) for x in pair)
             if not np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
-                raise AssertionError(f"{kernel.__name__} differs from its definition")
+                raise AssertionError("it differs from its definition")
+
+
+def slower_than_xla(name: str, backend: Backend, device: jax.Device, shape: Shape) -> bool:
+    """Whether this kernel loses on the device by more than noise."""
+    check = CHECKS[name]
+    if check.timed is None:
+        return False
+    inputs, both = jax.device_put(check.timed(shape), device), {"own": backend, "xla": XLA}
+    seconds = race({side: stopwatch(partial(check.kernel, backend=which), inputs) for side, which in both.items()})
+    return seconds["own"] > 1.05 * seconds["xla"]
 
 
 def native(backend: Backend, device: jax.Device) -> bool:
-    """The same for the native kernels, in one small program."""
+    """Compares all of the native kernels with their definitions, in one small program."""
     attention = attention_inputs([0, 77], heads=4, kv_heads=2, head_dim=40, width=3, slots=80, dtype=jnp.bfloat16)
     weights = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32) / 8
 
-    def everything(weights: jax.Array, attention: dict[str, Any], backend: Backend) -> list[jax.Array]:
+    def everything(weights: jax.Array, attention: Inputs, backend: Backend) -> list[jax.Array]:
         x, stacks = weights[0], [weights, weights.astype(jnp.bfloat16), quantize(weights, 8, panel)]
         products = [matmul(x, stack, 1, 13, backend=backend) for stack in stacks]
         return [*products, normalise(x, x, 1, eps=1e-6, backend=backend), *tree_attention(**attention, backend=backend)]
@@ -95,16 +143,3 @@ def native(backend: Backend, device: jax.Device) -> bool:
         if not np.allclose(got, wanted, rtol=2e-2, atol=2e-2):
             raise AssertionError(f"the native {backend.build} kernels differ from their definitions")
     return True
-
-
-def slower_than_xla(backend: Backend, device: jax.Device, *, dtype: DTypeLike, **heads: int) -> list[str]:
-    """The kernels that lose on this device by more than noise, on a few ragged rows."""
-    attention = attention_inputs([100, 400, 900, 2000], **heads, width=8, slots=2304, dtype=dtype)
-    cases: Any = {tree_attention: attention, block_verify: verification_inputs(rows=4, nodes=8, vocab=128_000)}
-
-    def loses(kernel: Any, inputs: dict[str, Any]) -> bool:
-        placed, both = jax.device_put(inputs, device), {"own": backend, "xla": XLA}
-        seconds = race({name: stopwatch(partial(kernel, backend=which), placed) for name, which in both.items()})
-        return seconds["own"] > 1.05 * seconds["xla"]
-
-    return [kernel.__name__ for kernel, inputs in cases.items() if loses(kernel, inputs)]

@@ -13,7 +13,7 @@ from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.parallel.topology import absent_devices
+from jspec.parallel.topology import GPUS, absent_devices
 from jspec.serving.capacity import Capacity
 from jspec.serving.compiled import Compiled
 from jspec.serving.jobs import Sizes
@@ -41,13 +41,14 @@ QWEN3_30B_A3B = qwen3(2048, 6144, 32, 48, False) | {
 
 
 def require_compiler(topology):
-    if "h100" not in topology and not find_spec("libtpu"):
+    if topology.partition(":")[0] not in GPUS and not find_spec("libtpu"):
         pytest.skip("libtpu is not installed")
 
 
 def abstract_model(raw, topology, mesh=None):
     require_compiler(topology)
-    placement = Placement(make_mesh(mesh, absent_devices(topology)), Backend("gpu" if "h100" in topology else "tpu"))
+    devices = absent_devices(topology)
+    placement = Placement(make_mesh(mesh, devices), Backend.pallas(devices[0]))
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 
 

@@ -24,7 +24,7 @@ Contender = tuple[Callable[..., Any], dict[str, Any]]
 
 def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict[str, Any]]:
     """On a CPU the TPU kernels are interpreted, so their times mean nothing."""
-    pallas = Backend("gpu" if device.platform == "gpu" else "tpu", interpret=device.platform == "cpu")
+    pallas = Backend.pallas(device)
     layer, backends = transformer_config(workload.target).layer, {"Pallas": pallas, "XLA": XLA}
     heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
     cases: dict[str, Any] = {

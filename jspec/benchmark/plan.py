@@ -53,7 +53,7 @@ def plans(
     check_choice("kernels", kernels, ("auto", "xla", "pallas"))
     checkpoint, devices = Checkpoint(model), absent_devices(topology)
     config, sizing = read_config(checkpoint), {name: settings.get(name) for name in SIZING}
-    backend = XLA if kernels == "xla" else Backend("tpu" if devices[0].platform == "tpu" else "gpu")
+    backend = XLA if kernels == "xla" else Backend.pallas(devices[0])
     placement, limit = Placement(mesh_for(config, mesh, devices), backend), config.max_positions
     target = abstract(Transformer(config, choose_dtype(dtype, checkpoint.config, devices[0]), placement))
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +16,14 @@ from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache
 from jspec.runtime.validation import first_line
 from pallas_kernels import selfcheck
-from pallas_kernels.backend import XLA, Backend
+from pallas_kernels.backend import OLDEST_JAX_FOR_GPU, XLA, Backend
 from pallas_kernels.native import library
 
 log = logging.getLogger("jspec")
 
-KERNELS = ("tree_attention", "block_verify")
-
 
 def predates_ampere(device: jax.Device) -> bool:
-    """Such a GPU (a T4, say) has neither bfloat16 nor Triton."""
+    """Such a GPU (a T4, say) has neither bfloat16 nor asynchronous copies."""
     return device.platform == "gpu" and float(getattr(device, "compute_capability", 0)) < 8
 
 
@@ -72,30 +69,39 @@ def choose_backend(
         return XLA
     if kernels == "auto" and device.platform == "cpu":
         return native_backend(device)
-    if predates_ampere(device):
-        reason = f"the Pallas kernels need an NVIDIA GPU from Ampere on, and this is a {device.device_kind}"
+    if reason := objection(device):
         if kernels == "pallas":
             raise ValueError(f"{reason}: use kernels='xla'")
         log.warning("Using XLA: %s.", reason)
         return XLA
-    backend = Backend("gpu" if device.platform == "gpu" else "tpu", interpret=device.platform == "cpu")
+    backend, shape = Backend.pallas(device), selfcheck.Shape(heads, kv_heads, head_dim, jnp.dtype(dtype))
     if kernels == "pallas":
         return backend
-    shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": jnp.dtype(dtype)}
-    slower: list[str] = []
-    cause = None
+    names = [name for name, check in selfcheck.CHECKS.items() if backend.name in check.backends]
+    faults = {name: _fault(name, backend, device, shape) for name in names}
+    dropped = tuple(itertools.compress(names, hosts.anywhere(np.array([bool(faults[name]) for name in names]))))
+    for name in dropped:
+        log.warning(
+            "Using XLA for %s on this %s: %s.", name, device.device_kind, faults[name] or "another process does"
+        )
+    return dataclasses.replace(backend, except_for=dropped)
+
+
+def objection(device: jax.Device) -> str | None:
+    """Why no Pallas kernel can be built for this device."""
+    if predates_ampere(device):
+        return f"the Pallas kernels need an NVIDIA GPU from Ampere on, and this is a {device.device_kind}"
+    if device.platform == "gpu" and jax.__version_info__ < OLDEST_JAX_FOR_GPU:
+        oldest = ".".join(map(str, OLDEST_JAX_FOR_GPU))
+        return f"the GPU kernels need jax {oldest} or later, on Python 3.12 or later, and this is jax {jax.__version__}"
+    return None
+
+
+def _fault(name: str, backend: Backend, device: jax.Device, shape: selfcheck.Shape) -> str | None:
     try:
-        selfcheck.compare(backend, device, **shape)
-        key = f"kernels slower than XLA on {device.device_kind} for {shape}"
-        slower = disk_cache.measured(key, lambda: selfcheck.slower_than_xla(backend, device, **shape))
+        selfcheck.compare(name, backend, device, shape)
+        key = f"{name} is slower than XLA on {device.device_kind} for {shape}"
+        slower = disk_cache.measured(key, lambda: selfcheck.slower_than_xla(name, backend, device, shape))
     except Exception as error:  # a compiler can fail in any way, and XLA still gives the right answer
-        cause = first_line(error) or type(error).__name__
-    failed, *losing = hosts.anywhere(np.array([cause is not None, *np.isin(KERNELS, slower)]))
-    if failed:
-        cause = cause or "on another process"
-        log.warning("Using XLA: the Pallas kernels failed their check on %s (%s).", device.device_kind, cause)
-        return XLA
-    losers = tuple(itertools.compress(KERNELS, losing))
-    if losers:
-        log.warning("Using XLA for %s: it is faster on this %s.", " and ".join(losers), device.device_kind)
-    return dataclasses.replace(backend, except_for=losers)
+        return f"the kernel failed its check ({first_line(error) or type(error).__name__})"
+    return "the kernel is slower" if slower else None

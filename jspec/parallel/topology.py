@@ -3,38 +3,67 @@
 import functools
 import os
 import re
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
 
 from jspec.runtime.validation import first_line
 
-H100 = """
-gpu_device_info {
-  name: "NVIDIA H100 80GB HBM3" cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 clock_rate_ghz: 1.98
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536 l2_cache_size: 52428800
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 device_memory_size: 84942979072
+CHIP_BYTES = {"v4": 32 << 30, "v5e": 16 << 30, "v5p": 95 << 30, "v6e": 32 << 30}
+CHIP_BYTES |= {"h100": 79 << 30, "a100": 39 << 30, "l4": 22 << 30}
+# Of each chip's memory, in bytes a second: the makers' peak figures.
+BANDWIDTH = {"v4": 1200e9, "v5e": 819e9, "v5p": 2765e9, "v6e": 1640e9, "h100": 3352e9, "a100": 1555e9, "l4": 300e9}
+
+
+class Gpu(NamedTuple):
+    kind: str
+    major: int
+    minor: int
+    cores: int
+    threads_per_core: int
+    gigahertz: float
+    shared_kib: int  # that one block may have
+    l2_mib: int
+
+
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 1.98, 227, 50),
+    "a100": Gpu("NVIDIA A100-SXM4-40GB", 8, 0, 108, 2048, 1.41, 163, 40),
+    "l4": Gpu("NVIDIA L4", 8, 9, 58, 1536, 2.04, 99, 48),
 }
-platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"
-"""
-CHIP_BYTES = {"v4": 32 << 30, "v5e": 16 << 30, "v5p": 95 << 30, "v6e": 32 << 30, "h100": 79 << 30}
+
+
+def _target_config(chip: str) -> str:
+    gpu = GPUS[chip]
+    return f"""
+    gpu_device_info {{
+      name: "{gpu.kind}" cuda_compute_capability {{ major: {gpu.major} minor: {gpu.minor} }}
+      core_count: {gpu.cores} fpus_per_core: {64 if chip == "a100" else 128} clock_rate_ghz: {gpu.gigahertz}
+      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {gpu.threads_per_core}
+      shared_memory_per_block: 49152 shared_memory_per_block_optin: {gpu.shared_kib << 10}
+      shared_memory_per_core: {gpu.shared_kib + 1 << 10} l2_cache_size: {gpu.l2_mib << 20}
+      registers_per_core_limit: 65536 registers_per_block_limit: 65536
+      block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+      memory_bandwidth: {BANDWIDTH[chip]:.0f} device_memory_size: {CHIP_BYTES[chip]}
+    }}
+    platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} device_description_str: "{gpu.kind}"
+    """
 
 
 @functools.cache
 def absent_devices(name: str) -> list[jax.Device]:
     """The devices of a TPU slice such as `v5e:4x4`, or of some GPUs such as `h100:8`."""
     chip, _, shape = name.partition(":")
-    if chip not in CHIP_BYTES or not re.fullmatch(r"[1-9]\d*" if chip == "h100" else r"\d+x\d+(x\d+)?", shape):
+    if chip not in CHIP_BYTES or not re.fullmatch(r"[1-9]\d*" if chip in GPUS else r"\d+x\d+(x\d+)?", shape):
         raise ValueError(f"{name!r} is no topology: write v5e:4x4 or h100:8, with a chip from {', '.join(CHIP_BYTES)}")
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would ask a cloud's metadata service where it runs
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # and without these two, complain that it cannot tell
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     try:
-        if chip == "h100":
-            return topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{shape}").devices
+        if chip in GPUS:
+            config = _target_config(chip)
+            return topologies.get_topology_desc("", "cuda", target_config=config, topology=f"1x1x{shape}").devices
         return topologies.get_topology_desc(name, "tpu").devices
     except RuntimeError as error:
         cause = first_line(error)

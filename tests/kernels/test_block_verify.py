@@ -102,8 +102,10 @@ def test_an_empty_residual_falls_back_to_the_target():
 
 @pallas
 def test_the_first_use_comparison_passes_a_kernel_and_catches_a_broken_one(backend, monkeypatch):
-    compare = partial(selfcheck.compare, backend, jax.devices()[0], heads=9, kv_heads=3, head_dim=64, dtype=jnp.float32)
+    compare = partial(
+        selfcheck.compare, "block_verify", backend, jax.devices()[0], selfcheck.Shape(9, 3, 64, "float32")
+    )
     compare()
     monkeypatch.setattr(tiles, "race", lambda target, draft, *rest: reference.race(draft, target, *rest))
-    with pytest.raises(AssertionError, match="block_verify differs"):
+    with pytest.raises(AssertionError, match="differs"):
         compare()
