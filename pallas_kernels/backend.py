@@ -42,6 +42,11 @@ class Backend:
         return self.name == "native"
 
     @property
+    def skips_dead_tokens(self) -> bool:
+        """Whether a product's cost follows its traced `count`, so that one program serves passes of every size."""
+        return self.of("matmul").name in ("native", "gpu")
+
+    @property
     def instruction(self) -> Literal["wgmma", "mma"]:
         """Of a GPU's tensor cores. Only Hopper has `wgmma`, and all from Ampere on have `mma`."""
         return "wgmma" if int(self.capability) == 9 else "mma"

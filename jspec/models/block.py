@@ -50,7 +50,7 @@ class Block(struct.PyTreeNode):
 
     def live(self, placement: Placement) -> ArrayLike | None:
         """How many of the pass's tokens must be computed, where skipping the rest saves time."""
-        if not placement.backend.is_native or placement.split_tokens or self.is_striped(placement):
+        if not placement.backend.skips_dead_tokens or placement.split_tokens or self.is_striped(placement):
             return None
         return self.count if self.packing is None else self.packing.end()
 
