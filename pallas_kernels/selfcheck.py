@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
+from pallas_kernels.cut_off import cut_off
 from pallas_kernels.matmul import matmul, panel_for, quantize
 from pallas_kernels.normalise import normalise
 from pallas_kernels.timing import race, stopwatch
@@ -66,6 +67,17 @@ def verification_inputs(*, rows: int, nodes: int, vocab: int) -> Inputs:
     }
 
 
+def filter_inputs(vocab: int) -> Inputs:
+    """Cut-offs within the shortlist and beyond it. Logits are rounded, so that no sum's last bit decides one."""
+    spread = np.array([3, 3, 3, 0.5, 3, 3], np.float32)[:, None]
+    logits = (8 * spread * np.random.default_rng(0).standard_normal((6, vocab), np.float32)).round() / 8
+    return {
+        "logits": logits - logits.max(1, keepdims=True),
+        "top_k": np.array([20, 50, 0, 0, vocab // 2, 0], np.int32),
+        "top_p": np.array([0.9, 1, 0.5, 0.9, 1, 1], np.float32),
+    }
+
+
 class Shape(NamedTuple):
     """What the kernels need to know of a model."""
 
@@ -102,6 +114,7 @@ CHECKS = {
         lambda _: verification_inputs(rows=4, nodes=8, vocab=128_000),
         tolerance=(0, 0),
     ),
+    "cut_off": Check(partial(cut_off, branch=False), lambda _: [filter_inputs(20_000)], None, (0, 0), ("gpu",)),
 }
 
 

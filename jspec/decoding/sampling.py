@@ -7,6 +7,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.backend import XLA, Backend
+from pallas_kernels.cut_off import cut_off
+
 NO_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # The model's own distribution, whatever its generation_config.json asks for. This is what K-Forcing imitates.
 UNWARPED = NO_FILTERS | {"repetition_penalty": 1.0}
@@ -79,23 +82,21 @@ def penalise(
     return logits - s.frequency_penalty * generated - s.presence_penalty * (generated > 0)
 
 
-def warp(logits: Float[Array, "rows nodes vocab"], sampling: Sampling) -> Float[Array, "rows nodes vocab"]:
-    """Applies the temperature and the filters. A greedy row is left as it is."""
+def warp(
+    logits: Float[Array, "rows nodes vocab"], sampling: Sampling, *, branch: bool = True, backend: Backend = XLA
+) -> Float[Array, "rows nodes vocab"]:
+    """Applies the temperature and the filters. A greedy row is left as it is, and ties at a cut-off are all kept.
+
+    Without `branch` the program holds no conditional.
+    """
     s = _columns(sampling)
     # Measured from the peak, so that a tiny temperature cannot overflow to +inf.
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(s.sampled, s.temperature, 1.0)
-    top_k, top_p = jnp.asarray(s.top_k), jnp.asarray(s.top_p)
-
-    def keep(x: Array, wanted: Array, weights: Array, enough: Array) -> Array:
-        def cut() -> Array:
-            return jnp.where(wanted & (x < _threshold(x, weights, enough)), -jnp.inf, x)
-
-        return lax.cond(wanted.any(), cut, lambda: x)
-
-    scaled = keep(scaled, s.sampled & (top_k > 0) & (top_k < logits.shape[-1]), jnp.ones((1, 1, 1)), top_k)
-    weights = jnp.exp(scaled)
-    scaled = keep(scaled, s.sampled & (top_p < 1), weights, top_p * weights.sum(-1, keepdims=True))
-    return jnp.where(s.sampled, jnp.where(scaled < jnp.log(s.min_p), -jnp.inf, scaled), logits)
+    filters = jnp.where(s.sampled, s.top_k, 0), jnp.where(s.sampled, s.top_p, 1.0)
+    top_k, top_p = (jnp.repeat(x, logits.shape[1]) for x in filters)
+    lowest = cut_off(lax.collapse(scaled, 0, 2), top_k, top_p, branch=branch, backend=backend)
+    lowest = jnp.maximum(lowest.reshape(*logits.shape[:2], 1), jnp.log(s.min_p))
+    return jnp.where(s.sampled, jnp.where(scaled < lowest, -jnp.inf, scaled), logits)
 
 
 def pick(logits: Float[Array, "*nodes vocab"], z: Float[Array, "*nodes"]) -> Int[Array, "*nodes"]:
@@ -105,20 +106,3 @@ def pick(logits: Float[Array, "*nodes vocab"], z: Float[Array, "*nodes"]) -> Int
     # However the sum is rounded, the token has some mass.
     passed = (cumulative > z[..., None] * cumulative[..., -1:]) & (mass > 0)
     return jnp.minimum(jnp.where(passed, ids, len(ids)).min(-1), jnp.where(mass > 0, ids, 0).max(-1))
-
-
-def _threshold(x: Float[Array, "*nodes vocab"], weights: Array, enough: Array) -> Float[Array, "*nodes 1"]:
-    """The highest t <= 0 for which the tokens with x >= t weigh `enough`. Ties at t are all kept.
-
-    A sort of the vocabulary at every node would cost more than the model does on an accelerator. Floats of one
-    sign are ordered as their bits are, so this finds t's bits instead, two at a time, by counting.
-    """
-    distance = lax.bitcast_convert_type(jnp.abs(x), jnp.uint32)
-
-    def refine(step: Array, found: Array) -> Array:
-        unit = jnp.uint32(1) << (30 - 2 * step).astype(jnp.uint32)
-        short = [jnp.where(distance < found + i * unit, weights, 0).sum(-1, keepdims=True) < enough for i in (1, 2, 3)]
-        return found + sum(s.astype(jnp.uint32) for s in short) * unit
-
-    found = lax.fori_loop(0, 16, refine, jnp.zeros((*x.shape[:-1], 1), jnp.uint32))
-    return -lax.bitcast_convert_type(found, jnp.float32)

@@ -1,6 +1,9 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,7 +57,10 @@ def test_processing_equals_the_textbook_version(seed, ties, sampling):
     np.testing.assert_allclose(process(logits, sampling), by_sorting(logits.astype(float), sampling), atol=1e-5)
 
 
-def test_the_filters_neither_sort_nor_scatter():
-    text = jax.jit(warp).lower(np.zeros((2, 4, 999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)).as_text()
-    assert "stablehlo.while" in text
-    assert not [name for name in ("sort", "scatter", "top_k(") if f"hlo.{name}" in text]
+@pytest.mark.parametrize("branch", [True, False])
+def test_the_filters_neither_sort_nor_scatter_and_branch_only_if_allowed(branch):
+    arguments = np.zeros((2, 4, 99_999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)
+    text = jax.jit(partial(warp, branch=branch)).lower(*arguments).compile().as_text()
+    assert (" conditional(" in text) == branch
+    assert 0 < text.count(" while(") == text.count("known_trip_count")
+    assert not [name for name in (" sort(", " scatter(", "TopK") if name in text]
