@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
-from pallas_kernels.matmul import matmul, panel_for, quantize
+from pallas_kernels.matmul import grouped_matmul, matmul
+from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
 from pallas_kernels.normalise import normalise
 from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
@@ -78,6 +79,16 @@ def filter_inputs(vocab: int) -> Inputs:
     }
 
 
+def product_inputs(tokens: tuple[int, ...], outputs: int, inputs: int, *, int8: bool, **others: Any) -> Inputs:
+    """With a stack of three layers in bfloat16. Every group of int8 weights has a scale of its own."""
+    random, dtype = np.random.default_rng(0), jnp.dtype(jnp.bfloat16)
+    levels = np.frombuffer(random.bytes(3 * outputs * inputs), np.int8).reshape(3, outputs, inputs)
+    unit = np.float32(inputs**-0.5 / 64)
+    scales = (unit * random.uniform(-1, 1, (3, outputs, inputs // GROUP))).astype(dtype)
+    weights = Quantized(levels, scales, outputs, inputs, 1, dtype) if int8 else (unit * levels).astype(dtype)
+    return {"x": random.standard_normal((*tokens, inputs), np.float32), "weights": weights, **others}
+
+
 class Shape(NamedTuple):
     """What the kernels need to know of a model."""
 
@@ -115,6 +126,25 @@ CHECKS = {
         tolerance=(0, 0),
     ),
     "cut_off": Check(partial(cut_off, branch=False), lambda _: [filter_inputs(20_000)], None, (0, 0), ("gpu",)),
+    "matmul": Check(
+        matmul,
+        lambda _: [product_inputs((200,), 200, 1024, int8=False, layer=1, count=77)],
+        lambda _: product_inputs((1024,), 4096, 2048, int8=False, layer=1, count=32),
+        tolerance=(1e-3, 1e-3),
+        backends=("gpu",),
+    ),
+    "quantized_matmul": Check(
+        matmul,
+        lambda _: [product_inputs((5,), 200, 4608, int8=True, layer=1)],
+        lambda _: product_inputs((8,), 4096, 4096, int8=True, layer=1),
+        tolerance=(2e-2, 2e-2),  # XLA may leave a widened weight unrounded
+    ),
+    "grouped_matmul": Check(
+        grouped_matmul,
+        lambda _: [product_inputs((4, 8), 200, 768, int8=x, layers=np.array([2, -1, 0, 0])) for x in (False, True)],
+        None,
+        tolerance=(2e-2, 2e-2),
+    ),
 }
 
 

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int
 from jspec.models.config import LayerConfig
 from jspec.models.layers import ACTIVATIONS
 from jspec.models.linear import Matrix, product
+from jspec.models.routing import in_tiles, most_tiles
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.experts import dispatch
 from jspec.parallel.tensor import all_tokens, fan_in
-from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul import grouped_matmul, has_kernel, matmul, tile_for
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
 
@@ -50,13 +51,30 @@ class Experts(Module):
         weights /= matmul(among, jnp.ones((1, among.shape[1])), backend=placement.backend)
         here = self.gate_proj[...].shape[-3]
         # Every device of the expert axis routes as many pairs as this one, so this is also what each can expect.
-        tile = tile_size(chosen.size, here)
+        if all(has_kernel("grouped_matmul", w[...], placement.backend) for w in (self.gate_proj, self.down_proj)):
+            mix = partial(self._mix_at_once, tile=tile_for(chosen.size // here), scope=scope)
+        else:
+            mix = partial(self._mix_in_turn, tile=tile_size(chosen.size, here), scope=scope)
         live = chosen if scope.count is None else jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
-        mixed = dispatch(partial(self._mix, tile=tile, scope=scope), x, live, weights, here, placement)
+        mixed = dispatch(mix, x, live, weights, here, placement)
         return fan_in(lambda y: y, mixed, placement), chosen
 
-    def _mix(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
-        """A grouped product: pairs of a token and an expert are sorted by expert, and run a tile at a time.
+    def _mix_at_once(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
+        """Three grouped products, whose kernel skips the tiles that the routing leaves empty."""
+        experts = self.gate_proj[...].shape[-3]
+        tiles = in_tiles(chosen, experts, tile)
+        layers = jnp.where(tiles.experts < 0, -1, scope.layer * experts + tiles.experts)
+
+        def times(x: Array, matrix: Matrix) -> Array:
+            return grouped_matmul(x, matrix[...], layers, backend=scope.placement.backend)
+
+        x = x.at[tiles.tokens].get(mode="promise_in_bounds")
+        hidden = ACTIVATIONS[self.config.activation](times(x, self.gate_proj)) * times(x, self.up_proj)
+        by_pair = lax.collapse(times(hidden, self.down_proj), 0, 2).at[tiles.places].get(mode="fill", fill_value=0)
+        return (by_pair * weights[..., None]).sum(1)
+
+    def _mix_in_turn(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
+        """Without a grouped kernel: pairs of a token and an expert are sorted by expert, and run a tile at a time.
 
         `lax.ragged_dot` would run every expert on every token.
         """
@@ -76,8 +94,9 @@ class Experts(Module):
             y = self._expert(lax.dynamic_slice_in_dim(sorted_x, start, tile), own)
             return lax.dynamic_update_slice_in_dim(outputs, y, start, 0)
 
-        # Only a loop of fixed length has a gradient. Its extra tiles fall past the last pair.
-        count = group.size // tile + experts if scope.placement.backend.name == "reference" else tile_ends[-1]
+        # Only a loop of fixed length has a gradient, or spares a GPU its waits. Its extra tiles fall past the last pair.
+        fixed = scope.placement.backend.name == "reference" or scope.placement.device.platform == "gpu"
+        count = most_tiles(group.size, experts, tile) if fixed else tile_ends[-1]
         outputs = lax.fori_loop(0, count, run_tile, jnp.zeros(sorted_x.shape, jnp.float32))
         by_pair = jnp.where((group < experts)[:, None], outputs[jnp.argsort(order)], 0)
         # Term by term, since XLA may order a reduction by the number of tokens.

@@ -1,24 +1,21 @@
-"""The one product, over a stack of weights that may be quantised.
+"""Quantised weights.
 
-Quantised weights have 8 or 4 bits, and a scale for each group of 32 inputs of each output. Outputs are taken `panel` at
+They have 8 or 4 bits, and a scale for each group of 32 inputs of each output. Outputs are taken `panel` at
 a time, and a panel is one row of `values`: four bytes of each of its outputs, then the next four. A CPU's vector then
 holds one output in each lane. With a panel of 1, this is the plain [outputs, inputs].
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_axis, precision_for
-from pallas_kernels.native import library
+from pallas_kernels.backend import Backend, pad_axis
 
 GROUP = 32
 WEIGHTS_AT_ONCE = 1 << 18  # while quantising, since they pass through float32
@@ -42,11 +39,15 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         return (*self.values.shape[:-2], self.outputs, self.inputs)
 
+    @property
+    def bits(self) -> int:
+        return 8 * self.values.shape[-1] // (GROUP * self.scales.shape[-1])
+
     def dequantized(self, dtype: DTypeLike | None = None) -> Float[Array, "*layers outputs inputs"]:
         dtype = dtype or self.dtype
         values = rearrange(self.values, "... n (w p b) -> ... (n p) (w b)", p=self.panel, b=4)
         scales = rearrange(self.scales, "... n (g p) -> ... (n p) g 1", p=self.panel)
-        if self.values.size < GROUP * self.scales.size:
+        if self.bits == 4:
             values = jnp.stack([values << 4 >> 4, values >> 4], axis=-1)
         matrix = values.reshape(*scales.shape[:-1], GROUP).astype(dtype) * scales.astype(dtype)
         return lax.collapse(matrix, -2)[..., : self.outputs, : self.inputs]
@@ -81,39 +82,3 @@ def quantize(matrix: Float[Array, "*layers outputs inputs"], bits: int, panel: i
     results = lax.map(one_panel, panels, batch_size=max(n for n in range(1, most + 1) if len(panels) % n == 0))
     values, scales = (x.reshape(*layers, -1, x.shape[-1]) for x in results)
     return Quantized(values, scales, outputs, inputs, panel, matrix.dtype)
-
-
-@partial(jax.jit, static_argnames="backend", inline=True)
-def matmul(
-    x: Float[Array, "tokens inputs"],
-    weights: Float[Array, "*layers outputs inputs"] | Quantized,
-    layer: ArrayLike = 0,
-    count: ArrayLike | None = None,
-    *,
-    backend: Backend = REFERENCE,
-) -> Float[Array, "tokens outputs"]:
-    """`x @ weights[layer].T` in float32, for the first `count` tokens. The others get zero.
-
-    `x` is first rounded to the weights' type. `layer` counts through all of their leading axes, such as layers and
-    experts. The native version reads the layer where it lies, and takes the time of `count` tokens.
-    """
-    chex.assert_shape(x, (None, weights.shape[-1]))
-    foreign = isinstance(weights, Quantized) and weights.panel != panel_for(backend)
-    if not backend.is_native or foreign or not x.size:
-        return _definition(x, weights, layer, count)
-    indices = jnp.int32(layer), jnp.int32(len(x) if count is None else count)
-    return library.transformed_as(_definition, partial(_native, backend))(x.astype(jnp.float32), weights, *indices)
-
-
-def _definition(x: Array, weights: Array | Quantized, layer: ArrayLike, count: ArrayLike | None) -> Array:
-    own = jax.tree.map(lambda stack: layer_of(stack, layer, 2), weights)
-    matrix = own.dequantized() if isinstance(own, Quantized) else own
-    contraction = (((1,), (1,)), ((), ()))
-    y = lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
-    return live_only(y, count)
-
-
-def _native(backend: Backend, x: Array, weights: Array | Quantized, layer: Array, count: Array) -> Array:
-    name = "quantized_matmul" if isinstance(weights, Quantized) else "matmul"
-    result = jax.ShapeDtypeStruct((len(x), weights.shape[-2]), jnp.float32)
-    return library.call(name, backend, result, x, *jax.tree.leaves(weights), layer, count)

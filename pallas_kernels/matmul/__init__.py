@@ -1,0 +1,118 @@
+"""The one product, over a stack of weights that may be quantised, and its grouped form for experts."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_axis, precision_for
+from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
+from pallas_kernels.native import library
+
+__all__ = ["Quantized", "grouped_matmul", "has_kernel", "matmul", "panel_for", "quantize", "tile_for"]
+
+Weights = Float[Array, "*layers outputs inputs"] | Quantized
+
+FREE_TOKENS = 128  # so few take an accelerator less time to multiply than their weights take to read
+
+
+@partial(jax.jit, static_argnames="backend", inline=True)
+def matmul(
+    x: Float[Array, "tokens inputs"],
+    weights: Weights,
+    layer: ArrayLike = 0,
+    count: ArrayLike | None = None,
+    *,
+    backend: Backend = REFERENCE,
+) -> Float[Array, "tokens outputs"]:
+    """`x @ weights[layer].T` in float32, for the first `count` tokens. The others get zero.
+
+    `x` is first rounded to the weights' type. `layer` counts through all of their leading axes, such as layers and
+    experts. A kernel reads the layer where it lies, and takes the time of `count` tokens.
+    """
+    chex.assert_shape(x, (None, weights.shape[-1]))
+    quantized = isinstance(weights, Quantized)
+    name = "quantized_matmul" if quantized else "matmul"
+    if not x.size or (isinstance(weights, Quantized) and weights.panel != panel_for(backend)):
+        return _definition(x, weights, layer, count)
+    if backend.is_native:
+        indices = jnp.int32(layer), jnp.int32(len(x) if count is None else count)
+        native = library.transformed_as(_definition, partial(_native, name, backend))
+        return native(x.astype(jnp.float32), weights, *indices)
+    skips = backend.skips_dead_tokens and count is not None and len(x) > FREE_TOKENS
+    if (quantized or skips) and has_kernel(name, weights, backend):
+        return library.transformed_as(_definition, partial(_in_tiles, name, backend))(x, weights, layer, count)
+    return _definition(x, weights, layer, count)
+
+
+@partial(jax.jit, static_argnames="backend", inline=True)
+def grouped_matmul(
+    x: Float[Array, "tiles tile inputs"], weights: Weights, layers: Int[Array, " tiles"], *, backend: Backend = REFERENCE
+) -> Float[Array, "tiles tile outputs"]:
+    """`matmul` of each tile of tokens by a layer of its own. A tile whose layer is negative gets zero.
+
+    A kernel reads only the layers that are named. It needs a tile of a multiple of 8 tokens, as from `tile_for`.
+    """
+    chex.assert_shape(x, (len(layers), None, weights.shape[-1]))
+    definition = _each_tile
+    if x.size and x.shape[1] % 8 == 0 and has_kernel("grouped_matmul", weights, backend):
+        definition = library.transformed_as(_each_tile, partial(_pallas, "grouped_matmul", backend, True))
+    return jnp.where(layers[:, None, None] >= 0, definition(x, weights, layers), 0)
+
+
+def has_kernel(name: str, weights: Weights, backend: Backend) -> bool:
+    """Whether the back end runs this product of such weights in Pallas."""
+    outputs, inputs = weights.shape[-2:]
+    if isinstance(weights, Quantized) and (weights.bits != 8 or weights.panel != 1 or inputs % GROUP):
+        return False
+    if backend.of(name).name == "gpu":  # whose copies take whole tiles, and whose tensor cores would round float32
+        return weights.dtype == jnp.bfloat16 and inputs % 64 == 0 and outputs % 8 == 0 and outputs >= 64
+    return backend.of(name).name == "tpu"
+
+
+def tile_for(tokens: int) -> int:
+    """How many tokens an accelerator multiplies at once, where a matrix has about so many."""
+    return min(max(8, 1 << (tokens - 1).bit_length()), FREE_TOKENS)
+
+
+def _definition(x: Array, weights: Weights, layer: ArrayLike, count: ArrayLike | None) -> Array:
+    own = jax.tree.map(lambda stack: layer_of(stack, layer, 2), weights)
+    matrix = own.dequantized() if isinstance(own, Quantized) else own
+    contraction = (((1,), (1,)), ((), ()))
+    y = lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
+    return live_only(y, count)
+
+
+def _each_tile(x: Array, weights: Weights, layers: Array) -> Array:
+    return lax.map(lambda own: _definition(own[0], weights, own[1], None), (x, layers))
+
+
+def _native(name: str, backend: Backend, x: Array, weights: Weights, layer: Array, count: Array) -> Array:
+    result = jax.ShapeDtypeStruct((len(x), weights.shape[-2]), jnp.float32)
+    return library.call(name, backend, result, x, *jax.tree.leaves(weights), layer, count)
+
+
+def _in_tiles(name: str, backend: Backend, x: Array, weights: Weights, layer: Array, count: Array | None) -> Array:
+    tile = tile_for(len(x))
+    tiles = pad_axis(x, 0, tile).reshape(-1, tile, x.shape[1])
+    layers = jnp.where(jnp.arange(0, len(x), tile) < (len(x) if count is None else count), layer, -1)
+    y = _pallas(name, backend, count is None, tiles, weights, layers)
+    return live_only(lax.collapse(y, 0, 2)[: len(x)], count)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))  # so that products that are alike are lowered once
+def _pallas(name: str, backend: Backend, full: bool, x: Array, weights: Weights, layers: Array) -> Array:
+    """Leaves anything in the tiles that it skips. If `full`, few are expected to be."""
+    stacks = [stack.reshape(-1, *stack.shape[-2:]) for stack in jax.tree.leaves(weights)]
+    operands = x.astype(weights.dtype), jnp.minimum(layers.astype(jnp.int32), len(stacks[0]) - 1), stacks
+    if backend.name == "gpu":
+        from pallas_kernels.matmul import gpu
+
+        return gpu.multiply(*operands, name, backend, full)
+    from pallas_kernels.matmul import tpu
+
+    return tpu.multiply(*operands, name, backend.interpret)
