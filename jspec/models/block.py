@@ -52,7 +52,9 @@ class Block(struct.PyTreeNode):
         """How many of the pass's tokens must be computed, where skipping the rest saves time."""
         if not placement.backend.skips_dead_tokens or placement.split_tokens or self.is_striped(placement):
             return None
-        if self.prefill and not placement.backend.is_native:  # chunks are mostly full, and XLA's product is tuned for that
+        if (
+            self.prefill and not placement.backend.is_native
+        ):  # chunks are mostly full, and XLA's product is tuned for that
             return None
         return self.count if self.packing is None else self.packing.end()
 

@@ -94,7 +94,7 @@ class Experts(Module):
             y = self._expert(lax.dynamic_slice_in_dim(sorted_x, start, tile), own)
             return lax.dynamic_update_slice_in_dim(outputs, y, start, 0)
 
-        # Only a loop of fixed length has a gradient, or spares a GPU its waits. Its extra tiles fall past the last pair.
+        # Only a loop of fixed length has a gradient, or spares a GPU its waits. Extra tiles fall past the last pair.
         fixed = scope.placement.backend.name == "reference" or scope.placement.device.platform == "gpu"
         count = most_tiles(group.size, experts, tile) if fixed else tile_ends[-1]
         outputs = lax.fori_loop(0, count, run_tile, jnp.zeros(sorted_x.shape, jnp.float32))

@@ -51,7 +51,11 @@ def matmul(
 
 @partial(jax.jit, static_argnames="backend", inline=True)
 def grouped_matmul(
-    x: Float[Array, "tiles tile inputs"], weights: Weights, layers: Int[Array, " tiles"], *, backend: Backend = REFERENCE
+    x: Float[Array, "tiles tile inputs"],
+    weights: Weights,
+    layers: Int[Array, " tiles"],
+    *,
+    backend: Backend = REFERENCE,
 ) -> Float[Array, "tiles tile outputs"]:
     """`matmul` of each tile of tokens by a layer of its own. A tile whose layer is negative gets zero.
 

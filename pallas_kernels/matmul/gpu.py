@@ -1,7 +1,7 @@
 """The GPU kernel. A program streams some lines of one matrix past one tile of tokens.
 
 The weights are the product's left side, which must have 64 lines, so that the tokens can be as few as 8. A small
-matrix has too few lines to occupy the chip, so its inputs are split among programs too, and their sums added afterwards.
+matrix has too few lines to occupy the chip, so its inputs are split among programs too, whose sums are then added.
 """
 
 from functools import partial
@@ -48,7 +48,15 @@ class Tiling(NamedTuple):
 
 
 def _kernel(
-    x: Ref, layers: Ref, stacks: list[Ref], output: Ref, own_x: Ref, own_values: Ref, *, tiling: Tiling, backend: Backend
+    x: Ref,
+    layers: Ref,
+    stacks: list[Ref],
+    output: Ref,
+    own_x: Ref,
+    own_values: Ref,
+    *,
+    tiling: Tiling,
+    backend: Backend,
 ) -> None:
     """All are matrices, as `cp.async` copies only from those. `own` is in shared memory."""
     part, split, index = map(lax.axis_index, ("lines", "split", "tile"))
@@ -109,5 +117,9 @@ def multiply(x: Array, layers: Array, stacks: list[Array], name: str, backend: B
         grid={"lines": pl.cdiv(outputs, tiling.lines), "split": tiling.splits, "tile": tiles},
         outputs=jax.ShapeDtypeStruct((tiling.splits, tiles * tile, outputs), jnp.float32),
         scratch=[mosaic.shared((tiling.stages, rows, tiling.depth), dtype) for rows, dtype in buffers],
-    )(jnp.pad(lax.collapse(x, 0, 2), ((0, tiling.window - tile), (0, 0))), layers, [lax.collapse(s, 0, 2) for s in stacks])
+    )(
+        jnp.pad(lax.collapse(x, 0, 2), ((0, tiling.window - tile), (0, 0))),
+        layers,
+        [lax.collapse(s, 0, 2) for s in stacks],
+    )
     return sum(jnp.unstack(sums)[1:], sums[0]).reshape(tiles, tile, outputs)  # term by term, which fuses with its user

@@ -18,7 +18,9 @@ from pallas_kernels.selfcheck import product_inputs
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU, reason="this jax is too old for the GPU's")
 TPU, GPU = Backend("tpu", interpret=True), Backend("gpu", interpret=True)
-both = pytest.mark.parametrize("backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_mosaic)])
+both = pytest.mark.parametrize(
+    "backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_mosaic)]
+)
 
 
 def by_hand(x, weights, layer):
@@ -46,7 +48,9 @@ def test_int8_is_multiplied_by_the_scale_of_its_group(backend, tokens, outputs, 
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("outputs", "counts"), [(72, [0, 77, 131]), pytest.param(11_016, [130], marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("outputs", "counts"), [(72, [0, 77, 131]), pytest.param(11_016, [130], marks=pytest.mark.exhaustive)]
+)
 def test_a_gpu_multiplies_only_live_tokens(outputs, counts):
     case = product_inputs((131,), outputs, 192, int8=False, layer=1)
     assert in_pallas(matmul, case | {"count": 1}, GPU)
@@ -135,7 +139,7 @@ def compile_published(chip):
     for function, arguments in published():
         own = partial(function, backend=Backend.pallas(device))
         manual = jax.shard_map(own, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with jax.default_device(device):
             program = jax.jit(manual, in_shardings=sharding).lower(*arguments).compile()
         x, weights, *_ = arguments
         activations = x.size // x.shape[-1] * sum(weights.shape[1:]) * 4
@@ -146,7 +150,11 @@ def compile_published(chip):
 @pytest.mark.compilers
 @pytest.mark.parametrize(
     ("chip", "target", "instruction"),
-    [("h100", "sm_90", "wgmma.mma_async"), ("a100", "sm_80", "mma.sync"), pytest.param("l4", "sm_89", "mma.sync", marks=pytest.mark.exhaustive)],
+    [
+        ("h100", "sm_90", "wgmma.mma_async"),
+        ("a100", "sm_80", "mma.sync"),
+        pytest.param("l4", "sm_89", "mma.sync", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_they_compile_to_ptx_and_copy_no_weights(chip, target, instruction):
     """In a process of its own, because Mosaic keeps to the first chip that it is shown."""

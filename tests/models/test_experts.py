@@ -11,12 +11,14 @@ from jspec.parallel.experts import capacity
 from jspec.parallel.mesh import Placement, make_mesh
 from pallas_kernels.backend import OLDEST_JAX_FOR_GPU, XLA, Backend
 
-INTERPRETED = Backend('tpu', interpret=True)
+INTERPRETED = Backend("tpu", interpret=True)
 
 
 def layer(experts, k, favoured, width=16, inner=8, dtype=jnp.float32):
     """Every token chooses the first `favoured` experts, when it is given a large first channel."""
-    config = LayerConfig(width=width, heads=1, kv_heads=1, head_dim=16, mlp_width=inner, experts=experts, experts_per_token=k)
+    config = LayerConfig(
+        width=width, heads=1, kv_heads=1, head_dim=16, mlp_width=inner, experts=experts, experts_per_token=k
+    )
     random = np.random.default_rng(0)
 
     def draw(name, weight):
