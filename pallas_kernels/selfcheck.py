@@ -82,9 +82,9 @@ def filter_inputs(vocab: int) -> Inputs:
 def product_inputs(tokens: tuple[int, ...], outputs: int, inputs: int, *, int8: bool, **others: Any) -> Inputs:
     """With a stack of three layers in bfloat16. Every group of int8 weights has a scale of its own."""
     random, dtype = np.random.default_rng(0), jnp.dtype(jnp.bfloat16)
-    levels = np.frombuffer(random.bytes(3 * outputs * inputs), np.int8).reshape(3, outputs, inputs)
+    levels: Any = np.frombuffer(random.bytes(3 * outputs * inputs), np.int8).reshape(3, outputs, inputs)
     unit = np.float32(inputs**-0.5 / 64)
-    scales = (unit * random.uniform(-1, 1, (3, outputs, inputs // GROUP))).astype(dtype)
+    scales: Any = (unit * random.uniform(-1, 1, (3, outputs, inputs // GROUP))).astype(dtype)
     weights = Quantized(levels, scales, outputs, inputs, 1, dtype) if int8 else (unit * levels).astype(dtype)
     return {"x": random.standard_normal((*tokens, inputs), np.float32), "weights": weights, **others}
 
