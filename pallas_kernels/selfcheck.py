@@ -16,6 +16,7 @@ from pallas_kernels.cut_off import cut_off
 from pallas_kernels.matmul import grouped_matmul, matmul
 from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
 from pallas_kernels.normalise import normalise
+from pallas_kernels.pages import TILE, write_tiles
 from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
 
@@ -112,6 +113,22 @@ def _attention_cases(shape: Shape) -> list[Inputs]:
     return [inputs, inputs | packed]
 
 
+def _tile_inputs(shape: Shape) -> Inputs:
+    """Eight layers, each with two pages. The last tile has no page."""
+    random, dtype = np.random.default_rng(0), jnp.dtype(shape.dtype)
+
+    def pair(*sizes: int) -> list[np.ndarray]:
+        return list(random.standard_normal((2, *sizes, shape.head_dim), np.float32).astype(dtype))
+
+    return {
+        "pools": pair(16, shape.kv_heads, 4 * TILE),
+        "tiles": pair(8, 4, shape.kv_heads, TILE),
+        "pages": np.array([[2 * layer + 1, 2 * layer, 2 * layer, -1] for layer in range(8)], np.int32),
+        "places": np.array([3, 0, 1, 2], np.int32),
+        "fresh": random.random((4, TILE)) < 0.5,
+    }
+
+
 # By the name that a kernel gives to `Backend.of`.
 CHECKS = {
     "tree_attention": Check(
@@ -145,6 +162,7 @@ CHECKS = {
         None,
         tolerance=(2e-2, 2e-2),
     ),
+    "write_tiles": Check(write_tiles, lambda shape: [_tile_inputs(shape)], None, (0, 0), ("tpu",)),
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from flax import struct
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -111,6 +112,16 @@ class KVCache(struct.PyTreeNode):
         Each context shard takes the positions that are its own, and a block that is `striped` has no others. With
         `offsets`, the rows share one block.
         """
+        page = self.entries.keys.shape[2]
+        whole_tiles = page % paged.TILE == 0 or page < paged.TILE or self.table.shape[2] == 1
+        tiled = self.placement.backend.of("write_tiles").name == "tpu" and block.keys.size and page and whole_tiles
+        entries = (self._with_tiles if tiled else self._with_lines)(block, count, path, striped, offsets)
+        return self.replace(entries=entries, length=self.length + count)
+
+    def _with_lines(
+        self, block: Entries, count: Array, path: Array | None, striped: bool, offsets: Array | None
+    ) -> Entries:
+        """`append` from the block's side: finds the place of each entry."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         count = jnp.broadcast_to(count, self.length.shape)
         if path is not None:
@@ -122,31 +133,49 @@ class KVCache(struct.PyTreeNode):
         slot, owner = jnp.divmod(self.length[row] + step, shards)
         column, slot = jnp.divmod(slot, self.entries.keys.shape[2])
         pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
-        lines = self._lines(jnp.where(((step < count[row]) & (owner == here))[..., None], pages, -1), slot)
-        entries = (
-            paged.write(pool, lines, x, self.placement.backend) for pool, x in zip(self.entries, block, strict=True)
-        )
-        return self.replace(entries=Entries(*entries), length=self.length + count)
+        pages = self._in_pool(jnp.where(((step < count[row]) & (owner == here))[..., None], pages, -1))
+        lines, backend = paged.line_numbers(self.entries.keys, pages, slot), self.placement.backend
+        return Entries(*(paged.write(pool, lines, x, backend) for pool, x in zip(self.entries, block, strict=True)))
+
+    def _with_tiles(
+        self, block: Entries, count: Array, path: Array | None, striped: bool, offsets: Array | None
+    ) -> Entries:
+        """`append` from the pool's side: lists the tiles that gain entries, and finds the entry for each slot."""
+        shards, here = self.placement.size("context"), self.placement.index("context")
+        page, (block_rows, _, width, _) = self.entries.keys.shape[2], block.keys.shape[1:]
+        size = min(paged.TILE, page)
+        start, end = (-((here - x) // shards) for x in (self.length, self.length + count))  # among this shard's slots
+        bounds = jnp.pad(jnp.cumsum(jnp.where(end > start, -(-end // size) - start // size, 0)), (1, 0))
+        # Each row may leave all but one slot unused in its first tile, and in its last.
+        steps, sharing = width if path is None else path.shape[1], len(count) // block_rows
+        index = jnp.arange(block_rows * ((steps + 2 * (size - 1) * sharing) // size))
+        row, nth = owners(bounds, index)
+        first = (start[row] // size + nth) * size
+        slots = first[:, None] + jnp.arange(size)
+        fresh = (slots >= start[row, None]) & (slots < end[row, None])
+
+        source = slots * shards + here - self.length[row, None]
+        source = source if path is None else path.at[row[:, None], source].get(mode="clip")
+        source = source if offsets is None else source + offsets[row, None]
+        source = (source // shards if striped else source) + (width * row[:, None] if offsets is None else 0)
+        # With the tokens first, one index fetches a token's entries for all layers and heads.
+        by_token = (rearrange(x, "l r h w d -> (r w) l h d").astype(self.entries.keys.dtype) for x in block)
+        tiles = [rearrange(jnp.take(x, source, 0, mode="clip"), "n t l h d -> l n h t d") for x in by_token]
+
+        pages = self.table.at[row, :, first // page].get(mode="fill", fill_value=-1)
+        pages = self._in_pool(jnp.where((index < bounds[-1])[:, None], pages, -1))
+        places, backend = first % page // size, self.placement.backend
+        return Entries(*paged.write_tiles(self.entries, tiles, pages, places, fresh, backend=backend))
 
     def with_copies(self, sources: Int[Array, "copies kinds"], destinations: Int[Array, "copies kinds"]) -> "KVCache":
         """Copies pages in every layer, unless the destination is -1."""
-        slot = jnp.arange(self.entries.keys.shape[2])[None]
-        old, new = (self._lines(pages[:, None], slot) for pages in (sources, destinations))
-        # Fused with the write, the read would need a copy of the pool.
-        copies = lax.optimization_barrier([lax.collapse(pool, 0, 3).at[old].get(mode="clip") for pool in self.entries])
-        entries = (
-            paged.write(pool, new, x, self.placement.backend) for pool, x in zip(self.entries, copies, strict=True)
-        )
-        return self.replace(entries=Entries(*entries))
+        old, new = self._in_pool(sources), self._in_pool(destinations)
+        return self.replace(entries=Entries(*(paged.copy(x, old, new, self.placement.backend) for x in self.entries)))
 
-    def _lines(
-        self, pages: Int[Array, "rows n kinds"], slots: Int[Array, "rows n"]
-    ) -> Int[Array, "layers rows heads n"]:
+    def _in_pool(self, pages: Int[Array, "*n kinds"]) -> Int[Array, "layers *n"]:
         kinds, first = self._own_layers()
         by_layer = jnp.moveaxis(pages, -1, 0)[kinds]
-        return paged.line_numbers(
-            self.entries.keys, jnp.where(by_layer < 0, -1, by_layer + first[:, None, None]), slots
-        )
+        return jnp.where(by_layer < 0, -1, by_layer + first.reshape(-1, *[1] * (pages.ndim - 1)))
 
 
 def is_cache(node: Any) -> bool:

@@ -1,0 +1,66 @@
+"""A pool of pages, read and written as a list of vectors: indexed otherwise, XLA would transpose the whole of it."""
+
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.backend import REFERENCE, Backend
+from pallas_kernels.native import library
+
+Pool = Float[Array, "pages kv_heads page head_dim"]
+TILE = 8  # slots: the fewest that a TPU's pipeline moves
+
+
+def line_numbers(pool: Pool, pages: Int[Array, "*rows n"], slots: Int[Array, "*rows n"]) -> Int[Array, "*rows heads n"]:
+    """Where each head of these slots lies. It is negative if the page is."""
+    _, heads, size, _ = pool.shape
+    return (pages[..., None, :] * heads + jnp.arange(heads)[:, None]) * size + slots[..., None, :]
+
+
+def write(pool: Pool, lines: Int[Array, "*lines"], vectors: Float[Array, "*lines head_dim"], backend: Backend) -> Pool:
+    """Leaves out the vectors whose line is negative."""
+    arguments = pool, lines.reshape(-1).astype(jnp.int32), lax.collapse(vectors, 0, -1).astype(pool.dtype)
+    if not backend.is_native:
+        return _scatter(*arguments)
+    like = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
+    return library.transformed_as(_scatter, partial(library.call, "write", backend, like))(*arguments)
+
+
+def write_tiles(
+    pools: Sequence[Pool],
+    tiles: Sequence[Float[Array, "layers n kv_heads tile head_dim"]],
+    pages: Int[Array, "layers n"],
+    places: Int[Array, " n"],
+    fresh: Bool[Array, "n tile"],
+    *,
+    backend: Backend = REFERENCE,
+) -> list[Pool]:
+    """Writes the `fresh` slots of each tile to its place among the tiles of its page, unless that is negative.
+
+    A TPU runs a scatter one vector after another. This is one call there, for all pools, layers and heads.
+    """
+    backend, size = backend.of("write_tiles"), fresh.shape[1]
+    if backend.name == "tpu":
+        return import_module(f"{__name__}.tpu").write_tiles(pools, tiles, pages, places, fresh, backend.interpret)
+    slots = places[:, None] * size + jnp.arange(size)
+    lines = line_numbers(pools[0], jnp.where(fresh & (slots < pools[0].shape[2]), pages[..., None], -1), slots)
+    return [write(pool, lines, x, backend) for pool, x in zip(pools, tiles, strict=True)]
+
+
+def copy(pool: Pool, sources: Int[Array, "*n"], destinations: Int[Array, "*n"], backend: Backend) -> Pool:
+    """Whole pages, unless the destination is negative."""
+    # Fused with the write, the read would need a copy of the pool.
+    copies = lax.optimization_barrier(pool.at[sources].get(mode="clip"))
+    if backend.is_native:
+        lines = line_numbers(pool, destinations[..., None], jnp.arange(pool.shape[2]))
+        return write(pool, lines, copies, backend)
+    return pool.at[destinations].set(copies, mode="drop", wrap_negative_indices=False)
+
+
+def _scatter(pool: Pool, lines: Array, vectors: Array) -> Pool:
+    return lax.collapse(pool, 0, 3).at[lines].set(vectors, mode="drop", wrap_negative_indices=False).reshape(pool.shape)
