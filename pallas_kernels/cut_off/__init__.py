@@ -101,9 +101,11 @@ def _lowest(
 
     if backend.name == "gpu" and not short:
         kernel = import_module(f"{__name__}.gpu").find
-        found = kernel(tokens.everything, tokens.best, limit, enough, wanted, by_mass, backend.interpret)
+        found = kernel(tokens.everything, tokens.best, limit, enough, wanted, by_mass, backend)
     elif backend.name == "reference" or not branch:
         found = among(tokens.everything, enough)
     else:
         found = lax.cond(wanted.any(), listed_first, lambda: limit)
-    return jnp.where(wanted & (found < distance(jnp.float32(jnp.inf))), -lax.bitcast_convert_type(found, jnp.float32), -jnp.inf)
+    return jnp.where(
+        wanted & (found < distance(jnp.float32(jnp.inf))), -lax.bitcast_convert_type(found, jnp.float32), -jnp.inf
+    )

@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import mosaic
+from pallas_kernels.backend import Backend
 from pallas_kernels.cut_off.search import search, weigher
 
 
@@ -32,13 +34,8 @@ def _kernel(everything: Any, best: Any, limit: Any, enough: Any, wanted: Any, ou
 
 
 def find(
-    everything: Array, best: Array, limit: Array, enough: Array, wanted: Array, by_mass: bool, interpret: bool
+    everything: Array, best: Array, limit: Array, enough: Array, wanted: Array, by_mass: bool, backend: Backend
 ) -> Array:
-    return plgpu.kernel(
-        partial(_kernel, by_mass=by_mass),
-        out_type=jax.ShapeDtypeStruct(enough.shape, jnp.uint32),
-        grid=(len(enough),),
-        grid_names=("node",),
-        kernel_name="cut_off",
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(everything, best, limit, enough, wanted.astype(jnp.int32))
+    body, found = partial(_kernel, by_mass=by_mass), jax.ShapeDtypeStruct(enough.shape, jnp.uint32)
+    call = mosaic.kernel(body, "cut_off", backend, grid={"node": len(enough)}, outputs=found)
+    return call(everything, best, limit, enough, wanted.astype(jnp.int32))
