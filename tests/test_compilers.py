@@ -188,8 +188,8 @@ def test_a_plan_needs_only_configs(topology, tmp_path):
     layer = 1024 * (2 * 2048 + 2 * 1024 + 3 * 3072)
     assert plan["target_bytes"] == pytest.approx(2 * (151_936 * 1024 + layer) / 2, rel=1e-3)
     assert plan["fits"]
-    # Four nodes of float32: the embedding, then two ticks of one layer with two reductions.
-    expected = {"phase": "score", "axis": "tensor", "kind": "all-reduce", "count": 5, "bytes": 5 * 4 * 1024 * 4}
+    # Four nodes of bfloat16: the embedding, then two ticks of one layer with two reductions.
+    expected = {"phase": "score", "axis": "tensor", "kind": "all-reduce", "count": 5, "bytes": 5 * 4 * 1024 * 2}
     assert expected in plan["collectives"]
 
 

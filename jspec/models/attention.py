@@ -58,7 +58,8 @@ class Attention(Module):
         if view.scratch is not None:
             entries = view.scratch.write(entries, view.block.scratch_slot)
         attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
-        output = fan_in(lambda y: product(y, self.o_proj.weight, scope), attended.reshape(len(q), -1), placement)
+        flat = attended.reshape(len(q), -1)
+        output = fan_in(lambda y: product(y, self.o_proj.weight, scope), flat, self.dtype, placement)
         return self.o_proj.add_bias(output, scope), entries
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int, scope: Scope) -> Entries:

@@ -57,7 +57,7 @@ class Experts(Module):
             mix = partial(self._mix_in_turn, tile=tile_size(chosen.size, here), scope=scope)
         live = chosen if scope.count is None else jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
         mixed = dispatch(mix, x, live, weights, here, placement)
-        return fan_in(lambda y: y, mixed, placement), chosen
+        return fan_in(lambda y: y, mixed, x.dtype, placement), chosen
 
     def _mix_at_once(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
         """Three grouped products, whose kernel skips the tiles that the routing leaves empty."""

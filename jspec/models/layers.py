@@ -57,5 +57,5 @@ class MLP(Module):
             return activate(gate) * up
 
         hidden = fan_out(widen, x, self.dtype, scope.placement)
-        narrowed = fan_in(lambda y: product(y, self.down_proj.weight, scope), hidden, scope.placement)
+        narrowed = fan_in(lambda y: product(y, self.down_proj.weight, scope), hidden, self.dtype, scope.placement)
         return self.down_proj.add_bias(narrowed, scope)

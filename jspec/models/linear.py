@@ -86,7 +86,7 @@ def embed(table: Linear, tokens: Int[Array, "*tokens"], placement: Placement) ->
     share = -(-table.outputs // placement.size("tensor"))
     local = tokens.clip(0, table.outputs - 1) - share * placement.index("tensor")
     rows = jnp.where(((local >= 0) & (local < share))[..., None], table.lookup(local), 0)
-    return placement.sum(rows, "tensor")  # one device holds each token's row
+    return placement.sum(rows, "tensor", table.weight[...].dtype)  # one device holds each token's row
 
 
 def project(head: Linear, hidden: Float[Array, "*tokens width"], scope: Scope) -> Float[Array, "*tokens vocab"]:

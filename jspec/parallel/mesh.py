@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from pallas_kernels.backend import XLA, Backend
 
@@ -76,9 +77,11 @@ class Placement:
     def index(self, axis: str) -> jax.Array | int:
         return lax.axis_index(axis) if self.size(axis) > 1 else 0
 
-    def sum(self, x: Tree, axis: str) -> Tree:
+    def sum(self, x: jax.Array, axis: str, dtype: DTypeLike | None = None) -> jax.Array:
+        """The terms travel in `dtype`. On one device nothing is rounded."""
         with jax.named_scope(f"over_{axis}"):
-            return lax.psum(x, axis) if self.size(axis) > 1 else x
+            terms = x if dtype is None else x.astype(dtype)
+            return lax.psum(terms, axis).astype(x.dtype) if self.size(axis) > 1 else x
 
     def gather(self, x: jax.Array, axis: str, dimension: int) -> jax.Array:
         with jax.named_scope(f"over_{axis}"):

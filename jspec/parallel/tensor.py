@@ -35,10 +35,10 @@ def fan_out(product: Callable[[Array], Tree], x: Array, dtype: DTypeLike, placem
     return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), store(results, share, devices - 1))
 
 
-def fan_in(product: Callable[[Array], Array], x: Array, placement: Placement) -> Array:
-    """The sum of `product` over the devices, each of which holds some of its inputs."""
+def fan_in(product: Callable[[Array], Array], x: Array, dtype: DTypeLike, placement: Placement) -> Array:
+    """The sum of `product` over the devices, each of which holds some of its inputs. The terms travel in `dtype`."""
     if not placement.split_tokens:
-        return placement.sum(product(x), "tensor")
+        return placement.sum(product(x), "tensor", dtype)
     devices, here = placement.size("tensor"), placement.index("tensor")
     shares = x.reshape(devices, -1, *x.shape[1:])
 
@@ -47,7 +47,7 @@ def fan_in(product: Callable[[Array], Array], x: Array, placement: Placement) ->
 
     def step(hops: Array, total: Array) -> Array:
         # The barrier keeps the addition out of the product's fusion, where it would wait for the transfer.
-        arrived, own = lax.optimization_barrier((placement.shift(total, "tensor"), term(hops)))
+        arrived, own = lax.optimization_barrier((placement.shift(total.astype(dtype), "tensor"), term(hops)))
         return arrived + own
 
     return lax.fori_loop(1, devices, step, term(0))

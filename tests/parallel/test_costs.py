@@ -1,5 +1,6 @@
 """The sharding is real: what each device holds, sends and computes."""
 
+import re
 from collections import Counter
 
 import jax
@@ -17,7 +18,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule
 from jspec.parallel.ring import stripe
-from tests.compiling import compile_program
+from tests.compiling import compile_program, lower_program
 from tests.helpers import TINY
 from tests.parallel.meshes import MOE, drafter_for, moe, on_mesh
 
@@ -72,6 +73,19 @@ def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(ax
         counts[collective.axis, collective.kind] += collective.times
         assert collective.bytes <= ROWS * 4 * (256 + 4) * 4, "the size of the nodes' activations"
     assert counts == ROUND[axis]
+
+
+@pytest.mark.parametrize("experts", [MOE, {}], ids=["experts", "dense"])
+@pytest.mark.parametrize(("name", "collective"), [("advance", "all_reduce"), ("prefill", "collective_permute")])
+def test_the_tensor_axis_sends_the_models_type(name, collective, experts):
+    """As lowered, since a CPU's compiler widens them again."""
+    target = abstract(
+        Transformer(transformer_config(TINY | experts), jnp.bfloat16, Placement(make_mesh({"tensor": 2})))
+    )
+    text = lower_program(name, target, NGram(), ROWS, SLOTS).as_text()
+    types = re.findall(rf'stablehlo\.{collective}".*?-> tensor<[\dx]*(\w+)>', text, re.DOTALL)
+    assert len(types) >= 3
+    assert set(types) == {"bf16"}
 
 
 @pytest.mark.parametrize(("stages", "parts"), [(2, 1), (2, 4), (4, 4), (4, 16)])
