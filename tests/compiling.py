@@ -73,7 +73,9 @@ def pool_shapes(target, drafter, rows, slots):
 
 
 def kernels_in(instructions):
-    calls = [i for i in instructions if re.search(r'custom_call_target="[^"]*(tpu_custom_call|triton)', i.attributes)]
+    calls = [
+        i for i in instructions if re.search(r'custom_call_target="[^"]*(tpu_custom_call|mosaic_gpu)', i.attributes)
+    ]
     return {name: sum(name in call.attributes for call in calls) for name in KERNELS}
 
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from jspec.models.weights import map_weights
-from tests.helpers import random_model
-
 TARGET = np.array([[0.3, 0.4, 0.3], [0.2, 0.2, 0.6], [0.1, 0.6, 0.3]])
 DRAFT = np.array([[0.1, 0.3, 0.6], [0.3, 0.5, 0.2], [0.7, 0.1, 0.2]])
 
 
 def markov_model(transitions, kernels="auto"):
     """One-hot embeddings, a layer that adds nothing, and the log of the table as its head."""
+    from jspec.models.weights import map_weights  # the kernels' tests read the tables where Flax is not installed
+    from tests.helpers import random_model
+
     size = len(transitions)
     shape = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2, "intermediate_size": 1}
     model = random_model(

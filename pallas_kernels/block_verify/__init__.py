@@ -76,5 +76,5 @@ def block_verify(
 def _sweeps(backend: Backend) -> tuple[Callable[..., Any], Callable[..., Any]]:
     if backend.name in ("reference", "xla", "native"):
         return reference.log_normalisers, reference.residuals
-    run = partial(import_module(f"{__name__}.{backend.name}").sweep, interpret=backend.interpret)
+    run = partial(import_module(f"{__name__}.{backend.name}").sweep, backend=backend)
     return partial(tiles.log_normalisers, run), partial(tiles.residuals, run)

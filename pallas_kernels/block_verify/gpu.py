@@ -1,44 +1,46 @@
-"""The sweep on a GPU, for Pallas's Triton back end: one program for each tile of each node, so one row fills a chip."""
+"""The sweep on a GPU: one program for each tile of each node, so that one row fills a chip.
 
+A tile goes straight from global memory to registers. Nothing here differs between GPUs.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import mosaic
+from pallas_kernels.backend import Backend, pad_axis
 from pallas_kernels.block_verify.tiles import Reduce
 
 TILE = 4096
+SMALLEST_TILE = 512  # four numbers for each thread
 
 
 def sweep(
-    name: str, reduce: Reduce, wide: Sequence[Array], narrow: Sequence[Array], outputs: int, *, interpret: bool
+    name: str, reduce: Reduce, wide: Sequence[Array], narrow: Sequence[Array], outputs: int, *, backend: Backend
 ) -> Sequence[Array]:
     rows, nodes, vocab = wide[0].shape
-    tile = min(TILE, pl.next_power_of_2(vocab))
-    tiles = pl.cdiv(vocab, tile)
+    wide = [pad_axis(x, 2, SMALLEST_TILE) for x in wide] if vocab < SMALLEST_TILE else wide
+    size = wide[0].shape[2]
+    tile = min(TILE, size - size % SMALLEST_TILE)
+    tiles = pl.cdiv(size, tile)
+    layout = plgpu.Layout.WG_STRIDED((tile,), vec_size=math.gcd(size, 4))  # a thread's read must be aligned
 
-    def kernel(*refs: Any) -> None:
-        token = pl.program_id(2) * tile + jnp.arange(tile)
-        inside = token < vocab
-        operands = [plgpu.load(ref, mask=inside, other=0.0) for ref in refs[: len(wide)]]
-        results = reduce(token, inside, *operands, *(ref[...] for ref in refs[len(wide) : -outputs]))
+    def kernel(*refs: mosaic.Ref) -> None:
+        row, node, index = map(lax.axis_index, ("row", "node", "tile"))
+        start = jnp.minimum(index * tile, size - tile)  # the last tile overlaps the one before, to stay within bounds
+        token = start + plgpu.layout_cast(lax.iota(jnp.int32, tile), layout)
+        parts = (ref.at[row, lax.rem(node, ref.shape[1]), pl.ds(start, tile)] for ref in refs[: len(wide)])
+        operands = [plgpu.load(part, layout=layout, optimized=False) for part in parts]
+        numbers = [jnp.full(tile, ref[row, node]) for ref in refs[len(wide) : -outputs]]
+        results = reduce(token, (token >= index * tile) & (token < vocab), *operands, *numbers)
         for ref, result in zip(refs[-outputs:], results, strict=True):
-            ref[...] = result
+            ref[row, node, index] = result
 
-    per_node = pl.BlockSpec((None, None, tile), lambda r, n, t: (r, n, t))
-    per_row = pl.BlockSpec((None, None, tile), lambda r, n, t: (r, 0, t))
-    return pl.pallas_call(
-        kernel,
-        out_shape=[jax.ShapeDtypeStruct((rows, nodes, tiles), jnp.float32)] * outputs,
-        grid=(rows, nodes, tiles),
-        in_specs=[per_node if x.shape[1] == nodes else per_row for x in wide]
-        + [pl.BlockSpec((None, 1), lambda r, n, t: (r, n))] * len(narrow),
-        out_specs=[pl.BlockSpec((None, None, 1), lambda r, n, t: (r, n, t))] * outputs,
-        compiler_params=plgpu.CompilerParams(num_warps=8, num_stages=1),
-        interpret=interpret,
-        name=name,
-    )(*wide, *narrow)
+    results = [jax.ShapeDtypeStruct((rows, nodes, tiles), jnp.float32)] * outputs
+    grid = {"row": rows, "node": nodes, "tile": tiles}
+    return mosaic.kernel(kernel, name, backend, grid=grid, outputs=results)(*wide, *narrow)

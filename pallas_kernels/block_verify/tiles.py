@@ -17,11 +17,16 @@ Reduce = Callable[..., Sequence[Array]]
 Sweep = Callable[[str, Reduce, Sequence[Array], Sequence[Array], int], Sequence[Array]]
 
 
+def _over(reduction: Callable[..., Array], tile: Array) -> Array:
+    """A column for a TPU's tile of several nodes, and a scalar for a GPU's tile of one."""
+    return reduction(tile, -1, keepdims=tile.ndim > 1)
+
+
 def _log_sums(token: Array, inside: Array, *tiles: Array) -> list[Array]:
     def log_sum(tile: Array) -> Array:
         tile = jnp.where(inside, tile, -jnp.inf)
-        peak = jnp.maximum(tile.max(-1, keepdims=True), -1e30)  # a filter can leave a whole tile at -inf
-        return peak + jnp.log(jnp.exp(tile - peak).sum(-1, keepdims=True))
+        peak = jnp.maximum(_over(jnp.max, tile), -1e30)  # a filter can leave a whole tile at -inf
+        return peak + jnp.log(_over(jnp.sum, jnp.exp(tile - peak)))
 
     return [log_sum(tile) for tile in tiles]
 
@@ -36,10 +41,10 @@ def _mass_and_leader(
 ) -> list[Array]:
     residual, scores = race(target, draft, target_shift, draft_shift, speeds)
     scores = jnp.where(inside, scores, -1.0)
-    best = scores.max(-1, keepdims=True)
+    best = _over(jnp.max, scores)
     # Ids are exact in float32 up to 2**24, and every TPU can reduce floats.
-    leader = jnp.where(scores == best, token.astype(jnp.float32), 2.0**24).min(-1, keepdims=True)
-    return [jnp.where(inside, residual, 0.0).sum(-1, keepdims=True), best, leader]
+    leader = _over(jnp.min, jnp.where(scores == best, token.astype(jnp.float32), 2.0**24))
+    return [_over(jnp.sum, jnp.where(inside, residual, 0.0)), best, leader]
 
 
 def residuals(

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.backend import round_up
+from pallas_kernels.backend import Backend, round_up
 from pallas_kernels.block_verify.tiles import Reduce
 
 TILE_ELEMENTS = 1 << 17  # 512 KiB for each operand
@@ -18,7 +18,7 @@ LANES = 128
 
 
 def sweep(
-    name: str, reduce: Reduce, wide: Sequence[Array], narrow: Sequence[Array], outputs: int, *, interpret: bool
+    name: str, reduce: Reduce, wide: Sequence[Array], narrow: Sequence[Array], outputs: int, *, backend: Backend
 ) -> Sequence[Array]:
     rows, nodes, vocab = wide[0].shape
     tile = min(vocab, round_up(TILE_ELEMENTS // round_up(nodes, SUBLANES), LANES))
@@ -38,7 +38,7 @@ def sweep(
         + [pl.BlockSpec((None, nodes, 1), lambda r, t: (r, 0, 0))] * len(narrow),
         out_specs=[pl.BlockSpec((None, None, nodes, 1), lambda r, t: (r, t, 0, 0))] * outputs,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
-        interpret=interpret,
+        interpret=backend.interpret,
         name=name,
     )(*wide, *(x[..., None] for x in narrow))
     return [result[..., 0].swapaxes(1, 2) for result in results]

@@ -19,6 +19,8 @@ from pallas_kernels.tree_attention import reference, xla
 from pallas_kernels.tree_attention.operands import Attended, Operands
 from pallas_kernels.tree_attention.softmax import merge as merge
 
+PIECE_LINES = 64  # what one program takes on a GPU
+
 
 def tree_attention(
     queries: Float[Array, "tokens heads head_dim"],
@@ -96,6 +98,12 @@ def _by_lines(
 ) -> tuple[Array, Array]:  # fmt: skip
     (tokens, heads, head_dim), (rows, width, _) = queries.shape, mask.shape
     group = heads // keys.shape[1]
+    if row_offsets is not None and rows < len(end) and backend.name == "gpu":  # where a loop would wait for the host
+        piece = max(1, PIECE_LINES // group)
+        owner, offsets = _pieces(row_offsets, tokens, piece)
+        seen, start = (x[0].at[offsets[:-1, None] + jnp.arange(piece)].get(mode="clip") for x in (mask, first))
+        cache = keys, values, start, end[owner], offsets, table[owner], first_page
+        return _by_lines(scale, backend, queries, seen, block_keys, block_values, *cache)
     if row_offsets is not None and rows < len(end):  # a shared block: one row after another, as far as any has queries
 
         def add_row(row: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -140,8 +148,16 @@ def _by_lines(
     return output.at[source].get(mode="fill", fill_value=0), log_sum.at[source].get(mode="fill", fill_value=-jnp.inf)
 
 
+def _pieces(row_offsets: Array, tokens: int, size: int) -> tuple[Array, Array]:
+    """Cuts the rows into a fixed number of pieces of at most `size` queries. Returns their rows and their offsets."""
+    counts = (jnp.diff(row_offsets) + size - 1) // size
+    ends, piece = jnp.cumsum(counts), jnp.arange(-(-tokens // size) + len(counts))
+    row = (piece[:, None] >= ends[:-1]).sum(1)
+    return row[:-1], jnp.minimum(row_offsets[row] + (piece - (ends - counts)[row]) * size, row_offsets[row + 1])
+
+
 def _attend(operands: Operands, scale: float, backend: Backend) -> Attended:
     if backend.name in ("reference", "xla"):
         return (xla if backend.name == "xla" else reference).attend(operands, scale)
     # The Pallas modules are imported on use: they are experimental, and one failing must not take the rest along.
-    return import_module(f"{__name__}.{backend.name}").attend(operands, scale, backend.interpret)
+    return import_module(f"{__name__}.{backend.name}").attend(operands, scale, backend)

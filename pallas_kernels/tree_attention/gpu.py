@@ -1,104 +1,157 @@
-"""The GPU kernel, for Pallas's Triton back end (Ampere and later).
+"""The GPU kernel. A program takes 64 lines of one KV head through tiles of 64 keys: the cache's, then the block's.
 
-A small batch has too few heads to occupy the chip, so each row's prefix is split among several programs, as in
+A small batch has too few heads to occupy the chip, so each row's tiles are split among several programs, as in
 Flash-Decoding (Dao et al., 2023), and their partial softmaxes are merged afterwards.
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import pad_axis
+from pallas_kernels import mosaic
+from pallas_kernels.backend import Backend, pad_axis, round_up
+from pallas_kernels.mosaic import Ref
 from pallas_kernels.tree_attention.operands import Attended, Operands
-from pallas_kernels.tree_attention.softmax import Running, merge
+from pallas_kernels.tree_attention.softmax import LOWEST, Running, merge
 
-SMALLEST_TILE = 16  # of a tensor-core product
-LINE_TILE = 64
-TILE_BYTES = 16 << 10  # keys and values, double-buffered, then fit the 99 KiB of shared memory of an L4
-PROGRAMS = 256  # about two for each multiprocessor of an H100
-SLOTS_PER_SPLIT = 256
+TILE = mosaic.ROWS  # of lines, and of keys
+DEPTH = 16  # of one instruction's product
+PROGRAMS = 128  # about one for each multiprocessor of an A100 or an H100
+TILES_PER_SPLIT = 4  # of a full row, at least: a split writes as many bytes as a tile has
+LARGEST_HEAD = 256  # whose sums fill half of a program's registers
 
 
 def _kernel(
-    queries_ref: Any, block_keys: Any, block_values: Any, mask: Any, first_ref: Any, keys: Any, values: Any,
-    end_ref: Any, lines: Any, table: Any,
-    output: Any, log_sum: Any,
-    *, scale: float, tile: int, block_tile: int, splits: int,
+    queries: Ref, mask: Ref, first_ref: Ref, spans: Ref, table: Ref,
+    keys: Ref, values: Ref, block_keys: Ref, block_values: Ref,
+    output: Ref, log_sum: Ref,
+    own_queries: Ref, own_keys: Ref, own_values: Ref,
+    *, scale: float, page: int, backend: Backend,
 ) -> None:  # fmt: skip
-    row, head = pl.program_id(0), pl.program_id(1)
-    line_tile_index, split = lax.div(pl.program_id(2), splits), lax.rem(pl.program_id(2), splits)
-    queries, first, end = queries_ref[...], first_ref[...], end_ref[row]
-    real = line_tile_index * queries.shape[0] < lines[row]
-    channel, page_size = jnp.arange(queries.shape[1]), keys.shape[2]
+    """Keys and values are lists of vectors, as `cp.async` copies only from matrices. `own` is in shared memory."""
+    row, head, line_tile, split = map(lax.axis_index, ("row", "head", "lines", "split"))
+    (splits, _, heads, _, head_dim), block = output.shape, mask.shape[2]
+    lines = pl.ds(line_tile * TILE, TILE)
+    lowest, cached, end = spans[row, 0], spans[row, 1], spans[row, 2]
+    share = pl.cdiv(cached + block // TILE, splits)
+    begin = split * share  # counting through the `cached` tiles that the row really has, and on through the block
 
-    def absorb_block_tile(index: jax.Array, running: Running) -> Running:
-        span = pl.ds(index * block_tile, block_tile)
-        return running.absorb(queries, block_keys[span, :], block_values[span, :], mask[:, span] != 0, scale)
+    def fetch(step: Array, stage: Array, copy: mosaic.Copy) -> None:
+        def copy_both(sources: tuple[Ref, Ref], start: Array) -> None:
+            for source, buffer in zip(sources, (own_keys, own_values), strict=True):
+                copy(source.at[pl.ds(start * TILE, TILE)], buffer.at[stage])
 
-    def absorb_cache_tile(index: jax.Array, running: Running) -> Running:
-        slot = index * tile + jnp.arange(tile)
-        seen = (slot >= first.min()) & (slot < end)
-        page = plgpu.load(table.at[row, lax.div(slot, page_size)], mask=seen, other=0)
-        where = page[:, None], head, lax.rem(slot, page_size)[:, None], channel[None, :]
-        tile_keys, tile_values = (
-            plgpu.load(cache.at[where], mask=seen[:, None] & (channel < keys.shape[3])[None, :], other=0.0)
-            for cache in (keys, values)
+        def from_cache() -> None:
+            column, within = lax.div(lowest + begin + step, page // TILE), lax.rem(lowest + begin + step, page // TILE)
+            copy_both((keys, values), (table[row, column] * heads + head) * (page // TILE) + within)
+
+        def from_block() -> None:
+            owner = lax.rem(row, block_keys.shape[0] // (heads * block))  # rows may share one block
+            copy_both((block_keys, block_values), (owner * heads + head) * (block // TILE) + begin + step - cached)
+
+        lax.cond(begin + step < cached, from_cache, from_block)
+
+    def load_queries() -> None:
+        own_queries[...] = _load(queries.at[row, head, lines])
+        mosaic.commit(backend)
+
+    def absorb(first: Array, step: Array, stage: Array, running: Running) -> Running:
+        tile_keys, tile_values, start = own_keys.at[stage], own_values.at[stage], (lowest + begin + step) * TILE
+        scores = mosaic.product(_filled(0, TILE), own_queries, tile_keys, backend, transposed=True) * scale
+
+        def in_cache() -> Array:
+            @pl.when(start + TILE > end)
+            def _clear_unused_slots() -> None:  # a weight of zero does not hide a NaN
+                held = start + _index(head_dim, 0) < end
+                tile_values[...] = jnp.where(held, tile_values[...], jnp.zeros((), tile_values.dtype))
+                mosaic.commit(backend)
+
+            slot = start + _index(TILE, 1)
+            return jnp.where((slot >= _across(first, TILE)) & (slot < end), scores, -jnp.inf)
+
+        def in_block() -> Array:
+            visible = _load(mask.at[row, lines, pl.ds((begin + step - cached) * TILE, TILE)])
+            return jnp.where(visible != 0, scores, -jnp.inf)
+
+        seen = lax.cond(begin + step < cached, in_cache, in_block)
+        peak = jnp.maximum(running.peak, seen.max(1))
+        weights, decay = jnp.exp(seen - _across(peak, TILE)), jnp.exp(running.peak - peak)
+        earlier, narrow = _across(decay, head_dim) * running.weighted, weights.astype(tile_values.dtype)
+        spent = tile_keys.at[:, :TILE] if head_dim >= TILE else None
+        weighted = mosaic.product(earlier, narrow, tile_values, backend, spare=spent)
+        return Running(peak, decay * running.total + weights.sum(1), weighted)
+
+    @pl.when(line_tile * TILE < spans[row, 3])
+    def _attend() -> None:
+        per_line = partial(plgpu.layout_cast, new_layout=plgpu.Layout.WGMMA.reduce(1))
+        first = per_line(plgpu.load(first_ref.at[row, lines], optimized=False))
+        empty = Running(*(per_line(jnp.full(TILE, x, jnp.float32)) for x in (LOWEST, 0)), _filled(0, head_dim))
+        steps = jnp.clip(cached + block // TILE - begin, 0, share)
+        peak, total, weighted = mosaic.pipeline(
+            fetch, partial(absorb, first), empty, backend,
+            steps=steps, stages=own_keys.shape[0], copies=2, meanwhile=load_queries,
+        )  # fmt: skip
+        output[split, row, head, lines] = weighted * _across(1 / jnp.where(total == 0, 1.0, total), head_dim)
+        log_sum[split, row, head, lines] = peak + jnp.log(total)
+
+
+def _load(matrix: Ref) -> Array:
+    return mosaic.accumulator(plgpu.load(matrix, optimized=False))
+
+
+def _filled(value: float, width: int) -> Array:
+    return mosaic.accumulator(jnp.full((TILE, width), value, jnp.float32))
+
+
+def _index(width: int, axis: int) -> Array:
+    return mosaic.accumulator(lax.broadcasted_iota(jnp.int32, (TILE, width), axis))
+
+
+def _across(per_line: Array, width: int) -> Array:
+    return lax.broadcast_in_dim(per_line, (TILE, width), (0,))
+
+
+def _in_whole_tiles(x: Operands) -> Operands:
+    """Pages or heads of an odd size cost a copy of what the rows hold of this layer."""
+    rows, head_dim = len(x.end), x.keys.shape[3]
+    if x.keys.shape[2] % TILE or head_dim % DEPTH:
+        keys, values = (pad_axis(entries, 3, DEPTH) for entries in x.read(jnp.arange(round_up(x.slots, TILE))))
+        x = x._replace(keys=keys, values=values, table=jnp.arange(rows, dtype=jnp.int32)[:, None])
+    names = "queries", "block_keys", "block_values"
+    padded = {name: pad_axis(pad_axis(getattr(x, name), 2, TILE), 3, DEPTH) for name in names}
+    mask = pad_axis(pad_axis(x.mask.astype(jnp.int16), 1, TILE), 2, TILE)
+    return x._replace(**padded, mask=mask, first=pad_axis(x.first, 1, TILE))
+
+
+@partial(jax.jit, static_argnums=(1, 2))  # so that layers that are alike lower it once
+def attend(x: Operands, scale: float, backend: Backend) -> Attended:
+    (rows, heads, lines, head_dim), dtype = x.queries.shape, x.keys.dtype
+    if head_dim > LARGEST_HEAD or (dtype.itemsize != 2 and not backend.interpret):
+        raise ValueError(
+            f"attention on a GPU's tensor cores takes heads of up to {LARGEST_HEAD} in bfloat16, not of {head_dim} in "
+            f"{dtype}: use kernels='auto' or 'xla'"
         )
-        visible = (slot[None, :] >= first[:, None]) & (slot < end)[None, :]
-        return running.absorb(queries, tile_keys, tile_values, visible, scale)
-
-    # The splits share the tiles that this row really has. The last split, whose share is smallest, takes the block.
-    lowest, highest = lax.div(first.min(), tile), jnp.where(real, pl.cdiv(end, tile), 0)
-    share = pl.cdiv(jnp.maximum(highest - lowest, 0), splits)
-    start = lowest + split * share
-    running = lax.fori_loop(start, jnp.minimum(start + share, highest), absorb_cache_tile, Running.empty(queries.shape))
-    block_tiles = (real & (split == splits - 1)).astype(jnp.int32) * (block_keys.shape[0] // block_tile)
-    output[...], log_sum[...] = lax.fori_loop(0, block_tiles, absorb_block_tile, running).result()
-
-
-def _tile_size(size: int, largest: int) -> int:
-    return max(SMALLEST_TILE, min(largest, pl.next_power_of_2(size)))
-
-
-def attend(x: Operands, scale: float, interpret: bool) -> Attended:
-    rows, kv_heads, lines, head_dim = x.queries.shape
-    width = max(SMALLEST_TILE, pl.next_power_of_2(head_dim))
-    tile = _tile_size(64, TILE_BYTES // (width * x.keys.dtype.itemsize))
-    line_tile, block_tile = _tile_size(lines, min(LINE_TILE, tile)), _tile_size(x.mask.shape[2], tile)
-
-    queries = pad_axis(pad_axis(x.queries, 2, line_tile), 3, width)
-    block_keys, block_values = (pad_axis(pad_axis(a, 2, block_tile), 3, width) for a in (x.block_keys, x.block_values))
-    mask = pad_axis(pad_axis(x.mask.astype(jnp.int8), 1, line_tile), 2, block_tile)
-    # Padding repeats the last line's window, so that it does not widen the range of tiles.
-    first = jnp.pad(x.first, ((0, 0), (0, queries.shape[2] - lines)), mode="edge")
-    line_tiles, block = queries.shape[2] // line_tile, mask.shape[2]
-    splits = max(1, min(PROGRAMS // (rows * kv_heads * line_tiles), x.slots // SLOTS_PER_SPLIT))
-
-    def partial_result(size: int) -> pl.BlockSpec:
-        shape = None, None, None, line_tile, size
-        return pl.BlockSpec(shape, lambda r, h, i: (lax.rem(i, splits), r, h, lax.div(i, splits), 0))
-
-    block_spec = pl.BlockSpec((None, None, block, width), lambda r, h, i: (r, h, 0, 0))
-    outputs, log_sums = pl.pallas_call(
-        partial(_kernel, scale=scale, tile=tile, block_tile=block_tile, splits=splits),
-        out_shape=[jax.ShapeDtypeStruct((splits, *queries.shape[:3], size), jnp.float32) for size in (width, 1)],
-        grid=(rows, kv_heads, line_tiles * splits),
-        in_specs=[
-            pl.BlockSpec((None, None, line_tile, width), lambda r, h, i: (r, h, lax.div(i, splits), 0)),
-            block_spec,
-            block_spec,
-            pl.BlockSpec((None, line_tile, block), lambda r, h, i: (r, lax.div(i, splits), 0)),
-            pl.BlockSpec((None, line_tile), lambda r, h, i: (r, lax.div(i, splits))),
-            *[pl.BlockSpec()] * 5,
-        ],
-        out_specs=[partial_result(width), partial_result(1)],
-        compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=2),
-        interpret=interpret,
-        name="tree_attention",
-    )(queries, block_keys, block_values, mask, first, x.keys, x.values, x.end, x.lines, x.table)
-    return merge(outputs[..., :lines, :head_dim], log_sums[..., :lines, 0])
+    lowest = x.first.min(1) // TILE
+    spans = jnp.stack([lowest, jnp.maximum(pl.cdiv(x.end, TILE) - lowest, 0), x.end, x.lines], 1)
+    x = _in_whole_tiles(x)
+    line_tiles, width = x.queries.shape[2] // TILE, x.queries.shape[3]
+    splits = max(1, min(PROGRAMS // (rows * heads * line_tiles), x.slots // (TILES_PER_SPLIT * TILE)))
+    tiles_that_fit = (mosaic.shared_bytes(backend) - (3 << 10)) // (TILE * width * 2)  # beside Mosaic's own needs
+    stages = 2 if tiles_that_fit >= 5 else 1  # each has keys and values, and the queries take one tile
+    outputs, log_sums = mosaic.kernel(
+        partial(_kernel, scale=scale, page=x.keys.shape[2], backend=backend),
+        "tree_attention",
+        backend,
+        grid={"row": rows, "head": heads, "lines": line_tiles, "split": splits},
+        outputs=[jax.ShapeDtypeStruct((splits, *x.queries.shape[:rank]), jnp.float32) for rank in (4, 3)],
+        scratch=[mosaic.shared((*batch, TILE, width), dtype) for batch in ((), (stages,), (stages,))],
+    )(
+        x.queries, x.mask, x.first, spans, x.table,
+        *(lax.collapse(entries, 0, 3) for entries in (x.keys, x.values, x.block_keys, x.block_values)),
+    )  # fmt: skip
+    outputs, log_sums = outputs[..., :lines, :head_dim], log_sums[..., :lines]
+    return (outputs[0], log_sums[0]) if splits == 1 else merge(outputs, log_sums)

@@ -13,7 +13,7 @@ class Operands(NamedTuple):
     """A `line` is one query head of one token. The heads that share a KV head are consecutive lines."""
 
     queries: Float[Array, "rows kv_heads lines head_dim"]
-    block_keys: Float[Array, "rows kv_heads block head_dim"]
+    block_keys: Float[Array, "rows kv_heads block head_dim"]  # on a GPU, all rows may share one
     block_values: Float[Array, "rows kv_heads block head_dim"]
     mask: Bool[Array, "rows lines block"]
     keys: Float[Array, "pages kv_heads page head_dim"]

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.backend import pad_axis, round_up
+from pallas_kernels.backend import Backend, pad_axis, round_up
 from pallas_kernels.tree_attention.operands import Attended, Operands
 from pallas_kernels.tree_attention.softmax import Running
 
@@ -67,7 +67,7 @@ def _heads_per_step(kv_heads: int, line_tile: int, key_tile: int, head_dim: int,
     return max(n for n in range(1, kv_heads + 1) if kv_heads % n == 0 and n <= fitting)
 
 
-def attend(x: Operands, scale: float, interpret: bool) -> Attended:
+def attend(x: Operands, scale: float, backend: Backend) -> Attended:
     rows, kv_heads, lines, head_dim = x.queries.shape
     line_tile = min(LINE_TILE, round_up(lines, SUBLANES))
     tile = min(SLOT_TILE, x.keys.shape[2])
@@ -107,7 +107,7 @@ def attend(x: Operands, scale: float, interpret: bool) -> Attended:
             scratch_shapes=[pltpu.VMEM((heads, line_tile, width), jnp.float32) for width in (1, 1, head_dim)],
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
-        interpret=interpret,
+        interpret=backend.interpret,
         name="tree_attention",
     )(
         first_tile, x.end, x.lines, x.table.reshape(-1),

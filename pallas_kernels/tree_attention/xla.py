@@ -7,14 +7,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_kernels.tree_attention import reference
 from pallas_kernels.tree_attention.operands import Attended, Operands
 from pallas_kernels.tree_attention.softmax import Running
 
 TILE = 128
 LONG_TILE = 512  # has less overhead, and is used only while a row fills it
+# On a GPU each turn of a loop waits for the host. Up to this size, reading every slot is expected to cost less.
+MOST_BYTES_AT_ONCE = 64 << 20
 
 
 def attend(x: Operands, scale: float) -> Attended:
+    rows, heads, lines, head_dim = x.queries.shape
+    if rows * heads * x.slots * (2 * head_dim * x.keys.dtype.itemsize + 4 * lines) > MOST_BYTES_AT_ONCE:
+        return _by_tiles(x, scale)
+    return lax.platform_dependent(cuda=lambda: reference.attend(x, scale), default=lambda: _by_tiles(x, scale))
+
+
+def _by_tiles(x: Operands, scale: float) -> Attended:
     # Devices without Pallas (CPUs, GPUs before Ampere) have no fast bfloat16 products either.
     x = x._replace(queries=x.queries.astype(jnp.float32))
     block = x.block_keys.astype(jnp.float32), x.block_values.astype(jnp.float32)

@@ -8,9 +8,10 @@ import pytest
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import REFERENCE, Backend
 from pallas_kernels.block_verify import block_verify, reference, tiles
+from tests.kernels.gpus import INTERPRETED
 from tests.toy import DRAFT, TARGET
 
-PALLAS = [Backend("tpu", interpret=True), Backend("gpu", interpret=True)]
+PALLAS = [Backend("tpu", interpret=True), INTERPRETED]
 pallas = pytest.mark.parametrize("backend", PALLAS, ids=lambda backend: backend.name)
 every = pytest.mark.parametrize("backend", [REFERENCE, *PALLAS], ids=lambda backend: backend.name)
 rules = pytest.mark.parametrize("rule", ["block", "token"])

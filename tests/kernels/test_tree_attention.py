@@ -8,8 +8,9 @@ import pytest
 from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.selfcheck import attention_inputs, paged
 from pallas_kernels.tree_attention import merge, tree_attention
+from tests.kernels.gpus import INTERPRETED
 
-TILED = [XLA, Backend("tpu", interpret=True), Backend("gpu", interpret=True)]
+TILED = [XLA, Backend("tpu", interpret=True), INTERPRETED]
 tiled = pytest.mark.parametrize("backend", TILED, ids=lambda backend: backend.name)
 every = pytest.mark.parametrize("backend", [REFERENCE, *TILED], ids=lambda backend: backend.name)
 
