@@ -55,7 +55,7 @@ def shared(shape: Sequence[int], dtype: DTypeLike) -> Any:
     """
     size = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(8 * size * shape[-1])
-    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -127,7 +127,7 @@ def accumulator(x: Array) -> Array:
 
 
 def product(
-    total: Array, left: Array | Ref, right: Ref, backend: Backend, *, transposed: bool = False, spare: Ref = None
+    total: Array, left: Ref, right: Ref, backend: Backend, *, transposed: bool = False, spare: Ref = None
 ) -> Array:
     """`total + left @ right`, or with `right.T`. `right` is in `shared` memory; `left` is too, or is an `accumulator`.
 

@@ -61,7 +61,7 @@ def _kernel(
 
     def absorb(first: Array, step: Array, stage: Array, running: Running) -> Running:
         tile_keys, tile_values, start = own_keys.at[stage], own_values.at[stage], (lowest + begin + step) * TILE
-        scores = mosaic.product(_filled(0, TILE), own_queries, tile_keys, backend, transposed=True) * scale
+        scores = mosaic.product(_zeros(TILE), own_queries, tile_keys, backend, transposed=True) * scale
 
         def in_cache() -> Array:
             @pl.when(start + TILE > end)
@@ -89,7 +89,8 @@ def _kernel(
     def _attend() -> None:
         per_line = partial(plgpu.layout_cast, new_layout=plgpu.Layout.WGMMA.reduce(1))
         first = per_line(plgpu.load(first_ref.at[row, lines], optimized=False))
-        empty = Running(*(per_line(jnp.full(TILE, x, jnp.float32)) for x in (LOWEST, 0)), _filled(0, head_dim))
+        zero = per_line(jnp.zeros(TILE, jnp.float32))
+        empty = Running(zero + LOWEST, zero, _zeros(head_dim))
         steps = jnp.clip(cached + block // TILE - begin, 0, share)
         peak, total, weighted = mosaic.pipeline(
             fetch, partial(absorb, first), empty, backend,
@@ -103,8 +104,8 @@ def _load(matrix: Ref) -> Array:
     return mosaic.accumulator(plgpu.load(matrix, optimized=False))
 
 
-def _filled(value: float, width: int) -> Array:
-    return mosaic.accumulator(jnp.full((TILE, width), value, jnp.float32))
+def _zeros(width: int) -> Array:
+    return mosaic.accumulator(jnp.zeros((TILE, width), jnp.float32))
 
 
 def _index(width: int, axis: int) -> Array:
