@@ -1,7 +1,12 @@
 """The GPU kernels without a GPU: interpreted, or compiled for a chip that is not there."""
 
+import multiprocessing
+import os
 import re
-from functools import partial
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache, partial
+from pathlib import Path
 
 import jax
 import pytest
@@ -16,15 +21,25 @@ INTERPRETED = pytest.param(HOPPER, marks=[needs_mosaic, pytest.mark.exhaustive])
 TARGETS = {"h100": "sm_90a", "a100": "sm_80", "l4": "sm_89"}
 
 
-def compile_for(chip, kernel, inputs, folder, monkeypatch):
+def compile_for(chip, kernel, inputs):
     """Returns the PTX of each Mosaic kernel in the call, once the assembler has taken it for this chip."""
+    programs = _process(chip).submit(_compile, chip, kernel, inputs).result()
+    assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in programs} == {TARGETS[chip]}
+    return programs
+
+
+@lru_cache(1)
+def _process(chip):
+    """Mosaic assembles for the first chip that a process shows it."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _compile(chip, kernel, inputs):
     [device] = absent_devices(f"{chip}:1")
     sharding = NamedSharding(Mesh([device], "only"), PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs)
     traced = jax.jit(partial(kernel, backend=Backend.pallas(device))).trace(**shapes)
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
-    with jax.default_device(device):  # where Mosaic looks for its architecture
+    with tempfile.TemporaryDirectory() as folder, jax.default_device(device):  # where Mosaic looks for its architecture
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
         traced.lower().compile()
-    programs = [file.read_text() for file in folder.glob("*.ptx")]
-    assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in programs} == {TARGETS[chip]}
-    return programs
+        return [file.read_text() for file in Path(folder).glob("*.ptx")]

@@ -2,8 +2,10 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -116,34 +118,45 @@ def test_xla_loops_on_a_gpu_only_over_a_large_cache(columns, loops):
 
 
 @needs_mosaic
-@pytest.mark.compilers
-@pytest.mark.parametrize(
-    ("chip", "head_dim"),
-    [
-        *((chip, size) for chip in ("h100", "a100") for size in (64, 128, 256)),
-        ("l4", 256),
-        *(exhaustive(chip, size) for chip in ("h100", "a100", "l4") for size in (8, 80, 96)),
-    ],
-)
-def test_attention_compiles_with_the_chips_own_instructions(chip, head_dim, tmp_path, monkeypatch):
-    [ptx] = compile_for(chip, tree_attention, trees([5, 600], head_dim), tmp_path, monkeypatch)
-    used = set(re.findall(r"wgmma\.mma_async|mma\.sync|cp\.async\.bulk\.tensor|cp\.async\.wait_group", ptx))
-    assert used == (
-        {"wgmma.mma_async", "cp.async.bulk.tensor"} if chip == "h100" else {"mma.sync", "cp.async.wait_group"}
-    )
-    if chip == "h100":  # the interpreter does not miss a fence between a store to shared memory and `wgmma`
-        stores = [block for block in re.split(r"\$L__BB", ptx) if "stmatrix" in block]
-        assert [block.rfind("fence.proxy.async") > block.rfind("stmatrix") for block in stores] == [True, True]
+def test_attention_lowers_for_ampere_without_its_compiler(monkeypatch):
+    monkeypatch.setattr(jax.extend.backend, "get_default_device", lambda: SimpleNamespace(compute_capability="8.0"))
+    assert "mosaic_gpu" in lowered_for_a_gpu(Backend("gpu", capability=8.0), trees([5], 64)).as_text()
+
+
+@needs_mosaic
+def test_verification_lowers_without_a_compiler():
+    inputs = selfcheck.verification_inputs(rows=1, nodes=2, vocab=5000)
+    traced = jax.jit(partial(block_verify, backend=Backend("gpu"))).trace(**inputs)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.fixture(scope="module", params=["h100", "a100", exhaustive("l4")])
+def chip(request):
+    """Of this scope, so that the tests of one chip follow each other and share a process."""
+    return request.param
 
 
 @needs_mosaic
 @pytest.mark.compilers
-@pytest.mark.parametrize(
-    ("chip", "vocab"), [("h100", 151_936), ("a100", 151_936), exhaustive("l4", 50_257), exhaustive("h100", 50)]
-)
-def test_verification_compiles_and_reads_as_widely_as_the_rows_are_aligned(chip, vocab, tmp_path, monkeypatch):
+@pytest.mark.parametrize("head_dim", [64, 128, 256, *map(exhaustive, (8, 80, 96))])
+def test_attention_compiles_with_the_chips_own_instructions(chip, head_dim):
+    [ptx] = compile_for(chip, tree_attention, trees([5, 600], head_dim))
+    used = set(re.findall(r"wgmma\.mma_async|mma\.sync|cp\.async\.bulk\.tensor|cp\.async\.wait_group", ptx))
+    if chip != "h100":
+        assert used == {"mma.sync", "cp.async.wait_group"}
+        return
+    assert used == {"wgmma.mma_async", "cp.async.bulk.tensor"}
+    # The interpreter would not notice if a fence were missing between a store to shared memory and `wgmma`.
+    stores = [block for block in ptx.split("$L__BB") if "stmatrix" in block]
+    assert [block.rfind("fence.proxy.async") > block.rfind("stmatrix") for block in stores] == [True, True]
+
+
+@needs_mosaic
+@pytest.mark.compilers
+@pytest.mark.parametrize("vocab", [151_936, exhaustive(50_257), exhaustive(50)])
+def test_verification_compiles_and_reads_as_widely_as_the_rows_are_aligned(chip, vocab):
     inputs = selfcheck.verification_inputs(rows=2, nodes=3, vocab=vocab)
-    normalise, residual = compile_for(chip, block_verify, inputs, tmp_path, monkeypatch)
+    normalise, residual = compile_for(chip, block_verify, inputs)
     for ptx in (normalise, residual):
         assert "ex2.approx" in ptx
         assert bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)", ptx)) == (vocab != 50_257)
