@@ -44,7 +44,7 @@ class Backend:
     @property
     def skips_dead_tokens(self) -> bool:
         """Whether a product's cost follows its traced `count`, so that one program serves passes of every size."""
-        return self.of("matmul").name in ("native", "gpu")
+        return self.of("live_matmul").name in ("native", "gpu")
 
     @property
     def instruction(self) -> Literal["wgmma", "mma"]:

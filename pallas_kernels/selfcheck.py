@@ -143,7 +143,14 @@ CHECKS = {
         tolerance=(0, 0),
     ),
     "cut_off": Check(partial(cut_off, branch=False), lambda _: [filter_inputs(20_000)], None, (0, 0), ("gpu",)),
-    "matmul": Check(
+    "short_matmul": Check(
+        matmul,
+        lambda _: [product_inputs((5,), 200, 4096, int8=False, layer=1)],
+        lambda _: product_inputs((8,), 4096, 4096, int8=False, layer=1),
+        tolerance=(1e-3, 1e-3),
+        backends=("gpu",),
+    ),
+    "live_matmul": Check(
         matmul,
         lambda _: [product_inputs((200,), 200, 1024, int8=False, layer=1, count=77)],
         lambda _: product_inputs((1024,), 4096, 2048, int8=False, layer=1, count=32),

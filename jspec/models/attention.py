@@ -64,7 +64,8 @@ class Attention(Module):
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int, scope: Scope) -> Entries:
         """Keys and values alone, for inputs that ask nothing."""
-        return self._entries(self.k_proj(x, scope), self.v_proj(x, scope), rotation, rows, scope)
+        k, v = each((self.k_proj, self.v_proj), x, scope)
+        return self._entries(k, v, rotation, rows, scope)
 
     def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
         mask, start = view.block.within(view.window)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Dims, Placement
-from pallas_kernels.matmul import Quantized, matmul
+from pallas_kernels.matmul import Quantized, kernel_for, matmul
 
 
 class QuantizedWeight(Module):
@@ -59,10 +59,11 @@ class Linear(Module):
 
 
 def each(linears: Sequence[Linear], x: Float[Array, "tokens inputs"], scope: Scope) -> list[Array]:
-    """A GPU's compiler would merge products that share an input, and copy their layers out of the stacks to do so."""
+    """On a GPU, XLA would merge its own products that share an input, and copy their weights to do so."""
     results: list[Array] = []
     for linear in linears:
-        if results and scope.placement.device.platform == "gpu":
+        in_pallas = kernel_for(len(x), linear.weight[...], scope.count, scope.placement.backend)
+        if results and scope.placement.device.platform == "gpu" and not in_pallas:
             x, results = lax.optimization_barrier((x, results))
         results.append(linear(x, scope))
     return results

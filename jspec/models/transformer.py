@@ -147,8 +147,7 @@ class Transformer(Network):
         x = own_tokens(x.reshape(-1, width), placement)
         kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
         each = jnp.arange(count), sliced, scratch
-        # A GPU waits for the host at each turn of a loop, and copies each layer that it slices there.
-        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=placement.device.platform == "gpu")
+        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each)
         last = jnp.where(before + count == self.config.num_layers, x, 0)
         output, streams = all_tokens(x, placement), jnp.concatenate([kept, last[:, None]], axis=1)
         flat = output, all_tokens(streams, placement), routes.swapaxes(0, 1)

@@ -13,7 +13,7 @@ from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_
 from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
 from pallas_kernels.native import library
 
-__all__ = ["Quantized", "grouped_matmul", "has_kernel", "matmul", "panel_for", "quantize", "tile_for"]
+__all__ = ["Quantized", "grouped_matmul", "has_kernel", "kernel_for", "matmul", "panel_for", "quantize", "tile_for"]
 
 Weights = Float[Array, "*layers outputs inputs"] | Quantized
 
@@ -35,16 +35,13 @@ def matmul(
     experts. A kernel reads the layer where it lies, and takes the time of `count` tokens.
     """
     chex.assert_shape(x, (None, weights.shape[-1]))
-    quantized = isinstance(weights, Quantized)
-    name = "quantized_matmul" if quantized else "matmul"
     if not x.size or (isinstance(weights, Quantized) and weights.panel != panel_for(backend)):
         return _definition(x, weights, layer, count)
     if backend.is_native:
         indices = jnp.int32(layer), jnp.int32(len(x) if count is None else count)
-        native = library.transformed_as(_definition, partial(_native, name, backend))
+        native = library.transformed_as(_definition, partial(_native, backend))
         return native(x.astype(jnp.float32), weights, *indices)
-    skips = backend.skips_dead_tokens and count is not None and len(x) > FREE_TOKENS
-    if (quantized or skips) and has_kernel(name, weights, backend):
+    if name := kernel_for(len(x), weights, count, backend):
         return library.transformed_as(_definition, partial(_in_tiles, name, backend))(x, weights, layer, count)
     return _definition(x, weights, layer, count)
 
@@ -66,6 +63,17 @@ def grouped_matmul(
     if x.size and x.shape[1] % 8 == 0 and has_kernel("grouped_matmul", weights, backend):
         definition = library.transformed_as(_each_tile, partial(_pallas, "grouped_matmul", backend, True))
     return jnp.where(layers[:, None, None] >= 0, definition(x, weights, layers), 0)
+
+
+def kernel_for(tokens: int, weights: Weights, count: ArrayLike | None, backend: Backend) -> str | None:
+    """Which Pallas kernel `matmul` takes, if any. XLA keeps a TPU's plain products, and a GPU's long and full ones."""
+    if isinstance(weights, Quantized):
+        name = "quantized_matmul"
+    elif backend.name == "gpu" and (tokens <= FREE_TOKENS or count is not None):
+        name = "short_matmul" if tokens <= FREE_TOKENS else "live_matmul"
+    else:
+        return None
+    return name if has_kernel(name, weights, backend) else None
 
 
 def has_kernel(name: str, weights: Weights, backend: Backend) -> bool:
@@ -95,7 +103,8 @@ def _each_tile(x: Array, weights: Weights, layers: Array) -> Array:
     return lax.map(lambda own: _definition(own[0], weights, own[1], None), (x, layers))
 
 
-def _native(name: str, backend: Backend, x: Array, weights: Weights, layer: Array, count: Array) -> Array:
+def _native(backend: Backend, x: Array, weights: Weights, layer: Array, count: Array) -> Array:
+    name = "quantized_matmul" if isinstance(weights, Quantized) else "matmul"
     result = jax.ShapeDtypeStruct((len(x), weights.shape[-2]), jnp.float32)
     return library.call(name, backend, result, x, *jax.tree.leaves(weights), layer, count)
 

@@ -19,7 +19,7 @@ from pallas_kernels.backend import Backend, round_up
 from pallas_kernels.matmul.quantized import GROUP
 from pallas_kernels.mosaic import Ref
 
-PROGRAMS = 256  # about two for each multiprocessor of an A100 or an H100
+PROGRAMS = 128  # about one for each multiprocessor of an A100 or an H100
 SHARED_BYTES = 110 << 10  # for a program, so that two fit on a multiprocessor of an H100
 STEP_BYTES = 40 << 10
 
@@ -35,12 +35,13 @@ class Tiling(NamedTuple):
     def of(cls, x: Array, values: Array, backend: Backend, full: bool) -> "Tiling":
         (tiles, tile, inputs), outputs, size = x.shape, values.shape[1], values.dtype.itemsize
         busy = tiles if full else 1
-        wide = tile >= 64 and outputs >= 128 and 3 * busy * outputs >= 128 * PROGRAMS  # halves the reads of the tokens
+        wide = tile >= 64 and outputs >= 128 and busy * outputs >= 96 * PROGRAMS  # halves the reads of the tokens
         lines = 128 if wide else mosaic.ROWS
         depth = next(n for n in (256, 128, 64) if inputs % n == 0 and 2 * n * (lines + tile) <= STEP_BYTES)
         window, steps = round_up(tile, 8 * 256 // depth), inputs // depth
+        wanted = PROGRAMS * 2 // size  # with int8, one program widens while another waits
         # Writing and reading the partial sums may move an eighth as many bytes as the weights have.
-        most = min(PROGRAMS // (busy * pl.cdiv(outputs, lines)), inputs * size // (64 * tile * tiles // busy), steps)
+        most = min(wanted // (busy * pl.cdiv(outputs, lines)), inputs * size // (64 * tile * tiles // busy), steps)
         splits = max(n for n in range(1, max(1, most) + 1) if steps % n == 0)
         widened = 2 * lines * depth if size == 1 and backend.instruction == "mma" else 0
         room = min(SHARED_BYTES, mosaic.shared_bytes(backend) - (4 << 10)) - widened

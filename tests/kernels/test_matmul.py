@@ -60,6 +60,13 @@ def test_a_gpu_multiplies_only_live_tokens(outputs, counts):
         np.testing.assert_allclose(got, by_hand(**case) * live, atol=2e-5)
 
 
+@needs_mosaic
+def test_a_gpu_splits_a_short_product_along_its_inputs():
+    case = product_inputs((3,), 64, 1024, int8=False, layer=2)
+    assert "f32[4,8,64]" in str(jax.make_jaxpr(partial(matmul, backend=GPU))(**case))
+    np.testing.assert_allclose(matmul(**case, backend=GPU), by_hand(**case), atol=2e-5)
+
+
 @both
 @pytest.mark.parametrize("int8", [False, True])
 def test_each_tile_has_its_own_layer_or_none(backend, int8):
@@ -71,12 +78,12 @@ def test_each_tile_has_its_own_layer_or_none(backend, int8):
 
 
 def test_what_has_no_kernel_is_left_to_xla():
-    small, large = (product_inputs((tokens,), 64, 64, int8=False, count=3) for tokens in (16, 256))
+    large = product_inputs((256,), 64, 64, int8=False, count=3)
     matrix = jnp.asarray(large["weights"])
     others = [matrix.astype(jnp.float32), matrix[:, :60], quantize(matrix, 4), quantize(matrix, 8, 16)]
-    for case in small, large | {"count": None}, *(large | {"weights": weights} for weights in others):
+    for case in large | {"count": None}, *(large | {"weights": weights} for weights in others):
         assert not in_pallas(matmul, case, GPU)
-    assert not in_pallas(matmul, large, Backend("gpu", except_for=("matmul",)))
+    assert not in_pallas(matmul, large, Backend("gpu", except_for=("live_matmul",)))
 
 
 def test_a_gradient_is_the_definitions():
@@ -99,7 +106,7 @@ def test_amperes_conversion_is_exact():
 
 @both
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["matmul", "quantized_matmul", "grouped_matmul"])
+@pytest.mark.parametrize("name", ["short_matmul", "live_matmul", "quantized_matmul", "grouped_matmul"])
 def test_the_checks_of_first_use_pass(backend, name):
     selfcheck.compare(name, backend, jax.devices()[0], selfcheck.Shape(1, 1, 64, jnp.bfloat16))
 
@@ -110,7 +117,7 @@ def published():
     for tokens, outputs, inputs, int8 in [
         ((1,), 4096, 12288, True),
         ((512,), 12288, 4096, True),
-        ((16,), 576, 576, True),
+        ((16,), 576, 576, False),
         ((256,), 37984, 4096, False),
         ((128, 8), 768, 2048, False),
         ((64, 32), 2048, 768, True),
@@ -126,7 +133,7 @@ def test_they_lower_for_a_tpu():
     for function, arguments in published():
         traced = jax.jit(partial(function, backend=Backend("tpu"))).trace(*arguments)
         names += re.findall(r'kernel_name = "(\w+)"', traced.lower(lowering_platforms=("tpu",)).as_text())
-    assert names == ["quantized_matmul"] * 3 + ["grouped_matmul"] * 2
+    assert names == ["quantized_matmul"] * 2 + ["grouped_matmul"] * 2
 
 
 def compile_published(chip):
