@@ -29,6 +29,7 @@ from jspec.parallel.tensor import all_tokens, own_tokens
 from pallas_kernels.backend import REFERENCE
 
 NO_WINDOW = 1 << 30
+GPU_LAYERS_IN_A_TURN = 4  # which share the small kernels that a turn launches. More take long to compile
 
 
 class Layer(Module):
@@ -147,7 +148,8 @@ class Transformer(Network):
         x = own_tokens(x.reshape(-1, width), placement)
         kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
         each = jnp.arange(count), sliced, scratch
-        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each)
+        unroll = GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1
+        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=unroll)
         last = jnp.where(before + count == self.config.num_layers, x, 0)
         output, streams = all_tokens(x, placement), jnp.concatenate([kept, last[:, None]], axis=1)
         flat = output, all_tokens(streams, placement), routes.swapaxes(0, 1)
