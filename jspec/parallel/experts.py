@@ -13,6 +13,7 @@ from jspec.parallel.mesh import Placement
 # Takes tokens, this device's numbers for their experts (others are out of range), and the experts' weights.
 Mix = Callable[[Array, Array, Array], Array]
 LATENCY_BOUND_TOKENS = 32
+GPU_TOKENS_AT_ONCE = 512  # there, a loop of exchanges would wait for the host
 
 
 def capacity(tokens: int, per_token: int, devices: int) -> int:
@@ -33,7 +34,8 @@ def dispatch(
     devices, tokens = placement.size("expert"), len(x)
     if devices == 1:
         return mix(x, chosen, weights)
-    size = capacity(tokens, chosen.shape[1], devices)
+    at_once = placement.device.platform == "gpu" and tokens <= GPU_TOKENS_AT_ONCE
+    size = tokens if at_once else capacity(tokens, chosen.shape[1], devices)
     wanted = (chosen // experts_here == jnp.arange(devices)[:, None, None]).any(-1)
     # For each device, the tokens that it needs, once each, padded with an index that is out of range.
     queues = jax.vmap(lambda row: jnp.flatnonzero(row, size=-(-tokens // size) * size, fill_value=tokens))(wanted)

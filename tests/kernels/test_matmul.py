@@ -48,13 +48,10 @@ def test_int8_is_multiplied_by_the_scale_of_its_group(backend, tokens, outputs, 
 
 
 @needs_mosaic
-@pytest.mark.parametrize(
-    ("outputs", "counts"), [(72, [0, 77, 131]), pytest.param(11_016, [130], marks=pytest.mark.exhaustive)]
-)
-def test_a_gpu_multiplies_only_live_tokens(outputs, counts):
-    case = product_inputs((131,), outputs, 192, int8=False, layer=1)
+def test_a_gpu_multiplies_only_live_tokens():
+    case = product_inputs((131,), 72, 192, int8=False, layer=1)
     assert in_pallas(matmul, case | {"count": 1}, GPU)
-    for count in counts:
+    for count in (0, 77, 131):
         live = (np.arange(131) < count)[:, None]
         got = matmul(**case | {"x": np.where(live, case["x"], np.nan)}, count=count, backend=GPU)
         np.testing.assert_allclose(got, by_hand(**case) * live, atol=2e-5)
@@ -64,6 +61,17 @@ def test_a_gpu_multiplies_only_live_tokens(outputs, counts):
 def test_a_gpu_splits_a_short_product_along_its_inputs():
     case = product_inputs((3,), 64, 1024, int8=False, layer=2)
     assert "f32[4,8,64]" in str(jax.make_jaxpr(partial(matmul, backend=GPU))(**case))
+    np.testing.assert_allclose(matmul(**case, backend=GPU), by_hand(**case), atol=2e-5)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_gpus_programs_take_more_lines_where_there_are_enough(int8, monkeypatch):
+    from pallas_kernels.matmul import gpu
+
+    monkeypatch.setattr(gpu, "PROGRAMS", 1)
+    case = product_inputs((64,), 136, 320, int8=int8, layer=1)
+    assert "f32[128,64]" in str(jax.make_jaxpr(partial(matmul, backend=GPU))(**case))
     np.testing.assert_allclose(matmul(**case, backend=GPU), by_hand(**case), atol=2e-5)
 
 
