@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from jspec.runtime import host_caches
+
 VERSION = 4
 Value = TypeVar("Value")
 
@@ -32,26 +34,30 @@ def _machine() -> str:
 
 
 def keep_compilations() -> None:
-    """Turns on jax's persistent cache, unless the user has chosen a place for it.
-
-    Of several processes only the first writes to it, and on a CPU a program that it loads waits for ever for the ones
-    that the others compile.
-    """
-    if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
-        with contextlib.suppress(OSError):
-            path = folder() / _machine() / "compiled"
-            path.mkdir(parents=True, exist_ok=True)
-            _remove_damaged(path)
-            jax.config.update("jax_compilation_cache_dir", str(path))
-            if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a start has many small programs
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    """Turns on jax's persistent cache, unless the user has chosen a place for it. Every process must call it."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    several, usable = jax.process_count() > 1, False
+    path = folder() / _machine() / ("compiled" + f"-{jax.process_index()}-of-{jax.process_count()}" * several)
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+        _remove_damaged(path)
+        usable = True
+    if not (host_caches.reconcile(path, usable) if several else usable):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(path))
+    if several:  # whether a program is kept must not depend on one host's clock
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        host_caches.write_on_every_process()
+    elif "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a start has many small programs
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def _remove_damaged(programs: Path) -> None:
     """A kill or a full disk cuts a file short, and jax never replaces one. Each is checked when it changes."""
     from jax._src.compilation_cache import decompress_executable
 
-    sound, stamps = load("sound programs") or {}, {}
+    sound, stamps = load(f"sound programs in {programs.name}") or {}, {}
     for file in programs.glob("*-cache"):
         try:
             if sound.get(file.name) != (stamp := [file.stat().st_size, file.stat().st_mtime_ns]):
@@ -61,7 +67,7 @@ def _remove_damaged(programs: Path) -> None:
             with contextlib.suppress(OSError):
                 file.unlink()
     if stamps != sound:
-        store("sound programs", stamps)
+        store(f"sound programs in {programs.name}", stamps)
 
 
 def _path(what: str) -> Path:

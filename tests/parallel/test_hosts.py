@@ -3,24 +3,27 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 import jspec
 from jspec.parallel import hosts
+from jspec.runtime import host_caches
 
 
 @contextlib.contextmanager
-def two_processes(*arguments, **environment):
+def two_processes(*arguments, program=("-m", "jspec.generate"), **environment):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
-    command = [sys.executable, "-m", "jspec.generate", *map(str, arguments), *cluster]
+    command = [sys.executable, *program, *map(str, arguments), *cluster]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | environment
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
     processes = [subprocess.Popen([*command, str(index)], text=True, **options) for index in range(2)]
@@ -50,7 +53,52 @@ def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
     expected = jspec.LLM(chat_model).generate(prompts, max_new_tokens=12, temperature=1, seed=3)
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
     assert nothing == ""
-    assert not list(tmp_path.glob("cache/*/compiled/*"))  # the next run would deadlock
+    assert len(list(tmp_path.glob("cache/*/compiled-*/jit_advance-*-cache"))) == 2
+
+
+TWO_PROGRAMS = """
+import sys, jax, numpy as np
+from jspec.parallel import hosts
+from jspec.runtime import disk_cache
+hosts.connect(sys.argv[2], 2, int(sys.argv[-1]))
+disk_cache.keep_compilations()
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and hits.append(event))
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+x = hosts.to_devices(np.array([3, 4]), jax.NamedSharding(mesh, jax.P("x")))
+for function in (jax.numpy.sum, jax.numpy.prod):
+    print("result", jax.jit(function)(x), len(hits))
+"""
+
+
+@pytest.mark.slow
+def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(tmp_path):
+    def loaded():
+        with two_processes(program=("-c", TWO_PROGRAMS), JSPEC_CACHE=str(tmp_path)) as both:
+            outputs = [process.communicate() for process in both]
+        first, second = (re.findall(r"result (\d+) (\d+)", out) for out, _ in outputs)
+        assert first == second, outputs
+        assert [result for result, _ in first] == ["7", "12"], outputs
+        return [int(hits) for _, hits in first]
+
+    assert [loaded(), loaded()] == [[0, 0], [1, 2]]
+    [program] = tmp_path.glob("*/compiled-1-of-2/jit_sum-*-cache")
+    os.truncate(program, 9)
+    assert loaded() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("history", "usable", "kept"), [(5, True, True), (6, True, False), (5, False, True)], ids=["same", "apart", "broken"]
+)
+def test_a_folder_is_trusted_only_beside_those_that_it_was_filled_with(history, usable, kept, tmp_path, monkeypatch):
+    def with_another(own):
+        return (np.array([own[0], history]), np.stack([own[1]] * 2)) if isinstance(own, tuple) else np.array([own, usable])
+
+    monkeypatch.setattr(host_caches.multihost_utils, "process_allgather", with_another)
+    (tmp_path / "history").write_text("5")
+    (program := tmp_path / "jit_sum-0a-cache").touch()
+    assert host_caches.reconcile(tmp_path, True) == usable
+    assert program.exists() == kept == ((tmp_path / "history").read_text() == "5")
 
 
 @pytest.mark.slow
