@@ -149,7 +149,7 @@ class Transformer(Network):
         kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
         each = jnp.arange(count), sliced, scratch
         unroll = GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1
-        (x, kept), (entries, routes) = lax.scan(one_layer, (x, kept), each, unroll=unroll)
+        (x, kept), (entries, routes) = lax.scan(placement.layer(one_layer), (x, kept), each, unroll=unroll)
         last = jnp.where(before + count == self.config.num_layers, x, 0)
         output, streams = all_tokens(x, placement), jnp.concatenate([kept, last[:, None]], axis=1)
         flat = output, all_tokens(streams, placement), routes.swapaxes(0, 1)

@@ -6,7 +6,7 @@ One device is a mesh of ones, where every collective below is the identity.
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -70,6 +70,15 @@ class Placement:
     @property
     def row_shards(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in ROW_AXES)
+
+    @property
+    def rematerialises(self) -> bool:
+        """Only the reference kernels have a gradient. A CPU is short of time sooner than of memory."""
+        return self.backend.name == "reference" and self.device.platform != "cpu"
+
+    def layer(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """Marks a layer, of which a gradient may then keep only the inputs, and compute the rest again."""
+        return jax.checkpoint(function) if self.rematerialises else function
 
     def size(self, axis: str) -> int:
         return self.mesh.shape[axis] if axis in self.axes else 1

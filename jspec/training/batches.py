@@ -1,6 +1,7 @@
 """Packs documents into rows, and serves the rows in a fixed order with the frozen target's features."""
 
 import functools
+from collections import deque
 from collections.abc import Sequence
 
 import jax
@@ -69,19 +70,34 @@ class Batches:
         row_bytes = length * (len(layers or ()) + 1) * target.config.layer.width * target.dtype.itemsize
         self._room = host_memory.free_bytes() // 2 // row_bytes if jax.process_count() == 1 else 0
         self._kept: dict[int, Batch] = {}
+        self._arriving: deque[tuple[list[int], Batch]] = deque()  # on their way to the host, to be kept
+        self._ahead: dict[int, Batch] = {}
         self._order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(self.count))
 
     def __getitem__(self, number: int) -> Batch:
+        return self._ahead.pop(number) if number in self._ahead else self._make(number)
+
+    def prefetch(self, number: int) -> None:
+        """Starts on a batch, behind the devices' present work. From a thread, hosts would disagree on that order."""
+        self._ahead = {number: self[number]}
+
+    def _make(self, number: int) -> Batch:
         places = (divmod(place, self.count) for place in range(number * self.size, (number + 1) * self.size))
         chosen = [int(self._order(epoch)[index]) for epoch, index in places]
         sharding = self.target.placement.sharding(("rows",))
+        # The newest is left to arrive unless it is needed, as waiting for it would let the devices run out of work.
+        while len(self._arriving) > 1 or (self._arriving and set(chosen) & set(self._arriving[0][0])):
+            self._keep(*self._arriving.popleft())
         if all(row in self._kept for row in chosen):
             return hosts.to_devices(jax.tree.map(lambda *x: np.stack(x), *(self._kept[r] for r in chosen)), sharding)
         rows = hosts.to_devices(jax.tree.map(lambda x: x[chosen], self.rows), sharding)
         if self.layers is None:
             return Batch(rows, None, None)  # type: ignore[arg-type]
         batch = with_features(self.target, rows, self.layers)
-        if len(self._kept) < self._room:
-            on_host = jax.device_get(batch)
-            self._kept |= {row: jax.tree.map(lambda x, i=index: x[i], on_host) for index, row in enumerate(chosen)}
+        if len(self._kept) + self.size * len(self._arriving) < self._room:
+            self._arriving.append((chosen, jax.copy_to_host_async(batch)))
         return batch
+
+    def _keep(self, chosen: list[int], batch: Batch) -> None:
+        on_host = jax.device_get(batch)
+        self._kept |= {row: jax.tree.map(lambda x, i=index: x[i], on_host) for index, row in enumerate(chosen)}

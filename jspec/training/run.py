@@ -37,6 +37,7 @@ log = logging.getLogger("jspec")
 
 ADJUSTABLE = ("steps", "minutes", "epochs", "evaluations", "learning_rate")  # a resumed run may change these
 SAVE_SECONDS, SAVE_SHARE = 60.0, 0.05  # how often a run saves, unless that would take more of its time
+LOG_SECONDS, MOST_QUEUED = 2.0, 16  # how much work, and how many updates, may be under way before they are logged
 MOST_FAILURES = 5  # updates in a row that are not finite
 
 
@@ -115,34 +116,26 @@ class Run:
         )
 
     def finish(self) -> dict[str, Any]:
-        recipe = self.recipe
         state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
-        journal = Journal(self.out, position.step)
-        failures, pace, save_at = 0, None, position.seconds + SAVE_SECONDS
+        journal, first = Journal(self.out, position.step), position.step
+        failures, pace, save_at = 0, 0.0, position.seconds + SAVE_SECONDS
         with progress.bar(title := f"Training {self.out.name}", 1) as show:
-            while (before := self.done(position)) < 1:
-                expected = self.done(Position(position.step + 1, position.seconds + (pace or 0)))
-                rate = learning_rate(recipe, before, expected)
+            while self.done(start := position) < 1:
                 began = time.perf_counter()
-                state, figures = self.trainer.step(state, self.batches, position.step, rate)
-                # The first update compiles, and is not counted.
-                pace = 0.0 if pace is None else float(hosts.agree(np.float32(time.perf_counter() - began)))
-                position = Position(position.step + 1, position.seconds + pace)
-                journal.add({**position._asdict(), "learning_rate": rate, **figures})
-                after = self.done(position)
-                show(completed=after, description=f"{title}: update {position.step}, loss {figures['loss']:.3f}")
-
-                failures = 0 if math.isfinite(figures["gradient_norm"]) else failures + 1
-                if failures == MOST_FAILURES or (failures and after >= 1):
-                    raise ValueError(
-                        f"the loss is not finite at update {position.step}, so the run stops with its last checkpoint "
-                        "intact: lower learning_rate, or use dtype='float32'"
-                    )
+                state, updates = self._updates(state, start, pace, save_at)
+                if start.step > first:  # the first update compiles, and is not counted
+                    pace = float(hosts.agree(np.float32(time.perf_counter() - began))) / len(updates)
+                for figures in updates:
+                    position = Position(position.step + 1, position.seconds + pace)
+                    journal.add(position._asdict() | figures)
+                    failures = 0 if math.isfinite(figures["gradient_norm"]) else failures + 1
+                    self._tolerate(failures, position)
+                description = f"{title}: update {position.step}, loss {updates[-1]['loss']:.3f}"
+                show(completed=self.done(position), description=description)
                 if failures:
-                    log.warning("Skipped update %d, whose loss or gradient is not finite.", position.step)
                     continue
-                evaluating = after < 1 and int(after * recipe.evaluations) > int(before * recipe.evaluations)
-                if evaluating or after >= 1 or position.seconds >= save_at:
+                evaluating = self._evaluates(start, position)
+                if evaluating or self.done(position) >= 1 or position.seconds >= save_at:
                     began = time.perf_counter()
                     checkpoints.save(self.out, state, position)
                     wait = hosts.agree(np.float32(max(SAVE_SECONDS, (time.perf_counter() - began) / SAVE_SHARE)))
@@ -150,6 +143,39 @@ class Run:
                 if evaluating:
                     self._publish(state, position, journal, last=False)
         return self._publish(state, position, journal, last=True)
+
+    def _updates(
+        self, state: State, start: Position, pace: float, save_at: float
+    ) -> tuple[State, list[dict[str, float]]]:
+        """Queues updates until something is due, and only then waits for their figures.
+
+        Time is reckoned by the `pace` of the last ones, on which all hosts agree. It is 0 until it is known.
+        """
+        queued: list[dict[str, Any]] = []
+        position, due = start, False
+        while not due:
+            after = Position(position.step + 1, position.seconds + pace)
+            rate = learning_rate(self.recipe, self.done(position), self.done(after))
+            state, figures = self.trainer.step(state, self.batches, position.step, rate)
+            queued.append({"learning_rate": rate, **figures})
+            position = after
+            due = not pace or len(queued) == MOST_QUEUED or after.seconds >= min(save_at, start.seconds + LOG_SECONDS)
+            due = due or self.done(after) >= 1 or self._evaluates(start, after)
+        jax.copy_to_host_async(queued)
+        return state, [{name: float(value) for name, value in figures.items()} for figures in queued]
+
+    def _evaluates(self, start: Position, end: Position) -> bool:
+        before, after = (int(self.done(position) * self.recipe.evaluations) for position in (start, end))
+        return self.done(end) < 1 and after > before
+
+    def _tolerate(self, failures: int, position: Position) -> None:
+        if failures == MOST_FAILURES or (failures and self.done(position) >= 1):
+            raise ValueError(
+                f"the loss is not finite at update {position.step}, so the run stops with its last checkpoint "
+                "intact: lower learning_rate, or use dtype='float32'"
+            )
+        if failures:
+            log.warning("Skipped update %d, whose loss or gradient is not finite.", position.step)
 
     def _gains(self) -> dict[str, np.ndarray]:
         if self.recipe.init or not self.method.feature_matrix:

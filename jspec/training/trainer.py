@@ -3,6 +3,7 @@
 Weights are trained in float32 and in the canonical layout, so a checkpoint does not depend on the mesh.
 """
 
+import contextlib
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from jspec.methods.shared.student import Student
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
-from jspec.training.batches import Batch
+from jspec.training.batches import Batch, Batches
 from jspec.training.recipe import Recipe
 
 Arrays = dict[str, Array]
@@ -36,7 +37,11 @@ class State(NamedTuple):
 def learning_rate(recipe: Recipe, before: float, after: float) -> float:
     """For the update that takes the run from one share of its length to another."""
     schedule = optax.warmup_cosine_decay_schedule(0, recipe.learning_rate, recipe.warmup, 1)
-    return float(schedule(min(after, max(before, recipe.warmup))))
+    host = None
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        host = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(host):  # an accelerator would first finish the updates in its queue
+        return float(schedule(min(after, max(before, recipe.warmup))))
 
 
 def _optimiser(recipe: Recipe, rate: Any) -> optax.GradientTransformation:
@@ -68,13 +73,17 @@ class Trainer:
         moments = optax.tree.set(_optimiser(self.recipe, 0).init(weights), count=count)
         return State(weights, frozen, hosts.to_devices(gains, everywhere), moments)
 
-    def step(self, state: State, batches: Any, number: int, rate: float) -> tuple[State, dict[str, float]]:
-        """The figures are means. An update whose `gradient_norm` is not finite has changed nothing."""
-        so_far = None
-        for index in range(number * self.recipe.accumulate, (number + 1) * self.recipe.accumulate):
+    def step(self, state: State, batches: Batches, number: int, rate: float) -> tuple[State, Arrays]:
+        """Starts an update, and does not wait for it.
+
+        The figures are means. An update whose `gradient_norm` is not finite has changed nothing.
+        """
+        so_far, end = None, (number + 1) * self.recipe.accumulate
+        for index in range(end - self.recipe.accumulate, end):
             so_far = self.gradients(state, self.target, batches[index], np.int32(index), so_far)
         state, figures = self.update(state, so_far, np.float32(rate))
-        return state, {name: float(value) for name, value in hosts.to_host(figures).items()}
+        batches.prefetch(end)
+        return state, figures
 
     def values(self, state: State) -> Arrays:
         return state.frozen | {n: w * state.gains[n] if n in state.gains else w for n, w in state.weights.items()}

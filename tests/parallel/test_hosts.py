@@ -88,11 +88,15 @@ def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(tmp_
 
 
 @pytest.mark.parametrize(
-    ("history", "usable", "kept"), [(5, True, True), (6, True, False), (5, False, True)], ids=["same", "apart", "broken"]
+    ("history", "usable", "kept"),
+    [(5, True, True), (6, True, False), (5, False, True)],
+    ids=["same", "apart", "broken"],
 )
 def test_a_folder_is_trusted_only_beside_those_that_it_was_filled_with(history, usable, kept, tmp_path, monkeypatch):
     def with_another(own):
-        return (np.array([own[0], history]), np.stack([own[1]] * 2)) if isinstance(own, tuple) else np.array([own, usable])
+        return (
+            (np.array([own[0], history]), np.stack([own[1]] * 2)) if isinstance(own, tuple) else np.array([own, usable])
+        )
 
     monkeypatch.setattr(host_caches.multihost_utils, "process_allgather", with_another)
     (tmp_path / "history").write_text("5")

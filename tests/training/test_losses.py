@@ -94,7 +94,7 @@ def test_a_batch_with_nothing_to_supervise_changes_nothing(method):
     trainer, batches, state = trainer_for(method, rows=pack([Document(np.arange(9), [])], 24))
     before = jax.tree.map(np.array, state)
     state, figures = trainer.step(state, batches, 0, 0.1)
-    assert set(figures.values()) == {0}
+    assert set(map(float, figures.values())) == {0}
     jax.tree.map(np.testing.assert_array_equal, state, before)
 
 

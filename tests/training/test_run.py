@@ -121,6 +121,33 @@ def test_a_run_that_fails_half_way_resumes_to_the_same_weights(fault, error, mes
     assert (tmp_path / "model.safetensors").read_bytes() == (straight / "model.safetensors").read_bytes()
 
 
+def test_the_host_waits_only_to_log_and_stops_at_the_fifth_failure_among_queued_updates(
+    world, straight, tmp_path, monkeypatch
+):
+    real, started, waits = Trainer.step, [], set()
+
+    class Figure:
+        def __init__(self, value):
+            self.value = value
+
+        def __float__(self):
+            waits.add(len(started))
+            return float(self.value)
+
+    def step(self, state, batches, number, rate):
+        started.append(number)
+        state, figures = real(self, not_a_number(state, None) if number == 12 else state, batches, number, rate)
+        return state, {name: Figure(value) for name, value in figures.items()}
+
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr("jspec.training.run.LOG_SECONDS", np.inf)
+    with pytest.raises(ValueError, match="not finite at update 17"):
+        run(world, tmp_path, steps=20, draft_vocab=40)
+    assert waits == {1, 2, 18}  # one compiles, and one gives the pace
+    assert logged(tmp_path)[:12] == logged(straight)[:12]
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
 def test_another_run_is_refused_and_nothing_is_lost(world, straight, tmp_path):
     write_model(world / "other", seed=1, vocab_size=64, hidden_size=64, max_position_embeddings=32)
     before = {path: path.read_bytes() for path in world.rglob("*") if path.is_file()}

@@ -6,6 +6,7 @@ features, which every layer takes in as keys and values. Only those are cached: 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -73,7 +74,8 @@ class DFlashNetwork(DraftNetwork):
         for layer, view, window in zip(self.layers, views, config.windows, strict=True):
             causal = config.causal or (window is not None and config.causal_windows)
             block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
-            x, *_ = layer(x, view._replace(block=block, window=window and window + 1), self.scope)
+            own = view._replace(block=block, window=window and window + 1)
+            x, *_ = self.placement.layer(partial(layer, view=own, scope=self.scope))(x)
         return self.norm(x, self.scope).reshape(len(root), size, -1)[:, -config.proposals :]
 
 

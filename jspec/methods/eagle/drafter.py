@@ -6,6 +6,7 @@ EAGLE-1's network with the dynamic tree of `trees`.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ class EagleConfig(NetworkConfig):
 def _through(network: Any, inputs: Array, views: list[View]) -> tuple[Hidden, Entries]:
     x, entries = inputs.reshape(-1, inputs.shape[-1]), []
     for layer, view in zip(network.layers, views, strict=True):
-        x, new, _ = layer(x, view, network.scope)
+        x, new, _ = network.placement.layer(partial(layer, view=view, scope=network.scope))(x)
         entries.append(new)
     return x.reshape(*inputs.shape[:2], -1), Entries.stack(entries)
 
