@@ -1,4 +1,4 @@
-"""The programs lowered for a TPU, and not compiled. Pallas checks their tiles, and needs no libtpu for that."""
+"""The programs lowered, and not compiled. For a TPU, Pallas checks their tiles, and needs no libtpu for that."""
 
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.serving import programs
 from pallas_kernels.backend import Backend
-from tests.compiling import KERNELS, QWEN3_06B, lower_program
+from tests.compiling import KERNELS, QWEN3_06B, abstract_model, lower_program
 
 
 @pytest.mark.smoke
@@ -26,3 +26,9 @@ def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels, mo
     model = abstract(Transformer(transformer_config(QWEN3_06B | {"num_hidden_layers": 2}), jnp.bfloat16, placement))
     text = lower_program(name, model, Vanilla(model), 8, 4352, scheduled=True).as_text()
     assert {kernel for kernel in KERNELS if f'kernel_name = "{kernel}"' in text} == kernels
+
+
+@pytest.mark.compilers
+def test_a_program_lowers_for_an_absent_gpu_that_is_older_than_hopper():
+    model = abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, "a100:1")
+    assert "tree_attention" in lower_program("prefill", model, Vanilla(model), 2, 512).as_text(debug_info=True)

@@ -187,7 +187,10 @@ def lower(name: str, models: Models, sizes: Sizes, verifier: str, scheduler: Sch
         sharding = placement.sharding(("rows",)) if spec is None else NamedSharding(placement.mesh, spec)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
-    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):  # tells Pallas which GPU it is compiling for
+    # Mosaic takes its GPU's architecture from the default device, and assumes Hopper if that is a CPU.
+    absent = placement.device.platform == "gpu" and jax.default_backend() != "gpu"
+    default = placement.device if absent else jax.config.jax_default_device
+    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh), jax.default_device(default):
         idle, scheduler = placed(sizes.prompts([IDLE] * sizes.rows)), placed(scheduler, WHOLE)
         reserving, allocating = reserve.trace(models, idle, paging), allocate.trace(models, idle, scheduler, paging)
         if name in ("reserve", "allocate"):
