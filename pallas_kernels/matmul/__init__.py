@@ -56,13 +56,13 @@ def grouped_matmul(
 ) -> Float[Array, "tiles tile outputs"]:
     """`matmul` of each tile of tokens by a layer of its own. A tile whose layer is negative gets zero.
 
-    A kernel reads only the layers that are named. It needs a tile of a multiple of 8 tokens, as from `tile_for`.
+    A kernel reads only the layers that are named. It needs a tile of a size that `tile_for` gives.
     """
     chex.assert_shape(x, (len(layers), None, weights.shape[-1]))
-    definition = _each_tile
-    if x.size and x.shape[1] % 8 == 0 and has_kernel("grouped_matmul", weights, backend):
-        definition = library.transformed_as(_each_tile, partial(_pallas, "grouped_matmul", backend, True))
-    return jnp.where(layers[:, None, None] >= 0, definition(x, weights, layers), 0)
+    multiply = _each_tile
+    if x.size and x.shape[1] == tile_for(x.shape[1]) and has_kernel("grouped_matmul", weights, backend):
+        multiply = library.transformed_as(_each_tile, partial(_pallas, "grouped_matmul", backend, True))
+    return jnp.where(layers[:, None, None] >= 0, multiply(x, weights, layers), 0)
 
 
 def kernel_for(tokens: int, weights: Weights, count: ArrayLike | None, backend: Backend) -> str | None:

@@ -1,9 +1,6 @@
 """The Pallas products: interpreted against NumPy, lowered for a TPU, and compiled for GPUs."""
 
-import os
 import re
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -12,12 +9,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels import selfcheck
-from pallas_kernels.backend import OLDEST_JAX_FOR_GPU, Backend
+from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import Quantized, grouped_matmul, matmul, quantize
 from pallas_kernels.selfcheck import product_inputs
+from tests.kernels.gpus import HOPPER as GPU
+from tests.kernels.gpus import compile_for, needs_mosaic
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU, reason="this jax is too old for the GPU's")
-TPU, GPU = Backend("tpu", interpret=True), Backend("gpu", interpret=True)
+TPU = Backend("tpu", interpret=True)
 both = pytest.mark.parametrize(
     "backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_mosaic)]
 )
@@ -119,6 +117,10 @@ def test_the_checks_of_first_use_pass(backend, name):
     selfcheck.compare(name, backend, jax.devices()[0], selfcheck.Shape(1, 1, 64, jnp.bfloat16))
 
 
+def either(**inputs):
+    return (grouped_matmul if "layers" in inputs else matmul)(**inputs)
+
+
 def published():
     """Products of Qwen3-8B, Qwen3-30B-A3B and SmolLM2-135M, and a quarter of Qwen3's head, as shapes."""
     shape = jax.ShapeDtypeStruct
@@ -132,50 +134,25 @@ def published():
     ]:
         stack = shape((48, outputs, inputs), jnp.bfloat16)
         weights = jax.eval_shape(partial(quantize, bits=8), stack) if int8 else stack
-        indices = [shape(tokens[:1], jnp.int32)] if tokens[1:] else [shape((), jnp.int32)] * 2
-        yield grouped_matmul if tokens[1:] else matmul, (shape((*tokens, inputs), jnp.float32), weights, *indices)
+        common = {"x": shape((*tokens, inputs), jnp.float32), "weights": weights}
+        if tokens[1:]:
+            yield common | {"layers": shape(tokens[:1], jnp.int32)}
+        else:
+            yield common | dict.fromkeys(("layer", "count"), shape((), jnp.int32))
 
 
 def test_they_lower_for_a_tpu():
     names = []
-    for function, arguments in published():
-        traced = jax.jit(partial(function, backend=Backend("tpu"))).trace(*arguments)
+    for inputs in published():
+        traced = jax.jit(partial(either, backend=Backend("tpu"))).trace(**inputs)
         names += re.findall(r'kernel_name = "(\w+)"', traced.lower(lowering_platforms=("tpu",)).as_text())
     assert names == ["quantized_matmul"] * 2 + ["grouped_matmul"] * 2
 
 
-def compile_published(chip):
-    from jspec.parallel.mesh import make_mesh
-    from jspec.parallel.topology import absent_devices
-
-    [device] = absent_devices(f"{chip}:1")
-    mesh = make_mesh(None, [device])
-    sharding = jax.NamedSharding(mesh, jax.P())
-    for function, arguments in published():
-        own = partial(function, backend=Backend.pallas(device))
-        manual = jax.shard_map(own, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-        with jax.default_device(device):
-            program = jax.jit(manual, in_shardings=sharding).lower(*arguments).compile()
-        x, weights, *_ = arguments
-        activations = x.size // x.shape[-1] * sum(weights.shape[1:]) * 4
-        assert program.memory_analysis().temp_size_in_bytes < activations + np.prod(weights.shape[1:]) / 2, "a copy"
-
-
 @needs_mosaic
 @pytest.mark.compilers
-@pytest.mark.parametrize(
-    ("chip", "target", "instruction"),
-    [
-        ("h100", "sm_90", "wgmma.mma_async"),
-        ("a100", "sm_80", "mma.sync"),
-        pytest.param("l4", "sm_89", "mma.sync", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_they_compile_to_ptx_and_copy_no_weights(chip, target, instruction):
-    """In a process of its own, because Mosaic keeps to the first chip that it is shown."""
-    script = f"from {__name__} import compile_published; compile_published({chip!r})"
-    environment = os.environ | {"MOSAIC_GPU_DUMP_PTX": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
-    _, *kernels = done.stdout.split(".target ")
-    assert [ptx.startswith(target) and instruction in ptx for ptx in kernels] == [True] * 6
+@pytest.mark.parametrize("chip", ["h100", "a100", pytest.param("l4", marks=pytest.mark.exhaustive)])
+def test_they_compile_for_the_tensor_cores(chip):
+    for inputs in published():
+        [ptx] = compile_for(chip, either, inputs)
+        assert ("wgmma.mma_async" if chip == "h100" else "mma.sync") in ptx

@@ -6,21 +6,19 @@ import pytest
 
 from jspec.benchmark.hlo import Program
 from jspec.models.block import Block
-from jspec.models.weights import on_devices
-from pallas_kernels.backend import OLDEST_JAX_FOR_GPU
+from jspec.models.quantization import quantized
+from jspec.models.weights import map_weights, on_devices
 from tests.compiling import QWEN3_8B, QWEN3_30B_A3B, abstract_model, copies_of, matrices
+from tests.kernels.gpus import needs_mosaic
 
-pytestmark = [
-    pytest.mark.compilers,
-    pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU, reason="this jax's Mosaic GPU is too old"),
-]
+pytestmark = [pytest.mark.compilers, needs_mosaic]
 EIGHT = {"num_hidden_layers": 8}  # so that the scan is a loop
 
 
 def compiled_pass(model, tokens, prefill=False):
     def run(model, ids, count):
         block = Block.causal(count[None], tokens).replace(count=count, prefill=prefill)
-        return model(ids, block, model.empty_cache(1, 256)).hidden
+        return model(ids, block, model.empty_cache(1, 128)).hidden
 
     mapped = jax.jit(lambda model, *rest: on_devices(run, (model,), (jax.P(), jax.P()), jax.P())(*rest))
     inputs = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((1, tokens), ()))
@@ -54,9 +52,23 @@ def test_experts_never_wait_for_the_host_and_copy_no_weights(topology, mesh, tok
     assert copies_of(instructions, matrices(model)) == []
 
 
-@pytest.mark.parametrize(("prefill", "kernels"), [(False, 4 * 7), (True, 0)], ids=["live", "prefill"])
+@pytest.mark.parametrize(
+    ("prefill", "kernels"),
+    [pytest.param(False, 4 * 7, marks=pytest.mark.exhaustive), (True, 0)],
+    ids=["live", "prefill"],
+)
 def test_a_long_pass_copies_no_layer_out_of_its_stack(prefill, kernels):
     model = abstract_model(QWEN3_8B | EIGHT, "h100:1")
     instructions = compiled_pass(model, 320, prefill)
     assert calls(instructions, "live_matmul") == kernels
     assert copies_of(instructions, matrices(model)) == []
+
+
+def test_int8_weights_reach_the_kernels_as_they_lie():
+    model = abstract_model(QWEN3_8B | EIGHT, "h100:1")
+    shapes = jax.eval_shape(lambda model: quantized(model, "int8"), model)
+    narrow = map_weights(lambda _, w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=model.sharding(w)), shapes)
+    instructions = compiled_pass(narrow, 16)
+    assert calls(instructions, "quantized_matmul") == 4 * 7
+    views, smallest_matrix = ("parameter", "tuple", "get-tuple-element", "bitcast", "while"), 1024 * 4096
+    assert [i.name for i in instructions if i.opcode not in views and i.bytes >= smallest_matrix] == []

@@ -46,9 +46,9 @@ def drafter_for(target, method):
     return random_drafter(method, {"dflash": block, "dspark": block | heads}.get(method, raw), target, seed=2)
 
 
-def on_mesh(target, drafter, mesh, tree):
+def on_mesh(target, drafter, mesh, tree, kernels="auto"):
     sizing = {"draft_tokens": 3} | ({"tree_nodes": 8, "tree_width": 3} if tree else {})
-    options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": "auto"}
+    options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": kernels}
     return prepare(target, drafter, sizing=sizing, mesh=mesh, **options)
 
 
@@ -82,9 +82,9 @@ class Recorder(Drafter):
 
 
 @functools.cache
-def recorded(target, method, tree, **mesh):
+def recorded(target, method, tree, kernels="auto", **mesh):
     """Greedy rows, and sampled ones to vary the text. Returns what must not depend on the mesh."""
-    target, inner = on_mesh(target, drafter_for(target, method), mesh, tree)
+    target, inner = on_mesh(target, drafter_for(target, method), mesh, tree, kernels)
     drafter = type("Deep", (Recorder,), {"num_layers": target.config.num_layers})(inner, draft_tokens=3)
     jobs = [Job(p, len(p) + 20, Sampling(temperature=i % 2), key=(0, i), coupled=True) for i, p in enumerate(PROMPTS)]
 
@@ -102,8 +102,8 @@ def recorded(target, method, tree, **mesh):
     return jax.tree.map(np.asarray, jax.jit(mapped)(target, drafter, Sizes(len(jobs), 512, 1).prompts(jobs)))
 
 
-def assert_same_as_one_device(target, method, tree, mesh):
-    expected, actual = recorded(target, method, tree), recorded(target, method, tree, **mesh)
+def assert_same_as_one_device(target, method, tree, mesh, kernels="auto"):
+    expected, actual = recorded(target, method, tree), recorded(target, method, tree, kernels, **mesh)
     assert expected["accepted"].max() >= 2, "the drafter must be right often enough to move the cache"
     for name in ("tokens", "accepted", "load"):
         np.testing.assert_array_equal(actual[name], expected[name], name)

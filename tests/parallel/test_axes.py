@@ -35,6 +35,11 @@ def test_all_five_together(method, tree):
     assert_same_as_one_device(moe(), method, tree, ALL_FIVE)
 
 
+@exhaustive
+def test_all_five_together_with_the_interpreted_kernels():
+    assert_same_as_one_device(moe(), "eagle3", False, ALL_FIVE, "pallas")
+
+
 @slow
 @pytest.mark.parametrize("method", ["vanilla", pytest.param("dspark", marks=exhaustive)])
 def test_a_large_drafter_is_split_too(method, monkeypatch):
