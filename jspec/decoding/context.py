@@ -11,7 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.confidence import EarlyStop
+from jspec.decoding.control import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
+from jspec.parallel.mesh import Tree
 
 
 class Purpose(enum.IntEnum):
@@ -40,6 +42,14 @@ class Context(struct.PyTreeNode):
     # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
+    needs: Needs = struct.field(default=Needs(), pytree_node=False)
+    branching: bool = struct.field(default=True, pytree_node=False)  # as `Placement.branching`
+
+    def if_any(self, need: bool, rows: Array, general: Callable[[], Tree], shortcut: Callable[[], Tree]) -> Tree:
+        """`general` is right for every row, and `shortcut` for all but the `rows` that have this `need`."""
+        if need and self.branching:
+            return lax.cond(rows.any(), general, shortcut)
+        return general() if need else shortcut()
 
     @property
     def root(self) -> Int[Array, " rows"]:
@@ -65,9 +75,12 @@ class Context(struct.PyTreeNode):
             return penalise(logits, self.sampling, in_prompt, generated)
 
         def processed() -> Array:
-            return warp(lax.cond(self.sampling.penalised.any(), penalised, lambda: logits), self.sampling)
+            lowered = self.if_any(needs.penalties, sampling.penalised, penalised, lambda: logits)
+            return warp(lowered, sampling) if needs.sampling else lowered
 
-        return lax.cond((self.sampling.sampled | self.sampling.penalised).any(), processed, lambda: logits)
+        sampling, needs = self.sampling, self.needs
+        wanted = sampling.sampled | sampling.penalised
+        return self.if_any(needs.sampling or needs.penalties, wanted, processed, lambda: logits)
 
     def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> Array:
         """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""
@@ -105,8 +118,9 @@ class Context(struct.PyTreeNode):
         Also returns the logits that were really sampled from, which is what a sampled `Draft` must carry.
         """
         logits = self.process(logits.astype(jnp.float32), paths)
-        tokens = lax.cond(
-            self.sampling.sampled.any(),
+        tokens = self.if_any(
+            self.needs.sampling,
+            self.sampling.sampled,
             lambda: argmax(logits + self.noise(depths, logits.shape[-1], self.coupled)),
             lambda: argmax(logits),
         )

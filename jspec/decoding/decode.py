@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context
+from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill, spare_slots
@@ -66,7 +67,8 @@ def decode(
     target = as_verified_by(verify, target, drafter)
     if verify == "none" and sampling is not None:
         check_alone({name: x for name, x in vars(sampling).items() if not isinstance(x, jax.core.Tracer)}, drafter)
-    sampling = (sampling or Sampling()).per_row(len(tokens))
+    if sampling is not None or target.placement.branching:  # where one program serves both at no cost
+        sampling = (sampling or Sampling()).per_row(len(tokens))
     stops = jnp.asarray(stop_token_ids, jnp.int32).reshape(-1)
     return decode_and_report(target, drafter, tokens, lengths, key, sampling, max_new_tokens, stops, verify)[0]
 
@@ -78,7 +80,7 @@ def decode_and_report(
     tokens: Array,
     lengths: Array,
     key: Array,
-    sampling: Sampling,
+    sampling: Sampling | None,
     max_new_tokens: int,
     stops: Any,
     verifier: str,
@@ -92,9 +94,10 @@ def decode_and_report(
         tokens=jnp.pad(tokens, ((0, 0), (0, max_new_tokens + spare_slots(target, drafter)))),
         lengths=lengths,
         prompt_lengths=lengths,
-        sampling=sampling.per_row(rows),
+        sampling=(sampling or Sampling()).per_row(rows),
         keys=jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32))(jnp.arange(rows)),
         coupled=jnp.full(rows, verifier == "coupled"),
+        needs=GREEDY if sampling is None else Needs(rejection=verifier != "coupled"),
     )
     max_lengths = jnp.minimum(lengths + max_new_tokens, target.config.max_positions)
     prompts = Prompts(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))

@@ -24,10 +24,11 @@ class Levels(NamedTuple):
         sums = 2 * np.stack([np.ones_like(seconds), np.full_like(seconds, 0.5), seconds], dtype=np.float32)
         return cls(sums, drafts.max())  # type: ignore[arg-type]
 
-    def best(self, rows: Array, plain: Array, drafts: Array) -> tuple[Int[Array, ""], Float[Array, ""]]:
+    def best(self, rows: Array, plain: Array, drafts: Array, only: tuple[int, ...] = ()) -> tuple[Array, Array]:
         """The depth that promises the most tokens a second, and those, if a round without a draft takes `plain`."""
         gained, spent = jnp.pad(jnp.cumsum(self.sums[1:] / self.sums[0], axis=1), ((0, 0), (1, 0)))
         rates = rows * (1 + gained) / (plain + jnp.maximum(spent, drafts[1] * (gained > 0)))
+        rates = rates * np.isin(range(len(rates)), (0, *only)) if only else rates
         return rates.argmax().astype(jnp.int32), rates.max()
 
     def or_probe(self, depth: Array, drafts: Array, catch_up: Array) -> Int[Array, ""]:

@@ -90,6 +90,11 @@ class Drafter(struct.PyTreeNode):
         """The size of a draft, root included."""
         return self.draft_tokens + 1
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """Those that differ enough in cost to be compiled one by one, as they are on a GPU. The last is the deepest."""
+        return (self.draft_tokens,)
+
     def start(self, target: Transformer, rows: int, slots: int) -> Any:
         """The memory of rows that have seen nothing, and will reach at most `slots` positions, drafts included."""
         return ()

@@ -12,7 +12,7 @@ from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
 
 ELASTIC_SIZES = 32
-ELASTIC_PLACES = 16  # or two for each row, or one whole draft
+ELASTIC_PLACES = {"cpu": 16, "gpu": 128}  # or two for each row, or one whole draft
 
 
 class Ladder(NamedTuple):
@@ -25,16 +25,18 @@ class Ladder(NamedTuple):
     group_rows: int
     sizes: tuple[int, ...]
     elastic: bool = False
+    depths: tuple[int, ...] = ()  # if any, the only ones that a round may draft to, beside 0
 
     @classmethod
     def of(cls, rows: int, nodes: int, placement: Placement, whole: bool = True) -> "Ladder":
         """From the roots alone to whole drafts, and less for a batch that is partly empty.
 
         XLA's own operations run over an elastic pass's empty places too. So unless it must hold `whole` drafts, it
-        ends where a CPU's arithmetic makes further nodes too dear anyway.
+        ends where the arithmetic makes further nodes too dear anyway.
         """
         if is_elastic(placement):
-            most = rows * nodes if whole else min(rows * nodes, max(ELASTIC_PLACES, 2 * rows, rows + nodes - 1))
+            cheap = max(ELASTIC_PLACES[placement.device.platform], 2 * rows, rows + nodes - 1)
+            most = rows * nodes if whole else min(rows * nodes, cheap)
             sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
             return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True)
         if placement.size("pipeline") > 1:
@@ -73,4 +75,5 @@ class Ladder(NamedTuple):
 
 
 def is_elastic(placement: Placement) -> bool:
-    return placement.backend.is_native and placement.size("pipeline") == 1
+    """A TPU branches between sizes for free, and so keeps XLA's own products."""
+    return placement.backend.skips_dead_tokens and placement.device.platform != "tpu" and placement.size("pipeline") == 1

@@ -1,6 +1,5 @@
 """The one loop, and the three kinds of round that it can repeat."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from jspec.decoding.confidence import Outcomes, top_probability
 from jspec.decoding.context import Context
+from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder, is_elastic
@@ -21,7 +21,6 @@ from jspec.decoding.state import State
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import faces_rejection
 from jspec.models.transformer import Transformer
-from jspec.parallel.mesh import Tree
 
 
 def run(
@@ -62,7 +61,7 @@ def with_draft(target: Transformer, drafter: Drafter, state: State, scheduler: S
     if scheduler is None or state.draft is not None:
         return state
     plan = partial(scheduler.plan, state, True, target.placement)
-    return state.replace(draft=placeholder(lambda: _planned_draft(target, drafter, state, plan())[1]))
+    return state.replace(draft=placeholder(lambda: _planned_draft(target, drafter, state, plan(), jnp.int32(1))[1]))
 
 
 def one_round(target: Transformer, drafter: Drafter, state: State, verifier: str) -> State:
@@ -82,13 +81,18 @@ def scheduled_round(
     draft, state = cast(Draft, state.draft), state.replace(draft=None)
     rejecting = faces_rejection(draft, before, verifier)
 
-    def draft_and_select(carry: tuple) -> tuple:
-        state, draft = _planned_draft(target, drafter, carry[0], plan)
+    def draft_and_select(depth: ArrayLike, carry: tuple) -> tuple:
+        state, draft = _planned_draft(target, drafter, carry[0], plan, jnp.int32(depth))
         with jax.named_scope("schedule"):
             return state, draft, *carry[2].select(plan, draft, active, rejecting, placement)
 
-    nothing = jnp.zeros_like(draft.valid), plan.size
-    state, draft, scheduler, chosen, index = when(plan.depth > 0, draft_and_select, (state, draft, scheduler, *nothing))
+    carry = state, draft, scheduler, jnp.zeros_like(draft.valid), plan.size
+    if ladder.depths:  # the round's one branch. Within each, the drafter's loops have known lengths
+        branches = [lambda carry: carry, *(partial(draft_and_select, depth) for depth in ladder.depths)]
+        carry = lax.switch((plan.depth >= jnp.array(ladder.depths)).sum(), branches, carry)
+    else:
+        carry = when(plan.depth > 0, partial(draft_and_select, plan.depth), carry)
+    state, draft, scheduler, chosen, index = carry
     draft = draft.replace(tokens=draft.tokens.at[:, 0].set(before.root))  # an old draft still serves as a root
 
     def commit_in(size: int, state: State) -> State:
@@ -112,7 +116,8 @@ def scheduled_round(
 def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
     """Commits the whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
     with jax.named_scope("draft"):
-        draft, memory = drafter.propose(target, state.memory, state.context, jnp.int32(drafter.draft_tokens))
+        context = state.context.replace(branching=target.placement.branching)
+        draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
 
     with jax.named_scope("commit"):
         count = jnp.full(len(draft.tokens), draft.depth)
@@ -120,25 +125,17 @@ def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
         return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
 
 
-def when(wanted: Bool[Array, ""], step: Callable[[Tree], Tree], carry: Tree) -> Tree:
-    """A loop that runs once or never. It updates its carry in place, where `lax.cond` may copy a cache."""
-    return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), step(c[1])), (wanted, carry))[1]
-
-
-def placeholder(function: Callable[[], Any]) -> Any:
-    """Zeros in the shape of the result, to carry through a step that may not run."""
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))
-
-
-def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan) -> tuple[State, Draft]:
-    state, draft = propose(target, drafter, state, state.context.replace(early_stop=plan.early_stop), plan.depth)
+def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan, depth: Array) -> tuple[State, Draft]:
+    state, draft = propose(target, drafter, state, state.context.replace(early_stop=plan.early_stop), depth)
     if draft.confidences is None and draft.logits is not None:
         peaks = top_probability(draft.logits[:, :-1])
         draft = draft.replace(confidences=jnp.pad(peaks, ((0, 0), (1, 0)), constant_values=1))
     elif draft.confidences is None:
         running = state.record.running_acceptance()
         draft = draft.replace(confidences=jnp.broadcast_to(running[:, None], draft.tokens.shape))
-    return state, draft.keep(draft.depths() <= plan.depth)
+    if draft.origin == "sampled" and not state.context.needs.rejection:  # the loop then carries no logits
+        draft = draft.replace(origin="chosen", logits=None)
+    return state, draft.keep(draft.depths() <= depth)
 
 
 def _verdicts(draft: Draft, before: Context, after: Context) -> tuple[Bool[Array, "rows nodes"], Array]:

@@ -20,6 +20,7 @@ from jspec.models.transformer import Transformer
 def propose(
     target: Transformer, drafter: Drafter, state: State, context: Context, depth: Int[Array, ""]
 ) -> tuple[State, Draft]:
+    context = context.replace(branching=target.placement.branching)
     try:
         draft, memory = drafter.propose(target, state.memory, context, depth)
     except (ValueError, TypeError, IndexError) as error:
@@ -37,8 +38,8 @@ def score_and_commit(
     target: Transformer, drafter: Drafter, state: State, draft: Draft, verifier: str, packing: Packing | None = None
 ) -> State:
     """Scores a draft, and commits the part that the target accepts."""
-    context, record, active = state.context, state.record, ~state.record.done
-    start = context.lengths - 1
+    context, record = state.context.replace(branching=target.placement.branching), state.record
+    start, active = context.lengths - 1, ~record.done
     cache = state.cache.replace(length=jnp.where(active, start, 0))  # attention skips finished rows
 
     with jax.named_scope("score"):

@@ -19,8 +19,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.confidence import EarlyStop, Outcomes
 from jspec.decoding.depth import FADE, Levels
 from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import CATCH_UP_WIDTH
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.state import State
+from jspec.models.cache import caches
 from jspec.parallel.mesh import Placement
 
 LEAD = 2.0  # tokens ahead of the others, at which a row is e times less likely to be the last
@@ -125,12 +127,17 @@ class Scheduler(struct.PyTreeNode):
         crowded = (running.reshape(-1, self.ladder.group_rows).sum(1)[:, None] > np.array(self.ladder.sizes)).any(0)
         active, lag, crowded = placement.over_rows((running.sum(), lags.max(), crowded.astype(jnp.int32)))
         size, lag = (crowded > 0).sum(), lag / placement.row_shards
-        paying, theta = self.levels.best(active, passes[size], drafts)
+        paying, theta = self.levels.best(active, passes[size], drafts, self.ladder.depths)
 
         pinned_depth, pinned_size = jnp.asarray(self.pinned)
         free = pinned_depth == FREE
         depth = jnp.where(free, self.levels.or_probe(paying, drafts, catch_up * lag), pinned_depth)
         size = size if self.ladder.elastic else jnp.where(free, size, pinned_size)
+        if self.ladder.depths:  # such a drafter catches up in one pass, so it must not fall further behind than that
+            unread = jnp.stack([0 * running, *(context.lengths - cache.length for cache in caches(state.memory))])
+            overdue = placement.over_rows((running & (unread >= CATCH_UP_WIDTH)).sum()) > 0
+            depths = jnp.array([0, *self.ladder.depths])
+            depth = depths[(depths < jnp.maximum(depth, overdue)).sum()]
 
         # Below the floor, even a next token that is certain would not pay for its level and its place in the pass.
         level = (drafts[-1] - drafts[1]) / max(1, len(drafts) - 2)
@@ -152,6 +159,7 @@ class Scheduler(struct.PyTreeNode):
         costly = depths if draft.free is None else jnp.where(draft.free, 0, depths)
         drawn, rejecting = placement.over_rows(((costly[..., None] >= cuts).sum((0, 1)), (rejecting & active).sum()))
         reached = jnp.maximum((drawn > 0).sum(), draft.free is None)  # the levels that the drafter spent time on
+        reached = plan.depth if self.ladder.depths else reached
 
         # The draft is cut at each level, to learn what that level adds. The last cut is the whole draft.
         run = jax.vmap(partial(admit, self, plan, a, active, rejecting > 0, placement))

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context, Purpose, argmax, draw_each
@@ -38,26 +37,29 @@ def verify(
     owners = context if packing is None else jax.tree.map(lambda x: x[packing.sources()[0]], context)
     logits = owners.process(logits, pack(draft.paths(), packing))
     noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
-    choices = lax.cond(
-        noisy.any(),
+    choices = context.if_any(
+        context.needs.sampling,
+        noisy,
         lambda: sample(draft, logits, pack(draft.depths(), packing), owners, noisy),
         lambda: reduce_filled(argmax, logits, packing, backend),
     )
     matched = match(draft, unpack(choices, packing))
-    if draft.origin != "sampled" or verifier == "coupled":
-        return matched
     rejecting = faces_rejection(draft, context, verifier)
 
     def mixed() -> Verdict:
         rejected = reject(draft, unpack(logits, packing), context, "token" if verifier == "token" else "block", backend)
         return jax.tree.map(lambda a, b: jnp.where(rejecting, a, b), rejected, matched)
 
-    return lax.cond(rejecting.any(), mixed, lambda: matched)
+    return context.if_any(_may_reject(draft, context, verifier), rejecting, mixed, lambda: matched)
+
+
+def _may_reject(draft: Draft, context: Context, verifier: str) -> bool:
+    return context.needs.rejection and draft.origin == "sampled" and verifier != "coupled"
 
 
 def faces_rejection(draft: Draft, context: Context, verifier: str) -> Bool[Array, " rows"]:
     """Greedy rows, coupled rows and drafts that were not sampled never do."""
-    return context.sampling.sampled & ~context.coupled & (draft.origin == "sampled" and verifier != "coupled")
+    return context.sampling.sampled & ~context.coupled & _may_reject(draft, context, verifier)
 
 
 def sample(

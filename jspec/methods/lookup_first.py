@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
+from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.loop import placeholder, when
 from jspec.methods.ngram import look_up, lookup_confidences
 from jspec.models.transformer import Transformer
 
@@ -51,6 +51,10 @@ class LookupFirst(Drafter):
     def nodes(self) -> int:
         return self.inner.nodes
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return self.inner.depths
+
     def resized(self, **sizing: Any) -> Self:
         return self.around(self.inner.resized(**sizing))
 
@@ -75,8 +79,11 @@ class LookupFirst(Drafter):
         def draft_rest(carry: tuple[Any, Any]) -> tuple[Draft, Any]:
             return _propose(self.inner, target, carry[1], context, depth)
 
-        blank = placeholder(lambda: draft_rest((None, memory))[0])
-        draft, memory = when(needed.any(), draft_rest, (blank, memory))
+        if context.branching:
+            blank = placeholder(lambda: draft_rest((None, memory))[0])
+            draft, memory = when(needed.any(), draft_rest, (blank, memory))
+        else:
+            draft, memory = draft_rest((None, memory))
 
         step = jnp.arange(draft.nodes - 1)
         tokens, confidences = tokens[:, step], lookup_confidences(matched, len(step))

@@ -26,6 +26,7 @@ from jspec.methods.shared.student import Student, pruned
 from jspec.methods.shared.vocabulary import chunked
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
+from jspec.models.packing import Packing, pack, unpack
 from jspec.models.transformer import Transformer
 
 
@@ -79,12 +80,15 @@ class Vanilla(GrowingDrafter):
         return draft, memory._replace(cache=cache)
 
     def _read(self, cache: KVCache, tokens: Array, count: Array) -> tuple[KVCache, Float[Array, "rows tokens width"]]:
-        out = self.model(tokens, Block.causal(cache.length, tokens.shape[1], count), cache)
-        return cache.append(out.entries, count), out.hidden
+        (rows, width), placement = tokens.shape, self.model.placement
+        # Without branches it always reads as many tokens as it might have to, and most places are empty.
+        packing = None if placement.branching or rows == 1 else Packing(count, width, rows, rows * width)
+        out = self.model(pack(tokens, packing), Block.causal(cache.length, width, count).replace(packing=packing), cache)
+        return cache.append(out.entries, count), unpack(out.hidden, packing)
 
     def _catch_up(self, cache: KVCache, context: Context) -> tuple[KVCache, Float[Array, "rows 1 width"]]:
         """Reads up to the root, which after a draft of its own takes one pass."""
-        width = 2 if self.tree_nodes is None else self.draft_tokens + 1
+        width = 2 if self.tree_nodes is None and context.branching else self.draft_tokens + 1
 
         def behind(tokens: int, carry: tuple[KVCache, Array]) -> Array:
             return (context.lengths - carry[0].length > tokens).any()
@@ -97,6 +101,8 @@ class Vanilla(GrowingDrafter):
 
         nothing = jnp.zeros((len(cache.length), 1, self.model.config.layer.width), jnp.float32)
         carry = cache.replace(length=jnp.minimum(cache.length, context.lengths - 1)), nothing
+        if not context.branching:  # a scheduler then lets it fall only so far behind
+            return read(width if context.early_stop is None else max(width, CATCH_UP_WIDTH), carry)
         if context.early_stop is not None:  # it may have sat out many rounds
             carry = lax.while_loop(partial(behind, 3 * width), partial(read, CATCH_UP_WIDTH), carry)
         return lax.while_loop(partial(behind, 0), partial(read, width), carry)

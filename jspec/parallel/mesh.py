@@ -68,6 +68,11 @@ class Placement:
         return self.mesh.devices.flat[0]
 
     @property
+    def branching(self) -> bool:
+        """Whether control flow that depends on data is cheap. On a GPU it waits for the host."""
+        return "gpu" not in (self.device.platform, self.backend.name)
+
+    @property
     def row_shards(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in ROW_AXES)
 

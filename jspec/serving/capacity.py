@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
+from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import chunk_size, spare_slots
 from jspec.decoding.state import State
@@ -17,7 +18,7 @@ from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import host_memory
 from jspec.serving import programs
-from jspec.serving.jobs import IDLE, Job, Sizes, bucket
+from jspec.serving.jobs import IDLE, Job, Sizes, bucket, needs_of
 from jspec.serving.pages import Paging
 
 PAGE = {"cpu": 64, "gpu": 64, "tpu": 256}  # positions on each context shard: a tile of the attention kernel
@@ -124,7 +125,14 @@ class Capacity:
         exact = each <= EXACT_ROWS and not growing and not self.placement.backend.is_native
         each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare, refuse)
         stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
-        return Sizes(each * shards, slots + spare, bucket(stops, 16), biases and bucket(biases, 16), paging)
+        lists = bucket(stops, 16), biases and bucket(biases, 16)
+        return Sizes(each * shards, slots + spare, *lists, paging, self.provided(needs_of(jobs)))
+
+    def provided(self, needs: Needs) -> Needs:
+        """A branch skips what no row asks for, so one program serves all. A TPU still saves a draft's logits."""
+        if not self.placement.branching:
+            return needs
+        return Needs(rejection=needs.rejection or not self.drafter.draft_tokens or self.placement.device.platform == "cpu")
 
     def _pool_tokens(self, longest: int) -> int:
         """It is chosen once, and again only for a row that it cannot hold."""

@@ -37,7 +37,8 @@ class Compiled:
 
     def ladder(self, sizes: Sizes) -> Ladder:
         whole, placement = self.verifier in ("block", "token"), self.target.placement  # a repeatable job needs that
-        return Ladder.of(sizes.rows // placement.row_shards, self.drafter.nodes, placement, whole)
+        ladder = Ladder.of(sizes.rows // placement.row_shards, self.drafter.nodes, placement, whole)
+        return ladder if placement.branching else ladder._replace(depths=self.drafter.depths)
 
     def blank_scheduler(self, sizes: Sizes) -> Scheduler | None:
         return Scheduler.indifferent(self.ladder(sizes), self.drafter.draft_tokens) if self.scheduled else None

@@ -20,7 +20,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import disk_cache
 from jspec.serving.compiled import Compiled
-from jspec.serving.jobs import Job, Sizes
+from jspec.serving.jobs import Job, Sizes, needs_of
 
 # Standard deviations, of logarithms.
 UNKNOWN_SPEED, UNKNOWN_SHAPE, UNKNOWN_DRAFTER = 3.0, 0.25, 0.7
@@ -140,5 +140,4 @@ class Curves:
 
 def _key(sizes: Sizes, jobs: list[Job]) -> tuple:
     """Greedy, sampled, or sampled with a cut-off: the dearest row sets the cost."""
-    sampled: list[Any] = [job.sampling for job in jobs if job.sampling.temperature]
-    return sizes.rows, (bool(sampled), any(s.top_k > 0 or s.top_p < 1 for s in sampled))
+    return sizes.rows, needs_of(jobs)[:2]

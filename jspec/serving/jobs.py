@@ -1,12 +1,13 @@
 """Prompts as the host keeps them, and their way to the device and back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jspec.decoding.context import Context
+from jspec.decoding.control import Needs
 from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.state import Prompts, Record
 from jspec.serving.pages import Paging
@@ -59,6 +60,13 @@ class Job:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 
+    @property
+    def needs(self) -> Needs:
+        own: Any = self.sampling
+        sampled, filtered = bool(own.temperature > 0), bool(own.top_k > 0 or own.top_p < 1)
+        penalised = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty) != (1, 0, 0)
+        return Needs(sampled, sampled and filtered, penalised, sampled and not self.coupled)
+
     def take_in(self, report: Report, row: int) -> None:
         record, new, rounds = report.record, slice(report.count[row]), slice(report.record.rounds[row])
         self.tokens += report.tokens[row, new].tolist()
@@ -75,6 +83,10 @@ class Job:
 IDLE = Job(prompt=[0], max_length=0, done=True)
 
 
+def needs_of(jobs: Iterable[Job]) -> Needs:
+    return Needs._make(map(any, zip(*(job.needs for job in jobs), strict=True)))
+
+
 def bucket(size: int, smallest: int) -> int:
     """The next power of two, so that few sizes are ever compiled."""
     return max(smallest, 1 << (size - 1).bit_length())
@@ -89,6 +101,7 @@ class Sizes:
     stops: int
     biases: int = 0
     paging: Paging = Paging(1, (), ())  # noqa: RUF009
+    needs: Needs = Needs()  # noqa: RUF009
 
     @property
     def columns(self) -> int:
@@ -97,7 +110,7 @@ class Sizes:
     def suits(self, other: "Sizes") -> bool:
         """Whether it can decode what the other can, if perhaps in another number of rows."""
         roomy = self.slots >= other.slots and self.stops >= other.stops and self.biases >= other.biases
-        return roomy and self.paging == other.paging
+        return roomy and self.paging == other.paging and self.needs.covers(other.needs)
 
     def prompts(self, jobs: Sequence[Job]) -> Prompts:
         def padded(lists: list[Sequence[int]], width: int, fill: int) -> Any:
@@ -122,4 +135,4 @@ class Sizes:
             table, kinds = cast(Any, np.array(entries, float)), (np.int32, np.float32, np.int32)
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
-        return Prompts(Context(**context), limits, padded([job.stop_tokens for job in jobs], self.stops, -1))
+        return Prompts(Context(**context, needs=self.needs), limits, padded([job.stop_tokens for job in jobs], self.stops, -1))

@@ -90,6 +90,10 @@ class DFlash(GrowingDrafter):
     def feature_layers(self) -> tuple[int, ...]:
         return self.network.config.feature_layers
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return (self.draft_tokens,)
+
     def resized(self, **sizing: Any) -> Self:
         most = self.network.config.proposals
         resized = super().resized(**sizing)

@@ -143,14 +143,17 @@ class KForcing(Drafter):
         z = context.tape(jnp.arange(network.config.k if network.config.further else k))
         width = k if isinstance(target, NoTarget) else k + 1  # the most that a round commits
         memory = memory.replace(length=jnp.minimum(memory.length, context.lengths - 1))
-        if not isinstance(target, NoTarget):
+        if context.branching and not isinstance(target, NoTarget):
             memory = self._catch_up(memory, context, width)
+        elif context.early_stop is not None:  # a scheduler then lets it fall only so far behind
+            width = max(width, CATCH_UP_WIDTH)
         count = context.lengths - memory.length
         hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
 
         logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
-        tokens = lax.cond(
-            context.sampling.penalised.any() | (context.bias is not None),
+        tokens = context.if_any(
+            context.needs.penalties or context.bias is not None,
+            context.sampling.penalised | (context.bias is not None),
             lambda: self._penalised(logits, z, context),
             lambda: network.choose(logits, z),
         )

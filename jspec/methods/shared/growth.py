@@ -46,6 +46,10 @@ class GrowingDrafter(Drafter):
             return 1 + sum(len(node) <= self.draft_tokens for node in STATIC_TREE)
         return min(self.tree_nodes or self.draft_tokens + 1, 1 + self.width + self.expanded * self.width)
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return tuple(sorted({1, (self.draft_tokens + 1) // 2, self.draft_tokens}))
+
     def resized(self, **sizing: Any) -> Self:
         sizing = check_sizing(**sizing)
         nodes = sizing.get("tree_nodes", self.tree_nodes)

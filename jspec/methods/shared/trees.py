@@ -75,8 +75,9 @@ def grow_tree(
 
     def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
         depth_now, stop = state[0].frontier.depth, context.early_stop
-        sure = stop is None or stop.goes_on(stop.chances(jnp.exp(state[0].values.max(1))), depth_now).any()
-        return (depth_now < depth) & sure
+        if stop is None or not context.branching:
+            return depth_now < depth
+        return (depth_now < depth) & stop.goes_on(stop.chances(jnp.exp(state[0].values.max(1))), depth_now).any()
 
     def step(state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:
         guess, carry = expand(state[2], state[0].frontier)
@@ -96,8 +97,9 @@ def grow_tree(
 def _best_children(context: Context, guess: Guess, beam: Beam, count: int) -> tuple[Array, Array]:
     """When sampling, children are ranked under the noise that the target will use, which raises their chances."""
     logits = context.process(guess.logits, beam.paths if guess.logits.shape[1] == beam.paths.shape[1] else None)
-    logits = lax.cond(
-        context.sampling.sampled.any(),
+    logits = context.if_any(
+        context.needs.sampling,
+        context.sampling.sampled,
         lambda: logits + context.noise(beam.frontier.depth[None], logits.shape[-1]),
         lambda: logits,
     )
