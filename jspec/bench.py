@@ -5,9 +5,11 @@
   python -m jspec.bench --model M --drafter STUDENT --verify auto none --quality
   python -m jspec.bench --accelerator
   python -m jspec.bench --plan v5e:4x4 --model M --mesh data=2,tensor=8
+  python -m jspec.bench --audit h100:1 --model M --drafter D
 
 Every combination of the drafters, depths, verifiers, batch sizes and temperatures is measured. --plan runs nothing:
 from configs alone, it compiles the loop for a slice, and prints the memory and the communication that it would take.
+--audit does the same for a round's waits for the host, launches and bytes, and predicts its cost.
 """
 
 import json
@@ -36,6 +38,7 @@ def parser() -> command.Parser:
     parser.add_argument("--judge", metavar="ID|DIR", help="the same, with the perplexity under this model")
     parser.add_argument("--accelerator", **flags.switch("check and time the kernels and every method, with no network"))
     parser.add_argument("--plan", metavar="SLICE", help="such as v5e:4x4 or h100:8; caches hold --max-length tokens")
+    parser.add_argument("--audit", metavar="SLICE", nargs="?", const="h100:1", help="the same; h100:1 by default")
     parser.add_argument("--json", **flags.switch("print one line of JSON for each case, in place of the table"))
     parser.add_argument("--plot", metavar="FILE", help="also draw the sweep, as PNG, SVG or PDF")
     flags.add(parser, "model and drafters", flags.MODEL, SWEPT)
@@ -46,7 +49,7 @@ def parser() -> command.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
-    (_plan if "plan" in values else _accelerator if values.get("accelerator") else _measure)(values)
+    (_plan if values.keys() & {"plan", "audit"} else _accelerator if values.get("accelerator") else _measure)(values)
 
 
 def _accelerator(values: command.Values) -> None:
@@ -69,18 +72,22 @@ def _accelerator(values: command.Values) -> None:
 
 
 def _plan(values: command.Values) -> None:
-    for name in ("plot", "accelerator", "prompts", "limit", "quality", "judge"):
+    for name in ("plot", "accelerator", "prompts", "limit", "quality", "judge", *["audit"] * ("plan" in values)):
         if values.get(name):
             raise ValueError(f"a plan measures nothing: leave out --{name}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a plan must not claim this machine's accelerator
 
-    from jspec.benchmark import plan, report
+    from jspec.benchmark import audit, plan, report
 
-    for figures in plan.plans(values["plan"], **flags.pick(values, flags.MODEL)):
-        if values.get("json"):
-            print(json.dumps(figures), flush=True)
-        else:
-            report.print_plan(figures)
+    settings = flags.pick(values, flags.MODEL)
+    if "plan" in values:
+        results, show = plan.plans(values["plan"], **settings), report.print_plan
+    else:
+        given = flags.pick(values, flags.GENERATION.keys() - SWEPT)
+        each = [options.per_prompt(given | {"temperature": x}, {}, 1) for x in values.get("temperature", [0])]
+        results, show = audit.audits(values["audit"], needs=each, **settings), report.print_audit
+    for figures in results:
+        _print_json([figures]) if values.get("json") else show(figures)
 
 
 def _measure(values: command.Values) -> None:

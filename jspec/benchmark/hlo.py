@@ -7,10 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)")
 CALLS = re.compile(r"(?:body|condition|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{.*?\}|\S+)")
 NAME = re.compile(r"%([\w.-]+)")
+
+
+def kind_of(dtype: np.dtype) -> str:
+    """A type of number, as the text names it."""
+    return re.sub("^int", "s", dtype.name).replace("uint", "u").replace("float", "f")
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,13 @@ class Instruction:
         return [(kind, math.prod(map(int, filter(None, dims.split(","))))) for kind, dims in found]
 
     @property
+    def sizes(self) -> list[int]:
+        """The bytes of each result."""
+        return [size * int((re.findall(r"\d+", kind) or [8])[0]) // 8 for kind, size in self.arrays]
+
+    @property
     def bytes(self) -> int:
-        return sum(size * int((re.findall(r"\d+", kind) or [8])[0]) // 8 for kind, size in self.arrays)
+        return sum(self.sizes)
 
     def attribute(self, pattern: str) -> str:
         return match[1] if (match := re.search(pattern, self.attributes)) else ""
@@ -85,32 +97,38 @@ class Program:
     def called(self, instruction: Instruction) -> list[Computation]:
         return [self.computations[name] for name in NAME.findall(" ".join(CALLS.findall(instruction.attributes)))]
 
+    @property
+    def loop(self) -> Instruction:
+        """The entry's longest, which is the decoding loop."""
+        loops = [i for i in self.entry.computation.values() if i.opcode == "while"]
+        return max(loops, key=lambda loop: sum(map(len, self.called(loop))))
+
     def round(self, *, fused: bool = False) -> Iterator[tuple[Instruction, Frame, int]]:
-        """Each instruction of one turn of the entry's one loop, with how often it runs. `fused` looks into fusions.
+        """Each instruction of one turn of the loop, with how often it runs. `fused` looks into fusions.
 
         An inner loop whose length depends on the data is counted once.
         """
-        [loop] = (i for i in self.entry.computation.values() if i.opcode == "while")
 
         def walk(caller: Instruction, outer: Frame, count: int) -> Iterator[tuple[Instruction, Frame, int]]:
             for frame in (Frame(computation, (caller, outer)) for computation in self.called(caller)):
                 for instruction in frame.computation.values():
                     yield instruction, frame, count
                     if fused or instruction.opcode != "fusion":
-                        turns = self._turns(instruction, frame) if instruction.opcode == "while" else 1
-                        yield from walk(instruction, frame, count * turns)
+                        turns = instruction.opcode == "while" and self.turns(instruction, frame)
+                        yield from walk(instruction, frame, count * (turns or 1))
 
-        return walk(loop, self.entry, 1)
+        return walk(self.loop, self.entry, 1)
 
-    def _turns(self, loop: Instruction, outer: Frame) -> int:
+    def turns(self, loop: Instruction, outer: Frame) -> int | None:
+        """None if they depend on the data."""
         if known := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
         condition = Frame(self.computations[loop.attribute(r"condition=%([\w.-]+)")], (loop, outer))
         *_, test = condition.computation.values()
         if test.opcode != "compare" or "direction=LT" not in test.attributes:
-            return 1
+            return None
         start, end = map(condition.constant, test.operands)
-        return 1 if start is None or end is None else end - start
+        return None if start is None or end is None else end - start
 
     def collectives(self) -> list[Collective]:
         found, seen = [], set()

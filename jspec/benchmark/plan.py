@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.profile import device_bytes
@@ -11,6 +11,7 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.placing import choose_dtype, mesh_for
+from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import spare_slots
 from jspec.decoding.unverified import as_verified_by
@@ -31,7 +32,28 @@ DEFAULT_LENGTH = 4096
 LARGEST = ("prefill", "advance")  # of the programs
 
 
-def plans(
+class Case(NamedTuple):
+    target: Transformer
+    drafter: Drafter
+    verify: str
+    rows: int
+    length: int
+    name: str = ""
+    draft_tokens: int | str = "auto"
+
+    @property
+    def verifying(self) -> Transformer:
+        return as_verified_by(self.verify, self.target, self.drafter)
+
+
+def plans(topology: str, model: str, **settings: Any) -> Iterator[dict[str, Any]]:
+    chip = CHIP_BYTES.get(topology.partition(":")[0], 0)
+    for case in cases(topology, model, **settings):
+        figures = {"topology": topology, "drafter": case.name, "verify": case.verify, **plan(case)}
+        yield figures | {"chip_bytes": chip, "fits": "refusal" not in figures and figures["bytes"] <= chip}
+
+
+def cases(
     topology: str,
     model: str,
     drafter: Sequence[str] = ("none",),
@@ -44,8 +66,8 @@ def plans(
     max_length: int | None = None,
     verify: Sequence[str] = ("auto",),
     **settings: Any,
-) -> Iterator[dict[str, Any]]:
-    """One plan for each combination of the drafters, depths, verifiers and batch sizes."""
+) -> Iterator[Case]:
+    """Each combination of the drafters, depths, verifiers and batch sizes, with abstract weights."""
     if "int8" in (settings.get("quantize"), settings.get("drafter_quantize")) or settings.get("drafter_vocab"):
         raise ValueError("a plan is for weights as they are stored: leave out the quantize flags and --drafter-vocab")
     if settings.get("cache_tokens"):
@@ -62,27 +84,29 @@ def plans(
         ready = Drafter() if name == "none" else DrafterSource(name).load(target, weights=False).resized(**size)
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
-        figures = plan(as_verified_by(rule, target, ready), ready, rule, check_integer("batch_size", rows, 1), length)
-        chip = CHIP_BYTES[topology.partition(":")[0]]
-        fits = "refusal" not in figures and figures["bytes"] <= chip
-        yield {"topology": topology, "drafter": name, "verify": rule, **figures, "chip_bytes": chip, "fits": fits}
+        yield Case(target, ready, rule, check_integer("batch_size", rows, 1), length, name, depth)
 
 
-def plan(target: Transformer, drafter: Drafter, verify: str, rows: int, length: int) -> dict[str, Any]:
+def sizes_for(case: Case, needs: Needs = Needs()) -> Sizes:  # noqa: B008
+    """With pages for all rows at their full length."""
+    capacity, shards = Capacity(case.verifying, case.drafter, case.rows), case.target.placement.row_shards
+    each, slots = -(-case.rows // shards), case.length + spare_slots(case.target, case.drafter)
+    return Sizes(each * shards, slots, 16, 0, capacity.paging(each * case.length), capacity.provided(needs))
+
+
+def plan(case: Case) -> dict[str, Any]:
     """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
-    each, shards = -(-rows // target.placement.row_shards), target.placement.row_shards
-    paging = Capacity(target, drafter, rows).paging(each * length)
-    sizes = Sizes(each * shards, length + spare_slots(target, drafter), 16, 0, paging)
+    target, drafter, sizes = case.verifying, case.drafter, sizes_for(case)
     figures = {
         "mesh": describe(target.placement.mesh.shape),
         "rows": sizes.rows,
-        "max_length": length,
+        "max_length": case.length,
         "nodes": drafter.nodes,
         "target_bytes": device_bytes(target),
         "drafter_bytes": device_bytes(drafter),
     }
     try:
-        prefill, loop = Compiled(target, drafter, verify).get(sizes, LARGEST)
+        prefill, loop = Compiled(target, drafter, case.verify).get(sizes, LARGEST)
     except DoesNotFit as error:
         return figures | {"refusal": str(error)}
     counts, sent = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()

@@ -95,6 +95,18 @@ def print_plan(plan: Mapping[str, Any]) -> None:
         print("A round has no collectives.")
 
 
+def print_audit(audit: Mapping[str, Any]) -> None:
+    kind = ("greedy", "sampled")[audit["sampling"]] + ", scheduled" * audit["scheduled"]
+    print("{topology}, mesh {mesh}, drafter {drafter}, verify {verify},".format(**audit), kind, end=": ")
+    print("{rows} rows of {max_length} tokens, {nodes} nodes a round".format(**audit))
+    print("  Compiled in {compile_seconds:.0f} s. In a round, on each chip:".format(**audit), end=" ")
+    print("{waits} waits for the host, {launches} launches, {collectives} collectives.".format(**audit))
+    moved, needed = audit["bytes"], audit["needed_bytes"]
+    print(f"  It moves {decimal(moved)}, {moved / needed:.2f} times its {decimal(needed)} of weights and cache.")
+    milliseconds, steps = 1e3 * audit["predicted_seconds"], audit["predicted_plain_steps"]
+    print(f"  A prediction from peak bandwidth, not a measurement: {milliseconds:.1f} ms, or {steps:.2f} plain steps.")
+
+
 PARTS = {
     "kernels": {
         "kernel": ("kernel", "{}"),

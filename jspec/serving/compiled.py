@@ -1,5 +1,6 @@
 """The programs of each size. They compile in threads, and a caller waits only for those that it needs next."""
 
+import os
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Scheduler
 from jspec.models.transformer import Transformer
+from jspec.parallel.mesh import Placement
 from jspec.runtime import host_memory, progress
 from jspec.runtime.validation import first_line
 from jspec.serving import programs
@@ -25,6 +27,17 @@ def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
     future = pool.submit(function, *arguments)
     pool.shutdown(wait=False)  # Ctrl-C should not have to wait for the compiler
     return future
+
+
+def compiler_options(program: jax.stages.Lowered, placement: Placement) -> dict[str, Any]:
+    if placement.device.platform == "gpu":
+        # Loops and branches then lie inside CUDA graphs too. An option here would override the user's own flag.
+        chosen = "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", "")
+        return {} if chosen else {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
+    # Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that.
+    widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
+    needless = widens and not re.search("(dot_general|convolution).*bf16", program.as_text())
+    return {"xla_disable_hlo_passes": "float-normalization-bf16"} if needless else {}
 
 
 class Compiled:
@@ -79,13 +92,10 @@ class Compiled:
                     self._programs[sizes, name] = _in_thread(self._compile, self.lower(sizes, name))
 
     def _compile(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
-        """Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that."""
-        placement = self.target.placement
-        widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
-        needless = widens and not re.search("(dot_general|convolution).*bf16", program.as_text())
+        options = compiler_options(program, self.target.placement)
         host_memory.release()
         try:
-            return program.compile({"xla_disable_hlo_passes": "float-normalization-bf16"} if needless else {})
+            return program.compile(options)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -1,0 +1,90 @@
+"""A round as it is compiled for a chip that is not there, held against the bytes that it must read. Nothing runs."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jspec.benchmark.hlo import Program, kind_of
+from jspec.benchmark.plan import Case, cases, sizes_for
+from jspec.benchmark.work import work_of_a_round
+from jspec.decoding.control import Needs
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.unverified import NoTarget
+from jspec.models.cache import caches
+from jspec.models.experts import Experts
+from jspec.models.linear import Table
+from jspec.models.transformer import Transformer
+from jspec.models.weights import is_network
+from jspec.parallel.fit import describe
+from jspec.parallel.topology import BANDWIDTH
+from jspec.serving.compiled import Compiled
+from jspec.serving.preparation import for_scheduling, is_scheduled
+
+
+def audits(topology: str, model: str, needs: list[Needs], **settings: Any) -> Iterator[dict[str, Any]]:
+    """One for each case of a plan and each kind of sampling. The time is a prediction from bytes alone."""
+    plain: dict[tuple[int, Needs], int] = {}
+    for case in cases(topology, model, **settings):
+        scheduled = is_scheduled(case.drafter, case.draft_tokens, case.verify)
+        case = case._replace(drafter=for_scheduling(case.drafter, case.verify)) if scheduled else case
+        for kind in needs:
+            figures = audit(case, kind, scheduled)
+            if (case.rows, kind) not in plain:
+                alone = case._replace(drafter=Drafter(), verify="auto")
+                plain[case.rows, kind] = (audit(alone, kind) if case.drafter.draft_tokens else figures)["bytes"]
+            yield {"topology": topology, "drafter": case.name, "verify": case.verify, **figures} | {
+                "predicted_seconds": figures["bytes"] / BANDWIDTH[topology.partition(":")[0]],
+                "predicted_plain_steps": figures["bytes"] / plain[case.rows, kind],
+            }
+
+
+def audit(case: Case, needs: Needs, scheduled: bool = False) -> dict[str, Any]:
+    """For one chip, with every row at its full length. A scheduled round counts at its deepest and widest."""
+    target, drafter, sizes = case.verifying, case.drafter, sizes_for(case, needs)
+    compiled, placement, began = Compiled(target, drafter, case.verify, scheduled), target.placement, time.monotonic()
+    [loop] = compiled.get(sizes, ["advance"])
+    seconds = time.monotonic() - began
+
+    places = compiled.ladder(sizes).sizes[-1] if scheduled else sizes.rows // placement.row_shards * drafter.nodes
+    networks = [x for x in jax.tree.leaves((target, drafter), is_leaf=is_network) if is_network(x)]
+    reads = [read for network in networks if not isinstance(network, NoTarget) for read in _weights(network, places)]
+    if any(getattr(x, "lm_head", x) is None for x in networks[1:] if not isinstance(x, Transformer)):
+        reads += [(x, 1, 1) for x in _own(target.head)]  # a borrowed head is read again, in the drafter's pass
+    state, pools = (compiled.lower(sizes, name).out_info for name in ("allocate", "reserve"))
+    for cache, pool in zip(caches(state), pools, strict=True):
+        layers = max(1, len(cache.kinds) // cache.placement.size("pipeline"))
+        reads += [(jax.ShapeDtypeStruct((x.size // placement.mesh.size,), x.dtype), 1, layers) for x in pool]
+
+    shares = {(kind_of(x.dtype), x.size): share / calls for x, share, calls in reads}
+    work = work_of_a_round(Program(loop.as_text() or ""), shares)
+    return {
+        "mesh": describe(placement.mesh.shape),
+        "rows": sizes.rows,
+        "max_length": case.length,
+        "nodes": drafter.nodes,
+        "scheduled": scheduled,
+        "sampling": needs.sampling,
+        "waits": 0 if placement.branching else work["waits"],
+        **{name: work[name] for name in ("launches", "collectives", "bytes")},
+        "needed_bytes": round(sum(x.size * x.dtype.itemsize * share for x, share, _ in reads)),
+        "compile_seconds": seconds,
+    }
+
+
+def _weights(network: Any, tokens: int) -> Iterator[tuple[jax.ShapeDtypeStruct, float, int]]:
+    """Each array that a pass multiplies by, the share of it that is read, and in how many calls."""
+    layer = network.config.layer
+    routed = 1 - (1 - layer.experts_per_token / layer.experts) ** tokens if layer.experts else 1  # if routing is even
+    stacked = network.layers if isinstance(network, Transformer) else None
+    for part in jax.tree.leaves(network, is_leaf=lambda node: node is stacked or isinstance(node, Table)):
+        for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Experts | Table)):
+            for x in () if isinstance(node, Table) else _own(node):
+                share = routed if isinstance(node, Experts) and x.ndim == 4 else 1
+                yield x, share, x.shape[0] if part is stacked else 1
+
+
+def _own(tree: Any) -> list[jax.ShapeDtypeStruct]:
+    """What one device holds."""
+    return [jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree)]
