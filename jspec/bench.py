@@ -85,7 +85,7 @@ def _plan(values: command.Values) -> None:
     else:
         given = flags.pick(values, flags.GENERATION.keys() - SWEPT)
         each = [options.per_prompt(given | {"temperature": x}, {}, 1) for x in values.get("temperature", [0])]
-        results, show = audit.audits(values["audit"], needs=each, **settings), report.print_audit
+        results, show = audit.audits(values["audit"], options=each, **settings), report.print_audit
     for figures in results:
         _print_json([figures]) if values.get("json") else show(figures)
 

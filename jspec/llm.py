@@ -28,7 +28,7 @@ from jspec.serving.capacity import Capacity
 from jspec.serving.compiled import Compiled
 from jspec.serving.engine import Engine
 from jspec.serving.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
-from jspec.serving.jobs import Job
+from jspec.serving.jobs import Job, is_coupled
 from jspec.serving.options import (
     DEFAULT_NEW_TOKENS,
     LOADING,
@@ -206,7 +206,7 @@ class LLM:
             own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
             # A prompt with a seed of its own gets the stream that it would get alone.
             stream = 0 if seed is not None and np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
-            coupled = verifier == "coupled" or (verifier == "auto" and seed is not None)
+            coupled = is_coupled(verifier, seed)
             # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
             repeatable = verifier in ("block", "token") and seed is not None and setting["temperature"] > 0
             salt = 0 if self.settings["prefix_cache"] else next(self._salts)

@@ -11,6 +11,7 @@ from jspec.benchmark.plan import Case, cases, sizes_for
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import NoTarget
 from jspec.models.cache import caches
 from jspec.models.experts import Experts
@@ -20,16 +21,19 @@ from jspec.models.weights import is_network
 from jspec.parallel.fit import describe
 from jspec.parallel.topology import BANDWIDTH
 from jspec.serving.compiled import Compiled
+from jspec.serving.jobs import Job, is_coupled
 from jspec.serving.preparation import for_scheduling, is_scheduled
 
 
-def audits(topology: str, model: str, needs: list[Needs], **settings: Any) -> Iterator[dict[str, Any]]:
-    """One for each case of a plan and each kind of sampling. The time is a prediction from bytes alone."""
+def audits(topology: str, model: str, options: list[dict[str, Any]], **settings: Any) -> Iterator[dict[str, Any]]:
+    """One for each case of a plan and each set of a prompt's options. The time is a prediction from bytes alone."""
     plain: dict[tuple[int, Needs], int] = {}
     for case in cases(topology, model, **settings):
         scheduled = is_scheduled(case.drafter, case.draft_tokens, case.verify)
         case = case._replace(drafter=for_scheduling(case.drafter, case.verify)) if scheduled else case
-        for kind in needs:
+        for given in options:
+            sampling = Sampling(**{name: given[name] for name in vars(Sampling()) if name in given})
+            kind = Job([], 0, sampling, coupled=is_coupled(case.verify, given.get("seed"))).needs
             figures = audit(case, kind, scheduled)
             if (case.rows, kind) not in plain:
                 alone = case._replace(drafter=Drafter(), verify="auto")

@@ -83,6 +83,10 @@ class Job:
 IDLE = Job(prompt=[0], max_length=0, done=True)
 
 
+def is_coupled(verifier: str, seed: int | None) -> bool:
+    return verifier == "coupled" or (verifier == "auto" and seed is not None)
+
+
 def needs_of(jobs: Iterable[Job]) -> Needs:
     return Needs._make(map(any, zip(*(job.needs for job in jobs), strict=True)))
 
