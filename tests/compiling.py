@@ -11,6 +11,7 @@ import pytest
 from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
+from jspec.methods import published
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import GPUS, absent_devices
@@ -50,6 +51,11 @@ def abstract_model(raw, topology, mesh=None):
     devices = absent_devices(topology)
     placement = Placement(make_mesh(mesh, devices), Backend.pallas(devices[0]))
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
+
+
+def published_drafters(target, raw, draft_model=QWEN3_06B):
+    drafters = jax.eval_shape(lambda target: published.drafters(target, raw, draft_model), target)
+    return {name: drafter.map_networks(abstract) for name, drafter in drafters.items()}
 
 
 def sizes_for(target, drafter, rows, slots):

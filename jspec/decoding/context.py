@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.control import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
-from jspec.parallel.mesh import Tree
+from jspec.parallel.mesh import Placement, Tree
+from pallas_kernels.backend import XLA, Backend
 
 
 class Purpose(enum.IntEnum):
@@ -43,7 +44,11 @@ class Context(struct.PyTreeNode):
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
     needs: Needs = struct.field(default=Needs(), pytree_node=False)
-    branching: bool = struct.field(default=True, pytree_node=False)  # as `Placement.branching`
+    branching: bool = struct.field(default=True, pytree_node=False)
+    backend: Backend = struct.field(default=XLA, pytree_node=False)
+
+    def on(self, placement: Placement) -> "Context":
+        return self.replace(branching=placement.branching, backend=placement.backend)
 
     def if_any(self, need: bool, rows: Array, general: Callable[[], Tree], shortcut: Callable[[], Tree]) -> Tree:
         """`general` is right for every row, and `shortcut` for all but the `rows` that have this `need`."""
@@ -76,7 +81,9 @@ class Context(struct.PyTreeNode):
 
         def processed() -> Array:
             lowered = self.if_any(needs.penalties, sampling.penalised, penalised, lambda: logits)
-            return warp(lowered, sampling) if needs.sampling else lowered
+            if not needs.sampling:
+                return lowered
+            return warp(lowered, sampling, filters=needs.filters, branch=self.branching, backend=self.backend)
 
         sampling, needs = self.sampling, self.needs
         wanted = sampling.sampled | sampling.penalised

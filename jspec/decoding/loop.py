@@ -116,7 +116,7 @@ def scheduled_round(
 def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
     """Commits the whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
     with jax.named_scope("draft"):
-        context = state.context.replace(branching=target.placement.branching)
+        context = state.context.on(target.placement)
         draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
 
     with jax.named_scope("commit"):

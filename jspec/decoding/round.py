@@ -20,7 +20,7 @@ from jspec.models.transformer import Transformer
 def propose(
     target: Transformer, drafter: Drafter, state: State, context: Context, depth: Int[Array, ""]
 ) -> tuple[State, Draft]:
-    context = context.replace(branching=target.placement.branching)
+    context = context.on(target.placement)
     try:
         draft, memory = drafter.propose(target, state.memory, context, depth)
     except (ValueError, TypeError, IndexError) as error:
@@ -38,7 +38,7 @@ def score_and_commit(
     target: Transformer, drafter: Drafter, state: State, draft: Draft, verifier: str, packing: Packing | None = None
 ) -> State:
     """Scores a draft, and commits the part that the target accepts."""
-    context, record = state.context.replace(branching=target.placement.branching), state.record
+    context, record = state.context.on(target.placement), state.record
     start, active = context.lengths - 1, ~record.done
     cache = state.cache.replace(length=jnp.where(active, start, 0))  # attention skips finished rows
 

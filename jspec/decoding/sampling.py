@@ -83,19 +83,26 @@ def penalise(
 
 
 def warp(
-    logits: Float[Array, "rows nodes vocab"], sampling: Sampling, *, branch: bool = True, backend: Backend = XLA
+    logits: Float[Array, "rows nodes vocab"],
+    sampling: Sampling,
+    *,
+    filters: bool = True,
+    branch: bool = True,
+    backend: Backend = XLA,
 ) -> Float[Array, "rows nodes vocab"]:
     """Applies the temperature and the filters. A greedy row is left as it is, and ties at a cut-off are all kept.
 
-    Without `branch` the program holds no conditional.
+    Without `filters` the program leaves out top-k and top-p, and without `branch` it holds no conditional.
     """
     s = _columns(sampling)
     # Measured from the peak, so that a tiny temperature cannot overflow to +inf.
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(s.sampled, s.temperature, 1.0)
-    filters = jnp.where(s.sampled, s.top_k, 0), jnp.where(s.sampled, s.top_p, 1.0)
-    top_k, top_p = (jnp.repeat(x, logits.shape[1]) for x in filters)
-    lowest = cut_off(lax.collapse(scaled, 0, 2), top_k, top_p, branch=branch, backend=backend)
-    lowest = jnp.maximum(lowest.reshape(*logits.shape[:2], 1), jnp.log(s.min_p))
+    lowest = jnp.log(s.min_p)
+    if filters:
+        by_row = jnp.where(s.sampled, s.top_k, 0), jnp.where(s.sampled, s.top_p, 1.0)
+        top_k, top_p = (jnp.repeat(x, logits.shape[1]) for x in by_row)
+        cut = cut_off(lax.collapse(scaled, 0, 2), top_k, top_p, branch=branch, backend=backend)
+        lowest = jnp.maximum(cut.reshape(*logits.shape[:2], 1), lowest)
     return jnp.where(s.sampled, jnp.where(scaled < lowest, -jnp.inf, scaled), logits)
 
 
