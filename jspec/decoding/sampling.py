@@ -16,7 +16,7 @@ UNWARPED = NO_FILTERS | {"repetition_penalty": 1.0}
 
 
 class Sampling(struct.PyTreeNode):
-    """How to choose tokens. Each setting is one value or one for each row, and changing it compiles nothing.
+    """How to choose tokens. Each setting is one value or one for each row.
 
     They apply in this order, as in transformers: penalties, temperature, top-k, top-p, min-p. The defaults are
     greedy decoding. The repetition penalty counts the prompt; the other two count only what was generated.

@@ -21,8 +21,12 @@ from jspec.serving import programs
 from jspec.serving.capacity import DoesNotFit
 from jspec.serving.jobs import Sizes
 
-# What XLA puts there by itself, and loops and branches. The option replaces its list.
-IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL"
+GPU_OPTIONS = {
+    # What goes into CUDA graphs: XLA's own list, which this replaces, and loops and branches.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
+    # To merge two products of one input, XLA would copy their weights side by side in every round.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 
 
 def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
@@ -33,10 +37,8 @@ def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future:
 
 
 def compiler_options(program: jax.stages.Lowered, placement: Placement) -> dict[str, Any]:
-    if placement.device.platform == "gpu":
-        # An option here would override the user's own flag.
-        chosen = "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", "")
-        return {} if chosen else {"xla_gpu_enable_command_buffer": IN_CUDA_GRAPHS}
+    if placement.device.platform == "gpu":  # an option here would override the user's own flag
+        return {name: value for name, value in GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
     # Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that.
     widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
     needless = widens and not re.search("(dot_general|convolution).*bf16", program.as_text())
