@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from jspec.benchmark.hlo import Program
@@ -17,6 +18,7 @@ from jspec.decoding.prefill import spare_slots
 from jspec.decoding.unverified import as_verified_by
 from jspec.llm import LLM
 from jspec.methods.loading import DrafterSource
+from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
@@ -68,8 +70,8 @@ def cases(
     **settings: Any,
 ) -> Iterator[Case]:
     """Each combination of the drafters, depths, verifiers and batch sizes, with abstract weights."""
-    if "int8" in (settings.get("quantize"), settings.get("drafter_quantize")) or settings.get("drafter_vocab"):
-        raise ValueError("a plan is for weights as they are stored: leave out the quantize flags and --drafter-vocab")
+    if settings.get("drafter_vocab"):
+        raise ValueError("a plan is for the drafter's head as it is stored: leave out --drafter-vocab")
     if settings.get("cache_tokens"):
         raise ValueError("a plan's pool holds --max-length tokens for each row: leave out --cache-tokens")
     check_choice("kernels", kernels, ("auto", "xla", "pallas"))
@@ -84,7 +86,8 @@ def cases(
         ready = Drafter() if name == "none" else DrafterSource(name).load(target, weights=False).resized(**size)
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
-        yield Case(target, ready, rule, check_integer("batch_size", rows, 1), length, name, depth)
+        ready = ready.map_networks(partial(quantized, kind=settings.get("drafter_quantize")))
+        yield Case(quantized(target, settings.get("quantize")), ready, rule, check_integer("batch_size", rows, 1), length, name, depth)
 
 
 def sizes_for(case: Case, needs: Needs = Needs()) -> Sizes:  # noqa: B008

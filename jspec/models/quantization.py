@@ -27,9 +27,13 @@ def quantized(network: Net, kind: str | None, *, consume: bool = False) -> Net:
 
     def narrow(matrix: nnx.Param) -> QuantizedWeight:
         spec, panel = placement.spec(matrix.dims), panel_for(placement.backend)
-        result = jax.block_until_ready(_each_share(matrix[...], BITS[kind], panel, placement.mesh, spec))
+        value, how = matrix.get_value(), (BITS[kind], panel, placement.mesh, spec)
+        if isinstance(value, jax.ShapeDtypeStruct):  # for a plan
+            outline = _each_share.eval_shape(value, *how)
+            return QuantizedWeight(jax.tree.map(lambda x: x.update(sharding=value.sharding), outline), matrix.dims)
+        result = jax.block_until_ready(_each_share(matrix[...], *how))
         if consume:
-            matrix.get_value().delete()
+            value.delete()
         return QuantizedWeight(result, matrix.dims)
 
     def visit(module: Any) -> Any:
