@@ -87,7 +87,15 @@ def cases(
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
         ready = ready.map_networks(partial(quantized, kind=settings.get("drafter_quantize")))
-        yield Case(quantized(target, settings.get("quantize")), ready, rule, check_integer("batch_size", rows, 1), length, name, depth)
+        yield Case(
+            quantized(target, settings.get("quantize")),
+            ready,
+            rule,
+            check_integer("batch_size", rows, 1),
+            length,
+            name,
+            depth,
+        )
 
 
 def sizes_for(case: Case, needs: Needs = Needs()) -> Sizes:  # noqa: B008

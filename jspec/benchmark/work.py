@@ -35,7 +35,9 @@ def work_of_a_round(program: Program, shares: Shares) -> Counter[str]:
             each = sum(of_call(instruction, frame), Counter(waits=2 * (turns is None)))
             return Counter({name: count * (1 if turns is None else turns) for name, count in each.items()})
         collective = opcode.removesuffix("-start") in COLLECTIVES
-        return Counter(launches=1, collectives=collective, bytes=_moved(program, instruction, frame.computation, shares))
+        return Counter(
+            launches=1, collectives=collective, bytes=_moved(program, instruction, frame.computation, shares)
+        )
 
     return sum(of_call(program.loop, program.entry), Counter(waits=1))
 

@@ -125,7 +125,9 @@ def unverified_round(target: NoTarget, drafter: Drafter, state: State) -> State:
         return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
 
 
-def _planned_draft(target: Transformer, drafter: Drafter, state: State, plan: Plan, depth: Array) -> tuple[State, Draft]:
+def _planned_draft(
+    target: Transformer, drafter: Drafter, state: State, plan: Plan, depth: Array
+) -> tuple[State, Draft]:
     state, draft = propose(target, drafter, state, state.context.replace(early_stop=plan.early_stop), depth)
     if draft.confidences is None and draft.logits is not None:
         peaks = top_probability(draft.logits[:, :-1])

@@ -83,7 +83,9 @@ class Vanilla(GrowingDrafter):
         (rows, width), placement = tokens.shape, self.model.placement
         # Without branches it always reads as many tokens as it might have to, and most places are empty.
         packing = None if placement.branching or rows == 1 else Packing(count, width, rows, rows * width)
-        out = self.model(pack(tokens, packing), Block.causal(cache.length, width, count).replace(packing=packing), cache)
+        out = self.model(
+            pack(tokens, packing), Block.causal(cache.length, width, count).replace(packing=packing), cache
+        )
         return cache.append(out.entries, count), unpack(out.hidden, packing)
 
     def _catch_up(self, cache: KVCache, context: Context) -> tuple[KVCache, Float[Array, "rows 1 width"]]:

@@ -132,7 +132,9 @@ class Capacity:
         """A branch skips what no row asks for, so one program serves all. A TPU still saves a draft's logits."""
         if not self.placement.branching:
             return needs
-        return Needs(rejection=needs.rejection or not self.drafter.draft_tokens or self.placement.device.platform == "cpu")
+        return Needs(
+            rejection=needs.rejection or not self.drafter.draft_tokens or self.placement.device.platform == "cpu"
+        )
 
     def _pool_tokens(self, longest: int) -> int:
         """It is chosen once, and again only for a row that it cannot hold."""

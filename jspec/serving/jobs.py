@@ -139,4 +139,6 @@ class Sizes:
             table, kinds = cast(Any, np.array(entries, float)), (np.int32, np.float32, np.int32)
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
-        return Prompts(Context(**context, needs=self.needs), limits, padded([job.stop_tokens for job in jobs], self.stops, -1))
+        return Prompts(
+            Context(**context, needs=self.needs), limits, padded([job.stop_tokens for job in jobs], self.stops, -1)
+        )

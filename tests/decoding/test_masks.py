@@ -68,7 +68,9 @@ def test_a_program_holds_only_what_its_rows_need_and_grows_for_a_newcomer():
     assert not greedy.done()
     results = llm.generate(PROMPTS, max_new_tokens=20, **MIXED)
     assert llm.engine.batch.sizes.needs == Needs(rejection=False)
-    assert [r.tokens for r in results] == [r.tokens for r in jspec.LLM(target).generate(PROMPTS, max_new_tokens=20, **MIXED)]
+    assert [r.tokens for r in results] == [
+        r.tokens for r in jspec.LLM(target).generate(PROMPTS, max_new_tokens=20, **MIXED)
+    ]
     assert verified(results).mean() > 1
     assert_greedy(target, PROMPTS[1], greedy.result().tokens)
 
@@ -98,7 +100,9 @@ def test_a_drafters_nan_is_noticed_without_its_logits():
 def test_the_law_holds_beside_greedy_rows(verify, accepted):
     rows, drafter = 40_000, Vanilla(masked(markov_model(DRAFT)), draft_tokens=2)
     given = np.zeros((rows, 1), int), np.ones(rows, int), jax.random.key(0), Sampling(np.sign(np.arange(rows) % 8))
-    out = jax.tree.map(np.asarray, decode(masked(markov_model(TARGET)), drafter, *given, max_new_tokens=4, verify=verify))
+    out = jax.tree.map(
+        np.asarray, decode(masked(markov_model(TARGET)), drafter, *given, max_new_tokens=4, verify=verify)
+    )
     sampled = np.arange(rows) % 8 > 0
     assert (out.tokens[~sampled] == [1, 2, 1, 2]).all()
     check_law(out.tokens[sampled], markov_law(TARGET))
