@@ -81,11 +81,12 @@ def _plan(values: command.Values) -> None:
 
     settings = flags.pick(values, flags.MODEL)
     if "plan" in values:
-        results, show = plan.plans(values["plan"], **settings), report.print_plan
+        results = plan.plans(values["plan"], **settings)
     else:
         given = flags.pick(values, flags.GENERATION.keys() - SWEPT)
-        each = [options.per_prompt(given | {"temperature": x}, {}, 1) for x in values.get("temperature", [0])]
-        results, show = audit.audits(values["audit"], options=each, **settings), report.print_audit
+        each = [options.per_prompt(given | {"temperature": x}, {}, 1)[0] for x in values.get("temperature", [0])]
+        results = audit.audits(values["audit"], options=each, **settings)
+    show = report.print_plan if "plan" in values else report.print_audit
     for figures in results:
         _print_json([figures]) if values.get("json") else show(figures)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jspec.benchmark.hlo import Program, kind_of
-from jspec.benchmark.plan import Case, cases, sizes_for
+from jspec.benchmark.plan import cases, sizes_for
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
@@ -21,7 +21,7 @@ from jspec.models.weights import is_network
 from jspec.parallel.fit import describe
 from jspec.parallel.topology import BANDWIDTH
 from jspec.serving.compiled import Compiled
-from jspec.serving.jobs import Job, is_coupled
+from jspec.serving.jobs import Job, Sizes, is_coupled
 from jspec.serving.preparation import for_scheduling, is_scheduled
 
 
@@ -31,23 +31,27 @@ def audits(topology: str, model: str, options: list[dict[str, Any]], **settings:
     for case in cases(topology, model, **settings):
         scheduled = is_scheduled(case.drafter, case.draft_tokens, case.verify)
         case = case._replace(drafter=for_scheduling(case.drafter, case.verify)) if scheduled else case
+        compiled, alone = Compiled(case.verifying, case.drafter, case.verify, scheduled), Drafter()
         for given in options:
             sampling = Sampling(**{name: given[name] for name in vars(Sampling()) if name in given})
             kind = Job([], 0, sampling, coupled=is_coupled(case.verify, given.get("seed"))).needs
-            figures = audit(case, kind, scheduled)
-            if (case.rows, kind) not in plain:
-                alone = case._replace(drafter=Drafter(), verify="auto")
-                plain[case.rows, kind] = (audit(alone, kind) if case.drafter.draft_tokens else figures)["bytes"]
+            figures = audit(compiled, sizes_for(case, kind))
+            if case.drafter.draft_tokens and (case.rows, kind) not in plain:
+                sizes = sizes_for(case._replace(drafter=alone, verify="auto"), kind)
+                plain[case.rows, kind] = audit(Compiled(case.target, alone, "auto"), sizes)["bytes"]
+            plain.setdefault((case.rows, kind), figures["bytes"])
             yield {"topology": topology, "drafter": case.name, "verify": case.verify, **figures} | {
+                "max_length": case.length,
+                "sampling": kind.sampling,
                 "predicted_seconds": figures["bytes"] / BANDWIDTH[topology.partition(":")[0]],
                 "predicted_plain_steps": figures["bytes"] / plain[case.rows, kind],
             }
 
 
-def audit(case: Case, needs: Needs, scheduled: bool = False) -> dict[str, Any]:
-    """For one chip, with every row at its full length. A scheduled round counts at its deepest and widest."""
-    target, drafter, sizes = case.verifying, case.drafter, sizes_for(case, needs)
-    compiled, placement, began = Compiled(target, drafter, case.verify, scheduled), target.placement, time.monotonic()
+def audit(compiled: Compiled, sizes: Sizes) -> dict[str, Any]:
+    """For one chip, with all pages in use. A scheduled round counts at its deepest and widest."""
+    target, drafter, scheduled = compiled.target, compiled.drafter, compiled.scheduled
+    placement, began = target.placement, time.monotonic()
     [loop] = compiled.get(sizes, ["advance"])
     seconds = time.monotonic() - began
 
@@ -66,10 +70,8 @@ def audit(case: Case, needs: Needs, scheduled: bool = False) -> dict[str, Any]:
     return {
         "mesh": describe(placement.mesh.shape),
         "rows": sizes.rows,
-        "max_length": case.length,
         "nodes": drafter.nodes,
         "scheduled": scheduled,
-        "sampling": needs.sampling,
         "waits": 0 if placement.branching else work["waits"],
         **{name: work[name] for name in ("launches", "collectives", "bytes")},
         "needed_bytes": round(sum(x.size * x.dtype.itemsize * share for x, share, _ in reads)),

@@ -88,7 +88,7 @@ def scheduled_round(
 
     carry = state, draft, scheduler, jnp.zeros_like(draft.valid), plan.size
     if ladder.depths:  # the round's one branch. Within each, the drafter's loops have known lengths
-        branches = [lambda carry: carry, *(partial(draft_and_select, depth) for depth in ladder.depths)]
+        branches: list = [lambda carry: carry, *(partial(draft_and_select, depth) for depth in ladder.depths)]
         carry = lax.switch((plan.depth >= jnp.array(ladder.depths)).sum(), branches, carry)
     else:
         carry = when(plan.depth > 0, partial(draft_and_select, plan.depth), carry)

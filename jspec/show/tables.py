@@ -45,7 +45,8 @@ def meshes(llms: Sequence[LLM], rows: int = 8, length: int = 256) -> Table:
     """What one device holds, and what it sends in a round, by the compiler's account."""
     table = []
     for llm in llms:
-        figures = plan.plan(llm.target, llm.drafter, "none" if llm.lossy else "auto", rows, min(length, llm.max_length))
+        verify = "none" if llm.lossy else "auto"
+        figures = plan.plan(plan.Case(llm.target, llm.drafter, verify, rows, min(length, llm.max_length)))
         counts, totals = Counter[str](), Counter[str]()
         for one in figures.get("collectives", ()):  # a plan tells phases apart, which is more than a glance needs
             counts[what := "{kind} over {axis}".format(**one)] += one["count"]
