@@ -88,7 +88,7 @@ def _kernel(
         start = mosaic.accumulator(jnp.zeros((lines, tile), jnp.float32)), scales_of(0)
         total, _ = mosaic.pipeline(fetch, add, start, backend, steps=steps, stages=stages, copies=2)
         place = output.at[split, pl.ds(index * tile, tile), pl.ds(first * 8, lines)].transpose((1, 0))
-        plgpu.store(place, plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED), optimized=False)
+        place[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def _widened(values: Ref, scales: list[Array], backend: Backend) -> Array:

@@ -16,8 +16,9 @@ from jspec.parallel.topology import absent_devices
 from pallas_kernels.backend import OLDEST_JAX_FOR_GPU, Backend
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU, reason="this jax's Mosaic GPU is too old")
+needs_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="this jax cannot interpret them")
 HOPPER = Backend("gpu", interpret=True)
-INTERPRETED = pytest.param(HOPPER, marks=[needs_mosaic, pytest.mark.exhaustive])  # a callback for each read is slow
+INTERPRETED = pytest.param(HOPPER, marks=[needs_interpreter, pytest.mark.exhaustive])  # slow: each read calls back
 TARGETS = {"h100": "sm_90a", "a100": "sm_80", "l4": "sm_89"}
 
 

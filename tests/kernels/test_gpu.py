@@ -15,7 +15,7 @@ from pallas_kernels.backend import REFERENCE, XLA, Backend
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.selfcheck import attention_inputs, paged
 from pallas_kernels.tree_attention import tree_attention
-from tests.kernels.gpus import HOPPER, compile_for, needs_mosaic
+from tests.kernels.gpus import HOPPER, compile_for, needs_interpreter, needs_mosaic
 from tests.kernels.test_tree_attention import assert_same, run
 
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
@@ -51,7 +51,7 @@ def races_raise(monkeypatch):
     jax.clear_caches()
 
 
-@needs_mosaic
+@needs_interpreter
 @pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.smoke), 256])
 def test_attention_equals_its_definition_on_ragged_trees_with_and_without_windows(head_dim, races_raise):
     inputs = trees([0, 64, 333], head_dim, slots=512)
@@ -62,7 +62,7 @@ def test_attention_equals_its_definition_on_ragged_trees_with_and_without_window
         assert_same(actual(**inputs, window_start=start), expected(**inputs, window_start=start), 1e-2)
 
 
-@needs_mosaic
+@needs_interpreter
 def test_attention_with_the_one_buffer_that_a_small_gpu_has_room_for(races_raise, monkeypatch):
     from pallas_kernels import mosaic
 
@@ -71,14 +71,14 @@ def test_attention_with_the_one_buffer_that_a_small_gpu_has_room_for(races_raise
     assert_same(run(HOPPER, inputs), run(REFERENCE, inputs))
 
 
-@needs_mosaic
+@needs_interpreter
 def test_attention_on_one_shard_of_a_context_with_packed_queries_and_odd_shapes():
     inputs = attention_inputs([40, 9, 90], heads=3, kv_heads=1, head_dim=24, width=66, slots=90, dtype=jnp.float32)
     inputs |= {"lengths": 2 * inputs["lengths"], "offset": 1, "row_offsets": np.array([0, 2, 2, 68], np.int32)}
     assert_same(run(HOPPER, inputs, stride=2), run(REFERENCE, inputs, stride=2))
 
 
-@needs_mosaic
+@needs_interpreter
 @pytest.mark.parametrize("vocab", [pytest.param(4501, marks=pytest.mark.smoke), 50])
 def test_verification_equals_its_definition(vocab):
     inputs = selfcheck.verification_inputs(rows=4, nodes=3, vocab=vocab)
@@ -88,7 +88,7 @@ def test_verification_equals_its_definition(vocab):
     assert expected[0].min() < expected[0].max()
 
 
-@needs_mosaic
+@needs_interpreter
 def test_packed_prompts_are_cut_into_pieces_and_one_that_is_damaged_harms_no_other():
     attend = [jax.jit(partial(tree_attention, backend=backend)) for backend in (HOPPER, REFERENCE)]
     for counts in ([17, 0, 1, 25], [1, 17, 17, 13]):
