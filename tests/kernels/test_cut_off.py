@@ -80,7 +80,7 @@ def test_a_gpu_makes_a_few_sweeps_and_never_waits_for_the_host(chip):
     placement = Placement(make_mesh(None, devices), Backend.pallas(devices[0]))
     shaped = partial(jax.ShapeDtypeStruct, sharding=placement.sharding(()))
     arguments = shaped((nodes, vocab), jnp.float32), shaped((nodes,), jnp.int32), shaped((nodes,), jnp.float32)
-    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+    with jax.default_device(devices[0]):  # where Mosaic looks for its architecture
         text = jax.jit(partial(cut_off, branch=False, backend=placement.backend)).lower(*arguments).compile().as_text()
     assert not [name for name in (" while(", " conditional(", " sort(") if name in text]
     entry = Program(text).entry.computation
