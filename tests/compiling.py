@@ -16,7 +16,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import GPUS, absent_devices
 from jspec.serving.capacity import Capacity
-from jspec.serving.compiled import Compiled
+from jspec.serving.compiled import Compiled, compiler_options
 from jspec.serving.jobs import Sizes
 from pallas_kernels.backend import Backend
 
@@ -67,8 +67,9 @@ def lower_program(name, target, drafter, rows, slots, scheduled=False):
     return Compiled(target, drafter, "auto", scheduled).lower(sizes_for(target, drafter, rows, slots), name)
 
 
-def compile_program(*arguments, **options):
-    return lower_program(*arguments, **options).compile()
+def compile_program(name, target, *arguments, **options):
+    program = lower_program(name, target, *arguments, **options)
+    return program.compile(compiler_options(program, target.placement))
 
 
 def pool_shapes(target, drafter, rows, slots):

@@ -1,4 +1,7 @@
-"""The whole loop at real sizes, through the real TPU and GPU compilers. Nothing runs."""
+"""The whole loop at real sizes, through the real TPU and GPU compilers. Nothing runs.
+
+The budgets for a GPU are in benchmark/test_budgets.py.
+"""
 
 import json
 import subprocess
@@ -32,7 +35,7 @@ from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compi
 from tests.training.setups import designed
 
 pytestmark = pytest.mark.compilers
-TWO = {"num_hidden_layers": 2}  # where layers are unrolled, more only take longer
+TWO = {"num_hidden_layers": 2}
 
 
 def everything(program):
@@ -63,8 +66,8 @@ def check_loop(target, drafter, topology, rows, slots, attention_calls, verifica
 
 @pytest.mark.parametrize(
     ("topology", "model"),
-    [("v5e:2x2", QWEN3_4B), ("v6e:2x2", QWEN3_8B), ("h100:1", QWEN3_8B | TWO)],
-    ids=["v5e-4B", "v6e-8B", "h100-8B"],
+    [("v5e:2x2", QWEN3_4B), ("v6e:2x2", QWEN3_8B)],
+    ids=["v5e-4B", "v6e-8B"],
 )
 def test_the_loop_holds_both_kernels_and_copies_nothing_large(topology, model):
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 2}, topology), draft_tokens=4)
@@ -91,8 +94,8 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     assert compiling.copies_of(prefill + begin, compiling.pool_shapes(model, Vanilla(model), 2, 2304)) == []
 
 
-@pytest.mark.parametrize("topology", [pytest.param("v6e:2x2", marks=pytest.mark.exhaustive), "h100:1"])
-def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology):
+@pytest.mark.exhaustive
+def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology="v6e:2x2"):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 2}, topology)
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
     program = Program(compile_program("advance", target, drafter, 2, 4352, scheduled=True).as_text())
@@ -127,7 +130,7 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("topology", ["v6e:2x2", "h100:1"])
+@pytest.mark.parametrize("topology", ["v6e:2x2", pytest.param("h100:1", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "method", ["eagle3", "dspark", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("eagle1", "dflash"))]
 )

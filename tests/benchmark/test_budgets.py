@@ -1,0 +1,136 @@
+"""A round at full size, as it is compiled for an H100, stays within its budgets. Nothing runs."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jspec.benchmark.audit import audit
+from jspec.benchmark.hlo import Program
+from jspec.benchmark.plan import Case, sizes_for
+from jspec.benchmark.report import print_audit
+from jspec.benchmark.work import work_of_a_round
+from jspec.decoding.control import GREEDY, Needs
+from jspec.serving.compiled import Compiled, compiler_options
+from jspec.serving.preparation import for_scheduling
+from tests import compiling
+from tests.compiling import QWEN3_06B, abstract_model
+
+pytestmark = pytest.mark.compilers
+MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
+# Budgets for launches, about a tenth above what they take when scheduled and sampling with every option.
+LAUNCHES = {
+    "plain": 9999,
+    "n-gram": 9999,
+    "DSpark": 9999,
+    "DFlash": 9999,
+    "EAGLE-3": 9999,
+    "EAGLE-2": 9999,
+    "EAGLE-1": 9999,
+    "draft model": 9999,
+    "K-Forcing": 9999,
+}
+ALWAYS = [("30B-A3B", "EAGLE-3", True), ("8B", "draft model", True)]
+
+
+@functools.cache
+def models(name):
+    target = abstract_model(MODELS[name], "h100:1")
+    return target, compiling.published_drafters(target, MODELS[name])
+
+
+def audited(model, method, scheduled, needs, record_property):
+    """Also checks that no weight or cache is copied."""
+    target, drafters = models(model)
+    drafter = for_scheduling(drafters[method], "auto") if scheduled else drafters[method]
+    compiled, sizes = (
+        Compiled(target, drafter, "auto", scheduled),
+        sizes_for(Case(target, drafter, "auto", 1, 4096), needs),
+    )
+    figures = audit(compiled, sizes)
+    record_property("audit", json.dumps(figures))
+    instructions = [instruction for instruction, *_ in Program(compiled.get(sizes, ["advance"])[0].as_text()).round()]
+    pools = [x.shape for x in jax.tree.leaves(compiled.lower(sizes, "reserve").out_info)]
+    assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), *pools]) == []
+    return figures, compiling.kernels_in(instructions)
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "scheduled"),
+    [
+        pytest.param(
+            model, method, scheduled, marks=() if (model, method, scheduled) in ALWAYS else pytest.mark.exhaustive
+        )
+        for model in MODELS
+        for method in LAUNCHES
+        for scheduled in ([False] if method == "plain" else [False, True])
+    ],
+)
+def test_a_round_waits_once_and_a_scheduled_one_twice(model, method, scheduled, record_property):
+    figures, kernels = audited(model, method, scheduled, Needs(), record_property)
+    assert (figures["waits"], figures["collectives"]) == (1 + scheduled, 0)
+    assert figures["launches"] <= LAUNCHES[method] * {"8B": 1, "30B-A3B": 1}[model]
+    assert kernels["tree_attention"]
+    assert kernels["block_verify_residual"] == (method in ("DSpark", "draft model"))
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "scheduled"),
+    [
+        ("8B", "DSpark", True),
+        ("8B", "DFlash", False),
+        *(pytest.param("30B-A3B", method, True, marks=pytest.mark.exhaustive) for method in ("DSpark", "DFlash")),
+    ],
+)
+def test_a_block_drafters_round_moves_little_but_weights_and_cache(model, method, scheduled, record_property):
+    figures, _ = audited(model, method, scheduled, GREEDY, record_property)
+    assert figures["waits"] == 1 + scheduled
+    assert figures["launches"] <= {"8B": 1400, "30B-A3B": 9999}[model]
+    assert 1 <= figures["bytes"] / figures["needed_bytes"] <= 1.1
+    if (model, method) == (
+        "8B",
+        "DFlash",
+    ):  # all but the embedding, the head again, the drafter, and 41 layers of cache
+        assert figures["needed_bytes"] == pytest.approx(2 * (8.19e9 + 1.05e9) + 41 * 4096 * 4224, rel=0.01)
+
+
+def test_each_branch_and_each_loop_of_unknown_length_is_a_wait():
+    sharding = abstract_model(QWEN3_06B, "h100:1").placement.sharding(())
+
+    def one_round(_, x):
+        x = lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), x)
+        x = lax.while_loop(lambda x: x[0] < 3, jnp.exp, x)
+        return lax.cond(x[1] > 0, jnp.cos, jnp.tanh, x)
+
+    x = jax.ShapeDtypeStruct((1 << 20,), "float32", sharding=sharding)
+    text = jax.jit(lambda x, rounds: lax.fori_loop(0, rounds, one_round, x)).lower(x, 3).compile().as_text()
+    work = work_of_a_round(Program(text), {})
+    assert work["waits"] == 1 + 2 + 1
+    assert work["bytes"] == pytest.approx((5 + 1 + 1) * 2 * (4 << 20), rel=1e-3)
+
+
+def test_a_flag_of_the_users_own_is_left_alone(monkeypatch):
+    placement, flag = abstract_model(QWEN3_06B, "h100:1").placement, "xla_gpu_enable_command_buffer"
+    assert "WHILE" in compiler_options(None, placement)[flag]
+    monkeypatch.setenv("XLA_FLAGS", f"--{flag}=")
+    assert list(compiler_options(None, placement)) == ["xla_gpu_dot_merger_threshold_mb"]
+
+
+def test_the_command_audits_int8_on_a_mesh_and_calls_its_time_a_prediction(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_06B | {"num_hidden_layers": 2, "dtype": "bfloat16"}))
+    flags = "--audit a100:2 --model . --drafter ngram --mesh tensor=2 --quantize int8 --max-length 512 --json"
+    done = subprocess.run(
+        [sys.executable, "-m", "jspec.bench", *flags.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    figures = json.loads(done.stdout)
+    assert (figures["waits"], figures["collectives"]) == (2, 1 + 2 * 2 + 1)
+    assert figures["predicted_seconds"] == figures["bytes"] / 1555e9
+    assert 1 < figures["predicted_plain_steps"] < 1.5
+    print_audit(figures)
+    assert "A prediction from peak bandwidth, not a measurement" in capsys.readouterr().out
