@@ -54,7 +54,8 @@ def abstract_model(raw, topology, mesh=None):
 
 
 def published_drafters(target, raw, draft_model=QWEN3_06B):
-    drafters = jax.eval_shape(lambda target: published.drafters(target, raw, draft_model), target)
+    dense = raw | {"model_type": "qwen3"}
+    drafters = jax.eval_shape(lambda target: published.drafters(target, dense, draft_model), target)
     return {name: drafter.map_networks(abstract) for name, drafter in drafters.items()}
 
 

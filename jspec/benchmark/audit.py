@@ -65,7 +65,7 @@ def audit(compiled: Compiled, sizes: Sizes) -> dict[str, Any]:
         layers = max(1, len(cache.kinds) // cache.placement.size("pipeline"))
         reads += [(jax.ShapeDtypeStruct((x.size // placement.mesh.size,), x.dtype), 1, layers) for x in pool]
 
-    shares = {(kind_of(x.dtype), x.size): share / calls for x, share, calls in reads}
+    shares = {(kind_of(x.dtype), x.size, x.shape[-2:-1]): share / calls for x, share, calls in reads}
     work = work_of_a_round(Program(loop.as_text() or ""), shares)
     return {
         "mesh": describe(placement.mesh.shape),

@@ -33,10 +33,15 @@ class Instruction:
         return NAME.findall(self.arguments)
 
     @property
+    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The type and the shape of each result."""
+        found = re.findall(r"(\w+)\[([\d,]*)\]", self.shape)
+        return [(kind, tuple(map(int, filter(None, dims.split(","))))) for kind, dims in found]
+
+    @property
     def arrays(self) -> list[tuple[str, int]]:
         """The type and the number of elements of each result."""
-        found = re.findall(r"(\w+)\[([\d,]*)\]", self.shape)
-        return [(kind, math.prod(map(int, filter(None, dims.split(","))))) for kind, dims in found]
+        return [(kind, math.prod(shape)) for kind, shape in self.shapes]
 
     @property
     def sizes(self) -> list[int]:

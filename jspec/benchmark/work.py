@@ -10,14 +10,14 @@ VIEWS = ("bitcast", "reshape")
 SLICES = ("slice", "dynamic-slice", "gather")
 UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # which work in place, and the operand that they write
 
-Shares = Mapping[tuple[str, int], float]
+# By type, number of elements, and a matrix's outputs. Those are () for a pool, which kernels view in other shapes.
+Shares = Mapping[tuple[str, int, tuple[int, ...]], float]
 
 
 def work_of_a_round(program: Program, shares: Shares) -> Counter[str]:
     """A branch counts as its dearest side, and a loop of unknown length as one turn, which is two waits.
 
-    A kernel's inside cannot be read. It is taken to read its operands once, but only its `shares` of the stacks and
-    pools, which are told by their type and number of elements.
+    A kernel's inside cannot be read. It is taken to read its operands once, but only its `shares` of stacks and pools.
     """
 
     def of_call(caller: Instruction, outer: Frame) -> list[Counter[str]]:
@@ -50,8 +50,9 @@ def _moved(program: Program, launch: Instruction, computation: Computation, shar
     target = launch.attribute(r'custom_call_target="(.*?)"')
     if target.startswith("__cublas"):  # whose last result is a workspace
         return sum(x.bytes for x in operands) + launch.sizes[0]
-    arrays = [pair for x in (*operands, launch) for pair in zip(x.arrays, x.sizes, strict=True)]
-    return 0 if target == "AllocateBuffer" else round(sum(size * shares.get(array, 1) for array, size in arrays))
+    arrays = [each for x in (*operands, launch) for each in zip(x.arrays, x.shapes, x.sizes, strict=True)]
+    read = [size * shares.get((*array, shape[-2:-1]), shares.get((*array, ()), 1)) for array, (_, shape), size in arrays]
+    return 0 if target == "AllocateBuffer" else round(sum(read))
 
 
 def _read(program: Program, user: Instruction, place: int, whole: int) -> int:

@@ -105,7 +105,7 @@ def test_each_branch_and_each_loop_of_unknown_length_is_a_wait():
     def one_round(_, x):
         x = lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), x)
         x = lax.while_loop(lambda x: x[0] < 3, jnp.exp, x)
-        return lax.cond(x[1] > 0, jnp.cos, jnp.tanh, x)
+        return lax.cond(x[1] > 0, jnp.flip, lambda x: jnp.roll(x, 1), x)
 
     x = jax.ShapeDtypeStruct((1 << 20,), "float32", sharding=sharding)
     text = jax.jit(lambda x, rounds: lax.fori_loop(0, rounds, one_round, x)).lower(x, 3).compile().as_text()
