@@ -115,7 +115,8 @@ class KVCache(struct.PyTreeNode):
         page = self.entries.keys.shape[2]
         whole_tiles = page % paged.TILE == 0 or page < paged.TILE or self.table.shape[2] == 1
         tiled = self.placement.backend.of("write_tiles").name == "tpu" and block.keys.size and page and whole_tiles
-        entries = (self._with_tiles if tiled else self._with_lines)(block, count, path, striped, offsets)
+        write = self._with_tiles if tiled else self._with_lines
+        entries = write(block, jnp.asarray(count), path, striped, offsets)
         return self.replace(entries=entries, length=self.length + count)
 
     def _with_lines(

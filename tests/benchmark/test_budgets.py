@@ -111,7 +111,8 @@ def test_each_branch_and_each_loop_of_unknown_length_is_a_wait():
     text = jax.jit(lambda x, rounds: lax.fori_loop(0, rounds, one_round, x)).lower(x, 3).compile().as_text()
     work = work_of_a_round(Program(text), {})
     assert work["waits"] == 1 + 2 + 1
-    assert work["bytes"] == pytest.approx((5 + 1 + 1) * 2 * (4 << 20), rel=1e-3)
+    sweeps = 5 + 1 + 2  # neither branch can work in place, so its result is copied
+    assert work["bytes"] == pytest.approx(sweeps * 2 * (4 << 20), rel=1e-3)
 
 
 def test_a_flag_of_the_users_own_is_left_alone(monkeypatch):

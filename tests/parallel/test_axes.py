@@ -98,7 +98,7 @@ def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     priced(llm)
     curve = llm.engine.curves.curve(llm.engine.capacity.sizes(llm._jobs(prompts, {"max_new_tokens": 12})), [])
     assert curve.ladder.group_rows == 4 // mesh.get("pipeline", 1)
-    curve.survey = [(3, 2)] * 12  # a size between plain decoding and whole drafts
+    curve.survey = [(3, curve.ladder.plain + 2)] * 12  # a size between plain decoding and whole drafts
     results = llm.generate(prompts, max_new_tokens=12)
     assert len(set(verified(results))) > 1, "the rows must be ragged"
     for prompt, result in zip(prompts, results, strict=True):
