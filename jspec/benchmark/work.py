@@ -10,7 +10,7 @@ VIEWS = ("bitcast", "reshape")
 SLICES = ("slice", "dynamic-slice", "gather")
 UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # which work in place, and the operand that they write
 
-# By type, number of elements, and a matrix's outputs. Those are () for a pool, which kernels view in other shapes.
+# By type, number of elements, and a matrix's outputs. A kernel may view a stack in any shape. A pool has no outputs.
 Shares = Mapping[tuple[str, int, tuple[int, ...]], float]
 
 
@@ -50,9 +50,11 @@ def _moved(program: Program, launch: Instruction, computation: Computation, shar
     target = launch.attribute(r'custom_call_target="(.*?)"')
     if target.startswith("__cublas"):  # whose last result is a workspace
         return sum(x.bytes for x in operands) + launch.sizes[0]
-    arrays = [each for x in (*operands, launch) for each in zip(x.arrays, x.shapes, x.sizes, strict=True)]
-    read = [size * shares.get((*array, shape[-2:-1]), shares.get((*array, ()), 1)) for array, (_, shape), size in arrays]
-    return 0 if target == "AllocateBuffer" else round(sum(read))
+    if target == "AllocateBuffer":
+        return 0
+    arrays = [pair for x in (*operands, launch) for pair in zip(x.arrays, x.sizes, strict=True)]
+    outputs = launch.shapes[0][1][-1:]
+    return round(sum(size * shares.get((*array, outputs), shares.get((*array, ()), 1)) for array, size in arrays))
 
 
 def _read(program: Program, user: Instruction, place: int, whole: int) -> int:

@@ -93,7 +93,8 @@ def scheduled_round(
     else:
         carry = when(plan.depth > 0, partial(draft_and_select, plan.depth), carry)
     state, draft, scheduler, chosen, index = carry
-    draft = draft.replace(tokens=draft.tokens.at[:, 0].set(before.root))  # an old draft still serves as a root
+    # An old draft still serves as a root. As an update, this would be a copy that XLA leaves out of CUDA graphs.
+    draft = draft.replace(tokens=jnp.where(jnp.arange(draft.nodes) == 0, before.root[:, None], draft.tokens))
 
     def commit_in(size: int, state: State) -> State:
         narrow, packing = ladder.fit(draft.keep(chosen), active, size)

@@ -16,7 +16,7 @@ from jspec.benchmark.plan import Case, sizes_for
 from jspec.benchmark.report import print_audit
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.control import GREEDY, Needs
-from jspec.serving.compiled import Compiled, compiler_options
+from jspec.serving.compiled import GPU_OPTIONS, Compiled, compiler_options
 from jspec.serving.preparation import for_scheduling
 from tests import compiling
 from tests.compiling import QWEN3_06B, abstract_model
@@ -55,6 +55,7 @@ def audited(model, method, scheduled, needs, record_property):
     figures = audit(compiled, sizes)
     record_property("audit", json.dumps(figures))
     instructions = [instruction for instruction, *_ in Program(compiled.get(sizes, ["advance"])[0].as_text()).round()]
+    assert [x.attributes for x in instructions if x.opcode == "async-start"] == [], "it would split the CUDA graph"
     pools = [x.shape for x in jax.tree.leaves(compiled.lower(sizes, "reserve").out_info)]
     assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), *pools]) == []
     return figures, compiling.kernels_in(instructions)
@@ -119,7 +120,7 @@ def test_a_flag_of_the_users_own_is_left_alone(monkeypatch):
     placement, flag = abstract_model(QWEN3_06B, "h100:1").placement, "xla_gpu_enable_command_buffer"
     assert "WHILE" in compiler_options(None, placement)[flag]
     monkeypatch.setenv("XLA_FLAGS", f"--{flag}=")
-    assert list(compiler_options(None, placement)) == ["xla_gpu_dot_merger_threshold_mb"]
+    assert list(compiler_options(None, placement)) == [name for name in GPU_OPTIONS if name != flag]
 
 
 def test_the_command_audits_int8_on_a_mesh_and_calls_its_time_a_prediction(tmp_path, capsys):
