@@ -23,19 +23,11 @@ from tests.compiling import QWEN3_06B, abstract_model
 
 pytestmark = pytest.mark.compilers
 MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
-# Budgets for launches, about a tenth above what they take when scheduled and sampling with every option.
-LAUNCHES = {
-    "plain": 9999,
-    "n-gram": 9999,
-    "DSpark": 9999,
-    "DFlash": 9999,
-    "EAGLE-3": 9999,
-    "EAGLE-2": 9999,
-    "EAGLE-1": 9999,
-    "draft model": 9999,
-    "K-Forcing": 9999,
-}
-ALWAYS = [("30B-A3B", "EAGLE-3", True), ("8B", "draft model", True)]
+# About a tenth above what Qwen3-8B takes, scheduled and with every option of sampling.
+LAUNCHES = {"plain": 1050, "n-gram": 1150, "DSpark": 1650, "DFlash": 1350, "EAGLE-3": 1900, "EAGLE-2": 1650}
+LAUNCHES |= {"EAGLE-1": 1550, "draft model": 7400, "K-Forcing": 2250}
+FOR_EXPERTS = {"8B": 0, "30B-A3B": 1000}
+ALWAYS = [("30B-A3B", "DSpark", True), ("8B", "EAGLE-3", False)]
 
 
 @functools.cache
@@ -75,7 +67,7 @@ def audited(model, method, scheduled, needs, record_property):
 def test_a_round_waits_once_and_a_scheduled_one_twice(model, method, scheduled, record_property):
     figures, kernels = audited(model, method, scheduled, Needs(), record_property)
     assert (figures["waits"], figures["collectives"]) == (1 + scheduled, 0)
-    assert figures["launches"] <= LAUNCHES[method] * {"8B": 1, "30B-A3B": 1}[model]
+    assert figures["launches"] <= LAUNCHES[method] + FOR_EXPERTS[model] * (1 + (method == "K-Forcing"))
     assert kernels["tree_attention"]
     assert kernels["block_verify_residual"] == (method in ("DSpark", "draft model"))
 
@@ -91,7 +83,7 @@ def test_a_round_waits_once_and_a_scheduled_one_twice(model, method, scheduled, 
 def test_a_block_drafters_round_moves_little_but_weights_and_cache(model, method, scheduled, record_property):
     figures, _ = audited(model, method, scheduled, GREEDY, record_property)
     assert figures["waits"] == 1 + scheduled
-    assert figures["launches"] <= {"8B": 1400, "30B-A3B": 9999}[model]
+    assert figures["launches"] <= LAUNCHES[method] + FOR_EXPERTS[model]
     assert 1 <= figures["bytes"] / figures["needed_bytes"] <= 1.1
     if (model, method) == (
         "8B",
