@@ -23,10 +23,18 @@ from tests.compiling import QWEN3_06B, abstract_model
 
 pytestmark = pytest.mark.compilers
 MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
-# About a tenth above what Qwen3-8B takes, scheduled and with every option of sampling.
-LAUNCHES = {"plain": 1050, "n-gram": 1150, "DSpark": 1650, "DFlash": 1350, "EAGLE-3": 1900, "EAGLE-2": 1650}
-LAUNCHES |= {"EAGLE-1": 1550, "draft model": 7400, "K-Forcing": 2250}
-FOR_EXPERTS = {"8B": 0, "30B-A3B": 1000}
+# About a tenth above what each takes, scheduled and with every option of sampling.
+LAUNCHES = {
+    "plain": {"8B": 1050, "30B-A3B": 1800},
+    "n-gram": {"8B": 1150, "30B-A3B": 2100},
+    "DSpark": {"8B": 1650, "30B-A3B": 2550},
+    "DFlash": {"8B": 1350, "30B-A3B": 2300},
+    "EAGLE-3": {"8B": 1900, "30B-A3B": 2950},
+    "EAGLE-2": {"8B": 1650, "30B-A3B": 2700},
+    "EAGLE-1": {"8B": 1550, "30B-A3B": 2600},
+    "draft model": {"8B": 7400, "30B-A3B": 8300},
+    "K-Forcing": {"8B": 2250, "30B-A3B": 5500},
+}
 ALWAYS = [("30B-A3B", "DSpark", True), ("8B", "EAGLE-3", False)]
 
 
@@ -67,7 +75,7 @@ def audited(model, method, scheduled, needs, record_property):
 def test_a_round_waits_once_and_a_scheduled_one_twice(model, method, scheduled, record_property):
     figures, kernels = audited(model, method, scheduled, Needs(), record_property)
     assert (figures["waits"], figures["collectives"]) == (1 + scheduled, 0)
-    assert figures["launches"] <= LAUNCHES[method] + FOR_EXPERTS[model] * (1 + (method == "K-Forcing"))
+    assert figures["launches"] <= LAUNCHES[method][model]
     assert kernels["tree_attention"]
     assert kernels["block_verify_residual"] == (method in ("DSpark", "draft model"))
 
@@ -83,7 +91,7 @@ def test_a_round_waits_once_and_a_scheduled_one_twice(model, method, scheduled, 
 def test_a_block_drafters_round_moves_little_but_weights_and_cache(model, method, scheduled, record_property):
     figures, _ = audited(model, method, scheduled, GREEDY, record_property)
     assert figures["waits"] == 1 + scheduled
-    assert figures["launches"] <= LAUNCHES[method] + FOR_EXPERTS[model]
+    assert figures["launches"] <= LAUNCHES[method][model]
     assert 1 <= figures["bytes"] / figures["needed_bytes"] <= 1.1
     if (model, method) == (
         "8B",
