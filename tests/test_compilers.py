@@ -95,7 +95,8 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
 
 
 @pytest.mark.exhaustive
-def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology="v6e:2x2"):
+@pytest.mark.parametrize("topology", ["v6e:2x2"])
+def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 2}, topology)
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
     program = Program(compile_program("advance", target, drafter, 2, 4352, scheduled=True).as_text())
