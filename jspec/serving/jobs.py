@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jspec.decoding.context import Context
-from jspec.decoding.control import Needs
+from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.state import Prompts, Record
 from jspec.serving.pages import Paging
@@ -88,7 +88,7 @@ def is_coupled(verifier: str, seed: int | None) -> bool:
 
 
 def needs_of(jobs: Iterable[Job]) -> Needs:
-    return Needs._make(map(any, zip(*(job.needs for job in jobs), strict=True)))
+    return Needs._make(map(any, zip(GREEDY, *(job.needs for job in jobs), strict=True)))
 
 
 def bucket(size: int, smallest: int) -> int:

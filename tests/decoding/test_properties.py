@@ -48,7 +48,7 @@ row = st.fixed_dictionaries(
 
 @pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nothing_differs_from_plain_decoding(scheduled, monkeypatch):
-    monkeypatch.setattr("jspec.decoding.ladder.ELASTIC_PLACES", ROWS * NODES)  # so that deep nodes get a place
+    monkeypatch.setattr("jspec.decoding.ladder.ELASTIC_PLACES", {"cpu": ROWS * NODES})  # so that deep nodes get a place
     plain, accepted = jspec.LLM(target(), batch_size=1), []
     drafter = RandomTrees(draft_tokens=DEPTH)
     llm = (jspec.LLM if scheduled else fixed)(target(), drafter, batch_size=ROWS)

@@ -84,7 +84,8 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
     dtype = jnp.bfloat16 if "+" in method else jnp.float32
     target, slots = random_model(dtype=dtype, kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
     drafter = random_student(target) if method == "kforcing" else drafter_for(target, method.removeprefix("ngram+"))
-    drafter = LookupFirst.around(drafter) if "+" in method else drafter
+    if "+" in method:  # its pools are searched too, so they have the target's type
+        drafter = LookupFirst.around(Vanilla(random_model(1, dtype, vocab_size=5, num_hidden_layers=1)))
     drafter = drafter.resized(draft_tokens=2)
     compiled, sizes = Compiled(target, drafter, "auto", kernels == "auto"), sizes_for(target, drafter, 2, slots)
     programs = compiled.get(sizes, ["prefill", "begin", "advance"])
