@@ -3,6 +3,7 @@
 // Python has checked the shapes. Indices are data, so they are clamped here, as XLA's own would be.
 #include <sys/mman.h>
 
+#include "amx.h"
 #include "attention.h"
 #include "matmul.h"
 #include "quantized.h"
@@ -40,7 +41,12 @@ static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S3
   Product p = live(x, count, y);
   int64_t offset = start_of(layer, weights.element_count(), p.outputs * p.inputs);
   return typed(weights, [&](auto* w) {
-    if (p.tokens) dense::multiply({pool, p.size()}, p, w + offset);
+    if (!p.tokens) return;
+#if defined(__AMX_BF16__)
+    if constexpr (std::is_same_v<decltype(w), const bfloat16*>)
+      if (amx::takes(p)) return amx::multiply({pool, p.size()}, p, w + offset);
+#endif
+    dense::multiply({pool, p.size()}, p, w + offset);
   });
 }
 
@@ -144,7 +150,7 @@ extern "C" int jspec_level() {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
   bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  for (bool has : {HAS("avx2") && HAS("fma"), avx512, !!HAS("avx512vnni"), !!HAS("avx512bf16")}) {
+  for (bool has : {HAS("avx2") && HAS("fma"), avx512, !!HAS("avx512vnni"), !!HAS("avx512bf16"), amx::usable()}) {
     if (!has) break;
     level++;
   }

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from pallas_kernels.backend import Backend
 
-BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
+BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
 FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "reserve")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"

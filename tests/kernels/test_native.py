@@ -23,8 +23,8 @@ from tests.kernels.test_tree_attention import by_row_without_the_rest, sharing_a
 SANITIZED = os.environ.get("SANITIZED_BUILD")
 BUILDS = ["sanitized"] if SANITIZED else library.runnable() if library.installed() else []
 KINDS = ["float32", "bfloat16", "int8", "int4"]
-# Tokens, outputs and inputs: below a vector, between tiles, past a block of inputs, and whole tiles.
-SHAPES = [(1, 1, 1), (7, 19, 45), (15, 35, 1100), (50, 48, 576)]
+# Tokens, outputs and inputs: below a vector, between tiles, past a block of inputs, whole steps, and whole tiles.
+SHAPES = [(1, 1, 1), (7, 19, 45), (15, 35, 1100), (19, 37, 96), (50, 48, 576)]
 
 
 @pytest.fixture(params=BUILDS)
