@@ -98,7 +98,7 @@ def print_plan(plan: Mapping[str, Any]) -> None:
 def print_audit(audit: Mapping[str, Any]) -> None:
     kind = ("greedy", "sampled")[audit["sampling"]] + ", scheduled" * audit["scheduled"]
     print("{topology}, mesh {mesh}, drafter {drafter}, verify {verify},".format(**audit), kind, end=": ")
-    print("{rows} rows of {max_length} tokens, {nodes} nodes a round".format(**audit))
+    print("a batch of {rows}, {max_length} tokens each, {nodes} nodes a round".format(**audit))
     print("  Compiled in {compile_seconds:.0f} s. In a round, on each chip:".format(**audit), end=" ")
     print("{waits} waits for the host, {launches} launches, {collectives} collectives.".format(**audit))
     moved, needed = audit["bytes"], audit["needed_bytes"]
