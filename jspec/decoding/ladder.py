@@ -75,7 +75,4 @@ class Ladder(NamedTuple):
 
 
 def is_elastic(placement: Placement) -> bool:
-    """A TPU branches between sizes for free, and so keeps XLA's own products."""
-    return (
-        placement.backend.skips_dead_tokens and placement.device.platform != "tpu" and placement.size("pipeline") == 1
-    )
+    return placement.backend.skips_dead_tokens and placement.size("pipeline") == 1

@@ -52,10 +52,8 @@ class Block(struct.PyTreeNode):
         """How many of the pass's tokens must be computed, where skipping the rest saves time."""
         if not placement.backend.skips_dead_tokens or placement.split_tokens or self.is_striped(placement):
             return None
-        if (
-            self.prefill and not placement.backend.is_native
-        ):  # chunks are mostly full, and XLA's product is tuned for that
-            return None
+        if self.prefill and not placement.backend.is_native:
+            return None  # chunks are mostly full, and XLA's product is tuned for that
         return self.count if self.packing is None else self.packing.end()
 
     def is_striped(self, placement: Placement) -> bool:

@@ -95,7 +95,7 @@ class Experts(Module):
             return lax.dynamic_update_slice_in_dim(outputs, y, start, 0)
 
         # Only a loop of fixed length has a gradient, or spares a GPU its waits. Extra tiles fall past the last pair.
-        fixed = scope.placement.backend.name == "reference" or scope.placement.device.platform == "gpu"
+        fixed = scope.placement.backend.name == "reference" or not scope.placement.branching
         count = most_tiles(group.size, experts, tile) if fixed else tile_ends[-1]
         outputs = lax.fori_loop(0, count, run_tile, jnp.zeros(sorted_x.shape, jnp.float32))
         by_pair = jnp.where((group < experts)[:, None], outputs[jnp.argsort(order)], 0)

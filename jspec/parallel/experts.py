@@ -34,7 +34,7 @@ def dispatch(
     devices, tokens = placement.size("expert"), len(x)
     if devices == 1:
         return mix(x, chosen, weights)
-    at_once = placement.device.platform == "gpu" and tokens <= GPU_TOKENS_AT_ONCE
+    at_once = not placement.branching and tokens <= GPU_TOKENS_AT_ONCE
     size = tokens if at_once else capacity(tokens, chosen.shape[1], devices)
     wanted = (chosen // experts_here == jnp.arange(devices)[:, None, None]).any(-1)
     # For each device, the tokens that it needs, once each, padded with an index that is out of range.
