@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +24,7 @@ def mesh_for(
     """With several processes and no sizes, each device takes its own rows."""
     devices, several = devices or jax.devices(), jax.process_count() > 1
     sizes = {"data": len(devices)} if sizes is None and several else sizes
-    check_mesh(sizes, partial(config.layer.objection, layers=config.num_layers), len(devices), use_all=several)
+    check_mesh(sizes, config.objection, len(devices), use_all=several)
     return make_mesh(sizes, devices)
 
 

@@ -15,8 +15,9 @@ class Rotation(NamedTuple):
     sin: Float[Array, "tokens 1 half"]
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
+        half = self.cos.shape[-1]
+        first, second, rest = jnp.split(x, (half, 2 * half), axis=-1)
+        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,11 @@ class Rotary:
     turns: tuple[float, float] = (1.0, 32.0)
     round_ramp: bool = True
     magnitude: float = 1.0
+    channels: float = 1.0  # the share of a head that is rotated, as if it were all of it
+    turning: float = 1.0  # the share of the pairs that turn. The slower ones stand still
 
     def frequencies(self, head_dim: int) -> np.ndarray:
+        head_dim = int(head_dim * self.channels)
         pair = np.arange(head_dim // 2)
         plain = self.base ** (-2 * pair / head_dim)
         few, many = self.turns
@@ -52,7 +56,7 @@ class Rotary:
                 low, high = max(low, 0), min(high, head_dim - 1)
                 slowed = (pair - low) / max(high - low, 1e-3)
         slowed = slowed.clip(0, 1)
-        return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+        return (plain * (1 - slowed + slowed / self.factor) * (pair < self.turning * head_dim // 2)).astype(np.float32)
 
     def at(self, positions: Int[Array, "..."], head_dim: int) -> Rotation:
         # Always float32: bfloat16 cannot tell position 257 from 256.
