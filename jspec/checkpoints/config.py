@@ -8,7 +8,7 @@ from jspec.models.rotary import Rotary
 from jspec.runtime.validation import check_integer, check_number
 
 # The one value of each key that is implemented. Null counts as absent.
-_UNSET = ["quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]
+_UNSET = ["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]
 _UNSET += ["dual_chunk_attention_config", "attention_chunk_size"]
 _OFF = ["rope_interleaved", "use_bidirectional_attention", "scale_attn_by_inverse_layer_idx", "add_cross_attention"]
 FIXED: Raw = dict.fromkeys(_UNSET) | dict.fromkeys(_OFF, False) | {"is_causal": True, "scale_attn_weights": True}

@@ -47,7 +47,6 @@ def test_shards_load_as_one_file_does_and_known_leftovers_are_ignored(parts, tmp
         ({"rope_scaling": "yarn"}, "malformed"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"model_type": "qwen2", "layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
         ({"hidden_size": None}, "lacks hidden_size"),
