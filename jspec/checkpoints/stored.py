@@ -1,4 +1,8 @@
-"""Tensors that have not been read yet, and views of them that read no more than is asked for."""
+"""Tensors that have not been read yet, and views of them that read no more than is asked for.
+
+A quantised tensor reads as the numbers that it stands for. Views carry its coding along, so that whoever renames
+tensors need not know of it.
+"""
 
 import itertools
 import math
@@ -15,10 +19,27 @@ SAFETENSORS_TYPES = dict(zip(("F64", "F32", "F16", "BF16", "I64", "I32", "BOOL")
 TORCH_TYPES = dict(zip(("Double", "Float", "Half", "BFloat16", "Long", "Int", "Bool"), DTYPES, strict=True))
 
 
+class Coding(NamedTuple):
+    """What a quantised tensor is made of, in the terms of `Quantized`. Each part has a number for each weight."""
+
+    parts: dict[str, "Stored"]  # `fields` and `scales`, and perhaps `zeros` and `order`. Empty if a view lost them
+    bits: int
+    floating: bool
+    group: int  # the run of inputs that share a scale, or 0 for all of them
+    axis: int = -1  # of the inputs, from the end
+
+    def cut(self, places: range) -> "Coding":
+        """With only some of its inputs."""
+        if places.step != 1 or "order" in self.parts:
+            return self._replace(parts={})
+        return self._replace(group=self.group and math.gcd(self.group, places.start))
+
+
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[Index], np.ndarray]  # may give a view of a file, which should not be kept
+    coding: Coding | None = None
 
     def whole(self) -> np.ndarray:
         return np.array(self.read((slice(None),) * len(self.shape)))
@@ -29,20 +50,52 @@ class Stored(NamedTuple):
         for first in range(0, self.shape[0] if self.shape else 1, rows):
             yield self.read((slice(first, first + rows), *rest) if self.shape else ())
 
-    def transposed(self) -> "Stored":
-        return Stored(self.shape[::-1], self.dtype, lambda index: self.read(index[::-1]).T)
+    def viewed(self, view: Callable[["Stored"], "Stored"]) -> "Stored":
+        """A view of it and of its parts alike. It must leave each weight's inputs as they are."""
+        if self.coding is None:
+            return view(self)
+        parts = {name: view(part) for name, part in self.coding.parts.items()}
+        return view(self._replace(coding=None))._replace(coding=self.coding._replace(parts=parts))
+
+    def transposed(self, *axes: int) -> "Stored":
+        """As in NumPy: without `axes`, they are reversed."""
+        axes = axes or tuple(range(len(self.shape)))[::-1]
+
+        def view(old: Stored) -> Stored:
+            def read(index: Index) -> np.ndarray:
+                return old.read(tuple(index[axes.index(axis)] for axis in range(len(axes)))).transpose(axes)
+
+            return Stored(tuple(old.shape[axis] for axis in axes), old.dtype, read)
+
+        new = self.viewed(view)
+        if new.coding is None:
+            return new
+        return new._replace(coding=new.coding._replace(axis=axes.index(new.coding.axis % len(axes)) - len(axes)))
+
+    def sliced(self, axis: int, part: slice) -> "Stored":
+        """The slice may have a positive step."""
+        axis %= len(self.shape)
+        places = range(self.shape[axis])[part]
+
+        def view(old: Stored) -> Stored:
+            def read(index: Index) -> np.ndarray:
+                own = places[index[axis]]
+                return old.read((*index[:axis], slice(own.start, own.stop, own.step), *index[axis + 1 :]))
+
+            return Stored((*old.shape[:axis], len(places), *old.shape[axis + 1 :]), old.dtype, read)
+
+        new = self.viewed(view)
+        if new.coding and new.shape != self.shape and axis == new.coding.axis % len(new.shape):
+            return new._replace(coding=new.coding.cut(places))
+        return new
 
     def split(self, parts: int, axis: int = 0) -> list["Stored"]:
         size = self.shape[axis] // parts
+        return [self.sliced(axis, slice(number * size, (number + 1) * size)) for number in range(parts)]
 
-        def part(first: int) -> Stored:
-            def read(index: Index) -> np.ndarray:
-                start, stop, _ = index[axis].indices(size)
-                return self.read((*index[:axis], slice(first + start, first + stop), *index[axis + 1 :]))
-
-            return Stored((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.dtype, read)
-
-        return [part(number * size) for number in range(parts)]
+    def padded(self, rows: int) -> "Stored":
+        """With further rows of zeros."""
+        return self.viewed(lambda old: joined([old, in_memory(np.zeros((rows, *old.shape[1:]), old.dtype))]))
 
 
 def in_memory(array: np.ndarray) -> Stored:
@@ -54,13 +107,29 @@ def joined(parts: Sequence[Stored]) -> Stored:
     edges = np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()
 
     def read(index: Index) -> np.ndarray:
-        start, stop, _ = index[0].indices(edges[-1])
+        start, stop, step = index[0].indices(edges[-1])
         spans = [slice(max(start, low) - low, min(stop, high) - low) for low, high in itertools.pairwise(edges)]
-        return np.concatenate([p.read((s, *index[1:])) for p, s in zip(parts, spans, strict=True) if s.start < s.stop])
+        found = [p.read((s, *index[1:])) for p, s in zip(parts, spans, strict=True) if s.start < s.stop]
+        return np.concatenate(found)[::step]
 
-    return Stored((edges[-1], *parts[0].shape[1:]), parts[0].dtype, read)
+    coding = _common_coding(parts, joined)
+    if coding and coding.axis == -len(parts[0].shape):
+        coding = coding._replace(parts={})
+    return Stored((edges[-1], *parts[0].shape[1:]), parts[0].dtype, read, coding)
 
 
 def stacked(parts: Sequence[Stored]) -> Stored:
-    shape, dtype, _ = parts[0]
-    return Stored((len(parts), *shape), dtype, lambda index: np.stack([p.read(index[1:]) for p in parts[index[0]]]))
+    def read(index: Index) -> np.ndarray:
+        return np.stack([part.read(index[1:]) for part in parts[index[0]]])
+
+    return Stored((len(parts), *parts[0].shape), parts[0].dtype, read, _common_coding(parts, stacked))
+
+
+def _common_coding(tensors: Sequence[Stored], combine: Callable[[Sequence[Stored]], Stored]) -> Coding | None:
+    codings = [tensor.coding for tensor in tensors if tensor.coding]
+    if not codings:
+        return None
+    kinds = {(x.bits, x.floating, x.axis, *((name, part.dtype) for name, part in x.parts.items())) for x in codings}
+    alike = len(kinds) == 1 and len(codings) == len(tensors)
+    parts = {name: combine([x.parts[name] for x in codings]) for name in codings[0].parts if alike}
+    return codings[0]._replace(parts=parts, group=math.gcd(*(x.group for x in codings)))
