@@ -8,38 +8,35 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors.numpy import save
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import Raw, text_model, transformer_config, with_defaults
+from jspec.checkpoints.families import family_of
+from jspec.checkpoints.families.family import Values
 from jspec.checkpoints.files import SMALL_FILES, write_whole
+from jspec.checkpoints.keys import FULL, SLIDING
 from jspec.checkpoints.names import published_names
 from jspec.models.config import TransformerConfig
-
-Values = dict[str, np.ndarray]
 
 
 def write_model(
     folder: Path, raw: Raw, config: TransformerConfig, values: Values, dtype: DTypeLike, verbatim: Values | None = None
 ) -> None:
     """With the tokenizer of the checkpoint that the model came from. `verbatim` tensors keep their names and types."""
-    raw = _text_model(raw)
+    raw = {key: value for key, value in text_model(raw).items() if key != "quantization_config"}  # it is no longer
     for name in SMALL_FILES:
         if name != "config.json" and config.source and (file := Path(config.source) / name).is_file():
             write_whole(folder / name, file.read_bytes())
-    write_checkpoint(folder, raw, published_names(values, raw["model_type"]), dtype, verbatim)
+    write_checkpoint(folder, raw, published_names(values, raw["model_type"], config), dtype, verbatim)
 
 
 def with_layers(raw: Raw, kept: Sequence[int]) -> Raw:
     """A model's config with only these of its layers."""
-    raw, windows = _text_model(raw), transformer_config(raw).windows
-    changes: Raw = {"n_layer" if raw["model_type"] == "gpt2" else "num_hidden_layers": len(kept)}
-    if "layer_types" in raw or len(set(windows)) > 1:
-        changes["layer_types"] = ["sliding_attention" if windows[index] else "full_attention" for index in kept]
-    return raw | changes
-
-
-def _text_model(raw: Raw) -> Raw:
-    if raw["model_type"] != "gemma3":
-        return raw
-    return raw["text_config"] | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    family, whole, windows = family_of(raw["model_type"]), with_defaults(raw), transformer_config(raw).windows
+    spelling = {ours: theirs for theirs, ours in family.aliases.items()}
+    changes: Raw = {spelling.get("num_hidden_layers", "num_hidden_layers"): len(kept)}
+    if "layer_types" in whole or len(set(windows)) > 1:
+        kinds = whole.get("layer_types") or [SLIDING if window else FULL for window in windows]
+        changes["layer_types"] = [kinds[index] for index in kept]
+    return text_model(raw) | changes | family.pruned(whole, kept)
 
 
 def write_checkpoint(folder: Path, raw: Raw, values: Values, dtype: DTypeLike, verbatim: Values | None = None) -> None:

@@ -49,6 +49,9 @@ class LayerConfig:
     experts: int = 0
     experts_per_token: int = 0
     renormalise_routes: bool = True
+    clamped_swiglu: tuple[float, float] | None = None  # its slope and its limit, in place of the experts' activation
+    shared_width: int = 0  # of an MLP beside the experts, which every token goes through
+    sharing: Literal["gated", "normed"] = "gated"  # how the two are weighed
 
     def objection(self, axis: str, size: int) -> str | None:
         """Why a mesh axis of this size cannot split such a layer."""
@@ -61,6 +64,7 @@ class LayerConfig:
             "tensor": {
                 "attention heads": self.heads,
                 "MLP channels": self.mlp_width,
+                "channels of the shared expert": self.shared_width,
                 "recurrent key heads": self.recurrence.key_heads if self.recurrence else 0,
             },
         }

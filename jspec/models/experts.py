@@ -1,8 +1,10 @@
 """A mixture of experts that drops no token, and whose work follows the routing."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -37,27 +39,47 @@ class Experts(Module):
         self.up_proj = weight((count, inner, width), ("experts", "mlp", "width"), dtype)
         self.down_proj = weight((count, width, inner), ("experts", "width", "mlp"), dtype)
 
+        def bias(shape: tuple[int, ...], *dims: str) -> nnx.Param | None:
+            return nnx.data(weight(shape, dims, dtype) if config.mlp_bias else None)
+
+        self.router_bias, self.down_bias = bias((count,), "choices"), bias((count, width), "experts", "width")
+        self.gate_bias, self.up_bias = bias((count, inner), "experts", "mlp"), bias((count, inner), "experts", "mlp")
+
     def __call__(
         self, x: Float[Array, "tokens width"], scope: Scope
     ) -> tuple[Float[Array, "tokens width"], Int[Array, "tokens k"]]:
         """Also returns each token's experts."""
-        placement = scope.placement
-        x = all_tokens(x.astype(self.router.dtype), placement)
+        x = self.gathered(x, scope)
+        chosen, weights = self.route(x, scope)
+        return self.summed(self.mix(x, chosen, weights, scope), scope), chosen
+
+    def gathered(self, x: Array, scope: Scope) -> Array:
+        """`route` and `mix` need every token on each device of the tensor axis."""
+        return all_tokens(x.astype(self.router.dtype), scope.placement)
+
+    def summed(self, terms: Array, scope: Scope) -> Array:
+        return fan_in(lambda y: y, terms, self.router.dtype, scope.placement)
+
+    def route(self, x: Array, scope: Scope) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         logits = product(x, self.router, scope)
+        if self.router_bias is not None:
+            logits += scope.vector(self.router_bias[...])
         best, chosen = lax.top_k(logits, self.config.experts_per_token)
         weights = jnp.exp(best - best[:, :1])
         among = weights if self.config.renormalise_routes else jnp.exp(logits - best[:, :1])
         # A product with ones has a fixed order on the native kernels.
-        weights /= matmul(among, jnp.ones((1, among.shape[1])), backend=placement.backend)
-        here = self.gate_proj[...].shape[-3]
+        return chosen, weights / matmul(among, jnp.ones((1, among.shape[1])), backend=scope.placement.backend)
+
+    def mix(self, x: Array, chosen: Array, weights: Array, scope: Scope) -> Float[Array, "tokens width"]:
+        """This device's term of the sum over the tensor axis."""
+        placement, here = scope.placement, self.gate_proj[...].shape[-3]
         # Every device of the expert axis routes as many pairs as this one, so this is also what each can expect.
         if all(has_kernel("grouped_matmul", w[...], placement.backend) for w in (self.gate_proj, self.down_proj)):
             mix = partial(self._mix_at_once, tile=tile_for(chosen.size // here), scope=scope)
         else:
             mix = partial(self._mix_in_turn, tile=tile_size(chosen.size, here), scope=scope)
         live = chosen if scope.count is None else jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
-        mixed = dispatch(mix, x, live, weights, here, placement)
-        return fan_in(lambda y: y, mixed, x.dtype, placement), chosen
+        return dispatch(mix, x, live, weights, here, placement)
 
     def _mix_at_once(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
         """Three grouped products, whose kernel skips the tiles that the routing leaves empty."""
@@ -68,9 +90,11 @@ class Experts(Module):
         def times(x: Array, matrix: Matrix) -> Array:
             return grouped_matmul(x, matrix[...], layers, backend=scope.placement.backend)
 
-        x = x.at[tiles.tokens].get(mode="promise_in_bounds")
-        hidden = ACTIVATIONS[self.config.activation](times(x, self.gate_proj)) * times(x, self.up_proj)
-        by_pair = lax.collapse(times(hidden, self.down_proj), 0, 2).at[tiles.places].get(mode="fill", fill_value=0)
+        def of_tiles(biases: Array) -> Array:
+            return lax.collapse(biases, 0, -1).at[layers].get(mode="clip")[:, None]
+
+        y = self._mlp(x.at[tiles.tokens].get(mode="promise_in_bounds"), times, of_tiles, scope)
+        by_pair = lax.collapse(y, 0, 2).at[tiles.places].get(mode="fill", fill_value=0)
         return (by_pair * weights[..., None]).sum(1)
 
     def _mix_in_turn(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
@@ -103,5 +127,19 @@ class Experts(Module):
         return reduce(jnp.add, jnp.unstack(by_pair.reshape(len(x), k, -1) * weights[..., None], axis=1))
 
     def _expert(self, x: Float[Array, "tile width"], scope: Scope) -> Float[Array, "tile width"]:
-        gate, up = product(x, self.gate_proj, scope), product(x, self.up_proj, scope)
-        return product(ACTIVATIONS[self.config.activation](gate) * up, self.down_proj, scope)
+        return self._mlp(x, partial(product, scope=scope), scope.vector, scope)
+
+    def _mlp(self, x: Array, times: Callable[[Array, Matrix], Array], own: Callable, scope: Scope) -> Array:
+        """`times` and `own` pick each token's expert from the matrices and from the biases."""
+
+        def affine(x: Array, matrix: Matrix, bias: nnx.Param | None, terms: int = 1) -> Array:
+            return times(x, matrix) if bias is None else times(x, matrix) + own(bias[...]).astype(jnp.float32) / terms
+
+        gate, up = affine(x, self.gate_proj, self.gate_bias), affine(x, self.up_proj, self.up_bias)
+        if self.config.clamped_swiglu:
+            slope, limit = self.config.clamped_swiglu
+            gate = jnp.minimum(gate, limit)
+            hidden = gate * nnx.sigmoid(slope * gate) * (up.clip(-limit, limit) + 1)
+        else:
+            hidden = ACTIVATIONS[self.config.activation](gate) * up
+        return affine(hidden, self.down_proj, self.down_bias, scope.placement.size("tensor"))

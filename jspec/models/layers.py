@@ -49,13 +49,13 @@ class MLP(Module):
         self.down_proj = Linear(config.mlp_width, config.width, dtype, ("width", "mlp"), bias=config.mlp_bias)
 
     def __call__(self, x: Float[Array, "tokens width"], scope: Scope) -> Float[Array, "tokens width"]:
-        def widen(x: Array) -> Array:
-            activate = ACTIVATIONS[self.activation]
-            if self.gate_proj is None:
-                return activate(self.up_proj(x, scope))
-            gate, up = each((self.gate_proj, self.up_proj), x, scope)
-            return activate(gate) * up
-
-        hidden = fan_out(widen, x, self.dtype, scope.placement)
+        hidden = fan_out(partial(self.widen, scope=scope), x, self.dtype, scope.placement)
         narrowed = fan_in(lambda y: product(y, self.down_proj.weight, scope), hidden, self.dtype, scope.placement)
         return self.down_proj.add_bias(narrowed, scope)
+
+    def widen(self, x: Float[Array, "tokens width"], scope: Scope) -> Float[Array, "tokens mlp"]:
+        activate = ACTIVATIONS[self.activation]
+        if self.gate_proj is None:
+            return activate(self.up_proj(x, scope))
+        gate, up = each((self.gate_proj, self.up_proj), x, scope)
+        return activate(gate) * up
