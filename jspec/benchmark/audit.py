@@ -83,12 +83,12 @@ def _weights(network: Any, tokens: int) -> Iterator[tuple[jax.ShapeDtypeStruct, 
     """Each array that a pass multiplies by, the share of it that is read, and in how many calls."""
     layer = network.config.layer
     routed = 1 - (1 - layer.experts_per_token / layer.experts) ** tokens if layer.experts else 1  # if routing is even
-    stacked = network.layers if isinstance(network, Transformer) else None
-    for part in jax.tree.leaves(network, is_leaf=lambda node: node is stacked or isinstance(node, Table)):
+    stacks = [id(stack) for stack in network.stacks] if isinstance(network, Transformer) else []
+    for part in jax.tree.leaves(network, is_leaf=lambda node: id(node) in stacks or isinstance(node, Table)):
         for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Experts | Table)):
             for x in () if isinstance(node, Table) else _own(node):
                 share = routed if isinstance(node, Experts) and x.ndim == 4 else 1
-                yield x, share, x.shape[0] if part is stacked else 1
+                yield x, share, x.shape[0] if id(part) in stacks else 1
 
 
 def _own(tree: Any) -> list[jax.ShapeDtypeStruct]:

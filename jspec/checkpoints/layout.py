@@ -90,17 +90,24 @@ def from_layout(value: np.ndarray, canonical: nnx.Variable, kv_heads: int) -> np
     return value.reshape(kv_heads, len(value) // canonical.shape[0], -1)[:, 0].reshape(canonical.shape)
 
 
-def _fitted(network: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    devices, kv_heads = network.placement.size("tensor"), network.config.layer.kv_heads
+def kv_heads_of(config: Any, name: str) -> int:
+    """Of the layer that a tensor belongs to."""
+    unlike = getattr(config, "unlike", ()) if name.startswith("layers.") else ()
+    return (unlike[int(name.split(".")[1])] if unlike else config.layer).kv_heads
 
-    def fit(tensor: Stored, first_dim: str) -> Stored:
+
+def _fitted(network: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    devices = network.placement.size("tensor")
+
+    def fit(name: str, first_dim: str) -> Stored:
+        tensor = tensors[name]
         if first_dim == "vocab" and (missing := -tensor.shape[0] % devices):
             return joined([tensor, in_memory(np.zeros((missing, *tensor.shape[1:]), tensor.dtype))])
-        if first_dim == "kv_heads" and kv_heads < devices:
+        if first_dim == "kv_heads" and (kv_heads := kv_heads_of(network.config, name)) < devices:
             return joined([head for head in tensor.split(kv_heads) for _ in range(devices // kv_heads)])
         return tensor
 
-    return {name: fit(tensors[name], weight.dims[0]) for name, weight in tensor_shapes(network).items()}
+    return {name: fit(name, weight.dims[0]) for name, weight in tensor_shapes(network).items()}
 
 
 def _shape(name: str, weight: nnx.Variable, tensors: dict[str, Stored]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,7 @@ class Context(struct.PyTreeNode):
     # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
+    target_cache: Any = None  # set while a drafter proposes: every committed token but the root
     needs: Needs = struct.field(default=Needs(), pytree_node=False)
     branching: bool = struct.field(default=True, pytree_node=False)
     backend: Backend = struct.field(default=XLA, pytree_node=False)

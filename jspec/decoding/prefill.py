@@ -14,7 +14,7 @@ from jspec.decoding.state import Prompts, State, log_probability
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block, owners
-from jspec.models.cache import map_rows
+from jspec.models.cache import map_rows, with_length
 from jspec.models.transformer import Transformer
 from pallas_kernels.backend import round_up
 
@@ -49,7 +49,7 @@ def prefill(target: Transformer, drafter: Drafter, prompts: Prompts, longest: in
             state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, count)
             features = out.features
         memory = drafter.observe(target, state.memory, _chunk(state, start, count, features))
-        return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+        return state.replace(cache=with_length(state.cache, start + count), memory=memory)
 
     return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, prompts))
 
@@ -81,7 +81,7 @@ def read_packed(
         return map_rows(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, row, 0), memory, new)
 
     memory = lax.fori_loop(0, _rows_in_use(target, count), observe, state.memory)
-    return state.replace(cache=state.cache.replace(length=start + count), memory=memory)
+    return state.replace(cache=with_length(state.cache, start + count), memory=memory)
 
 
 def _rows_in_use(target: Transformer, count: Int[Array, " rows"]) -> Int[Array, ""]:

@@ -12,6 +12,7 @@ from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.state import State
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
+from jspec.models.cache import with_length
 from jspec.models.packing import Packing, pack, reduce_filled, unpack
 from jspec.models.transformer import Transformer
 
@@ -20,7 +21,7 @@ from jspec.models.transformer import Transformer
 def propose(
     target: Transformer, drafter: Drafter, state: State, context: Context, depth: Int[Array, ""]
 ) -> tuple[State, Draft]:
-    context = context.on(target.placement)
+    context = context.on(target.placement).replace(target_cache=state.cache)
     try:
         draft, memory = drafter.propose(target, state.memory, context, depth)
     except (ValueError, TypeError, IndexError) as error:
@@ -40,7 +41,7 @@ def score_and_commit(
     """Scores a draft, and commits the part that the target accepts."""
     context, record = state.context.on(target.placement), state.record
     start, active = context.lengths - 1, ~record.done
-    cache = state.cache.replace(length=jnp.where(active, start, 0))  # attention skips finished rows
+    cache = with_length(state.cache, jnp.where(active, start, 0))  # attention skips finished rows
 
     with jax.named_scope("score"):
         depths = draft.depths()

@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
-from jspec.models.cache import KVCache
 from jspec.models.transformer import Transformer
+from jspec.models.unlike import Cache
 
 VERDICTS_FADE = 0.85
 
@@ -63,7 +63,7 @@ class State(Prompts):
     """The cache of a row that is not done holds every committed token but the last. A done row's output is frozen."""
 
     record: Record
-    cache: KVCache
+    cache: Cache
     memory: Any
     draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
 

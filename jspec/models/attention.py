@@ -1,8 +1,10 @@
 """Grouped-query attention: the one layer that knows which row a token belongs to."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
@@ -11,14 +13,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jspec.models.block import Block
-from jspec.models.cache import Entries, KVCache, SharedPrefix
+from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
-from jspec.models.layers import Norm
+from jspec.models.layers import Norm, plain_norm
 from jspec.models.linear import Linear, each, product
 from jspec.models.packing import Packing, unpack
 from jspec.models.rotary import Rotation
-from jspec.models.weights import Module, Scope
-from jspec.parallel.mesh import Placement
+from jspec.models.weights import Module, Scope, weight
+from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.tree_attention import merge, tree_attention
@@ -29,9 +31,9 @@ class View(NamedTuple):
 
     block: Block
     rotation: Rotation | None
-    cache: KVCache
-    layer: ArrayLike
-    scratch: Entries | None = None
+    cache: Any  # a `KVCache`, or the `States` of a recurrent layer
+    layer: ArrayLike  # in that cache
+    scratch: Any = None  # for a layer that borrows, the block's entries
     window: ArrayLike | None = None
 
 
@@ -40,39 +42,49 @@ class Attention(Module):
         inputs = inputs or config.width
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self.head_dim, self.scale, self.dtype = config.head_dim, config.attention_scale, jnp.dtype(dtype)
-        self.q_proj = Linear(inputs, queries, dtype, ("heads", "width"), bias=config.qkv_bias)
-        self.k_proj = Linear(inputs, keys, dtype, ("kv_heads", "width"), bias=config.qkv_bias)
-        self.v_proj = Linear(inputs, keys, dtype, ("kv_heads", "width"), bias=config.qkv_bias)
+        self.gated, self.value_eps = config.output_gate, config.norm_eps if config.value_norm else None
+        own, for_cache = config.borrows_from is None, partial(Linear, inputs, keys, dtype, ("kv_heads", "width"))
+        self.q_proj = Linear(inputs, queries * (1 + self.gated), dtype, ("heads", "width"), bias=config.qkv_bias)
+        self.k_proj = nnx.data(for_cache(bias=config.qkv_bias) if own else None)
+        self.v_proj = nnx.data(for_cache(bias=config.qkv_bias) if own and not config.keys_as_values else None)
         self.o_proj = Linear(queries, config.width, dtype, ("width", "heads"), bias=config.output_bias)
         self.q_norm = nnx.data(Norm(config, dtype, config.head_dim) if config.qk_norm else None)
-        self.k_norm = nnx.data(Norm(config, dtype, config.head_dim) if config.qk_norm else None)
+        self.k_norm = nnx.data(Norm(config, dtype, config.head_dim) if config.qk_norm and own else None)
+        self.sinks = nnx.data(weight((config.heads,), ("heads",), jnp.float32) if config.sinks else None)
 
     def __call__(
         self, x: Float[Array, "tokens inputs"], view: View, scope: Scope
-    ) -> tuple[Float[Array, "tokens width"], Entries]:
-        """Also returns the block's entries. The caller commits those that it wants to keep."""
-        placement, projections = scope.placement, (self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
-        queries = self._heads(q, self.q_norm, view.rotation, scope)
-        entries = self._entries(k, v, view.rotation, len(view.block.positions), scope, view.block.packing)
-        if view.scratch is not None:
-            entries = view.scratch.write(entries, view.block.scratch_slot)
-        attended, entries = _in_order(self._attend(queries, entries, view, placement), entries, placement)
-        flat = attended.reshape(len(q), -1)
+    ) -> tuple[Float[Array, "tokens width"], Any]:
+        """Also returns the block's entries, unless they are borrowed. The caller commits those that it wants."""
+        placement, block, projections = scope.placement, view.block, [self.q_proj, *self._for_cache]
+        q, *own = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
+        if self.gated:
+            q, gate = rearrange(q, "t (h two d) -> two t (h d)", two=2, d=self.head_dim)
+        entries = self._entries(own, view.rotation, len(block.positions), scope, block.packing) if own else view.scratch
+        if own and view.scratch is not None:
+            entries = view.scratch.write(entries, block.scratch_slot)
+        attended = self._attend(self._heads(q, self.q_norm, view.rotation, scope), entries, view, scope)
+        attended, entries = in_order(attended, entries if own else None, placement)
+        flat = attended.reshape(len(q), -1) * jax.nn.sigmoid(gate) if self.gated else attended.reshape(len(q), -1)
         output = fan_in(lambda y: product(y, self.o_proj.weight, scope), flat, self.dtype, placement)
         return self.o_proj.add_bias(output, scope), entries
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int, scope: Scope) -> Entries:
         """Keys and values alone, for inputs that ask nothing."""
-        k, v = each((self.k_proj, self.v_proj), x, scope)
-        return self._entries(k, v, rotation, rows, scope)
+        return self._entries(each(self._for_cache, x, scope), rotation, rows, scope)
 
-    def _attend(self, queries: Array, entries: Entries, view: View, placement: Placement) -> Array:
-        mask, start = view.block.within(view.window)
+    @property
+    def _for_cache(self) -> list[Linear]:
+        return [linear for linear in (self.k_proj, self.v_proj) if linear is not None]
+
+    def _attend(self, queries: Array, entries: Entries, view: View, scope: Scope) -> Array:
+        (mask, start), placement = view.block.within(view.window), scope.placement
         cache, shards, here = view.cache, placement.size("context"), placement.index("context")
+        # Each query meets every shard, and only one may count its sink.
+        sinks = None if self.sinks is None else jnp.where(here == 0, scope.vector(self.sinks[...]), -jnp.inf)
         if isinstance(prefix := cache.entries, SharedPrefix):
             own = prefix._replace(entries=prefix.entries.of(view.layer))
-            return self._attend_shared(queries, entries, mask, own, start, cache.length)
+            return self._attend_shared(queries, entries, mask, own, start, cache.length, sinks)
         attend = partial(tree_attention, stride=shards, offset=here, scale=self.scale, **cache.pages_of(view.layer))
         if view.block.packing is not None:
             attend = partial(attend, row_offsets=view.block.packing.offsets()[0])
@@ -81,7 +93,7 @@ class Attention(Module):
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
             arrays: Any = queries, *entries, mask, *prefix, cache.length
-            return attend(*arrays, window_start=start, backend=placement.backend)
+            return attend(*arrays, window_start=start, sinks=sinks, backend=placement.backend)
 
         if not view.block.is_striped(placement):
             # Every shard has the block's entries, and only one may count them.
@@ -94,39 +106,40 @@ class Attention(Module):
         return ring_attention(from_owner, queries, placement)
 
     def _attend_shared(
-        self, queries: Array, own: Entries, mask: Array, prefix: SharedPrefix, start: Array | None, length: Array
+        self, queries: Array, own: Entries, mask: Array, prefix: SharedPrefix, start: Any, length: Array, sinks: Any
     ) -> Array:
         """Two softmaxes, merged: over a row's own block, and over its sequence, which is not repeated for each row."""
 
-        def over(entries: Entries, mask: Array) -> Partial:
+        def over(entries: Entries, mask: Array, sinks: Array | None = None) -> Partial:
             nothing, lengths = entries.keys[:, :, :0], jnp.zeros(len(mask), jnp.int32)
-            return tree_attention(queries, *entries, mask, nothing, nothing, lengths, scale=self.scale)
+            return tree_attention(queries, *entries, mask, nothing, nothing, lengths, sinks=sinks, scale=self.scale)
 
         sequences, _, slots, _ = prefix.entries.keys.shape
         first = jnp.maximum(prefix.first[:, None], jnp.zeros(mask.shape[:2], jnp.int32) if start is None else start)
         visible = (jnp.arange(slots) >= first[..., None]) & (jnp.arange(slots) < length[:, None, None])
-        parts = over(own, mask), over(prefix.entries, visible.reshape(sequences, -1, slots))
+        parts = over(own, mask, sinks), over(prefix.entries, visible.reshape(sequences, -1, slots))
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
     def _entries(
-        self, k: Array, v: Array, rotation: Rotation | None, rows: int, scope: Scope, packing: Packing | None = None
+        self, own: list[Array], rotation: Rotation | None, rows: int, scope: Scope, packing: Packing | None = None
     ) -> Entries:
-        both = self._heads(k, self.k_norm, rotation, scope), self._heads(v, None, None, scope)
+        value_norm = None if self.value_eps is None else partial(plain_norm, eps=self.value_eps)
+        both = self._heads(own[0], self.k_norm, rotation, scope), self._heads(own[-1], value_norm, None, scope)
         if packing is not None:
             return Entries(*(unpack(x[:, None], packing).swapaxes(1, 2) for x in both))
         return Entries(*(rearrange(x, "(r w) k d -> r k w d", r=rows) for x in both))
 
     def _heads(
-        self, x: Array, norm: Norm | None, rotation: Rotation | None, scope: Scope
+        self, x: Array, norm: Callable[[Array, Scope], Array] | None, rotation: Rotation | None, scope: Scope
     ) -> Float[Array, "tokens heads head_dim"]:
         x = x.reshape(len(x), -1, self.head_dim)
         x = x if norm is None else norm(x, scope)
         return (x if rotation is None else rotation(x)).astype(self.dtype)
 
 
-def _in_order(attended: Array, entries: Entries, placement: Placement) -> tuple[Array, Entries]:
+def in_order(attended: Array, entries: Tree, placement: Placement) -> tuple[Array, Tree]:
     """Puts any write of the entries after the read of the cache. Otherwise XLA copies the cache."""
     if placement.device.platform != "cpu":
         return lax.optimization_barrier((attended, entries))
     # On a CPU, jax 0.10 still copies with a barrier. It takes a real dependence, here on a test that never holds.
-    return attended, Entries(*(jnp.where(attended[0, 0, 0] > jnp.inf, 0, x) for x in entries))
+    return attended, jax.tree.map(lambda x: jnp.where(attended[(0,) * attended.ndim] > jnp.inf, 0, x), entries)

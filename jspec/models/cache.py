@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.block import owners
 from jspec.models.config import LayerConfig
-from jspec.parallel.mesh import Placement
+from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels import pages as paged
 from pallas_kernels.native import library
 
@@ -33,8 +33,12 @@ class Entries(NamedTuple):
         return Entries(self.keys[layer], self.values[layer])
 
     def write(self, new: "Entries", slot: ArrayLike) -> "Entries":
-        """Puts `new` at the same slot of every row."""
-        return jax.tree.map(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, slot, x.ndim - 2), self, new)
+        return Entries(*(written(old, x, slot) for old, x in zip(self, new, strict=True)))
+
+
+def written(old: Array, new: Array, slot: ArrayLike) -> Array:
+    """Puts `new` at the same slot of every row."""
+    return lax.dynamic_update_slice_in_dim(old, new, slot, new.ndim - 2)
 
 
 class SharedPrefix(NamedTuple):
@@ -189,6 +193,10 @@ def caches(tree: Any) -> list[KVCache]:
 
 def map_caches(function: Callable[[KVCache], KVCache], tree: Any) -> Any:
     return jax.tree.map(lambda node: function(node) if is_cache(node) else node, tree, is_leaf=is_cache)
+
+
+def with_length(tree: Tree, length: Int[Array, " rows"]) -> Tree:
+    return map_caches(lambda cache: cache.replace(length=length), tree)
 
 
 def map_rows(function: Callable[..., Array], *trees: Any) -> Any:

@@ -53,6 +53,10 @@ class LayerConfig:
     shared_width: int = 0  # of an MLP beside the experts, which every token goes through
     sharing: Literal["gated", "normed"] = "gated"  # how the two are weighed
 
+    @property
+    def has_entries(self) -> bool:
+        return self.recurrence is None and self.borrows_from is None
+
     def objection(self, axis: str, size: int) -> str | None:
         """Why a mesh axis of this size cannot split such a layer."""
         if axis == "expert" and size > 1 and not self.experts:

@@ -38,6 +38,12 @@ class Norm(Module):
         return y.reshape(x.shape) if self.bias is None else y.reshape(x.shape) + scope.vector(self.bias[...])
 
 
+def plain_norm(x: Float[Array, "*tokens width"], scope: Scope, *, eps: float) -> Float[Array, "*tokens width"]:
+    """An RMS norm with no weight."""
+    flat = x.reshape(-1, x.shape[-1])
+    return normalise(flat, jnp.ones(x.shape[-1]), eps=eps, backend=scope.placement.backend).reshape(x.shape)
+
+
 class MLP(Module):
     def __init__(self, config: LayerConfig, dtype: DTypeLike) -> None:
         def widening() -> Linear:

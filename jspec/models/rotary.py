@@ -58,6 +58,9 @@ class Rotary:
         slowed = slowed.clip(0, 1)
         return (plain * (1 - slowed + slowed / self.factor) * (pair < self.turning * head_dim // 2)).astype(np.float32)
 
+    def still(self) -> "Rotary":
+        return Rotary(channels=self.channels, turning=0)
+
     def at(self, positions: Int[Array, "..."], head_dim: int) -> Rotation:
         # Always float32: bfloat16 cannot tell position 257 from 256.
         angles = positions.reshape(-1, 1, 1).astype(jnp.float32) * self.frequencies(head_dim)

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.block import Block
-from jspec.models.cache import Entries, KVCache, map_rows
+from jspec.models.cache import map_rows
+from jspec.models.unlike import Cache
 from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches, run_pipeline
 
@@ -21,14 +22,14 @@ class Stage(NamedTuple):
     output: Float[Array, "rows tokens width"]
     streams: Float[Array, "rows tokens wanted width"]  # those asked for; zero if another stage holds them
     routes: Int[Array, "rows tokens layers k"]
-    entries: Entries
+    entries: Any
 
 
-RunStage = Callable[[Array, Block, KVCache, Entries | None], Stage]
+RunStage = Callable[[Array, Block, Cache, Any], Stage]
 
 
 def through_stages(
-    run: RunStage, x: Float[Array, "rows tokens width"], block: Block, cache: KVCache, placement: Placement
+    run: RunStage, x: Float[Array, "rows tokens width"], block: Block, cache: Cache, placement: Placement
 ) -> Stage:
     """Micro-batches are groups of rows or, when the rows are few, consecutive runs of tokens.
 

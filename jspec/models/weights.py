@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,9 +65,14 @@ def weight(shape: tuple[int, ...], dims: Dims, dtype: DTypeLike) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), dims=dims)
 
 
-def stack(layer: Tree, count: int) -> Tree:
-    """The shapes of `count` such layers, with each weight stacked along a new first axis."""
-    return jax.tree.map(lambda w: weight((count, *w.shape), ("layers", *w.dims), w.dtype), layer, is_leaf=is_weight)
+def stack(layer: Tree, numbers: tuple[int, ...]) -> Tree:
+    """The shapes of such a layer for each of these `numbers` in a model, stacked along a new first axis."""
+
+    def stacked(w: nnx.Variable) -> nnx.Param:
+        shape = jax.ShapeDtypeStruct((len(numbers), *w.shape), w.dtype)
+        return nnx.Param(shape, dims=("layers", *w.dims), numbers=numbers)
+
+    return jax.tree.map(stacked, layer, is_leaf=is_weight)
 
 
 def is_stacked(weight: nnx.Variable) -> bool:
@@ -101,13 +107,14 @@ def tensor_names(name: str, weight: nnx.Variable) -> list[str]:
     """What files call a weight. They hold a stack as one tensor for each layer: `layers.0.mlp.up_proj.weight`."""
     if not is_stacked(weight):
         return [name]
-    return [name.replace("layers.", f"layers.{index}.", 1) for index in range(weight.shape[0])]
+    return [re.sub(r"layers\.(\d+\.)?", f"layers.{number}.", name, count=1) for number in weight.numbers]
 
 
 def tensor_shapes(tree: object) -> dict[str, nnx.Variable]:
     """Each tensor as files and training hold it, without its value."""
     found: dict[str, nnx.Variable] = {}
-    for stacked, group in itertools.groupby(named_weights(tree).items(), lambda pair: is_stacked(pair[1])):
+    for numbers, group in itertools.groupby(named_weights(tree).items(), lambda x: getattr(x[1], "numbers", ())):
+        stacked = bool(numbers)
         columns = [[(tensor, w) for tensor in tensor_names(name, w)] for name, w in group]
         for tensor, w in itertools.chain(*zip(*columns, strict=True)):  # layer by layer, as a seed draws them
             found[tensor] = weight(w.shape[stacked:], w.dims[stacked:], w.dtype)

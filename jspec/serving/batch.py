@@ -2,9 +2,10 @@
 
 import itertools
 import time
+from array import array
 from collections import Counter, deque
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,12 +19,14 @@ from jspec.serving.costs import Curves
 from jspec.serving.jobs import IDLE, Job, Report, Sizes
 from jspec.serving.pages import Lease, Pool, common_length
 from jspec.serving.programs import Lanes
+from jspec.serving.snapshots import Key, Snapshot, Snapshots
 from pallas_kernels.backend import round_up
 
 WORTH_WAITING = 16  # tokens that a row in prefill is about to cache, for which a prompt that shares them waits
+TEMPLATE_TAIL = 8  # a prompt's last tokens, which a chat template may write otherwise in the next turn
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     job: Job
     lease: Lease
@@ -33,10 +36,25 @@ class Row:
     goal: int
     copy: ArrayLike  # the page that it shares only a part of, and its own in that place
     new: bool = True  # to the device
+    # For recurrent layers: the state to begin with, where prefill pauses to keep one, and the last kept while decoding.
+    snapshot: Snapshot | None = None
+    pauses: set[int] = field(default_factory=set)
+    latest: Key | None = None
 
     @property
     def decoding(self) -> bool:
         return self.position >= self.goal
+
+    @property
+    def key(self) -> Key:
+        return self.shard, self.position, self.lease.name(self.position)
+
+
+class Match(NamedTuple):
+    cached: int  # the positions that a row can skip
+    pages: np.ndarray
+    in_pages: int  # more, if recurrent layers have no state for them
+    snapshot: Snapshot | None
 
 
 class Batch:
@@ -61,10 +79,11 @@ class Batch:
         self.pools: list[list[Pool]] = (
             old.pools if old else [[Pool(size) for size in sizes.paging.pages] for _ in range(self._shards)]
         )
+        self._snapshots: Snapshots = old._snapshots if old else Snapshots(self.placement, sizes.paging.snapshots)
 
     def free(self) -> None:
         """A traceback may outlive this, and should not keep the device's memory."""
-        del self._state, self._entries
+        del self._state, self._entries, self._snapshots
 
     def remove(self, index: int) -> None:
         job = (row := self.rows.pop(index)).job
@@ -88,6 +107,12 @@ class Batch:
             only_new = lanes._replace(rows=np.where([job is IDLE for job in jobs], self._each, lanes.rows))
             given = self._to_devices((only_new, self.sizes.prompts(jobs)))
             state, self._entries = self._begin(models, state, self._entries, *given)
+        for index, row in self.rows.items():
+            if row.snapshot is not None and row in rows.values():
+                state, row.snapshot = (
+                    state.replace(cache=self._snapshots.restore(state.cache, index, row.snapshot)),
+                    None,
+                )
         state, self._entries, report = self._prefill(models, state, self._entries, self._to_devices(lanes))
         self._state, report = state.replace(draft=self._state.draft), hosts.to_host(report)
 
@@ -98,6 +123,8 @@ class Batch:
             row.position, row.new = row.position + int(lanes.counts[lane]), False
             self._take_in(row, report, lane)
             row.lease.publish(min(row.position, report.drafter_length[lane]))
+            if row.position in row.pauses:
+                self._snapshots.take(self._state.cache, row.shard * self._each + lanes.rows[lane], row.key)
         return [row.job for row in rows.values()]
 
     def decode(self, rounds: int, curves: Curves) -> tuple[list[Job], int, float]:
@@ -138,12 +165,23 @@ class Batch:
             row.position = len(row.lease.tokens) + int(report.count[index]) - 1
             self._take_in(row, report, index)
             row.lease.publish(min(row.position, report.drafter_length[index]), whole_pages=True)
+            if self._is_worth_keeping(row, report.drafter_length[index]):
+                self._snapshots.take(self._state.cache, index, row.key, replacing=row.latest)
+                row.latest = row.key
         return jobs, ran, seconds
 
     def _take_in(self, row: Row, report: Report, place: int) -> None:
         row.job.take_in(report, place)
         row.lease.tokens.extend(report.tokens[place, : report.count[place]].tolist())
         self._count(tokens=int(report.count[place]))
+
+    def _is_worth_keeping(self, row: Row, drafter_length: int) -> bool:
+        """A decoding row's state, once a page and at its end. It is of use only if the drafter's pages get that far."""
+        if not self._snapshots.most or row.job.salt or row.position % self._multiple:
+            return False
+        if row.job.done:
+            return drafter_length >= row.position
+        return row.position >= (row.latest[1] if row.latest else row.goal) + self.sizes.paging.page
 
     def _count(self, **figures: Any) -> None:
         self.totals.update(figures)
@@ -161,7 +199,8 @@ class Batch:
             if (row := self.rows.get(index)) is None or row.shard not in with_room():
                 continue
             replay = row.position < row.cached  # for the drafter alone
-            count = min(room[row.shard], (row.cached if replay else row.goal) - row.position)
+            end = min([row.cached if replay else row.goal, *(x for x in row.pauses if x > row.position)])
+            count = min(room[row.shard], end - row.position)
             if replay or self._make_room(index, row.position, row.position + count):
                 rows[lane := row.shard * each + used[row.shard]] = row
                 given = index % self._each, row.lease.table, row.position, count, replay, row.copy if row.new else -1
@@ -190,12 +229,12 @@ class Batch:
         # The last token is always read. A drafter that must see the features of all leaves none to skip.
         limit = goal - 1 if self.resumes or not self.compiled.drafter.feature_layers else 0
         leases = {shard: Lease(self.pools[shard], sizes.paging, sizes.columns, tokens, job.salt) for shard in shards}
-        matches = {shard: lease.match(limit, self._multiple) for shard, lease in leases.items()}
-        for shard in sorted(shards, key=lambda shard: (-matches[shard][0], len(others[shard]))):
-            lease, (cached, pages) = leases[shard], matches[shard]
+        matches = {shard: self._match(shard, lease, limit) for shard, lease in leases.items()}
+        for shard in sorted(shards, key=lambda shard: (-matches[shard].cached, len(others[shard]))):
+            lease, (cached, pages, in_pages, snapshot) = leases[shard], matches[shard]
             coming = [row.lease.tokens for row in others[shard] if not row.decoding and row.job.salt == job.salt]
             shared = min(limit, max((common_length(lease.tokens, x) - 1 for x in coming), default=0))
-            if shared - cached >= (self._multiple if shared == limit else WORTH_WAITING):
+            if self._is_worth_sharing(shared, cached, limit):
                 return None
             lease.share(cached, pages)
             # Each of the others may soon need a page, and should not have to take it from this one.
@@ -203,13 +242,36 @@ class Batch:
                 column, part = divmod(cached, sizes.paging.page)
                 copy = np.stack([pages[:, column], lease.table[:, column]]) if part else -1
                 index = min(set(range(shard * self._each, (shard + 1) * self._each)) - set(self.rows))
-                self.rows[index] = Row(self.waiting.popleft(), lease, shard, cached, cached * self.resumes, goal, copy)
+                row = Row(self.waiting.popleft(), lease, shard, cached, cached * self.resumes, goal, copy)
+                self.rows[index], row.snapshot, row.pauses = row, snapshot, self._pauses(row, in_pages, limit)
                 if not job.prefill_seconds:  # not when it comes back
                     job.cached_tokens = cached
                 return index
             lease.release()
         self._refused = job, shards, available
         return None
+
+    def _is_worth_sharing(self, shared: int, cached: int, limit: int) -> bool:
+        return shared - cached >= (self._multiple if shared == limit else WORTH_WAITING)
+
+    def _match(self, shard: int, lease: Lease, limit: int) -> Match:
+        in_pages, pages = lease.match(limit, self._multiple)
+        if not self._snapshots.most:
+            return Match(in_pages, pages, in_pages, None)
+        cached, snapshot = self._snapshots.find(shard, lease, in_pages)
+        if lease.match(cached, self._multiple)[0] < cached:  # a window's pages may have gone
+            cached, snapshot = 0, None
+        return Match(cached, pages, in_pages, snapshot)
+
+    def _pauses(self, row: Row, in_pages: int, limit: int) -> set[int]:
+        """Where other prompts are likely to part from this one: as an earlier one did, the next one, or a next turn."""
+        if not self._snapshots.most:
+            return set()
+        following = (array("i", job.prompt) for job in itertools.islice(self.waiting, 1) if job.salt == row.job.salt)
+        forks = [in_pages, *(min(limit, common_length(row.lease.tokens, x) - 1) for x in following)]
+        page = self.sizes.paging.page
+        forks += [] if row.job.salt else [min(limit, row.goal - TEMPLATE_TAIL) // page * page]
+        return {x - x % self._multiple for x in forks if self._is_worth_sharing(x, row.cached, limit)}
 
     def _to_devices(self, tree: Any) -> Any:
         return hosts.to_devices(tree, self.placement.sharding(("rows",)))

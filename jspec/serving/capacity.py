@@ -13,7 +13,9 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import chunk_size, spare_slots
 from jspec.decoding.state import State
 from jspec.models.cache import caches, map_caches
+from jspec.models.states import States
 from jspec.models.transformer import Transformer
+from jspec.models.unlike import parts_of
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import host_memory
@@ -27,6 +29,7 @@ SMALLEST_BUCKET, ROOMY_SLOTS, ROOMY_BYTES = 256, 8192, 1 << 20
 EXACT_ROWS = 16  # on each shard; more are rounded up, so that few sizes are compiled
 POOL_SHARE, CPU_POOL_SHARE = 0.7, 0.3  # of the memory that the weights leave, which on a CPU has other users
 ROWS_SHARE = 0.5  # of what the pool leaves; the rest is for the compiler and for what this estimate leaves out
+SNAPSHOT_SHARE, FEWEST_SNAPSHOTS, MOST_SNAPSHOTS = 0.25, 4, 256  # the share is of the pages' bytes
 
 
 class DoesNotFit(ValueError):
@@ -96,15 +99,25 @@ class Capacity:
 
         return np.transpose([of_kind(kind) for kind in range(len(self.windows))])
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """Of one row's recurrent layers."""
+        return _bytes([part for part in parts_of(self._state(self.page).cache) if isinstance(part, States)])
+
     def paging(self, tokens: int) -> Paging:
         """Room for `tokens`, and for the ragged ends of one row. Windows need no more than all rows can see."""
         ends = -(-spare_slots(self.target, self.drafter) // self.page) + 1
         ahead = max(chunk_size(self.target), programs.REPORTED) + 2 * self.page
         most = [tokens if window is None else min(tokens, self.most_rows * (window + ahead)) for window in self.windows]
-        return Paging(self.page, self.windows, tuple(-(-count // self.page) + ends for count in most))
+        pages = tuple(-(-count // self.page) + ends for count in most)
+        if not self.target.config.recurrent or not self.state_bytes:
+            return Paging(self.page, self.windows, pages)
+        snapshots = int(SNAPSHOT_SHARE * self.page_bytes.sum(0) @ pages) // self.state_bytes
+        return Paging(self.page, self.windows, pages, max(FEWEST_SNAPSHOTS, min(snapshots, MOST_SNAPSHOTS)))
 
     def pool_bytes(self, tokens: int) -> int:
-        return int(self.page_bytes.sum(0) @ self.paging(tokens).pages)
+        paging = self.paging(tokens)
+        return int(self.page_bytes.sum(0) @ paging.pages) + paging.snapshots * self.state_bytes
 
     def row_bytes(self, slots: int) -> int:
         own = _bytes(map_caches(lambda cache: cache.length, self._state(slots)))  # type: ignore[arg-type, return-value]

@@ -23,6 +23,7 @@ class Paging:
     page: int  # positions
     windows: tuple[int | None, ...]
     pages: tuple[int, ...]
+    snapshots: int = 0  # of recurrent states
 
 
 def common_length(a: bytes | array, b: bytes | array) -> int:
@@ -153,6 +154,10 @@ class Lease:
         self.publish(self._filled)
         for kind, pages in enumerate(self.table):
             self._drop(kind, np.flatnonzero(pages >= 0)[::-1])
+
+    def name(self, length: int) -> bytes:
+        """Of the first `length` positions."""
+        return self._name((length - 1) // self.paging.page, length)
 
     def _drop(self, kind: int, columns: np.ndarray) -> None:
         for page in self.table[kind, columns].tolist():

@@ -20,7 +20,7 @@ from jspec.decoding.prefill import read_packed
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import Prompts, State
-from jspec.models.cache import Entries, caches, map_caches
+from jspec.models.cache import Entries, KVCache, caches, map_caches, with_length
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
 from jspec.parallel.mesh import AXES, Placement
@@ -74,8 +74,14 @@ class Lanes(NamedTuple):
 def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, paging: Paging) -> State:
     """A drafter may fall behind, so its layers keep everything. That kind is the first, and windows are the last."""
     state = State.empty(target, drafter, prompts)
-    windowed = [len(paging.windows) - 1 if window else 0 for window in target.config.windows]
-    cache = state.cache.with_pool(tuple(windowed[: len(state.cache.kinds)]), paging.pages, paging.page)
+    config, last = target.config, len(paging.windows) - 1
+    cached = (numbers for kind, numbers in config.stacks.items() if kind.has_entries)
+
+    def paged(cache: KVCache) -> KVCache:
+        kinds = tuple(last if config.windows[layer] else 0 for layer in next(cached))
+        return cache.with_pool(kinds[: len(cache.kinds)], paging.pages, paging.page)
+
+    cache = map_caches(paged, state.cache)
     memory = map_caches(lambda own: own.with_pool(own.kinds, paging.pages, paging.page), state.memory)
     return state.replace(cache=cache, memory=memory)
 
@@ -157,7 +163,9 @@ def advance(
         masked = map_caches(lambda cache: cache.replace(length=cache.length * live), masked)
         after, scheduler = run(target, drafter, _attached(masked, pools, tables), verifier, *limits)
         after, pools = _detached(after)
-        after = where_live(after.replace(draft=None), state.replace(draft=None)).replace(draft=after.draft)
+        cache = with_length(after.cache, where_live(after.cache.length, state.cache.length))  # the rest is untouched
+        small = (x.replace(draft=None, cache=None) for x in (after, state))
+        after = where_live(*small).replace(draft=after.draft, cache=cache)
         after, report = _reported(after, own.lengths, REPORTED)
         return after, pools, report, scheduler
 

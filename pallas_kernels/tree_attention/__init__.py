@@ -35,6 +35,7 @@ def tree_attention(
     first_page: ArrayLike = 0,
     row_offsets: Int[Array, " rows+1"] | None = None,
     window_start: Int[Array, "rows width"] | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     stride: int = 1,
     offset: ArrayLike = 0,
     scale: float | None = None,
@@ -51,12 +52,13 @@ def tree_attention(
             By default every row owns `width`. Rows may share one block, as packed prompts do: then the block, the
             mask and `window_start` have one row, in which every query has its own place.
         window_start: the first position of the prefix that each query sees.
+        sinks: for each head, the score of one more key, whose value is zero. It is not scaled.
         stride, offset: slot s holds position `s * stride + offset`, as in one shard of a split context.
         scale: multiplies the scores; 1 / sqrt(head_dim) by default.
 
     Returns:
         The output and the log-sum-exp of the scores, in float32. A query that sees no key, or that no row
-        owns, gets zero and -inf.
+        owns, gets zero, and -inf or its sink.
     """
     _, heads, head_dim = queries.shape
     (blocks, width, block), rows, (_, kv_heads, page, _) = mask.shape, len(lengths), keys.shape
@@ -79,8 +81,14 @@ def tree_attention(
     arguments: Any = queries, mask, *entries, first, slots_below(lengths), row_offsets, *pages
     scale = head_dim**-0.5 if scale is None else scale
     if not backend.is_native:
-        return _by_lines(scale, backend.of("tree_attention"), *arguments)
-    return library.transformed_as(partial(_by_lines, scale, REFERENCE), partial(_native, scale, backend))(*arguments)
+        output, log_sum = _by_lines(scale, backend.of("tree_attention"), *arguments)
+    else:
+        native = library.transformed_as(partial(_by_lines, scale, REFERENCE), partial(_native, scale, backend))
+        output, log_sum = native(*arguments)
+    if sinks is None:
+        return output, log_sum
+    # Every back end gives its log-sum-exp, and so none needs a variant.
+    return merge(jnp.stack([output, jnp.zeros_like(output)]), jnp.stack(jnp.broadcast_arrays(log_sum, sinks)))
 
 
 def _native(scale: float, backend: Backend, queries: Array, mask: Array, *arguments: Array) -> tuple[Array, Array]:

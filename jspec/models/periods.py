@@ -1,0 +1,87 @@
+"""Scans layers of several kinds, each kind a stack, so that a pattern that repeats is traced once."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jspec.parallel.mesh import Placement, Tree
+
+GPU_LAYERS_IN_A_TURN = 4  # which share the small kernels that a turn launches. More take long to compile
+
+
+class Period(NamedTuple):
+    runs: list[tuple[int, int]]  # a stack, and how many of its layers follow each other
+    repeats: int
+
+
+class Turn(NamedTuple):
+    """One layer's."""
+
+    stack: int
+    layer: Array  # among all
+    index: Array  # in its stack
+    inputs: Any
+    earlier: dict[int, Any]  # the outputs of the periods before this one, by stack
+
+
+def periods(stacks: Sequence[int]) -> list[Period]:
+    """From the stack of each layer. A run that is part of no repeating pattern is a period of its own."""
+    runs, found = [(stack, len(list(same))) for stack, same in itertools.groupby(stacks)], []
+    while runs:
+        pattern = runs[: next((i for i, run in enumerate(runs) if run[0] in dict(runs[:i])), len(runs))]
+        size = len(pattern)
+        repeats = next(count for count in itertools.count(1) if runs[count * size : (count + 1) * size] != pattern)
+        found.append(Period(pattern if repeats > 1 else pattern[:1], repeats))
+        runs = runs[len(found[-1].runs) * repeats :]
+    return found
+
+
+def scan_layers(
+    step: Callable[[Tree, Turn], tuple[Tree, Any]],
+    carry: Tree,
+    stacks: Sequence[int],
+    inputs: Sequence,
+    placement: Placement,
+) -> tuple[Tree, list]:
+    """As `lax.scan`, with inputs and outputs for each stack."""
+    outputs: dict[int, Any] = {}
+    done = Counter[int]()
+
+    def one_run(stack: int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
+        layer = placement.layer(lambda carry, own: step(carry, Turn(stack, *own, outputs)))
+        return lax.scan(layer, carry, each, unroll=GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1)
+
+    def one_period(runs: list[tuple[int, int]], carry: Tree, each: list) -> tuple[Tree, list]:
+        results = []
+        for (stack, _), own in zip(runs, each, strict=True):
+            carry, result = one_run(stack, carry, own)
+            results.append(result)
+        return carry, results
+
+    for runs, repeats in periods(stacks):
+        each = []
+        for stack, count in runs:
+            layers = np.flatnonzero(np.equal(stacks, stack))
+            cut = partial(_cut, first=done[stack], shape=(repeats, count) if repeats > 1 else (count,))
+            each.append(jax.tree.map(cut, (layers, np.arange(len(layers)), inputs[stack])))
+            done[stack] += repeats * count
+        if repeats > 1:
+            carry, results = lax.scan(partial(one_period, runs), carry, each)
+            results = jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
+        else:
+            carry, results = one_period(runs, carry, each)
+        for (stack, _), new in zip(runs, results, strict=True):
+            outputs[stack] = jax.tree.map(partial(jnp.append, axis=0), outputs[stack], new) if stack in outputs else new
+    return carry, [outputs[stack] for stack in range(len(inputs))]
+
+
+def _cut(x: Array, first: int, shape: tuple[int, ...]) -> Array:
+    return x[first : first + math.prod(shape)].reshape(*shape, *x.shape[1:])
