@@ -1,7 +1,8 @@
 """The GPU kernel. A program takes 64 lines of one KV head through tiles of 64 keys: the cache's, then the block's.
 
 A small batch has too few heads to occupy the chip, so each row's tiles are split among several programs, as in
-Flash-Decoding (Dao et al., 2023), and their partial softmaxes are merged afterwards.
+Flash-Decoding (Dao et al., 2023), and their partial softmaxes are merged afterwards. A head of 512 takes two programs,
+which both compute its scores, and each sum half of its values.
 """
 
 from functools import partial
@@ -22,7 +23,7 @@ TILE = mosaic.ROWS  # of lines, and of keys
 DEPTH = 16  # of one instruction's product
 PROGRAMS = 128  # about one for each multiprocessor of an A100 or an H100
 TILES_PER_SPLIT = 4  # of a full row, at least: a split writes as many bytes as a tile has
-LARGEST_HEAD = 256  # whose sums fill half of a program's registers
+MOST_CHANNELS = 256  # of the values that a program sums, which fill half of its registers
 
 
 def _kernel(
@@ -34,16 +35,17 @@ def _kernel(
 ) -> None:  # fmt: skip
     """Keys and values are lists of vectors, as `cp.async` copies only from matrices. `own` is in shared memory."""
     row, head, line_tile, split = map(lax.axis_index, ("row", "head", "lines", "split"))
-    (splits, _, heads, _, head_dim), block = output.shape, mask.shape[2]
-    lines = pl.ds(line_tile * TILE, TILE)
+    (splits, _, heads, _, head_dim), block, width = output.shape, mask.shape[2], own_values.shape[2]
+    split, part = (split, 0) if width == head_dim else (lax.div(split, 2), lax.rem(split, 2))
+    lines, channels = pl.ds(line_tile * TILE, TILE), pl.ds(part * width, width)
     lowest, cached, end = spans[row, 0], spans[row, 1], spans[row, 2]
     share = pl.cdiv(cached + block // TILE, splits)
     begin = split * share  # counting through the `cached` tiles that the row really has, and on through the block
 
     def fetch(step: Array, stage: Array, copy: mosaic.Copy) -> None:
         def copy_both(sources: tuple[Ref, Ref], start: Array) -> None:
-            for source, buffer in zip(sources, (own_keys, own_values), strict=True):
-                copy(source.at[pl.ds(start * TILE, TILE)], buffer.at[stage])
+            copy(sources[0].at[pl.ds(start * TILE, TILE)], own_keys.at[stage])
+            copy(sources[1].at[pl.ds(start * TILE, TILE), channels], own_values.at[stage])
 
         def from_cache() -> None:
             column, within = lax.div(lowest + begin + step, page // TILE), lax.rem(lowest + begin + step, page // TILE)
@@ -66,7 +68,7 @@ def _kernel(
         def in_cache() -> Array:
             @pl.when(start + TILE > end)
             def _clear_unused_slots() -> None:  # a weight of zero does not hide a NaN
-                held = start + _index(head_dim, 0) < end
+                held = start + _index(width, 0) < end
                 tile_values[...] = jnp.where(held, tile_values[...], jnp.zeros((), tile_values.dtype))
                 mosaic.commit(backend)
 
@@ -80,7 +82,7 @@ def _kernel(
         seen = lax.cond(begin + step < cached, in_cache, in_block)
         peak = jnp.maximum(running.peak, seen.max(1))
         weights, decay = jnp.exp(seen - _across(peak, TILE)), jnp.exp(running.peak - peak)
-        earlier, narrow = _across(decay, head_dim) * running.weighted, weights.astype(tile_values.dtype)
+        earlier, narrow = _across(decay, width) * running.weighted, weights.astype(tile_values.dtype)
         spent = tile_keys.at[:, :TILE] if head_dim >= TILE else None
         weighted = mosaic.product(earlier, narrow, tile_values, backend, spare=spent)
         return Running(peak, decay * running.total + weights.sum(1), weighted)
@@ -90,14 +92,17 @@ def _kernel(
         per_line = partial(plgpu.layout_cast, new_layout=plgpu.Layout.WGMMA.reduce(1))
         first = per_line(plgpu.load(first_ref.at[row, lines], optimized=False))
         zero = per_line(jnp.zeros(TILE, jnp.float32))
-        empty = Running(zero + LOWEST, zero, _zeros(head_dim))
+        empty = Running(zero + LOWEST, zero, _zeros(width))
         steps = jnp.clip(cached + block // TILE - begin, 0, share)
         peak, total, weighted = mosaic.pipeline(
             fetch, partial(absorb, first), empty, backend,
             steps=steps, stages=own_keys.shape[0], copies=2, meanwhile=load_queries,
         )  # fmt: skip
-        output[split, row, head, lines] = weighted * _across(1 / jnp.where(total == 0, 1.0, total), head_dim)
-        log_sum[split, row, head, lines] = peak + jnp.log(total)
+        output[split, row, head, lines, channels] = weighted * _across(1 / jnp.where(total == 0, 1.0, total), width)
+
+        @pl.when(part == 0)
+        def _write_once() -> None:
+            log_sum[split, row, head, lines] = peak + jnp.log(total)
 
 
 def _load(matrix: Ref) -> Array:
@@ -131,25 +136,27 @@ def _in_whole_tiles(x: Operands) -> Operands:
 @partial(jax.jit, static_argnums=(1, 2))  # so that layers that are alike lower it once
 def attend(x: Operands, scale: float, backend: Backend) -> Attended:
     (rows, heads, lines, head_dim), dtype = x.queries.shape, x.keys.dtype
-    if head_dim > LARGEST_HEAD or (dtype.itemsize != 2 and not backend.interpret):
+    room = (mosaic.shared_bytes(backend) - (3 << 10)) // (2 * TILE)  # channels of tiles, beside Mosaic's own needs
+    parts = 2 if head_dim == 2 * MOST_CHANNELS and room >= 2 * head_dim + MOST_CHANNELS else 1
+    if head_dim > parts * MOST_CHANNELS or (dtype.itemsize != 2 and not backend.interpret):
         raise ValueError(
-            f"attention on a GPU's tensor cores takes heads of up to {LARGEST_HEAD} in bfloat16, not of {head_dim} in "
-            f"{dtype}: use kernels='auto' or 'xla'"
+            f"attention on a GPU's tensor cores takes heads of up to {MOST_CHANNELS} in bfloat16, or of 512 with 163 KB "
+            f"of shared memory, not of {head_dim} in {dtype}: use kernels='auto' or 'xla'"
         )
     lowest = x.first.min(1) // TILE
     spans = jnp.stack([lowest, jnp.maximum(pl.cdiv(x.end, TILE) - lowest, 0), x.end, x.lines], 1)
     x = _in_whole_tiles(x)
     line_tiles, width = x.queries.shape[2] // TILE, x.queries.shape[3]
-    splits = max(1, min(PROGRAMS // (rows * heads * line_tiles), x.slots // (TILES_PER_SPLIT * TILE)))
-    tiles_that_fit = (mosaic.shared_bytes(backend) - (3 << 10)) // (TILE * width * 2)  # beside Mosaic's own needs
-    stages = 2 if tiles_that_fit >= 5 else 1  # each has keys and values, and the queries take one tile
+    splits = max(1, min(PROGRAMS // (rows * heads * line_tiles * parts), x.slots // (TILES_PER_SPLIT * TILE)))
+    stages = 2 if room >= 5 * width else 1  # each has keys and values, and the queries take one tile
+    buffers = (TILE, width), (stages, TILE, width), (stages, TILE, width // parts)
     outputs, log_sums = mosaic.kernel(
         partial(_kernel, scale=scale, page=x.keys.shape[2], backend=backend),
         "tree_attention",
         backend,
-        grid={"row": rows, "head": heads, "lines": line_tiles, "split": splits},
+        grid={"row": rows, "head": heads, "lines": line_tiles, "split": splits * parts},
         outputs=[jax.ShapeDtypeStruct((splits, *x.queries.shape[:rank]), jnp.float32) for rank in (4, 3)],
-        scratch=[mosaic.shared((*batch, TILE, width), dtype) for batch in ((), (stages,), (stages,))],
+        scratch=[mosaic.shared(shape, dtype) for shape in buffers],
     )(
         x.queries, x.mask, x.first, spans, x.table,
         *(lax.collapse(entries, 0, 3) for entries in (x.keys, x.values, x.block_keys, x.block_values)),

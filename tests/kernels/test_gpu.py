@@ -52,7 +52,7 @@ def races_raise(monkeypatch):
 
 
 @needs_interpreter
-@pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.smoke), 256])
+@pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.smoke), 256, 512])
 def test_attention_equals_its_definition_on_ragged_trees_with_and_without_windows(head_dim, races_raise):
     inputs = trees([0, 64, 333], head_dim, slots=512)
     depth = inputs["mask"].sum(-1, dtype=np.int32) - 1
@@ -106,6 +106,12 @@ def test_attention_refuses_float32_which_tensor_cores_would_round(capability):
 
 
 @needs_mosaic
+def test_attention_refuses_heads_that_a_small_gpu_has_no_room_for():
+    with pytest.raises(ValueError, match=r"shared memory, not of 512.*kernels='auto'"):
+        run(Backend("gpu", capability=8.9), trees([5], 512))
+
+
+@needs_mosaic
 def test_packed_prompts_need_no_loop():
     text = lowered_for_a_gpu(Backend("gpu"), packed_prompts([17, 0, 1, 25])).as_text()
     assert ("mosaic_gpu" in text, "stablehlo.while" in text) == (True, False)
@@ -138,8 +144,10 @@ def chip(request):
 
 @needs_mosaic
 @pytest.mark.compilers
-@pytest.mark.parametrize("head_dim", [64, 128, 256, *map(exhaustive, (8, 80, 96))])
+@pytest.mark.parametrize("head_dim", [64, 128, 256, *map(exhaustive, (8, 80, 96, 512))])
 def test_attention_compiles_with_the_chips_own_instructions(chip, head_dim):
+    if (chip, head_dim) == ("l4", 512):
+        pytest.skip("it has too little shared memory")
     [ptx] = compile_for(chip, tree_attention, trees([5, 600], head_dim))
     used = set(re.findall(r"wgmma\.mma_async|mma\.sync|cp\.async\.bulk\.tensor|cp\.async\.wait_group", ptx))
     if chip != "h100":

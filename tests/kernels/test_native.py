@@ -98,7 +98,7 @@ def attend(backend, **inputs):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "dtype"),
-    [(9, 3, 64, "bfloat16"), (2, 2, 6, "float32"), (7, 1, 90, "bfloat16"), (2, 1, 256, "float32")],
+    [(9, 3, 64, "bfloat16"), (2, 2, 6, "float32"), (7, 1, 90, "bfloat16"), (2, 1, 512, "float32")],
 )
 @pytest.mark.parametrize("packed", [False, True])
 def test_attention_is_its_definition(native, heads, kv_heads, head_dim, dtype, packed):

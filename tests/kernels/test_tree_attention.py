@@ -63,6 +63,7 @@ def test_is_a_softmax_over_the_window_and_the_masked_block(backend, window):
         (5, 5, 8, 13, jnp.float32, 1e-5),
         (4, 1, 16, 130, jnp.float32, 1e-5),
         (8, 2, 128, 3, jnp.bfloat16, 1e-2),
+        (2, 1, 512, 2, jnp.float32, 1e-5),
     ],
 )
 def test_equals_the_definition_on_odd_shapes(backend, heads, kv_heads, head_dim, width, dtype, tolerance):
