@@ -12,6 +12,7 @@ from jspec.models.delta_net import DeltaNet
 from jspec.models.experts import Experts
 from jspec.models.layers import ACTIVATIONS, MLP, Norm
 from jspec.models.linear import Linear, Table, embed
+from jspec.models.shared_expert import SHARED_EXPERTS
 from jspec.models.weights import Module, Scope, weight
 
 
@@ -25,6 +26,7 @@ class Layer(Module):
         self.attention_output_norm = nnx.data(Norm(config, dtype) if config.output_norms else None)
         self.post_attention_layernorm = Norm(config, dtype)
         self.mlp = Experts(config, dtype) if config.experts else MLP(config, dtype)
+        self.shared_expert = nnx.data(SHARED_EXPERTS[config.sharing](config, dtype) if config.shared_width else None)
         self.mlp_output_norm = nnx.data(Norm(config, dtype) if config.output_norms else None)
         if config.side_width:
             self.per_layer_input_gate = Linear(config.width, config.side_width, dtype)
@@ -44,13 +46,18 @@ class Layer(Module):
         mixer = self.linear_attn if self.config.recurrence else self.self_attn
         mixed, entries = mixer(normed(self.input_layernorm, x), view, scope)
         x = x + normed(self.attention_output_norm, mixed)
-        y = self.post_attention_layernorm(x, scope)
-        y, routes = self.mlp(y, scope) if isinstance(self.mlp, Experts) else (self.mlp(y, scope), None)
+        y, routes = self._feed_forward(x, scope)
         x = x + normed(self.mlp_output_norm, y)
         if side is not None:
             gate = ACTIVATIONS[self.config.activation](self.per_layer_input_gate(x, scope))
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gate * side, scope), scope)
         return x if self.layer_scalar is None else x * scope.vector(self.layer_scalar[...]), entries, routes
+
+    def _feed_forward(self, stream: Array, scope: Scope) -> tuple[Array, Array | None]:
+        x = self.post_attention_layernorm(stream, scope)
+        if not isinstance(self.mlp, Experts):
+            return self.mlp(x, scope), None
+        return self.shared_expert.beside(self.mlp, stream, x, scope) if self.shared_expert else self.mlp(x, scope)
 
 
 class SideInputs(Module):

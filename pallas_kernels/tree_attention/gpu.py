@@ -140,8 +140,8 @@ def attend(x: Operands, scale: float, backend: Backend) -> Attended:
     parts = 2 if head_dim == 2 * MOST_CHANNELS and room >= 2 * head_dim + MOST_CHANNELS else 1
     if head_dim > parts * MOST_CHANNELS or (dtype.itemsize != 2 and not backend.interpret):
         raise ValueError(
-            f"attention on a GPU's tensor cores takes heads of up to {MOST_CHANNELS} in bfloat16, or of 512 with 163 KB "
-            f"of shared memory, not of {head_dim} in {dtype}: use kernels='auto' or 'xla'"
+            f"attention on a GPU's tensor cores takes heads of up to {MOST_CHANNELS} in bfloat16, or of 512 with "
+            f"163 KB of shared memory, not of {head_dim} in {dtype}: use kernels='auto' or 'xla'"
         )
     lowest = x.first.min(1) // TILE
     spans = jnp.stack([lowest, jnp.maximum(pl.cdiv(x.end, TILE) - lowest, 0), x.end, x.lines], 1)

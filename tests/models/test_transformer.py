@@ -12,7 +12,7 @@ from tests.parity import make
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("name", make.CASES)
+@pytest.mark.parametrize("name", make.CASES | make.RECENT)
 def test_logits_match_transformers(name, tmp_path):
     config, tensors, expected = make.load(name)
     model = jspec.load_model(write_checkpoint(tmp_path, config, tensors))

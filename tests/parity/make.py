@@ -93,6 +93,7 @@ TOWERS = {
         "audio_config": {},
     },
 }
+# These have greedy answers too.
 RECENT = {
     "qwen3_5": ("qwen3_5_text", HYBRID),
     "qwen3_5-moe": ("qwen3_5_moe", HYBRID | SHARED | {"num_hidden_layers": 3, "rope_parameters": MROPE | YARN}),
