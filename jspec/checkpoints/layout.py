@@ -27,11 +27,16 @@ SMALLEST_SPLIT_LAYER_BYTES = 64 << 20
 
 
 def as_drafter(network: Any) -> Any:
-    """Narrows a placement: the cache follows the context axis, and the weights are replicated unless large."""
+    """Narrows a placement: the cache follows the context axis, and the weights are replicated unless large.
+
+    Layers that read the target's cache are split as that is.
+    """
     last = f"layers.{network.config.num_layers - 1}."
     layer_bytes = sum(w.size * w.dtype.itemsize for name, w in tensor_shapes(network).items() if name.startswith(last))
-    divides = not network.config.layer.objection("tensor", network.placement.size("tensor"))
-    axes = ("context", "tensor") if divides and layer_bytes >= SMALLEST_SPLIT_LAYER_BYTES else ("context",)
+    layers = getattr(network.config, "unlike", ()) or [network.config.layer]
+    divides = not any(layer.objection("tensor", network.placement.size("tensor")) for layer in layers)
+    wanted = layer_bytes >= SMALLEST_SPLIT_LAYER_BYTES or network.config.layer.borrows_from is not None
+    axes = ("context", "tensor") if divides and wanted else ("context",)
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 
 
