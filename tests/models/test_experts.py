@@ -12,12 +12,13 @@ from jspec.parallel.mesh import Placement, make_mesh
 from pallas_kernels.backend import OLDEST_JAX_FOR_GPU, XLA, Backend
 
 INTERPRETED = Backend("tpu", interpret=True)
+BIASED = {"mlp_bias": True, "clamped_swiglu": (1.5, 1.0)}
 
 
-def layer(experts, k, favoured, width=16, inner=8, dtype=jnp.float32):
+def layer(experts, k, favoured, width=16, inner=8, dtype=jnp.float32, **variant):
     """Every token chooses the first `favoured` experts, when it is given a large first channel."""
     config = LayerConfig(
-        width=width, heads=1, kv_heads=1, head_dim=16, mlp_width=inner, experts=experts, experts_per_token=k
+        width=width, heads=1, kv_heads=1, head_dim=16, mlp_width=inner, experts=experts, experts_per_token=k, **variant
     )
     random = np.random.default_rng(0)
 
@@ -87,11 +88,13 @@ def test_each_pair_has_a_place_in_a_tile_of_its_expert_and_no_tile_is_spare(load
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"])
-@pytest.mark.parametrize(("places", "count", "favoured"), [(1, None, 0), (11, 9, 2)])
-def test_the_grouped_kernels_give_what_the_loop_gives(name, places, count, favoured):
+@pytest.mark.parametrize(
+    ("places", "count", "favoured", "variant"), [(1, None, 0, {}), (11, 9, 2, {}), (11, 9, 0, BIASED)]
+)
+def test_the_grouped_kernels_give_what_the_loop_gives(name, places, count, favoured, variant):
     if name == "gpu" and jax.__version_info__ < OLDEST_JAX_FOR_GPU:
         pytest.skip("this jax is too old for the GPU's")
-    two = [layer(4, 2, x, 64, 64, jnp.bfloat16) for x in (0, favoured)]
+    two = [layer(4, 2, x, 64, 64, jnp.bfloat16, **variant) for x in (0, favoured)]
     stacked, x = jax.tree.map(lambda a, b: jnp.stack([-a, b]), *two), tokens(places, 64)
 
     def mix(backend):

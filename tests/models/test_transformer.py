@@ -11,8 +11,7 @@ from tests.helpers import full_logits, random_model, write_checkpoint
 from tests.parity import make
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("name", make.CASES | make.RECENT)
+@pytest.mark.parametrize("name", [*(pytest.param(name, marks=pytest.mark.smoke) for name in make.CASES), *make.RECENT])
 def test_logits_match_transformers(name, tmp_path):
     config, tensors, expected = make.load(name)
     model = jspec.load_model(write_checkpoint(tmp_path, config, tensors))

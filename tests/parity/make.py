@@ -161,12 +161,13 @@ def main(names):
         return model(torch.tensor(tokens)[None]).logits[0].numpy()
 
     def answer(model, prompt):
-        tokens = list(prompt)
+        tokens, logprobs = list(prompt), []
         for _ in range(NEW_TOKENS):
             last = logits_of(model, tokens)[-1]
             assert np.diff(np.sort(last)[-2:]) > 2e-4, "too near a tie to be a test"
             tokens.append(int(last.argmax()))
-        return tokens[len(prompt) :]
+            logprobs.append(-np.log(np.exp(last - last.max()).sum()))
+        return tokens[len(prompt) :], logprobs
 
     for name in names:
         (family, changes), kind = (CASES | RECENT)[name], AutoModelForCausalLM
@@ -180,7 +181,9 @@ def main(names):
             shapes = {key: x.shape for key, x in load_file(file).items()}
             save_file(tensors(shapes), file, {"format": "pt"})
             model = kind.from_pretrained(folder, attn_implementation="eager").eval()
-            outputs = {"logits": logits_of(model, TOKENS), "answers": [answer(model, prompt) for prompt in PROMPTS]}
+            outputs = {"logits": logits_of(model, TOKENS)}
+            if name in RECENT:
+                outputs["answers"], outputs["logprobs"] = zip(*(answer(model, x) for x in PROMPTS), strict=True)
             config = (Path(folder) / "config.json").read_text()
         np.savez_compressed(HERE / f"{name}.npz", config=config, shapes=json.dumps(shapes), **outputs)
 
@@ -192,8 +195,9 @@ def load(name):
 
 
 def answers(name):
-    """transformers' greedy tokens after each of PROMPTS."""
-    return np.load(HERE / f"{name}.npz")["answers"].tolist()
+    """transformers' greedy tokens after each of PROMPTS, and their log-probabilities."""
+    stored = np.load(HERE / f"{name}.npz")
+    return stored["answers"].tolist(), stored["logprobs"]
 
 
 if __name__ == "__main__":
