@@ -16,7 +16,9 @@ METHODS: dict[str, Any] = {
     "eagle1": "jspec.methods.eagle:Eagle1Method",
     "eagle3": "jspec.methods.eagle:Eagle3Method",
     "dflash": "jspec.methods.dflash:DFlashMethod",
+    "jetspec": "jspec.methods.jetspec:JetSpecMethod",
     "dspark": "jspec.methods.dspark:DSparkMethod",
+    "dflash2": "jspec.methods.dflash2:DFlash2Method",
     "kforcing": "jspec.methods.kforcing:KForcingMethod",
 }
 BUILT_IN = tuple(METHODS)

@@ -17,7 +17,7 @@ from jspec.methods import BUILT_IN, METHODS, WEIGHTLESS, method_named, register,
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS
-from jspec.methods.shared.formats import KIND, LAYERS
+from jspec.methods.shared.formats import KIND, LAYERS, READ_BY_METHODS
 from jspec.models.transformer import Transformer
 from jspec.runtime.importing import imported
 
@@ -116,9 +116,7 @@ def recognise(checkpoint: Checkpoint, names: Collection[str]) -> Method:
                 f"{KIND} {kind!r} is not implemented. If the method is your own, "
                 "call jspec.methods.register(Name) first, or give the drafter as module:Name@DIR"
             )
-        if "DFlash2DraftModel" in (raw.get("architectures") or ()):
-            raise ValueError("DFlash 2 (DFlash2DraftModel) is not implemented")
-        layers = {"model_type": "llama"} | raw.get(LAYERS, raw) | {"is_causal": None}
+        layers = {"model_type": "llama"} | raw.get(LAYERS, raw) | READ_BY_METHODS
         may_be_eagle = raw.get("num_hidden_layers") == 1 or "draft_vocab_size" in raw  # whose type is not read
         with_defaults(layers | {"model_type": "llama"} if may_be_eagle else layers)
         if kind is not None and kind not in BUILT_IN:

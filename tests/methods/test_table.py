@@ -18,7 +18,9 @@ from tests.fixtures import drafter_folder, target_of
 from tests.helpers import assert_greedy, random_model, read_checkpoint, write_checkpoint, write_model
 
 PACKAGE = Path(jspec.__file__).parent
-NAMED = re.compile(r"eagle|dflash|dspark|k_?forcing|vanilla|ngram|lookup_?first|push_?forward|markov|noise_enc", re.I)
+NAMED = re.compile(
+    r"eagle|dflash|jetspec|mtp|dspark|k_?forcing|vanilla|ngram|lookup_?first|push_?forward|markov|noise_enc", re.I
+)
 # Data: hub ids to suggest, synonyms of a mistyped value, and the keys of generation_config.json.
 DATA = {"suggestions.py": {"ngram"}, "validation.py": {"eagle1", "eagle2"}}
 DATA["generation_config.py"] = {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}

@@ -22,9 +22,12 @@ from tests.training.setups import assert_close, documents, trainer_for
 slow = pytest.mark.slow
 
 
-def network_of(name):
-    network = drafter_of(name).network
+def with_gradient(network):
     return network.replace(placement=dataclasses.replace(network.placement, backend=REFERENCE))
+
+
+def network_of(name):
+    return with_gradient(drafter_of(name).network)
 
 
 @jax.jit(static_argnames="depth")

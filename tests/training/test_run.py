@@ -46,11 +46,18 @@ def logged(out):
 
 
 @slow
-@pytest.mark.parametrize("method", ["eagle1", "eagle3", "dflash", "dspark", "vanilla"])
-def test_eight_sequences_are_learned_saved_and_drafted(method, world, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "more"),
+    [
+        *((method, {}) for method in ("eagle1", "eagle3", "dflash", "dspark", "vanilla")),
+        ("dflash2", {"rank": 8, "window": 8}),
+        pytest.param("jetspec", {}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_eight_sequences_are_learned_saved_and_drafted(method, more, world, tmp_path):
     # EAGLE-1 must reproduce whole features, closely enough to break a random target's near ties.
     size = {"steps": 1000, "layers": 2, "feature_noise": 0} if method == "eagle1" else {"steps": 400, "layers": 1}
-    run(world, tmp_path, method, batch_size=4, learning_rate=5e-3, **size)
+    run(world, tmp_path, method, batch_size=4, learning_rate=5e-3, **size, **more)
     documents = Corpus.open(world / "data.jsonl").documents[1:]
     llm = jspec.LLM(world / "target", tmp_path, draft_tokens=3)
     results = llm.generate([document.tokens[:6] for document in documents], max_new_tokens=17)

@@ -13,21 +13,25 @@ from jspec.methods.recipe import Recipe
 from jspec.methods.shared import formats
 from jspec.methods.shared.features import STREAMS, FeatureMethod, few_streams
 from jspec.models.config import TransformerConfig
-from jspec.models.transformer import Transformer
-from jspec.runtime.validation import check_choice, check_integer
+from jspec.models.transformer import Layer, Transformer
+from jspec.runtime.validation import check_choice, check_integer, check_number
 
 HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
 TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
 BLOCK_KEYS = ("mask_token_id", "block_size", "sample_from_anchor", "is_causal", "causal", "attention_mode")
+SCALES = {"input_scale": "input_embedding_scale", "output_scale": "output_multiplier"}
+SCALES |= {"soft_cap": "final_logit_softcapping"}
 
 
 class DFlashMethod(FeatureMethod):
     name = "dflash"
     network: Any = DFlashNetwork
     drafter: Any = DFlash
-    settings = (*FeatureMethod.settings, "loss_decay")
+    settings = (*FeatureMethod.settings, "window", "loss_decay")
     layers, in_blocks, feature_matrix = 2, True, "fc.weight"
     predicts_next = False  # each paper's own convention
+    own_keys: tuple[str, ...] = ()  # of a successor, in `dflash_config`
+    always_z_lab = False  # whether it is written in that format even where a speculator could hold it
     loss: Any = staticmethod(losses.loss)
 
     def default_streams(self, target_layers: int) -> tuple[int, ...]:
@@ -35,40 +39,48 @@ class DFlashMethod(FeatureMethod):
 
     def design(self, recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -> DFlashConfig:
         plain, rarest = super().design(recipe, target, occurrences), target.vocab - 1 - int(occurrences[::-1].argmin())
-        plain = replace(plain, layer=replace(plain.layer, qk_norm=True), windows=(None,) * plain.num_layers)
-        slots = recipe.depth + (not self.predicts_next)
-        return DFlashConfig(**vars(plain), block_size=slots, mask_token=rarest, predicts_next=self.predicts_next)
+        plain = replace(plain, layer=replace(plain.layer, qk_norm=True), windows=(recipe.window,) * plain.num_layers)
+        return DFlashConfig(
+            **vars(plain),
+            block_size=recipe.depth + (not self.predicts_next),
+            mask_token=rarest,
+            predicts_next=self.predicts_next,
+            moving_windows=recipe.window is not None,
+        )
 
     def adapted(self, network: Any, recipe: Recipe) -> Any:
-        """DSpark's backbone will do too."""
-        if not isinstance(network, DFlashNetwork):
+        """A successor's backbone will do too, if its layers are plain."""
+        if not isinstance(network, DFlashNetwork) or type(network.layers[0]) is not Layer:
             return None
         return DFlashConfig(**{name: getattr(network.config, name) for name in DFlashConfig.__dataclass_fields__})
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         if kind := raw.get(formats.KIND):
-            return kind in ("dflash", "dspark")
+            return kind in ("dflash", self.name)
         return bool({"dflash_config", "markov_rank"} & raw.keys()) or ("block_size" in raw and "fc.weight" in names)
 
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> DFlashConfig:
-        formats.check_variant(raw)
-        formats.refuse_unknown_keys(raw, "dflash_config", ("target_layer_ids", *BLOCK_KEYS, *HEAD_KEYS, *TRAINING_KEYS))
-        layers, flat = with_defaults(formats.layer_keys(raw) | {"is_causal": None}), formats.flattened(raw)
+        formats.check_variant(raw, but=("causal_head", *SCALES.values()))
+        known = ("target_layer_ids", *BLOCK_KEYS, *HEAD_KEYS, *TRAINING_KEYS, *self.own_keys)
+        formats.refuse_unknown_keys(raw, "dflash_config", known)
+        layers, flat = with_defaults(formats.layer_keys(raw) | formats.READ_BY_METHODS), formats.flattened(raw)
         check_choice("attention_mode", str(flat.get("attention_mode", "gqa")).lower(), ("gqa", "mha"))
         if formats.KIND in raw:
             streams = flat.get(STREAMS) or []
+            each = formats.marked_windows(layers) or windows(layers)
             from_anchor = False  # its class says otherwise, but a file without the key is older than the key
         else:
-            if any(windows(layers)):
-                raise ValueError("sliding_window is implemented only for DFlash drafters in the speculators format")
             spread = spread_layers(size(raw, "num_hidden_layers"), target.config.num_layers)
             streams = [layer + 1 for layer in flat.get("target_layer_ids") or spread]
-            deepspec = "dflash_config" not in raw and "markov_rank" in raw
+            each, deepspec = windows(layers), "dflash_config" not in raw and "markov_rank" in raw
+            if deepspec and any(each):
+                raise ValueError("sliding_window is implemented only in the z-lab and speculators formats")
             from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
         predicts_next = bool(flat.get("sample_from_anchor", from_anchor))
-        causal, each = flat.get("is_causal", flat.get("causal")), formats.marked_windows(layers) or windows(layers)
+        causal = flat.get("causal_head") or flat.get("is_causal", flat.get("causal"))
         settings = formats.network_settings(raw, layers, streams, names, target)
         settings["layer"] = replace(settings["layer"], qk_norm=True)  # Qwen3's layer, whatever the target is
+        settings |= {name: check_number(key, flat[key], 0) for name, key in SCALES.items() if key in flat}
         return DFlashConfig(
             **settings,
             block_size=check_integer("block_size", flat.get("block_size"), 2 - predicts_next, 64),
@@ -77,6 +89,7 @@ class DFlashMethod(FeatureMethod):
             windows=each,
             causal_windows=causal is None and any(each) and not flat.get("sliding_window_non_causal"),
             causal=bool(causal),
+            moving_windows=any(each) and formats.KIND not in raw,
         )
 
     def read_depth(self, raw: Raw, config: DFlashConfig) -> int:
@@ -85,22 +98,60 @@ class DFlashMethod(FeatureMethod):
     def copies_embedding(self, raw: Raw) -> bool:
         return not {"dflash_config", formats.KIND} & raw.keys()  # DeepSpec's
 
+    def as_z_lab(self, config: DFlashConfig) -> bool:
+        """Each of the two formats has its own kind of window, and only z-lab's has scales."""
+        return config.moving_windows if any(config.windows) else self.always_z_lab or bool(_scales(config))
+
+    def stored_copy(self, config: DFlashConfig) -> str | None:
+        return None if self.as_z_lab(config) else super().stored_copy(config)
+
+    def own_values(self, config: Any) -> Raw:
+        """What a successor adds to the config."""
+        return {}
+
     def config_keys(self, config: DFlashConfig, common: Raw) -> Raw:
+        own = _scales(config) | self.own_values(config)
+        if self.as_z_lab(config):
+            return _z_lab(config, common, own)
         common[formats.LAYERS] |= {"is_causal": True} if config.causal else {}
-        return common | {
-            "architectures": ["DFlashDraftModel"],
-            STREAMS: config.feature_layers,
-            "block_size": config.block_size,
-            "mask_token_id": config.mask_token,
-            "sample_from_anchor": config.predicts_next,
-            "sliding_window_non_causal": not (config.causal or config.causal_windows),  # vLLM applies it to all layers
-        }
+        return (
+            common
+            | own
+            | {
+                "architectures": ["DFlashDraftModel"],
+                STREAMS: config.feature_layers,
+                "block_size": config.block_size,
+                "mask_token_id": config.mask_token,
+                "sample_from_anchor": config.predicts_next,
+                "sliding_window_non_causal": not (
+                    config.causal or config.causal_windows
+                ),  # vLLM applies it to all layers
+            }
+        )
 
     def obstacles(self, config: Any, target: TransformerConfig) -> dict[str, list[str]]:
         causes = formats.speculator_obstacles(config, target)
+        if self.as_z_lab(config):
+            reduced = ["the z-lab format has no reduced vocabulary"] * (config.draft_vocab < config.vocab)
+            return {"vLLM": causes["vLLM"] + reduced, "SGLang": causes["vLLM"] + reduced}
         if config.causal_windows and not all(config.windows):
             causes["vLLM"].append("it makes every layer causal or none, and here only the sliding ones are")
         return causes
+
+
+def _scales(config: DFlashConfig) -> Raw:
+    return {key: x for name, key in SCALES.items() if (x := getattr(config, name)) != getattr(DFlashConfig, name)}
+
+
+def _z_lab(config: DFlashConfig, common: Raw, own: Raw) -> Raw:
+    """One flat Qwen3 config, in which `block_size` stands where older readers look and where newer ones do."""
+    raw = common[formats.LAYERS] | {"architectures": ["DFlashDraftModel"], "block_size": config.block_size}
+    raw |= {"num_target_layers": common["num_target_layers"], "sample_from_anchor": config.predicts_next}
+    raw |= {} if config.causal_windows else {"is_causal": config.causal}
+    raw |= {} if config.draft_vocab == config.vocab else {"draft_vocab_size": config.draft_vocab}
+    raw |= {} if config.feature_width == config.layer.width else {"target_hidden_size": config.feature_width}
+    section = {"block_size": config.block_size, "mask_token_id": config.mask_token}
+    return raw | {"dflash_config": section | own | {"target_layer_ids": [x - 1 for x in config.feature_layers]}}
 
 
 def spread_layers(count: int, target_layers: int) -> list[int]:

@@ -22,6 +22,7 @@ from jspec.decoding.drafter import Chunk
 from jspec.methods.shared.frontier import Frontier, Guess
 from jspec.methods.shared.growth import GrowingDrafter
 from jspec.methods.shared.network import DraftNetwork, NetworkConfig
+from jspec.models.attention import View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.layers import Norm
@@ -37,9 +38,14 @@ class DFlashConfig(NetworkConfig):
     # The slot convention, which the tensors do not reveal. If set, slot s predicts the token after its position, so
     # the root's slot proposes too. Otherwise slot s predicts its own token, and the root's slot is not read.
     predicts_next: bool
-    # Windows count the positions before the root. The layers that have one, or all, may be causal within the block.
+    # The layers that have a window, or all, may be causal within the block.
     causal_windows: bool = False
     causal: bool = False
+    # z-lab's windows move with the slot, and reach both ways. Those of speculators count the positions before the root.
+    moving_windows: bool = False
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+    soft_cap: float = 0.0  # of the scaled logits, if it is not 0
 
     @property
     def proposals(self) -> int:
@@ -53,8 +59,15 @@ class DFlashNetwork(DraftNetwork):
         super().__init__(config, dtype, placement)
         self.fc = Linear(len(config.feature_layers) * config.feature_width, config.layer.width, dtype)
         self.hidden_norm = Norm(config.layer, dtype)
-        self.layers = nnx.List([Layer(config.layer, dtype) for _ in range(config.num_layers)])
+        self.layers = nnx.List([self.new_layer() for _ in range(config.num_layers)])
         self.norm = Norm(config.layer, dtype)
+
+    def new_layer(self) -> Layer:
+        return Layer(self.config.layer, self.dtype)
+
+    def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
+        logits, cap = super().head(target, hidden) * self.config.output_scale, self.config.soft_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> Entries:
         """Each layer's keys and values for the features. They skip the layer's input norm, and ask no queries."""
@@ -68,15 +81,21 @@ class DFlashNetwork(DraftNetwork):
     ) -> Float[Array, "rows proposals width"]:
         """The root's position is the cache's length: the root has no features yet."""
         config, size = self.config, self.config.block_size
-        x = self.embed(target, jnp.full((len(root), size), config.mask_token).at[:, 0].set(root).reshape(-1))
+        tokens = jnp.full((len(root), size), config.mask_token).at[:, 0].set(root)
+        x = self.embed(target, tokens.reshape(-1)) * config.input_scale
         views = self.views(Block.causal(cache.length, size), cache)
-        at_root = jnp.broadcast_to(cache.length[:, None], (len(root), size))  # windows are measured from there
         for layer, view, window in zip(self.layers, views, config.windows, strict=True):
-            causal = config.causal or (window is not None and config.causal_windows)
-            block = Block.tree(at_root, jnp.tri(size, dtype=bool) | (not causal))
-            own = view._replace(block=block, window=window and window + 1)
-            x, *_ = self.placement.layer(partial(layer, view=own, scope=self.scope))(x)
+            x, *_ = self.placement.layer(partial(layer, view=self._sight(view, window), scope=self.scope))(x)
         return self.norm(x, self.scope).reshape(len(root), size, -1)[:, -config.proposals :]
+
+    def _sight(self, view: View, window: int | None) -> View:
+        config, size, positions = self.config, self.config.block_size, view.block.positions
+        causal = config.causal or (window is not None and config.causal_windows)
+        reach = window if window and config.moving_windows else size
+        mask = jnp.tri(size, k=0 if causal else reach - 1, dtype=bool)
+        if window and not config.moving_windows:
+            positions, window = jnp.broadcast_to(positions[:, :1], positions.shape), window + 1
+        return view._replace(block=Block.tree(positions, mask), window=window)
 
 
 class DFlash(GrowingDrafter):
@@ -121,11 +140,7 @@ class DFlash(GrowingDrafter):
         logits = self.network.widen(self.network.head(target, hidden))
 
         if self.tree_nodes is not None:
-
-            def expand(carry: None, frontier: Frontier) -> tuple[Guess, None]:
-                return Guess(lax.dynamic_slice_in_dim(logits, frontier.depth, 1, 1)), carry
-
-            return self.grow(context, depth, Guess(logits[:, :1]), expand, None)[0], memory
+            return self.tree(context, depth, logits), memory
 
         # Each convention's authors measured acceptance their own way: sampled proposals, or the likeliest ones.
         if self.network.config.predicts_next:
@@ -133,3 +148,11 @@ class DFlash(GrowingDrafter):
             return Draft.chain(context.root, tokens, logits=logits, confidences=top_probability(logits)), memory
         logits = context.process(logits)
         return Draft.chain(context.root, argmax(logits), confidences=top_probability(logits)), memory
+
+    def tree(self, context: Context, depth: Int[Array, ""], logits: Float[Array, "rows depth vocab"]) -> Draft:
+        """All the nodes at one depth share a distribution."""
+
+        def expand(carry: None, frontier: Frontier) -> tuple[Guess, None]:
+            return Guess(lax.dynamic_slice_in_dim(logits, frontier.depth, 1, 1)), carry
+
+        return self.grow(context, depth, Guess(logits[:, :1]), expand, None)[0]

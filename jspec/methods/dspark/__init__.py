@@ -17,7 +17,7 @@ from jspec.methods.dspark import calibration, losses
 from jspec.methods.dspark.drafter import DSpark, DSparkConfig, DSparkNetwork
 from jspec.methods.recipe import HEADS, Recipe
 from jspec.methods.shared.formats import flattened
-from jspec.methods.shared.student import Student
+from jspec.methods.shared.student import Student, projected
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.runtime.validation import check_choice, check_integer, check_number
@@ -39,9 +39,7 @@ class DSparkMethod(DFlashMethod):
 
     def first_weight(self, name: str, shape: tuple[int, ...], random: Any, theirs: Callable[[str], Any]) -> np.ndarray:
         if name.endswith("markov_w1.weight"):  # from the target's embedding, since most tokens are seldom seen
-            table = theirs("embed_tokens.weight")
-            projected = (table - table.mean(0)) @ random.standard_normal((table.shape[1], shape[1]), np.float32)
-            return projected / projected.std()
+            return projected(theirs("embed_tokens.weight"), shape[1], random)
         if name.endswith(("markov_w2.weight", "confidence_head.proj.weight")):
             return np.zeros(shape, np.float32)
         return super().first_weight(name, shape, random, theirs)

@@ -38,7 +38,7 @@ class EagleMethod(FeatureMethod):
 class Eagle1Method(EagleMethod):
     """EAGLE-2 has the same weights. They are written in SafeAILab's format."""
 
-    name, network, settings, copied = "eagle1", Eagle1Network, ("feature_noise",), "embed_tokens.weight"
+    name, network, settings = "eagle1", Eagle1Network, ("feature_noise",)
     loss = staticmethod(losses.eagle1_loss)
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
@@ -52,6 +52,9 @@ class Eagle1Method(EagleMethod):
 
     def copies_embedding(self, raw: Raw) -> bool:
         return True
+
+    def stored_copy(self, config: EagleConfig) -> str:
+        return "embed_tokens.weight"
 
     def config_keys(self, config: EagleConfig, common: Raw) -> Raw:
         llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}

@@ -40,7 +40,6 @@ class FeatureMethod(Method):
     settings: tuple[str, ...] = ("draft_vocab", "feature_layers")
     borrows = True
     layers = 1  # by default
-    copied = "lm_head.weight"  # the borrowed matrix that the format stores all the same
 
     def default_streams(self, target_layers: int) -> tuple[int, ...]:
         return (target_layers,)
@@ -133,6 +132,10 @@ class FeatureMethod(Method):
         load = partial(formats.load_network, tensors=tensors, owner=checkpoint.name, target=target)
         return outline.map_networks(partial(load, frozen_copies=self.copies_embedding(checkpoint.config)))
 
+    def stored_copy(self, config: Any) -> str | None:
+        """The borrowed matrix that the format stores all the same."""
+        return "lm_head.weight"
+
     def config_keys(self, config: Any, common: Raw) -> Raw:
         """All of config.json, given the keys that every speculator has."""
         own = {name: x for name, x in vars(config).items() if name not in NetworkConfig.__dataclass_fields__}
@@ -141,10 +144,10 @@ class FeatureMethod(Method):
     def write(self, folder: Path, student: Student, values: Values, target: Checkpoint, figures: Raw) -> None:
         config, theirs = student.network.config, stored_config(target)
         tensors, values = canonical_tensors(target, theirs), dict(values)
-        table = tensors["embed_tokens.weight"]
-        if self.copied == "lm_head.weight" and not config.own_head:
-            values[self.copied] = tensors.get(self.copied, table).whole()
-        if not config.own_embedding and (self.copied == "embed_tokens.weight" or config.embedding_scale != 1):
+        table, copied = tensors["embed_tokens.weight"], self.stored_copy(config)
+        if copied == "lm_head.weight" and not config.own_head:
+            values[copied] = tensors.get(copied, table).whole()
+        if not config.own_embedding and (copied == "embed_tokens.weight" or config.embedding_scale != 1):
             values["embed_tokens.weight"] = table.whole().astype(np.float32) * config.embedding_scale
         if "d2t" in values:
             ids = np.arange(config.draft_vocab) + values["d2t"]

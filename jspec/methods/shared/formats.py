@@ -28,6 +28,9 @@ _OFF = "use_mtp_layernorm", "parallel_drafting", "causal_head", "use_swa", "atte
 _UNSCALED = "attention_value_scale", "input_embedding_scale", "output_multiplier", "logit_scale"
 FIXED: Raw = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False) | dict.fromkeys(_UNSCALED, 1)
 FIXED |= {"parallel_draft_step": 1, "projector_type": "dspark", "final_logit_softcapping": 0}
+FIXED |= {"swa_window_size": None, "draft_ffn_type": "dense"}
+# A language model's config may not set these, but a drafter's may. This hides them from the checks of the former.
+READ_BY_METHODS: Raw = dict.fromkeys(("is_causal", "final_logit_softcapping"))
 
 
 def flattened(raw: Raw) -> Raw:

@@ -36,4 +36,10 @@ class Guess(NamedTuple):
     confidences: Float[Array, "rows width"] | None = None  # by default, the likeliest token's probability
 
 
+def only(tokens: Int[Array, "*nodes count"], scores: Float[Array, "*nodes count"], vocab: int) -> Array:
+    """Logits over the whole vocabulary, in which no other token has any probability."""
+    nothing = jnp.full((*scores.shape[:-1], vocab), -jnp.inf, scores.dtype)
+    return jnp.put_along_axis(nothing, jnp.broadcast_to(tokens, scores.shape), scores, -1, inplace=False)
+
+
 Expand = Callable[[Any, Frontier], tuple[Guess, Any]]

@@ -60,7 +60,10 @@ class DraftNetwork(Network):
         return embed(self.embed_tokens, tokens, self.placement)
 
     def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
-        return target.logits(hidden) if self.lm_head is None else project(self.lm_head, hidden, self.scope)
+        """A borrowed head is the matrix alone, without any cap that the target puts on its logits."""
+        if self.lm_head is None:
+            return project(target.head, hidden, target.scope)
+        return project(self.lm_head, hidden, self.scope)
 
     def with_head(self, cut: Callable[[Linear], Linear], target: Transformer) -> Self:
         """With `cut` of each matrix that has a row for each token of the draft vocabulary."""

@@ -59,3 +59,9 @@ def random_weight(name: str, shape: tuple[int, ...], random: np.random.Generator
         return np.full(shape, not name.endswith("bias"), np.float32)
     scale = shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
     return np.float32(scale) * random.standard_normal(shape, np.float32)
+
+
+def projected(table: np.ndarray, rank: int, random: np.random.Generator) -> np.ndarray:
+    """A narrow embedding of unit variance, in which tokens are as alike as in `table`."""
+    narrow = (table - table.mean(0)) @ random.standard_normal((table.shape[1], rank), np.float32)
+    return narrow / narrow.std()

@@ -60,7 +60,8 @@ def grow_tree(
 
     def extend(guess: Guess, beam: Beam, pool: Pool) -> tuple[Beam, Pool]:
         level = beam.frontier.depth
-        log_q, tokens = _best_children(context, guess, beam, width)
+        paths = beam.paths if guess.logits.shape[1] == width else None
+        log_q, tokens = best_children(context, context.process(guess.logits, paths), level[None], width)
         values = (beam.values[..., None] + log_q).reshape(rows, candidates)
         tokens = jnp.broadcast_to(tokens, (rows, width, width)).reshape(rows, candidates)
         new = Pool(tokens, values, jnp.repeat(beam.places, width, axis=1))
@@ -94,13 +95,14 @@ def grow_tree(
     return _rerank(context.root, pool, nodes, None if fixed is None else fixed[1]), carry
 
 
-def _best_children(context: Context, guess: Guess, beam: Beam, count: int) -> tuple[Array, Array]:
+def best_children(
+    context: Context, logits: Float[Array, "rows nodes vocab"], depths: Array, count: int
+) -> tuple[Float[Array, "rows nodes count"], Int[Array, "rows nodes count"]]:
     """When sampling, children are ranked under the noise that the target will use, which raises their chances."""
-    logits = context.process(guess.logits, beam.paths if guess.logits.shape[1] == beam.paths.shape[1] else None)
     logits = context.if_any(
         context.needs.sampling,
         context.sampling.sampled,
-        lambda: logits + context.noise(beam.frontier.depth[None], logits.shape[-1]),
+        lambda: logits + context.noise(depths, logits.shape[-1]),
         lambda: logits,
     )
     best, tokens = top_k(logits, count)
