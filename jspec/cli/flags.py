@@ -9,7 +9,9 @@ from jspec.serving import options
 
 MODEL = {
     "model": Option("the target: a Hugging Face id or a folder", "ID|DIR"),
-    "drafter": Option("a checkpoint, your module:Name, 'ngram', 'ngram+ID|DIR' for both, or 'none'", "ID|DIR"),
+    "drafter": Option(
+        "'auto', a checkpoint, 'mtp', your module:Name, 'ngram', 'ngram+' before one, or 'none'", "ID|DIR"
+    ),
     **options.SETTINGS,
 }
 LOADING, GENERATION = options.LOADING, options.OPTIONS

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from jspec.runtime.shipped import folder
 from jspec.runtime.validation import MAX_NESTING, did_you_mean, too_deep
 from jspec.serving.options import SETTINGS
 from jspec.text.textfile import read_text
@@ -17,12 +18,6 @@ VERSION = 1
 MAX_BYTES, MAX_VALUES = 1 << 20, 10_000
 OFF = {name: option.off for name, option in SETTINGS.items() if option.default}  # otherwise null means unset
 WHOLE = re.compile(r"\d+(\.\d*)?[eE]\+?\d+|\d+\.0*")  # such as 1e4 and 2.0, which a flag for integers would refuse
-
-
-def folder() -> Path:
-    """Inside the package once it is installed, and beside it in a checkout."""
-    package = Path(__file__).parent.parent
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
 def read_preset(name: str, actions: Sequence[argparse.Action], unread: Collection[str] = ()) -> dict[str, Any]:

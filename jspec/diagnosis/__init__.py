@@ -14,7 +14,7 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import UNWARPED
 from jspec.diagnosis.suspects import Trial, suspects
 from jspec.llm import LLM
-from jspec.methods.loading import DrafterSource, load_drafter
+from jspec.methods.loading import DrafterSource
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
 from jspec.runtime import progress
@@ -85,7 +85,7 @@ def diagnose(
         raise ValueError("a check needs a drafter, and at least one prompt")
     target = model if isinstance(model, Transformer) else load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
     # A lookup would hide the faults of what stands behind it.
-    ready = drafter if isinstance(drafter, Drafter) else load_drafter(DrafterSource(drafter).name, target)
+    ready = drafter if isinstance(drafter, Drafter) else DrafterSource(drafter).alone(target).resized()
 
     def run(trial: Trial) -> tuple[LLM, list[Result]]:
         settings: Any = {"draft_tokens": trial.drafter.draft_tokens, "drafter_quantize": None}

@@ -23,6 +23,7 @@ METHODS: dict[str, Any] = {
 }
 BUILT_IN = tuple(METHODS)
 WEIGHTLESS = ("ngram",)  # with nothing to train or to read, the entry is the `Drafter` itself
+INSIDE: tuple[str, ...] = ()  # as a drafter, the name means the one in the target's own checkpoint
 
 
 def register(method: Any) -> "Method":

@@ -1,9 +1,10 @@
 """From what a user names to a drafter. A checkpoint's method and format are recognised from its files."""
 
 import inspect
+import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from jspec.checkpoints.config import with_defaults
@@ -13,14 +14,19 @@ from jspec.checkpoints.model import blaming
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
-from jspec.methods import BUILT_IN, METHODS, WEIGHTLESS, method_named, register, trainable
+from jspec.methods import BUILT_IN, INSIDE, METHODS, WEIGHTLESS, method_named, register, trainable
+from jspec.methods.known import known_drafter
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS
 from jspec.methods.shared.formats import KIND, LAYERS, READ_BY_METHODS
 from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
 from jspec.runtime.importing import imported
 
+log = logging.getLogger("jspec")
+
+AUTO = "auto"
 OWN_CODE = re.compile(r"([\w.]+:\w+)(?:@(.+))?")  # no hub id has a colon
 
 
@@ -35,6 +41,7 @@ def load_drafter(
 ) -> Drafter:
     """Loads `"ngram"`, a hub id, a folder or `"module:Name"` as a drafter for `target`, in its type and on its devices.
 
+    `"mtp"` is the head in the target's own checkpoint, and `"auto"` chooses a drafter and says which.
     `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
     """
     sizing = {"tree_nodes": tree_nodes, "tree_width": tree_width, "confidence_threshold": confidence_threshold}
@@ -46,9 +53,15 @@ def from_model(model: Transformer, draft_tokens: int) -> Drafter:
 
 
 class DrafterSource:
-    """A checkpoint or a user's code. It is found without a target, so that a mistake need not wait for one to load."""
+    """A checkpoint or a user's code. It is found without a target, so that a mistake need not wait for one to load.
+
+    Only `"auto"` and a head of the target's own have to wait, and are found when a target is first given.
+    """
 
     def __init__(self, source: Source) -> None:
+        self._find(source)
+
+    def _find(self, source: Source) -> None:
         self.with_lookup = isinstance(source, str) and source.startswith("ngram+") and not os.path.exists(source)
         self.name = name = str(source).removeprefix("ngram+") if self.with_lookup else source
         if self.with_lookup and (name in ("", "none", "ngram") or str(name).startswith("ngram+")):
@@ -60,31 +73,76 @@ class DrafterSource:
                 register(imported(reference))
             else:
                 self.code = _checked(imported(reference), reference)
-        self.checkpoint = Checkpoint(name) if self.code is None else None
+        self._waits = name in (AUTO, *INSIDE) and not os.path.exists(name)
+        self.checkpoint = Checkpoint(name) if self.code is None and not self._waits else None
         self.is_function = not isinstance(self.code, type | Drafter | None)
 
-    def method(self, target: Transformer) -> Method:
-        """Whatever can be refused is, before any weights are downloaded."""
+    def _settle(self, target: Transformer, weights: bool = True) -> None:
+        if self._waits and self.name == AUTO:
+            self._choose(target, weights)
+        if self._waits and self.checkpoint is None:
+            if (own := _with_head(str(self.name), target, weights)) is None:
+                raise ValueError(
+                    f"drafter={self.name!r} reads the {self.name}.* tensors of the model's own checkpoint, and this "
+                    "one has none (fine-tunes often drop them): use drafter='auto', or train a drafter"
+                )
+            self.checkpoint = own
+
+    def _choose(self, target: Transformer, weights: bool) -> None:
+        """Takes the first choice that every host can fetch and that fits the target. The last needs nothing."""
+        prefix = "ngram+" * self.with_lookup
+        for name, why in _choices(target, weights):
+            problem: object = None
+            try:
+                self._find(name if name.startswith("ngram") else prefix + name)
+                if self.code is None:
+                    self._outline(target, weights)
+            except (OSError, ValueError) as error:
+                problem = error
+            if not hosts.anywhere(problem is not None):
+                log.warning("drafter='auto' chose %s: %s.", name, why)
+                return
+            log.warning("drafter='auto' cannot use %s: %s.", name, problem or "another host could not load it")
+
+    def method(self, target: Transformer, weights: bool = True) -> Method:
+        """Whatever can be refused is, before any weights are downloaded.
+
+        Without `weights` only the config is read, and one layer is taken for EAGLE-1.
+        """
+        self._settle(target, weights)
         assert self.checkpoint is not None
+        if self._waits:
+            return method_named(str(self.name))
+        if not weights:
+            return recognise(self.checkpoint, ["fc.weight"] * (self.checkpoint.config.get("num_hidden_layers") == 1))
         recognise(self.checkpoint, ())
         check_same_tokenizer(target.config.source, self.checkpoint.folder, self.checkpoint.name)
         return recognise(self.checkpoint, open_tensors(self.checkpoint))
 
     def reads_target(self, target: Transformer) -> bool:
         """Whether loading needs the target's weights, and not only their shapes."""
+        self._settle(target)
         return self.method(target).borrows if self.checkpoint else self.is_function
 
     def load(self, target: Transformer, *, weights: bool = True) -> Drafter:
-        """Without `weights` a checkpoint gives shapes from its config alone, and one layer is taken for EAGLE-1."""
-        if (checkpoint := self.checkpoint) is None:
-            drafter = self._made(target)
-        elif weights:
-            drafter = self.method(target).read(checkpoint, open_tensors(checkpoint), target)
-        else:
-            method = recognise(checkpoint, ["fc.weight"] * (checkpoint.config.get("num_hidden_layers") == 1))
-            with blaming(checkpoint):
-                drafter = method.outline(checkpoint.config, (), target).map_networks(abstract)
+        """Without `weights` a checkpoint gives shapes."""
+        drafter = self.alone(target, weights=weights)
         return LookupFirst.around(drafter) if self.with_lookup else drafter
+
+    def alone(self, target: Transformer, *, weights: bool = True) -> Drafter:
+        """Without any lookup before it."""
+        self._settle(target, weights)
+        if (checkpoint := self.checkpoint) is None:
+            return self._made(target)
+        if weights:
+            return self.method(target).read(checkpoint, open_tensors(checkpoint), target)
+        return self._outline(target, weights).map_networks(abstract)
+
+    def _outline(self, target: Transformer, weights: bool) -> Drafter:
+        method = self.method(target, weights)
+        assert self.checkpoint is not None
+        with blaming(self.checkpoint):
+            return method.outline(self.checkpoint.config, open_tensors(self.checkpoint) if weights else (), target)
 
     def _made(self, target: Transformer) -> Drafter:
         code = self.code
@@ -92,6 +150,22 @@ class DrafterSource:
         if not isinstance(made, Drafter):
             raise ValueError(f"{self.name} gave a {type(made).__name__}: it must return a jspec.Drafter")
         return made if made.draft_tokens or type(made) is Drafter else made.resized(draft_tokens=DEFAULT_DRAFT_TOKENS)
+
+
+def _choices(target: Transformer, weights: bool) -> Iterator[tuple[str, str]]:
+    """What `"auto"` tries, best first, each with its reason."""
+    found = [(name, "it is the model's own head") for name in INSIDE if _with_head(name, target, weights)]
+    found += filter(None, [known_drafter(target.config.source or "")])
+    yield from found
+    yield "ngram", "it needs no files" if found else "the model has no head of its own, and no drafter in jspec's table"
+
+
+def _with_head(method: str, target: Transformer, weights: bool) -> Checkpoint | None:
+    """The target's checkpoint, if it holds a drafter of that method."""
+    if target.config.source is None:
+        return None
+    own = Checkpoint(target.config.source)
+    return own if method_named(method).is_inside(own.config, open_tensors(own) if weights else None) else None
 
 
 def _checked(code: Any, reference: str) -> Any:

@@ -31,6 +31,10 @@ class Method:
         """Whether a config.json and the names of its tensors are of this method."""
         return False
 
+    def is_inside(self, raw: Raw, names: Collection[str] | None) -> bool:
+        """Whether a target's checkpoint holds a drafter of this method. Without `names`, whether its config says so."""
+        return False
+
     def outline(self, raw: Raw, names: Collection[str], target: Transformer) -> Drafter:
         """The drafter that they describe, with shapes in place of weights."""
         raise NotImplementedError
