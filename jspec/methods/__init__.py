@@ -15,6 +15,8 @@ METHODS: dict[str, Any] = {
     "vanilla": "jspec.methods.vanilla:VanillaMethod",
     "eagle1": "jspec.methods.eagle:Eagle1Method",
     "eagle3": "jspec.methods.eagle:Eagle3Method",
+    "mtp": "jspec.methods.mtp:MTPMethod",
+    "gemma4_assistant": "jspec.methods.assistant:AssistantMethod",
     "dflash": "jspec.methods.dflash:DFlashMethod",
     "jetspec": "jspec.methods.jetspec:JetSpecMethod",
     "dspark": "jspec.methods.dspark:DSparkMethod",
@@ -23,7 +25,7 @@ METHODS: dict[str, Any] = {
 }
 BUILT_IN = tuple(METHODS)
 WEIGHTLESS = ("ngram",)  # with nothing to train or to read, the entry is the `Drafter` itself
-INSIDE: tuple[str, ...] = ()  # as a drafter, the name means the one in the target's own checkpoint
+INSIDE = ("mtp",)  # as a drafter, the name means the one in the target's own checkpoint
 
 
 def register(method: Any) -> "Method":

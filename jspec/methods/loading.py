@@ -190,10 +190,12 @@ def recognise(checkpoint: Checkpoint, names: Collection[str]) -> Method:
                 f"{KIND} {kind!r} is not implemented. If the method is your own, "
                 "call jspec.methods.register(Name) first, or give the drafter as module:Name@DIR"
             )
+        built_in = [method_named(name) for name in reversed(trainable()) if name in BUILT_IN]
+        if named := [method for method in built_in if raw.get("model_type") in method.model_types]:
+            return named[0]
         layers = {"model_type": "llama"} | raw.get(LAYERS, raw) | READ_BY_METHODS
         may_be_eagle = raw.get("num_hidden_layers") == 1 or "draft_vocab_size" in raw  # whose type is not read
         with_defaults(layers | {"model_type": "llama"} if may_be_eagle else layers)
         if kind is not None and kind not in BUILT_IN:
             return method_named(kind)
-        built_in = (method_named(name) for name in reversed(trainable()) if name in BUILT_IN)
         return next(method for method in built_in if method.recognises(raw, names))

@@ -20,6 +20,7 @@ from jspec.models.transformer import Transformer
 class Method:
     name = ""
     drafter: Any = None  # `drafter(network, draft_tokens=...)` is a `Drafter`. None for a model that drafts nothing
+    model_types: tuple[str, ...] = ()  # those of config.json that mean this method, whatever else it says
     settings: tuple[str, ...] = ()  # those of `recipe.OPTIONAL` that it reads
     learning_rate = 1e-3
     in_blocks = False  # an anchor trains a whole block of positions, so fewer are drawn

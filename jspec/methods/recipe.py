@@ -14,7 +14,7 @@ OBJECTIVES = ("self-forcing", "inversion", "marginals")
 DEFAULT_EPOCHS, DEFAULT_DRAFT_TOKENS, MOST = 5, 4, 2**31 - 1
 # A method refuses these unless it lists them in its `settings`.
 OPTIONAL = ["draft_vocab", "feature_layers", "window", "head", "rank", "loss_decay", "feature_noise"]
-OPTIONAL += ["architecture", "objective", "width", "vocab"]
+OPTIONAL += ["architecture", "objective", "width", "vocab", "centroids"]
 
 
 def setting(option: Option, default: Any = None) -> Any:
@@ -39,7 +39,7 @@ class Recipe(Checked):
     init: str | None = setting(Option("a drafter to start from, whose shape is kept"))
     seed: int = setting(whole("of the first weights, the order of the data and the anchors", 0), 0)
 
-    layers: int | None = setting(whole("EAGLE has 1, blocks 2, lm 4, K-Forcing all, vanilla a quarter"))
+    layers: int | None = setting(whole("EAGLE has 1, blocks 2, lm and assistant 4, K-Forcing all, vanilla a quarter"))
     feature_layers: Sequence[int] | None = setting(whole("the target's states that it reads", 0, many=True))
     draft_vocab: int | None = setting(whole("keep only the most frequent tokens in its head", 2))
     draft_tokens: int | None = setting(whole("how deep it learns to draft, or K-Forcing's k (4)", 1, 63))
@@ -48,7 +48,8 @@ class Recipe(Checked):
     rank: int = setting(whole("of that head, or of DFlash 2's selector"), 256)
     architecture: str = setting(choice("K-Forcing's: a token or a head for each noise", *ARCHITECTURES), "causal")
     objective: str = setting(choice("K-Forcing's, or one of two baselines", *OBJECTIVES), "self-forcing")
-    width: int | None = setting(whole("of a new language model, a multiple of 64 (256)", 64, 16_384))
+    width: int | None = setting(whole("of a new language model or assistant, a multiple of 64 (256)", 64, 16_384))
+    centroids: int | None = setting(whole("clusters of tokens in an assistant's head, which reads 1 in 64 (none)", 2))
     vocab: int | None = setting(whole("of a new language model: bytes, and merges of them (256)", 256, 2**18))
 
     steps: int | None = setting(whole("stop after this many updates"))
@@ -92,7 +93,9 @@ class Recipe(Checked):
         return self.draft_tokens or DEFAULT_DRAFT_TOKENS
 
     def refuse_shape(self) -> None:
-        if given := [name for name in ("layers", "feature_layers", "draft_vocab", "window") if getattr(self, name)]:
+        if given := [
+            name for name in ("layers", "feature_layers", "draft_vocab", "window", "centroids") if getattr(self, name)
+        ]:
             raise ValueError(f"init keeps the shape of {self.init}: leave out {given[0]}")
 
     def wrong_init(self) -> ValueError:

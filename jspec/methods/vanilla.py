@@ -25,15 +25,16 @@ from jspec.methods.shared.growth import GrowingDrafter, last_or
 from jspec.methods.shared.student import Student, pruned
 from jspec.methods.shared.vocabulary import chunked
 from jspec.models.block import Block
-from jspec.models.cache import Entries, KVCache
+from jspec.models.cache import Entries, with_length
 from jspec.models.packing import Packing, pack, unpack
 from jspec.models.transformer import Transformer
+from jspec.models.unlike import Cache
 
 
 class Memory(NamedTuple):
     """From a proposal until its outcome is observed, the cache also holds the tokens that lie `ahead` of the root."""
 
-    cache: KVCache
+    cache: Cache
     ahead: Int[Array, "rows draft_tokens"]
 
 
@@ -45,7 +46,12 @@ class Vanilla(GrowingDrafter):
 
     @property
     def resumes(self) -> bool:
-        return True
+        return not self.model.config.recurrent
+
+    @property
+    def keeps_drafts(self) -> bool:
+        """Whatever is accepted of a chain is then cached already. A recurrent state could not forget the rest."""
+        return self.tree_nodes is None and not self.model.config.recurrent
 
     def with_headroom(self) -> Self:
         return self if self.tree_nodes == "static" else self.resized(draft_tokens=SCHEDULED_DEPTH)
@@ -60,7 +66,7 @@ class Vanilla(GrowingDrafter):
         drafted = chunk.tokens[:, 1 : 1 + self.draft_tokens]
         agreed = jnp.cumprod(drafted == memory.ahead[:, : drafted.shape[1]], axis=1).sum(1)
         length = jnp.minimum(memory.cache.length, chunk.start + jnp.minimum(chunk.count, 1 + agreed))
-        return memory._replace(cache=memory.cache.replace(length=length))
+        return memory._replace(cache=with_length(memory.cache, length))
 
     def propose(
         self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
@@ -75,11 +81,11 @@ class Vanilla(GrowingDrafter):
             return guess(out.hidden), out.entries
 
         draft, scratch = self.grow(context, depth, guess(hidden), expand, cache.scratch(self.expanded))
-        if self.expanded and not draft.branches:  # whatever is accepted of a chain is then cached already
+        if self.expanded and self.keeps_drafts:
             return draft, Memory(cache.append(scratch, draft.valid[:, 2:].sum(1)), draft.tokens[:, 1:])
         return draft, memory._replace(cache=cache)
 
-    def _read(self, cache: KVCache, tokens: Array, count: Array) -> tuple[KVCache, Float[Array, "rows tokens width"]]:
+    def _read(self, cache: Cache, tokens: Array, count: Array) -> tuple[Cache, Float[Array, "rows tokens width"]]:
         (rows, width), placement = tokens.shape, self.model.placement
         # Without branches it always reads as many tokens as it might have to, and most places are empty.
         packing = None if placement.branching or rows == 1 else Packing(count, width, rows, rows * width)
@@ -88,21 +94,21 @@ class Vanilla(GrowingDrafter):
         )
         return cache.append(out.entries, count), unpack(out.hidden, packing)
 
-    def _catch_up(self, cache: KVCache, context: Context) -> tuple[KVCache, Float[Array, "rows 1 width"]]:
+    def _catch_up(self, cache: Cache, context: Context) -> tuple[Cache, Float[Array, "rows 1 width"]]:
         """Reads up to the root, which after a draft of its own takes one pass."""
-        width = 2 if self.tree_nodes is None and context.branching else self.draft_tokens + 1
+        width = 2 if self.keeps_drafts and context.branching else self.draft_tokens + 1
 
-        def behind(tokens: int, carry: tuple[KVCache, Array]) -> Array:
+        def behind(tokens: int, carry: tuple[Cache, Array]) -> Array:
             return (context.lengths - carry[0].length > tokens).any()
 
-        def read(width: int, carry: tuple[KVCache, Array]) -> tuple[KVCache, Array]:
+        def read(width: int, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
             cache, last = carry
             count = jnp.minimum(context.lengths - cache.length, width)
             cache, hidden = self._read(cache, context.read(cache.length, width), count)
             return cache, last_or(hidden, count, last)
 
         nothing = jnp.zeros((len(cache.length), 1, self.model.config.layer.width), jnp.float32)
-        carry = cache.replace(length=jnp.minimum(cache.length, context.lengths - 1)), nothing
+        carry = with_length(cache, jnp.minimum(cache.length, context.lengths - 1)), nothing
         if not context.branching:  # a scheduler then lets it fall only so far behind
             return read(width if context.early_stop is None else max(width, CATCH_UP_WIDTH), carry)
         if context.early_stop is not None:  # it may have sat out many rounds

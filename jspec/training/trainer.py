@@ -14,7 +14,7 @@ import optax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from jspec.checkpoints.layout import abstract, to_layout
+from jspec.checkpoints.layout import abstract, kv_heads_of, to_layout
 from jspec.methods import method_named
 from jspec.methods.shared.anchors import Anchors
 from jspec.methods.shared.student import Student
@@ -89,10 +89,10 @@ class Trainer:
         return state.frozen | {n: w * state.gains[n] if n in state.gains else w for n, w in state.weights.items()}
 
     def _network(self, state: State) -> Any:
-        values, kv_heads = self.values(state), self.placed.config.layer.kv_heads
+        values = self.values(state)
 
         def place(name: str, weight: Any) -> Array:
-            value = to_layout(values[name].astype(weight.dtype), weight, kv_heads)
+            value = to_layout(values[name].astype(weight.dtype), weight, kv_heads_of(self.placed.config, name))
             return jax.lax.with_sharding_constraint(value, self.placed.sharding(weight))
 
         return map_tensors(place, self.placed)

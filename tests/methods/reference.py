@@ -114,3 +114,38 @@ def jetspec_tree(logits, width, budget):
             if len(path) + 1 < len(logits):
                 heapq.heappush(heap, (cost - np.log(q[token]), paths[-1]))
     return paths[: budget - 1]
+
+
+def qwen3_5_mlp(x, t, config):
+    """For one token."""
+    if "gate.weight" not in t:
+        return swiglu(x, t)
+    p = softmax(t["gate.weight"] @ x)
+    best = np.argsort(-p)[: config["num_experts_per_tok"]]
+    routed = sum(p[e] / p[best].sum() * swiglu(x, within(t, f"experts.{e}.")) for e in best)
+    return routed + sigmoid(t["shared_expert_gate.weight"] @ x) * swiglu(x, within(t, "shared_expert."))
+
+
+def mtp(config, tensors, table, head, states, following):
+    """The logits after `following`, of which token i joins state i. Where the target's states end, its own go on."""
+    t, d, rope, states = within(tensors, "mtp."), config["head_dim"], config["rope_parameters"], list(states)
+    t |= within(t, "layers.0.") | within(t, "layers.0.self_attn.")
+
+    def norm(x, name):
+        return rms(x, 1 + t[f"{name}.weight"], config["rms_norm_eps"])
+
+    def at(i, x):
+        return rotated(x[None], [i], rope["rope_theta"], rope["partial_rotary_factor"])[0]
+
+    keys, values = [], []
+    for i, token in enumerate(following):
+        z = t["fc.weight"] @ np.r_[norm(table[token], "pre_fc_norm_embedding"), norm(states[i], "pre_fc_norm_hidden")]
+        u = norm(z, "input_layernorm")
+        query, gate = np.split((t["q_proj.weight"] @ u).reshape(-1, 2 * d), 2, axis=1)
+        keys.append(at(i, norm((t["k_proj.weight"] @ u).reshape(-1, d), "k_norm")))
+        values.append((t["v_proj.weight"] @ u).reshape(-1, d))
+        attended = attend(at(i, norm(query, "q_norm")), np.array(keys), np.array(values))
+        z = z + t["o_proj.weight"] @ (attended * sigmoid(gate).ravel())
+        output = norm(z + qwen3_5_mlp(norm(z, "post_attention_layernorm"), within(t, "mlp."), config), "norm")
+        states += [output] * (i + 1 == len(states))
+    return head @ output

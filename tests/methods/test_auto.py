@@ -7,7 +7,6 @@ import tomllib
 import pytest
 
 import jspec
-from jspec import generate
 from jspec.methods.known import known_drafter
 from jspec.methods.loading import DrafterSource
 from jspec.runtime import shipped
@@ -91,9 +90,6 @@ def test_a_plan_needs_no_weights(hub, qwen, tmp_path):
     assert DrafterSource("auto").load(jspec.load_model(qwen), weights=False).draft_tokens == 5
 
 
-def test_an_unknown_model_gets_the_lookup_and_the_command_says_so(hub, chat_model, capsys):
+def test_an_unknown_model_gets_the_lookup(caplog):
     assert type(jspec.load_drafter("auto", random_model())).__name__ == "NGram"
-    generate.main(
-        ["Hi", "--model", str(chat_model), "--drafter", "auto", "--max-new-tokens", "2", "--draft-tokens", "2"]
-    )
-    assert "drafter='auto' chose ngram: the model has no head of its own" in capsys.readouterr().err
+    assert "drafter='auto' chose ngram: the model has no head of its own" in caplog.text

@@ -17,6 +17,7 @@ from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
 from jspec.training.trainer import Trainer
 from tests.helpers import random_prompts, read_checkpoint, write_checkpoint, write_model
+from tests.parity import make
 
 slow = pytest.mark.slow
 SMALL = {"length": 32, "held_back": 1, "evaluations": 1, "draft_tokens": 3}
@@ -71,6 +72,36 @@ def test_eight_sequences_are_learned_saved_and_drafted(method, more, world, tmp_
         np.testing.assert_allclose(
             llm.drafter.temperatures, json.loads((tmp_path / CALIBRATION).read_text())["temperatures"]
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("method", "family", "more"),
+    [
+        ("mtp", "qwen3_5", {}),
+        ("mtp", "qwen3_5-moe", {}),
+        ("gemma4_assistant", "gemma4-side", {"width": 64, "layers": 2, "centroids": 8}),
+        ("jetspec", "gemma4-unified", {"layers": 1}),
+    ],
+)
+def test_a_drafter_of_a_recent_family_is_trained_and_then_accepted(method, family, more, tmp_path, record_property):
+    config, tensors, _ = make.load(family)
+    write_checkpoint(tmp_path / "target", config, tensors | {"lm_head.weight": 4 * tensors["lm_head.weight"]})
+    (tmp_path / "target/generation_config.json").write_text('{"eos_token_id": []}')
+    prompts = random_prompts(*[6] * 9, vocab=40)
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+
+    def tokens_per_round(out, **settings):
+        run(tmp_path, tmp_path / out, method, batch_size=4, **more, **settings)
+        documents = Corpus.open(tmp_path / "data.jsonl").documents[1:]
+        llm = jspec.LLM(tmp_path / "target", tmp_path / out, draft_tokens=3)
+        results = llm.generate([document.tokens[:6] for document in documents], max_new_tokens=17)
+        assert [result.tokens for result in results] == [document.tokens[6:].tolist() for document in documents]
+        record_property(out, found := np.mean([x + 1 for result in results for x in result.stats.accepted[:4]]))
+        return found
+
+    assert tokens_per_round("untrained", steps=1, learning_rate=0) < 1.5
+    assert tokens_per_round("trained", steps=400, learning_rate=5e-3) > 3
 
 
 @pytest.fixture(scope="module")

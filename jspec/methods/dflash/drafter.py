@@ -21,7 +21,7 @@ from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk
 from jspec.methods.shared.frontier import Frontier, Guess
 from jspec.methods.shared.growth import GrowingDrafter
-from jspec.methods.shared.network import DraftNetwork, NetworkConfig
+from jspec.methods.shared.network import DraftNetwork, NetworkConfig, soft_capped
 from jspec.models.attention import View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
@@ -66,8 +66,7 @@ class DFlashNetwork(DraftNetwork):
         return Layer(self.config.layer, self.dtype)
 
     def head(self, target: Transformer, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens draft_vocab"]:
-        logits, cap = super().head(target, hidden) * self.config.output_scale, self.config.soft_cap
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return soft_capped(super().head(target, hidden) * self.config.output_scale, self.config.soft_cap)
 
     def inject(self, features: Float[Array, "rows tokens features"], start: Int[Array, " rows"]) -> Entries:
         """Each layer's keys and values for the features. They skip the layer's input norm, and ask no queries."""

@@ -42,7 +42,7 @@ class EagleConfig(NetworkConfig):
     norm_output: bool = False
 
 
-def _through(network: Any, inputs: Array, views: list[View]) -> tuple[Hidden, Entries]:
+def through(network: Any, inputs: Array, views: list[View]) -> tuple[Hidden, Entries]:
     x, entries = inputs.reshape(-1, inputs.shape[-1]), []
     for layer, view in zip(network.layers, views, strict=True):
         x, new, _ = network.placement.layer(partial(layer, view=view, scope=network.scope))(x)
@@ -64,7 +64,7 @@ class Eagle1Network(DraftNetwork):
         return features
 
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
-        return _through(self, self.attention_input(embedded, hidden), views)
+        return through(self, self.attention_input(embedded, hidden), views)
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
         """Of the first layer."""
@@ -118,7 +118,7 @@ class Eagle3Network(DraftNetwork):
         return self.fc(features, self.scope)
 
     def __call__(self, embedded: Hidden, hidden: Hidden, views: list[View]) -> tuple[Hidden, Entries]:
-        x, entries = _through(self, jnp.concatenate([embedded, hidden], axis=-1), views)
+        x, entries = through(self, jnp.concatenate([embedded, hidden], axis=-1), views)
         return self.norm(x, self.scope) if self.config.norm_output else x, entries
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:

@@ -79,6 +79,11 @@ class PushForward(Transformer):
     config: PushForwardConfig
 
     def __init__(self, config: PushForwardConfig, dtype: DTypeLike, placement: Placement) -> None:
+        if config.unlike or config.side_vocab:
+            raise ValueError(
+                "K-Forcing is not implemented for a model with unlike layers or with inputs for each layer, "
+                "as Qwen3.5 and Gemma 4 have: use another method"
+            )
         super().__init__(config, dtype, placement)
         self.noise_encoder = NoiseEncoder(config.layer, config.further)
         head = config.layer.width, config.vocab, dtype, ("vocab", "width")

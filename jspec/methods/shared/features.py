@@ -50,7 +50,9 @@ class FeatureMethod(Method):
         sizes = {name: getattr(theirs, name) for name in ("width", "heads", "kv_heads", "head_dim", "norm_eps")}
         draft_vocab = min(recipe.draft_vocab or target.vocab, target.vocab)
         return NetworkConfig(
-            layer=LayerConfig(**sizes, mlp_width=theirs.mlp_width * max(1, theirs.experts_per_token)),
+            layer=LayerConfig(
+                **sizes, mlp_width=theirs.mlp_width * max(1, theirs.experts_per_token) + theirs.shared_width
+            ),
             num_layers=recipe.layers or self.layers,
             rotary=Rotary(target.rotary.base) if target.rotary else Rotary(),
             vocab=target.vocab,
@@ -71,7 +73,7 @@ class FeatureMethod(Method):
     def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:
         vocab, tensors = target.config.vocab, canonical_tensors(base, target.config)
         if recipe.init:
-            network, kept, depth = self._warm(recipe, recipe.init, target)
+            network, kept, depth = self.warm(recipe, recipe.init, target)
         else:
             config = self.design(recipe, target.config, np.bincount(rows.tokens.ravel(), minlength=vocab))
             network, kept, depth = blank(self.network, config, target), {}, recipe.depth
@@ -91,7 +93,7 @@ class FeatureMethod(Method):
         new = {name: draw(name, weight.shape) for name, weight in tensor_shapes(network).items() if name not in kept}
         return Student(network, kept | new, depth)
 
-    def _warm(self, recipe: Recipe, init: str, target: Transformer) -> tuple[Any, Values, int]:
+    def warm(self, recipe: Recipe, init: str, target: Transformer) -> tuple[Any, Values, int]:
         """The shape and the vocabulary map are the drafter's own, whatever the new data would choose."""
         recipe.refuse_shape()
         drafter = load_drafter(init, target, draft_tokens=recipe.draft_tokens)

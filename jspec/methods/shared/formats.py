@@ -75,6 +75,16 @@ def another_target(cause: str) -> ValueError:
     return ValueError(f"this drafter was made for another target: {cause}")
 
 
+def check_fit(target: Transformer, width: int, vocab: int, layers: int) -> None:
+    for key, made_for, actual in (
+        ("hidden size", width, target.config.layer.width),
+        ("vocabulary size", vocab, target.config.vocab),
+        ("number of layers", layers, target.config.num_layers),
+    ):
+        if made_for != actual:
+            raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
+
+
 def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collection[str], target: Transformer) -> Raw:
     """The fields of a `NetworkConfig`. `raw` is the whole config, and `layer` its part that describes the layers."""
     if layer["model_type"] not in ("llama", "mistral", "qwen2", "qwen3"):
@@ -82,13 +92,7 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
     config, width, vocab = target.config, size(layer, "hidden_size"), size(layer, "vocab_size")
     scale, raw = config.embedding_scale if _is_first_export(raw) else 1.0, flattened(raw)
     feature_width, draft_vocab = size(raw, "target_hidden_size", width), size(raw, "draft_vocab_size", vocab)
-    for key, made_for, actual in (
-        ("hidden size", feature_width, config.layer.width),
-        ("vocabulary size", vocab, config.vocab),
-        ("number of layers", size(raw, "num_target_layers", config.num_layers), config.num_layers),
-    ):
-        if made_for != actual:
-            raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
+    check_fit(target, feature_width, vocab, size(raw, "num_target_layers", config.num_layers))
     if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.num_layers for stream in streams):
         last = config.num_layers
         raise another_target(f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {last}")

@@ -95,3 +95,7 @@ class DraftNetwork(Network):
             View(block, rotation, cache, index, scratch and scratch.of(index), window)
             for index, window in enumerate(self.config.windows or (None,) * self.config.num_layers)
         ]
+
+
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits

@@ -30,7 +30,8 @@ class Student(NamedTuple):
         return getattr(self.network.config, "feature_layers", ()) if self.reads_target else None
 
     def is_frozen(self, name: str) -> bool:
-        return name == "d2t" or (name == "embed_tokens.weight" and not isinstance(self.network, Transformer))
+        borrowed = name == "embed_tokens.weight" and not isinstance(self.network, Transformer)
+        return borrowed or self.values[name].dtype.kind == "i"
 
 
 def blank(kind: Any, config: Any, target: Transformer) -> Any:
@@ -57,7 +58,7 @@ def random_weight(name: str, shape: tuple[int, ...], random: np.random.Generator
     """Preserves variance, except that what adds to the residual stream starts small."""
     if len(shape) == 1:
         return np.full(shape, not name.endswith("bias"), np.float32)
-    scale = shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
+    scale = shape[-1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
     return np.float32(scale) * random.standard_normal(shape, np.float32)
 
 

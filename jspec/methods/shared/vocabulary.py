@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jspec.methods.shared.network import DraftNetwork
+from jspec.methods.shared.network import DraftNetwork, soft_capped
 from jspec.models.linear import embed
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Tree
@@ -33,7 +33,12 @@ def teacher(target: Transformer, network: DraftNetwork) -> Callable[[Array], Flo
     if network.d2t is None:
         return lambda hidden: jax.nn.softmax(target.logits(hidden))
     head = embed(target.head, network.target_ids(), target.placement).astype(target.dtype)
-    return lambda hidden: jax.nn.softmax(matmul(lax.collapse(hidden, 0, -1), head).reshape(*hidden.shape[:-1], -1))
+
+    def restricted(hidden: Array) -> Array:
+        logits = matmul(lax.collapse(hidden, 0, -1), head).reshape(*hidden.shape[:-1], -1)
+        return jax.nn.softmax(soft_capped(logits, target.config.logit_cap))
+
+    return restricted
 
 
 def cross_entropy(ids: Array, logits: Float[Array, "*tokens vocab"]) -> Float[Array, "*tokens"]:

@@ -1,0 +1,126 @@
+"""Qwen3.5's head against NumPy, in checkpoints that transformers wrote and to which `mtp.*` is added."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+import jspec
+from jspec.checkpoints.files import Checkpoint
+from jspec.methods import method_named
+from jspec.methods.loading import DrafterSource
+from jspec.methods.shared.student import Student
+from jspec.models.weights import to_tensors
+from jspec.training.batches import pack, with_features
+from jspec.training.corpus import Document
+from jspec.training.recipe import Recipe
+from tests.helpers import random_model, read_checkpoint, write_checkpoint
+from tests.methods import reference
+from tests.methods.rounds import rounds
+from tests.methods.test_trees import best_first, paths_of
+from tests.parity import make
+from tests.training.setups import assert_close, designed, documents
+from tests.training.test_losses import draft_logits, with_gradient
+
+DENSE, EXPERTS = "qwen3_5", "qwen3_5-moe"
+
+
+@functools.cache
+def files(name):
+    config, tensors, _ = make.load(name)
+    text = config.get("text_config", config)
+    text["mtp_num_hidden_layers"] = 1
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    shapes = {f"mtp.layers.0.{x.split('.layers.2.')[1]}": w.shape for x, w in tensors.items() if ".layers.2." in x}
+    shapes |= {f"mtp.{x}.weight": (48,) for x in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return config, tensors | make.tensors(shapes | {"mtp.fc.weight": (48, 96)})
+
+
+@pytest.fixture(scope="module")
+def target_of(tmp_path_factory):
+    return functools.cache(lambda name: jspec.load_model(write_checkpoint(tmp_path_factory.mktemp(name), *files(name))))
+
+
+def in_numpy(name, states, following):
+    config, tensors = files(name)
+    [table] = [x for key, x in tensors.items() if key.endswith("embed_tokens.weight")]
+    return reference.mtp(
+        config.get("text_config", config), tensors, table, tensors["lm_head.weight"], states, following
+    )
+
+
+@pytest.mark.parametrize("name", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.exhaustive)])
+def test_every_round_of_a_chain(name, target_of):
+    target = target_of(name)
+    for text, states, draft in rounds(target, jspec.load_drafter("mtp", target, draft_tokens=3), make.PROMPTS, 6):
+        for step in range(3):
+            assert_close(draft.logits[0, step], in_numpy(name, states, [*text[1:], *draft.tokens[0, 1 : 1 + step]]))
+
+
+@pytest.mark.exhaustive
+def test_every_round_of_a_tree(target_of):
+    drafter = jspec.load_drafter("mtp", target_of(DENSE), draft_tokens=3, tree_nodes=8)
+    for text, states, draft in rounds(target_of(DENSE), drafter, make.PROMPTS, 4):
+        log_q = functools.partial(lambda states, text, path: in_numpy(DENSE, states, [*text, *path]), states, text[1:])
+        assert set(paths_of(draft)) == best_first(log_q, 7, 3)
+
+
+def test_training_gives_the_logits_of_a_head_with_experts(target_of):
+    target, tokens, roots = target_of(EXPERTS), make.TOKENS[:16], np.array([1, 9])
+    network = with_gradient(jspec.load_drafter("mtp", target).network)
+    batch = with_features(target, pack([*documents(7, vocab=40), Document(tokens, [])], 24), (3,))
+    for n, logits in zip(roots, draft_logits(network, target, batch, 7 + roots[None], 3), strict=True):
+        states = np.float64(batch.features[0, 7 : 7 + n])
+        assert_close(logits, np.array([in_numpy(EXPERTS, states, tokens[1 : n + 1 + step]) for step in range(3)]))
+
+
+@pytest.mark.parametrize("name", [DENSE, EXPERTS])
+def test_an_export_has_the_tensors_of_the_targets_own_checkpoint(name, target_of, tmp_path):
+    target = target_of(name)
+    network = jspec.load_drafter("mtp", target).network
+    method_named("mtp").write(
+        tmp_path, Student(network, {}, 6), to_tensors(network), Checkpoint(target.config.source), {}
+    )
+    config, tensors = read_checkpoint(tmp_path)
+    np.testing.assert_equal(tensors, {key: x for key, x in files(name)[1].items() if key.startswith("mtp.")})
+    again = jspec.load_drafter(tmp_path, target)
+    assert (again.draft_tokens, again.network.config) == (6, network.config)
+    np.testing.assert_equal(to_tensors(again.network), to_tensors(network))
+    with pytest.raises(ValueError, match="another target"):
+        jspec.load_drafter(tmp_path, random_model())
+    with pytest.raises(ValueError, match="stray is none of the tensors"):
+        jspec.load_drafter(write_checkpoint(tmp_path, config, tensors | {"stray": np.zeros(1)}), target)
+
+
+def test_auto_prefers_the_head_and_a_whole_model_stays_a_draft_model(target_of, caplog):
+    target = target_of(DENSE)
+    own = jspec.load_drafter("mtp", target).network.config
+    assert jspec.LLM(target.config.source, "auto").drafter.network.config == own
+    assert caplog.messages == ["drafter='auto' chose mtp: it is the model's own head."]
+    assert DrafterSource("ngram+mtp").load(target, weights=False).inner.network.config == own
+    assert jspec.load_drafter(target.config.source, target).model.config == target.config
+
+
+@pytest.mark.parametrize(
+    ("change", "dropped", "message"),
+    [
+        ({}, "mtp.", "has none.*drafter='auto'"),
+        ({}, "mtp.norm", "lacks norm.weight"),
+        ({"mtp_num_hidden_layers": 2}, "nothing", "mtp_num_hidden_layers"),
+        ({"mtp_use_dedicated_embeddings": True}, "nothing", "mtp_use_dedicated_embeddings"),
+    ],
+)
+def test_a_head_that_is_absent_or_unknown_is_refused(change, dropped, message, target_of, tmp_path):
+    config, tensors = files(DENSE)
+    write_checkpoint(tmp_path, config | change, {key: x for key, x in tensors.items() if not key.startswith(dropped)})
+    target = target_of(DENSE)
+    with pytest.raises(ValueError, match=message):
+        jspec.load_drafter("mtp", target.replace(config=dataclasses.replace(target.config, source=str(tmp_path))))
+
+
+def test_another_family_has_no_head_and_can_be_given_none():
+    with pytest.raises(ValueError, match="has none"):
+        jspec.load_drafter("mtp", random_model())
+    with pytest.raises(ValueError, match="another family: use eagle3"):
+        designed(Recipe("mtp"), random_model())
