@@ -10,11 +10,11 @@ import numpy as np
 from einops import rearrange
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import REFERENCE, XLA, Backend
+from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
-from pallas_kernels.matmul import grouped_matmul, matmul
-from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
+from pallas_kernels.matmul import grouped_matmul, matmul, quantize
+from pallas_kernels.matmul.quantized import GROUP, Quantized, in_panels, pack, panel_for
 from pallas_kernels.normalise import normalise
 from pallas_kernels.pages import TILE, write_tiles
 from pallas_kernels.timing import race, stopwatch
@@ -90,6 +90,31 @@ def product_inputs(tokens: tuple[int, ...], outputs: int, inputs: int, *, int8: 
     return {"x": random.standard_normal((*tokens, inputs), np.float32), "weights": weights, **others}
 
 
+def random_quantized(
+    outputs: int, inputs: int, bits: int, group: int, kind: str, panel: int = 1, dtype: DTypeLike = jnp.bfloat16
+) -> Quantized:
+    """Three layers of whole groups, with float32 scales. The `kind` is "floats", "zeros", or "ordered" with zeros."""
+    random, most = np.random.default_rng(0), (1 << bits - 1) - 1
+    lines, groups = 3 * round_up(outputs, panel), round_up(inputs, group) // group
+    lowest = -most - (kind != "floats" or bits == 8)
+    fields = random.integers(lowest, most, (lines, groups * group), np.int8, endpoint=True)
+    zeros = random.integers(lowest, most, (lines, groups), np.int8, endpoint=True)
+    scales = (random.uniform(-1, 1, (lines, groups)) / (most * inputs**0.5)).astype(np.float32)
+    if kind == "floats" and bits == 8:
+        fields[fields & 127 == 127] = 0  # which is no number
+    order = np.stack([random.permutation(inputs)[None] for _ in range(3)]).astype(np.int32)
+    arrays = pack(fields, bits, panel), in_panels(scales, panel), in_panels(zeros, panel)
+    values, scales, zeros = (x.reshape(3, -1, x.shape[-1]) for x in arrays)
+    extras: Any = {"floats": {"floating": True}, "zeros": {"zeros": zeros}, "ordered": {"zeros": zeros, "order": order}}
+    return Quantized(values, scales, outputs, inputs, panel, jnp.dtype(dtype), group=group, **extras[kind])
+
+
+def _unpacking_cases(_: object) -> list[Inputs]:
+    x = np.random.default_rng(0).standard_normal((5, 1024), np.float32)
+    forms = (4, 128, "zeros"), (4, 32, "floats"), (8, 128, "floats")
+    return [{"x": x, "weights": random_quantized(200, 1024, *form), "layer": 1} for form in forms]
+
+
 class Shape(NamedTuple):
     """What the kernels need to know of a model."""
 
@@ -163,6 +188,7 @@ CHECKS = {
         lambda _: product_inputs((8,), 4096, 4096, int8=True, layer=1),
         tolerance=(2e-2, 2e-2),  # XLA may leave a widened weight unrounded
     ),
+    "unpacking_matmul": Check(matmul, _unpacking_cases, None, (2e-2, 2e-2), ("tpu",)),
     "grouped_matmul": Check(
         grouped_matmul,
         lambda _: [product_inputs((4, 8), 200, 768, int8=x, layers=np.array([2, -1, 0, 0])) for x in (False, True)],

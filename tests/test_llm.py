@@ -134,7 +134,7 @@ def test_mistakes_are_named_before_anything_compiles(llm, prompts, options, mess
         {"draft_tokens": 0},
         {"dtype": "float16"},
         {"kernels": "triton"},
-        {"quantize": "int4"},
+        {"quantize": "int2"},
         {"drafter_quantize": "int2"},
         {"batch_size": 0},
         {"cache_tokens": 0},

@@ -12,6 +12,7 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.placing import choose_dtype, mesh_for
+from jspec.checkpoints.quantized import settings_of
 from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import spare_slots
@@ -76,6 +77,11 @@ def cases(
         raise ValueError("a plan's pool holds --max-length tokens for each row: leave out --cache-tokens")
     check_choice("kernels", kernels, ("auto", "xla", "pallas"))
     checkpoint, devices = Checkpoint(model), absent_devices(topology)
+    if settings_of(checkpoint.config):
+        cause = "which do not say which matrices are quantised"
+        raise ValueError(
+            f"a plan reads only configs, {cause}: plan the model that {model} was made from, with --quantize"
+        )
     config, sizing = read_config(checkpoint), {name: settings.get(name) for name in SIZING}
     backend = XLA if kernels == "xla" else Backend.pallas(devices[0])
     placement, limit = Placement(mesh_for(config, mesh, devices), backend), config.max_positions

@@ -5,8 +5,11 @@ fewer than devices.
 """
 
 import dataclasses
+import logging
 import math
+import operator
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,10 +17,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
+from jspec.checkpoints.quantized.shards import Form, steps_to_fill
 from jspec.checkpoints.stored import Index, Stored, in_memory, joined
+from jspec.models.linear import QuantizedWeight
+from jspec.models.quantization import BITS, bits_for, is_quantized, map_matrices, named_matrices
 from jspec.models.weights import Net, is_stacked, map_weights, named_weights, tensor_names, tensor_shapes, to_tensors
 from jspec.runtime import progress
+from pallas_kernels.matmul import Quantized, panel_for
+
+log = logging.getLogger("jspec")
 
 READERS = 4
 ALIGNMENT = 64  # bytes, at which a CPU device takes a host array without copying it
@@ -40,43 +50,108 @@ def as_drafter(network: Any) -> Any:
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 
 
-def distribute(network: Net, tensors: dict[str, Stored], description: str) -> Net:
-    """The host holds one shard of one weight at a time, whose layers several threads read."""
-    tensors = _fitted(network, tensors)
+def distribute(network: Net, tensors: dict[str, Stored], description: str, quantize: str | None = None) -> Net:
+    """The host holds one shard of one weight at a time, which several threads read, already in its final form."""
+    tensors, panel = _fitted(network, tensors), panel_for(network.placement.backend)
+    forms = _forms(network, tensors, quantize)
+    _announce_rounding(network, tensors, forms, quantize)
 
-    def read(name: str, weight: nnx.Variable, index: Index, shape: tuple[int, ...]) -> np.ndarray:
-        shard, names = _aligned(shape, weight.dtype), tensor_names(name, weight)
-        parts, names, index = (shard, names[index[0]], index[1:]) if is_stacked(weight) else (shard[None], names, index)
-        list(readers.map(lambda part, name: _copy(tensors[name].read(index), part), parts, names))
+    def read(name: str, weight: nnx.Variable, index: Index, device: jax.Device) -> Any:
+        shape, names, form = tuple(x.stop - x.start for x in index), tensor_names(name, weight), forms.get(name)
+        shard: Any = form.blank(shape, panel, weight.dtype, _aligned) if form else _aligned(shape, weight.dtype)
+        stack, names, index = (
+            (shard, names[index[0]], index[1:])
+            if is_stacked(weight)
+            else (jax.tree.map(lambda x: x[None], shard), names, index)
+        )
+        own = [tensors[name] for name in names]
+        if form:
+            list(readers.map(operator.call, steps_to_fill(stack, own, [n in form.kept for n in names], index, device)))
+        else:
+            list(readers.map(lambda part, tensor: _copy(tensor.read(index), part), stack, own))
         return shard
 
-    def load(name: str, weight: nnx.Variable) -> jax.Array:
+    def load(name: str, weight: nnx.Variable) -> Any:
         shape, sharding = _shape(name, weight, tensors), network.sharding(weight)
-        holders, arrays = defaultdict(list), []
+        holders, shards = defaultdict(list), []
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             holders[tuple(x.indices(size) for x, size in zip(index or (), shape, strict=True))].append(device)
         for bounds, devices in holders.items():
-            shard = read(name, weight, tuple(slice(*x) for x in bounds), sharding.shard_shape(shape))
-            arrays += jax.block_until_ready([jax.device_put(shard, device, may_alias=True) for device in devices])
+            shard = read(name, weight, tuple(slice(*x) for x in bounds), devices[0])
+            shards += jax.block_until_ready([jax.device_put(shard, device, may_alias=True) for device in devices])
+            del shard
         advance()
-        return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+
+        def whole(*arrays: jax.Array) -> jax.Array:
+            return jax.make_array_from_single_device_arrays(_whole(arrays[0].shape, shape, sharding), sharding, arrays)
+
+        return jax.tree.map(whole, *shards)
 
     with progress.step(description, len(named_weights(network))) as advance, ThreadPoolExecutor(READERS) as readers:
-        return map_weights(load, network)
+        return _filled(load, network)
 
 
-def abstract(network: Net) -> Net:
-    """Shapes with their shardings: enough to compile against."""
+def abstract(network: Net, tensors: dict[str, Stored] | None = None, quantize: str | None = None) -> Net:
+    """The shapes that `distribute` gives, with their shardings: enough to compile against."""
     nothing = {name: in_memory(np.broadcast_to(np.int8(0), w.shape)) for name, w in tensor_shapes(network).items()}
-    tensors = _fitted(network, nothing)
-    return map_weights(
-        lambda n, w: jax.ShapeDtypeStruct(_shape(n, w, tensors), w.dtype, sharding=network.sharding(w)), network
-    )
+    fitted, panel = _fitted(network, tensors or nothing), panel_for(network.placement.backend)
+    forms = _forms(network, fitted, quantize)
+
+    def outline(name: str, weight: nnx.Variable) -> Any:
+        shape, sharding = _shape(name, weight, fitted), network.sharding(weight)
+
+        def whole(share: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(_whole(share, shape, sharding), dtype, sharding=sharding)
+
+        share = sharding.shard_shape(shape)
+        return forms[name].blank(share, panel, weight.dtype, whole) if name in forms else whole(share, weight.dtype)
+
+    return _filled(outline, network)
 
 
 def moved(network: Net) -> Net:
     """Puts canonical weights where the network's placement now says."""
+    if is_quantized(network):
+        raise ValueError("quantised weights cannot move to other devices: load them again, with the mesh")
     return distribute(network, {name: in_memory(x) for name, x in to_tensors(network).items()}, "Splitting the weights")
+
+
+def _forms(network: Net, tensors: dict[str, Stored], quantize: str | None) -> dict[str, Form]:
+    """Of the matrices that will be quantised."""
+    forms = {}
+    for name, matrix in named_matrices(network).items():
+        if isinstance(matrix, nnx.Param):
+            inputs = network.sharding(matrix).shard_shape(_shape(name, matrix, tensors))[-1]
+            own = {tensor: tensors[tensor] for tensor in tensor_names(name, matrix)}
+            forms[name] = Form.of(own, inputs, bits_for(network, matrix, quantize))
+    return {name: form for name, form in forms.items() if form}
+
+
+def _announce_rounding(network: Net, tensors: dict[str, Stored], forms: dict[str, Form], quantize: str | None) -> None:
+    """Of a quantised checkpoint's weights, further than was asked for."""
+    weights, most = named_weights(network), BITS.get(quantize or "")
+
+    def unasked(name: str) -> bool:
+        return not most or ((coding := tensors[name].coding) is not None and coding.bits <= most)
+
+    rounded = [t for name, x in forms.items() for t in tensor_names(name, weights[name]) if t not in x.kept]
+    if rounded := [name for name in rounded if unasked(name)]:
+        which = rounded[0] + f" and {len(rounded) - 1} more" * (len(rounded) > 1)
+        log.warning("Rounding %s to %d bits: jspec's format cannot hold them as they are stored.", which, most or 8)
+
+
+def _filled(value_of: Callable[[str, nnx.Variable], Any], network: Net) -> Net:
+    """As `map_weights`, but a matrix's value may be `Quantized`."""
+    values = {name: value_of(name, weight) for name, weight in named_weights(network).items()}
+    plain = map_weights(lambda name, w: w.get_value() if isinstance(values[name], Quantized) else values[name], network)
+    return map_matrices(
+        lambda name, w: QuantizedWeight(x, w) if isinstance(x := values.get(name), Quantized) else w, plain
+    )
+
+
+def _whole(part: tuple[int, ...], shape: tuple[int, ...], sharding: NamedSharding) -> tuple[int, ...]:
+    """The shape of an array of which each device has such a part, where it has a shard of one of `shape`."""
+    return tuple(n * (size // own) for n, size, own in zip(part, shape, sharding.shard_shape(shape), strict=True))
 
 
 def to_layout(value: jax.Array, placed: nnx.Variable, kv_heads: int) -> jax.Array:
@@ -107,7 +182,7 @@ def _fitted(network: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
     def fit(name: str, first_dim: str) -> Stored:
         tensor = tensors[name]
         if first_dim == "vocab" and (missing := -tensor.shape[0] % devices):
-            return joined([tensor, in_memory(np.zeros((missing, *tensor.shape[1:]), tensor.dtype))])
+            return tensor.padded(missing)
         if first_dim == "kv_heads" and (kv_heads := kv_heads_of(network.config, name)) < devices:
             return joined([head for head in tensor.split(kv_heads) for _ in range(devices // kv_heads)])
         return tensor

@@ -11,10 +11,12 @@ from jax.typing import DTypeLike
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.names import canonical_names
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
+from jspec.checkpoints.quantized import decoder_for
 from jspec.checkpoints.stored import Index, Stored
-from jspec.checkpoints.tensors import check_tensors, fill, open_tensors
+from jspec.checkpoints.tensors import blaming, check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 
@@ -24,7 +26,8 @@ def load_model(
 ) -> Transformer:
     """Loads a hub id or a folder as a pytree, in the canonical and differentiable layout.
 
-    `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16.
+    `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16. The matrices of
+    a quantised checkpoint stay quantised, and have no gradient.
     """
     checkpoint = Checkpoint(source)
     return read_model(checkpoint, model_to_read(checkpoint, dtype, mesh, kernels))
@@ -47,19 +50,9 @@ def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int
     return Transformer(config, chosen, place(config.layer, chosen, devices, kernels))
 
 
-@contextlib.contextmanager
-def blaming(checkpoint: Checkpoint) -> Iterator[None]:
-    """Says which checkpoint a complaint about a config is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{checkpoint.name}: {error}") from error
-    except (TypeError, AttributeError, KeyError) as error:
-        raise ValueError(f"{checkpoint.name}: config.json is malformed ({error!r})") from error
-
-
 def read_config(checkpoint: Checkpoint) -> TransformerConfig:
     with blaming(checkpoint):
+        decoder_for(checkpoint.config)
         return transformer_config(checkpoint.config, str(checkpoint.folder))
 
 
@@ -84,8 +77,10 @@ def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
 
 
 @contextlib.contextmanager
-def reading(checkpoint: Checkpoint, empty: Transformer) -> Iterator[Future[Transformer]]:
-    """As `read_model`, in a thread that ends with this context. What is wrong with the files is raised at once."""
+def reading(
+    checkpoint: Checkpoint, empty: Transformer, quantize: str | None = None
+) -> Iterator[tuple[Transformer, Future[Transformer]]]:
+    """The model's shapes, and the model from a thread that ends with this context. Faulty files are raised at once."""
     tensors, left = canonical_tensors(checkpoint, empty.config), threading.Event()
     check_tensors(empty, tensors, checkpoint.name)
 
@@ -94,10 +89,11 @@ def reading(checkpoint: Checkpoint, empty: Transformer) -> Iterator[Future[Trans
             raise CancelledError
         return tensor.read(index)
 
-    stoppable = {name: tensor._replace(read=partial(read, tensor)) for name, tensor in tensors.items()}
+    stoppable = {name: x.viewed(lambda own: own._replace(read=partial(read, own))) for name, x in tensors.items()}
     with ThreadPoolExecutor(1) as pool:
         try:
-            yield pool.submit(fill, empty, stoppable, checkpoint.name)
+            future = pool.submit(fill, empty, stoppable, checkpoint.name, quantize)
+            yield abstract(empty, tensors, quantize), future
         finally:
             left.set()
 

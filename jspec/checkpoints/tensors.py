@@ -1,6 +1,8 @@
 """Opens a checkpoint's tensors, and checks them strictly against a network."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,43 @@ from safetensors import SafetensorError, safe_open
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import distribute
 from jspec.checkpoints.pickles import open_pickle
+from jspec.checkpoints.quantized import decoder_for
+from jspec.checkpoints.quantized.coded import FP8
 from jspec.checkpoints.stored import SAFETENSORS_TYPES, Index, Stored
 from jspec.models.weights import Net, tensor_shapes
 
 # Buffers that old versions of transformers saved, which follow from the config, and the value head that TRL leaves.
 LEFTOVERS: tuple[str, ...] = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 LEFTOVERS += ("v_head.summary.weight", "v_head.summary.bias")
+# What only the parts of a quantised module are stored as. A power of two is read as its exponent's byte.
+PART_TYPES = {"I8": np.dtype(np.int8), "F8_E4M3": FP8} | dict.fromkeys(("U8", "F8_E8M0"), np.dtype(np.uint8))
+TYPES = SAFETENSORS_TYPES | PART_TYPES
+
+
+@contextlib.contextmanager
+def blaming(checkpoint: Checkpoint) -> Iterator[None]:
+    """Says which checkpoint a complaint about a config is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.name}: {error}") from error
+    except (TypeError, AttributeError, KeyError) as error:
+        raise ValueError(f"{checkpoint.name}: config.json is malformed ({error!r})") from error
 
 
 def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    with blaming(checkpoint):
+        decode = decoder_for(checkpoint.config)
     tensors: dict[str, Stored] = {}
     for path in checkpoint.weight_files():
         tensors |= (_open_safetensors if path.suffix == ".safetensors" else open_pickle)(path, checkpoint.name)
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith(LEFTOVERS)}
+    with blaming(checkpoint):
+        tensors = decode({name: tensor for name, tensor in tensors.items() if not name.endswith(LEFTOVERS)})
+    for name, tensor in tensors.items():
+        if tensor.dtype in PART_TYPES.values():
+            cause = "config.json has no quantization_config that explains it"
+            raise ValueError(f"{checkpoint.name} stores {name} as {tensor.dtype}, but {cause}")
+    return tensors
 
 
 def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
@@ -32,12 +58,14 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
     def read(entry: dict[str, Any], index: Index) -> np.ndarray:
         # Mapped anew each time: the pages of a file that stays mapped would double the resident memory.
         data = np.memmap(path, np.uint8, "r")[8 + header_bytes :][slice(*entry["data_offsets"])]
-        return np.asarray(data).view(SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])[index]
+        return np.asarray(data).view(TYPES[entry["dtype"]]).reshape(entry["shape"])[index]
 
     def describe(name: str, entry: dict[str, Any]) -> Stored:
-        if entry["dtype"] not in SAFETENSORS_TYPES:
-            raise ValueError(f"{owner} stores {name} as {entry['dtype']}: use a checkpoint that is not quantised")
-        return Stored(tuple(entry["shape"]), SAFETENSORS_TYPES[entry["dtype"]], partial(read, entry))
+        if entry["dtype"] not in TYPES:
+            raise ValueError(
+                f"{owner} stores {name} as {entry['dtype']}, which is not implemented: use another checkpoint"
+            )
+        return Stored(tuple(entry["shape"]), TYPES[entry["dtype"]], partial(read, entry))
 
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -49,17 +77,19 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
         raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
 
 
-def fill(network: Net, tensors: dict[str, Stored], owner: str) -> Net:
+def fill(network: Net, tensors: dict[str, Stored], owner: str, quantize: str | None = None) -> Net:
     """Gives each weight the tensor of its name. Every name and shape is checked before anything is read."""
     check_tensors(network, tensors, owner)
-    return distribute(network, tensors, f"Loading {owner}")
+    return distribute(network, tensors, f"Loading {owner}", quantize)
 
 
 def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:
     def listed(names: set[str]) -> str:
         return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
-    expected, found = (weights := tensor_shapes(network)).keys(), tensors.keys()
+    expected, found = (weights := tensor_shapes(network)).keys(), set(tensors)
+    if any(tensor.coding for tensor in tensors.values()):  # AutoGPTQ gave every module a bias, if only of zeros
+        found -= {name for name in found - expected if name.endswith(".bias") and not tensors[name].whole().any()}
     problems = [f"lacks {listed(expected - found)}"] if expected - found else []
     problems += [f"has unknown tensors: {listed(found - expected)}"] if found - expected else []
     if problems:

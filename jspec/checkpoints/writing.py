@@ -21,7 +21,7 @@ def write_model(
     folder: Path, raw: Raw, config: TransformerConfig, values: Values, dtype: DTypeLike, verbatim: Values | None = None
 ) -> None:
     """With the tokenizer of the checkpoint that the model came from. `verbatim` tensors keep their names and types."""
-    raw = {key: value for key, value in text_model(raw).items() if key != "quantization_config"}  # it is no longer
+    raw = {key: x for key, x in text_model(raw).items() if key != "quantization_config"}  # the values are plain
     for name in SMALL_FILES:
         if name != "config.json" and config.source and (file := Path(config.source) / name).is_file():
             write_whole(folder / name, file.read_bytes())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from types import EllipsisType
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -15,14 +16,21 @@ from pallas_kernels.matmul import Quantized, kernel_for, matmul
 
 
 class QuantizedWeight(Module):
-    """Stands in a matrix's place, for inference alone. Each device has quantised its own share."""
+    """Stands in a matrix's place, for inference alone. Each device has its own share, as a whole `Quantized`."""
 
-    def __init__(self, matrix: Quantized, dims: Dims) -> None:
-        self.values, self.scales = nnx.Param(matrix.values, dims=dims), nnx.Param(matrix.scales, dims=dims)
-        self.form = matrix.outputs, matrix.inputs, matrix.panel, matrix.dtype
+    def __init__(self, matrix: Quantized, old: "Matrix") -> None:
+        """Its arrays are annotated as the `old` matrix is."""
+        like = old.values if isinstance(old, QuantizedWeight) else old
+        arrays, self.form = jax.tree.flatten(matrix)
+        values, scales, *others = (jax.tree.unflatten(jax.tree.structure(like), [x]) for x in arrays)
+        self.values, self.scales, self.others, self.dims = values, scales, nnx.data(tuple(others)), like.dims
 
     def __getitem__(self, _: EllipsisType) -> Quantized:
-        return Quantized(self.values[...], self.scales[...], *self.form)
+        return jax.tree.unflatten(self.form, [x.get_value() for x in (self.values, self.scales, *self.others)])
+
+    @property
+    def bits(self) -> int:
+        return self[...].bits
 
 
 Matrix = nnx.Param | QuantizedWeight

@@ -74,7 +74,7 @@ class Settings(Sizing, Loading, total=False):
     """The keywords of `LLM`."""
 
     verify: Annotated[str, choice(_VERIFY, "auto", "block", "token", "coupled", "none", default="auto")]
-    quantize: Annotated[str | None, choice("for the target, whose output changes slightly", "int8", "none", off="none")]
+    quantize: Annotated[str | None, choice("for the target, whose output changes", "int8", "int4", "none", off="none")]
     drafter_quantize: Annotated[
         str | None, choice(_LOSSLESS, "auto", "int8", "int4", "none", default="auto", off="none")
     ]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jspec.checkpoints.files import Checkpoint, Source
-from jspec.checkpoints.layout import abstract, as_drafter, moved
+from jspec.checkpoints.layout import as_drafter, moved
 from jspec.checkpoints.model import empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_sizing
@@ -39,7 +39,7 @@ def prepare(
     drafter_vocab: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
 ) -> tuple[Transformer, Drafter]:
-    """Weights that were loaded here are freed as they are quantised. The caller's own are left as they are.
+    """The target is quantised as it is read, and a drafter afterwards. The caller's own weights are left as they are.
 
     While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
     """
@@ -66,9 +66,10 @@ def prepare(
         target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
     else:
         empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
-        with reading(checkpoint, empty) as read:
+        # A user's function gets plain arrays, if the checkpoint has them.
+        with reading(checkpoint, empty, None if source and source.is_function else quantize) as (outline, read):
             needed = source is not None and source.reads_target(empty)
-            outline, ready = with_drafter(read.result() if needed or drafter_vocab else abstract(empty))
+            outline, ready = with_drafter(read.result() if needed or drafter_vocab else outline)
             for _ in () if read.done() else meanwhile(outline, ready):
                 if read.done():
                     break

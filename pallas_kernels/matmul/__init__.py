@@ -1,6 +1,6 @@
 """The one product, over a stack of weights that may be quantised, and its grouped form for experts."""
 
-from functools import partial
+from functools import partial, reduce
 
 import chex
 import jax
@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_axis, precision_for
-from pallas_kernels.matmul.quantized import GROUP, Quantized, panel_for, quantize
+from pallas_kernels.matmul.quantized import Quantized, panel_for
+from pallas_kernels.matmul.rounding import quantize
 from pallas_kernels.native import library
 
 __all__ = ["Quantized", "grouped_matmul", "has_kernel", "kernel_for", "matmul", "panel_for", "quantize", "tile_for"]
@@ -68,7 +69,7 @@ def grouped_matmul(
 def kernel_for(tokens: int, weights: Weights, count: ArrayLike | None, backend: Backend) -> str | None:
     """Which Pallas kernel `matmul` takes, if any. XLA keeps a TPU's plain products, and a GPU's long and full ones."""
     if isinstance(weights, Quantized):
-        name = "quantized_matmul"
+        name = "quantized_matmul" if _is_int8(weights) else "unpacking_matmul"
     elif backend.name == "gpu" and (tokens <= FREE_TOKENS or count is not None):
         name = "short_matmul" if tokens <= FREE_TOKENS else "live_matmul"
     else:
@@ -79,8 +80,10 @@ def kernel_for(tokens: int, weights: Weights, count: ArrayLike | None, backend: 
 def has_kernel(name: str, weights: Weights, backend: Backend) -> bool:
     """Whether the back end runs this product of such weights in Pallas."""
     outputs, inputs = weights.shape[-2:]
-    if isinstance(weights, Quantized) and (weights.bits != 8 or weights.panel != 1 or inputs % GROUP):
-        return False
+    if isinstance(weights, Quantized):
+        unpacks = backend.of("unpacking_matmul").name == "tpu"
+        if weights.panel != 1 or inputs % weights.group or not (_is_int8(weights) or unpacks):
+            return False
     if backend.of(name).name == "gpu":  # whose copies take whole tiles, and whose tensor cores would round float32
         return weights.dtype == jnp.bfloat16 and inputs % 64 == 0 and outputs % 8 == 0 and outputs >= 64
     return backend.of(name).name == "tpu"
@@ -91,12 +94,32 @@ def tile_for(tokens: int) -> int:
     return min(max(8, 1 << (tokens - 1).bit_length()), FREE_TOKENS)
 
 
+def _is_int8(weights: Quantized) -> bool:
+    return weights.bits == 8 and weights.is_plain
+
+
 def _definition(x: Array, weights: Weights, layer: ArrayLike, count: ArrayLike | None) -> Array:
     own = jax.tree.map(lambda stack: layer_of(stack, layer, 2), weights)
-    matrix = own.dequantized() if isinstance(own, Quantized) else own
-    contraction = (((1,), (1,)), ((), ()))
-    y = lax.dot_general(x.astype(matrix.dtype), matrix, contraction, precision_for(matrix.dtype), jnp.float32)
-    return live_only(y, count)
+    matrices = own.strands(own.dtype) if isinstance(own, Quantized) else [own]
+    contraction, precision = (((1,), (1,)), ((), ())), precision_for(own.dtype)
+    pairs = zip(_strands(_in_order(x, weights, layer), weights), matrices, strict=True)
+    return live_only(reduce(jnp.add, (lax.dot_general(*p, contraction, precision, jnp.float32) for p in pairs)), count)
+
+
+def _in_order(x: Array, weights: Weights, layer: ArrayLike) -> Array:
+    """The inputs as the matrix's columns take them."""
+    if not isinstance(weights, Quantized) or weights.order is None:
+        return x
+    return x.at[:, layer_of(weights.order, layer, 2)[0]].get(mode="promise_in_bounds")
+
+
+def _strands(x: Array, weights: Weights) -> list[Array]:
+    """The inputs for each of `Quantized.strands`, in the weights' type."""
+    x = x.astype(weights.dtype)
+    if not isinstance(weights, Quantized):
+        return [x]
+    x, fields = pad_axis(x, -1, weights.group), 8 // weights.bits
+    return [lax.slice_in_dim(x, first, None, fields, axis=-1) for first in range(fields)]
 
 
 def _each_tile(x: Array, weights: Weights, layers: Array) -> Array:
@@ -104,9 +127,12 @@ def _each_tile(x: Array, weights: Weights, layers: Array) -> Array:
 
 
 def _native(backend: Backend, x: Array, weights: Weights, layer: Array, count: Array) -> Array:
-    name = "quantized_matmul" if isinstance(weights, Quantized) else "matmul"
     result = jax.ShapeDtypeStruct((len(x), weights.shape[-2]), jnp.float32)
-    return library.call(name, backend, result, x, *jax.tree.leaves(weights), layer, count)
+    if not isinstance(weights, Quantized):
+        return library.call("matmul", backend, result, x, weights, layer, count)
+    operands = _in_order(x, weights, layer), weights.values, weights.scales, layer, count, weights.zeros
+    form = {} if weights.is_plain else {"group": weights.group, "floating": int(weights.floating)}
+    return library.call("quantized_matmul", backend, result, *jax.tree.leaves(operands), **form)
 
 
 def _in_tiles(name: str, backend: Backend, x: Array, weights: Weights, layer: Array, count: Array | None) -> Array:
@@ -120,12 +146,14 @@ def _in_tiles(name: str, backend: Backend, x: Array, weights: Weights, layer: Ar
 @partial(jax.jit, static_argnums=(0, 1, 2))  # so that products that are alike are lowered once
 def _pallas(name: str, backend: Backend, full: bool, x: Array, weights: Weights, layers: Array) -> Array:
     """Leaves anything in the tiles that it skips. If `full`, few are expected to be."""
-    stacks = [stack.reshape(-1, *stack.shape[-2:]) for stack in jax.tree.leaves(weights)]
-    operands = x.astype(weights.dtype), jnp.minimum(layers.astype(jnp.int32), len(stacks[0]) - 1), stacks
+    weights = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[-2:]), weights)
+    layers = jnp.minimum(layers.astype(jnp.int32), weights.shape[0] - 1)
+    strands = _strands(jax.vmap(_in_order, (0, None, 0))(x, weights, layers), weights)
     if backend.name == "gpu":
         from pallas_kernels.matmul import gpu
 
-        return gpu.multiply(*operands, name, backend, full)
+        stacks = [weights.values, weights.scales] if isinstance(weights, Quantized) else [weights]
+        return gpu.multiply(strands[0], layers, stacks, name, backend, full)
     from pallas_kernels.matmul import tpu
 
-    return tpu.multiply(*operands, name, backend.interpret)
+    return tpu.multiply(strands, layers, weights, name, backend.interpret)

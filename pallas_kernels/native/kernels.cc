@@ -50,15 +50,22 @@ static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S3
   });
 }
 
+// The zeros and the form are optional: without them, the weights are integers in groups of 32.
 static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count,
-                                   Result y) {
+                                   ffi::RemainingArgs zeros, Result y, ffi::Dictionary form) {
+  using namespace quantized;
+  auto setting = [&](const char* name, int64_t usual) { return form.contains(name) ? *form.get<int64_t>(name) : usual; };
   Product p = live(x, count, y);
-  int64_t groups = parts(p.outputs, quantized::PANEL) * quantized::PANEL * parts(p.inputs, quantized::GROUP);
-  int64_t first = start_of(layer, scales.element_count(), groups),
-          bits = values.size_bytes() / scales.element_count() / 4;
-  auto* words = static_cast<const uint32_t*>(values.untyped_data()) + first * bits;
-  auto* own = static_cast<const bfloat16*>(scales.untyped_data()) + first;
-  if (p.tokens) (bits == 8 ? quantized::multiply<8> : quantized::multiply<4>)({pool, p.size()}, p, words, own);
+  int64_t group = setting("group", 32), panels = parts(p.outputs, PANEL), all = scales.element_count();
+  int64_t bits = 8 * values.size_bytes() / (all * group), scale_bytes = scales.size_bytes() / all;
+  // clang-format off
+  Matrix stack{static_cast<const uint32_t*>(values.untyped_data()), static_cast<const char*>(scales.untyped_data()),
+               zeros.empty() ? nullptr : static_cast<const int8_t*>(zeros.get<Any>(0)->untyped_data()),
+               bits, scale_bytes, group, parts(p.inputs, group)};
+  // clang-format on
+  auto* integers = bits == 8 ? multiply<INT8> : multiply<INT4>;
+  auto* chosen = !setting("floating", 0) ? integers : bits == 8 ? multiply<FP8> : multiply<FP4>;
+  if (p.tokens) chosen({pool, p.size()}, p, stack.from(start_of(layer, all / (stack.groups * PANEL), panels)));
   return ffi::Error::Success();
 }
 
@@ -133,7 +140,8 @@ static ffi::Error reserve(ffi::RemainingRets results) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_matmul, matmul,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_quantized_matmul, quantized_matmul,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>());
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().RemainingArgs()
+        .Ret<F32>().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_normalise, normalise,
     ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>()
         .Attr<float>("eps").Attr<float>("offset").Attr<bool>("centre"));

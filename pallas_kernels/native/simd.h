@@ -57,6 +57,16 @@ INLINE V in_register(V v) {
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
+template <class V>
+INLINE V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+INLINE V greater(V a, V b) {
+  return a > b ? a : b;
+}
+
 // The build forbids the compiler to fuse or reorder arithmetic, so that every copy of a loop rounds alike.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)

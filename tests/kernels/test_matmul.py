@@ -11,11 +11,14 @@ import pytest
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import Quantized, grouped_matmul, matmul, quantize
-from pallas_kernels.selfcheck import product_inputs
+from pallas_kernels.matmul.quantized import levels_of
+from pallas_kernels.selfcheck import product_inputs, random_quantized
 from tests.kernels.gpus import HOPPER as GPU
 from tests.kernels.gpus import compile_for, needs_mosaic
 
 TPU = Backend("tpu", interpret=True)
+# Bits, group and kind.
+FORMS = [(4, 128, "zeros"), (8, 64, "ordered"), (4, 16, "floats"), (8, 32, "floats")]
 both = pytest.mark.parametrize(
     "backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_mosaic)]
 )
@@ -43,6 +46,30 @@ def test_int8_is_multiplied_by_the_scale_of_its_group(backend, tokens, outputs, 
     for count in counts:
         expected = by_hand(**case) * (np.arange(tokens) < (tokens if count is None else count))[:, None]
         np.testing.assert_allclose(matmul(**case, count=count, backend=backend), expected, atol=2e-5)
+
+
+def test_the_levels_of_floats_are_those_of_their_types():
+    fields = np.setdiff1d(np.arange(-128, 128), [-1, 127]).astype(np.int8)  # which are no numbers
+    np.testing.assert_array_equal(levels_of(fields, 8, True)[0], fields.view(jnp.float8_e4m3fn).astype(np.float32))
+    fields = np.arange(8, dtype=np.int8)
+    doubled = 2 * fields.view(jnp.float4_e2m1fn).astype(np.float32)
+    np.testing.assert_array_equal(levels_of(fields | -fields << 4, 4, True), [doubled, -doubled])
+
+
+@pytest.mark.parametrize(("form", "inputs"), [*((form, 384) for form in FORMS), ((4, 16, "ordered"), 2080)], ids=str)
+def test_a_tpu_unpacks_each_form(form, inputs):
+    weights, x = (
+        random_quantized(24, inputs, *form),
+        np.random.default_rng(0).standard_normal((2, 8, inputs), np.float32),
+    )
+    expected = [by_hand(x[0], np.asarray(jax.jit(Quantized.dequantized)(weights)), 2), 0 * x[1, :, :24]]
+    case = {"x": x, "weights": weights, "layers": np.array([2, -1])}
+    assert in_pallas(grouped_matmul, case, TPU)
+    assert not in_pallas(grouped_matmul, case, Backend("tpu", except_for=("unpacking_matmul",)))
+    for backend in (TPU, Backend()):
+        np.testing.assert_allclose(
+            grouped_matmul(**case, backend=backend), expected, atol=1e-6 * np.abs(expected).max()
+        )
 
 
 @needs_mosaic
@@ -112,7 +139,9 @@ def test_amperes_conversion_is_exact():
 
 @both
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["short_matmul", "live_matmul", "quantized_matmul", "grouped_matmul"])
+@pytest.mark.parametrize(
+    "name", ["short_matmul", "live_matmul", "quantized_matmul", "unpacking_matmul", "grouped_matmul"]
+)
 def test_the_checks_of_first_use_pass(backend, name):
     selfcheck.compare(name, backend, jax.devices()[0], selfcheck.Shape(1, 1, 64, jnp.bfloat16))
 
@@ -142,11 +171,11 @@ def published():
 
 
 def test_they_lower_for_a_tpu():
-    names = []
-    for inputs in published():
+    names, x = [], jax.ShapeDtypeStruct((16, 4096), jnp.float32)
+    for inputs in *published(), *({"x": x, "weights": random_quantized(256, 4096, *form)} for form in FORMS):
         traced = jax.jit(partial(either, backend=Backend("tpu"))).trace(**inputs)
         names += re.findall(r'kernel_name = "(\w+)"', traced.lower(lowering_platforms=("tpu",)).as_text())
-    assert names == ["quantized_matmul"] * 2 + ["grouped_matmul"] * 2
+    assert names == ["quantized_matmul"] * 2 + ["grouped_matmul"] * 2 + ["unpacking_matmul"] * len(FORMS)
 
 
 @needs_mosaic

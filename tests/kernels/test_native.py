@@ -16,8 +16,9 @@ from pallas_kernels.backend import REFERENCE
 from pallas_kernels.matmul import matmul, panel_for, quantize
 from pallas_kernels.native import library
 from pallas_kernels.normalise import normalise
-from pallas_kernels.selfcheck import attention_inputs, paged
+from pallas_kernels.selfcheck import attention_inputs, paged, random_quantized
 from pallas_kernels.tree_attention import tree_attention
+from tests.kernels.test_matmul import FORMS
 from tests.kernels.test_tree_attention import by_row_without_the_rest, sharing_a_block, small
 
 SANITIZED = os.environ.get("SANITIZED_BUILD")
@@ -61,6 +62,25 @@ def test_a_product_is_its_definition_and_no_token_depends_on_another(native, kin
         some = np.asarray(matmul(others, weights, 2, count, backend=native))
         np.testing.assert_array_equal(some[:count], whole[::-1][:count])
         assert not some[count:].any()
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_each_form_of_a_quantised_checkpoint_is_its_definition_whatever_the_other_tokens(native, form):
+    x, weights = normal(11, 250), random_quantized(19, 250, *form, panel_for(native), jnp.float32)
+    whole, expected = np.asarray(matmul(x, weights, 2, 11, backend=native)), np.asarray(matmul(x, weights, 2, 11))
+    np.testing.assert_allclose(whole, expected, atol=1e-4 * np.abs(expected).max())
+    for count in range(1, 11):
+        np.testing.assert_array_equal(
+            np.asarray(matmul(x[::-1], weights, 2, count, backend=native))[:count], whole[::-1][:count]
+        )
+
+
+def test_the_largest_group_cannot_overflow(native):
+    weights = random_quantized(16, 128, 8, 128, "zeros", panel_for(native), jnp.float32)
+    weights.values[...], weights.zeros[...] = -128, 127
+    np.testing.assert_allclose(
+        matmul(np.ones((1, 128)), weights, backend=native)[0], -255 * 128 * weights.scales[0, 0], 1e-6
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

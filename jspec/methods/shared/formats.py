@@ -14,6 +14,7 @@ from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
 from jspec.models.config import TransformerConfig
 from jspec.models.linear import Linear
+from jspec.models.quantization import same_matrix
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
 
@@ -129,13 +130,13 @@ def load_network(network: Any, tensors: Tensors, owner: str, target: Transformer
         raise ValueError(f"{owner}: {another_target(cause)}")
     # Borrowing instead saves two of the drafter's largest matrices.
     pairs = {"embed_tokens": (network.embed_tokens, target.embed_tokens), "lm_head": (network.lm_head, target.head)}
-    return network.replace(**{name: None for name, (own, theirs) in pairs.items() if _same(own, theirs)})
+    return network.replace(**{name: None for name, (own, theirs) in pairs.items() if _same(own, theirs, target)})
 
 
-def _same(own: Linear | None, theirs: Linear) -> bool:
-    if own is None or not isinstance(own.weight, nnx.Param) or not isinstance(theirs.weight, nnx.Param):
+def _same(own: Linear | None, theirs: Linear, target: Transformer) -> bool:
+    if own is None or not isinstance(own.weight, nnx.Param):
         return False
-    return bool(jnp.array_equal(own.weight[...], theirs.weight[...]))
+    return same_matrix(own.weight, theirs.weight, target.placement)
 
 
 def _likeness(own: Linear, theirs: Linear) -> float:
