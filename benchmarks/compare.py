@@ -34,7 +34,7 @@ COLUMNS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--quantize", choices=["int8"], help="jspec's target; give llama.cpp a Q8_0 file to match")
+parser.add_argument("--quantize", choices=["int8", "int4"], help="jspec's target; give llama.cpp Q8_0 or Q4_0")
 parser.add_argument("--draft-tokens", type=int, help="also run jspec's draft model at this fixed depth")
 parser.add_argument("--modes", nargs="*", default=["draft model", "n-gram", "both"], help="beside plain decoding")
 parser.add_argument("--prompts", help="a prompt file, in place of the built-in prompts")

@@ -14,5 +14,5 @@ for guesses in (0, 3):
     llm = profile.contender(target, drafter, 1, SHORT + LONG, draft_tokens=guesses or "auto", prefix_cache=True)
     seconds = race({length: profile.round_stopwatch(llm, list(range(length)), 4) for length in (SHORT, LONG)}, 9)
     print(f"{drafter.nodes} nodes:", "; ".join(f"{length} tokens, {1e3 * x:.0f} ms" for length, x in seconds.items()))
-traffic = (LONG - SHORT) * profile.cache_traffic(target) / profile.bandwidth(target.placement)
+traffic = profile.cache_traffic(target, LONG - SHORT) / profile.bandwidth(target.placement)
 print(f"Reading the longer cache at the device's bandwidth takes {1e3 * traffic:.0f} ms.")

@@ -1,20 +1,24 @@
-"""The perplexity of a text in the model's own type and in int8. The arguments are FILE [MODEL]."""
+"""The perplexity of a text in the model's own type, in int8 and in int4, as `llama-perplexity -c 512` measures it."""
 
-import sys
+import argparse
+from pathlib import Path
 
 import jspec
 from jspec.decoding.perplexity import perplexity
-from jspec.text.prompt_files import read_prompts
 from jspec.text.prompts import encode
 
-PIECE, PIECES = 256, 8
+PIECE = 512
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("text", type=Path)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+parser.add_argument("--quantize", nargs="+", default=["none", "int8", "int4"])
+parser.add_argument("--chunks", type=int, default=4)
+args = parser.parse_args()
 
-path, model, *_ = *sys.argv[1:], "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-text = "\n\n".join(entry.prompt for entry in read_prompts(path))
-for quantize in (None, "int8"):
-    llm = jspec.LLM(model, quantize=quantize)
-    ids = encode(text, llm.tokenizer, raw=True)[: PIECE * PIECES]
+for quantize in args.quantize:
+    llm = jspec.LLM(args.model, quantize=quantize)
+    ids = encode(args.text.read_text(), llm.tokenizer, raw=True)[: PIECE * args.chunks]
     pieces = [ids[start : start + PIECE] for start in range(0, len(ids), PIECE)]
-    figure = perplexity(llm.target, pieces, [1] * len(pieces))
-    print(f"{quantize or llm.target.dtype}: {figure:.3f} on {len(ids)} tokens")
+    figure = perplexity(llm.target, pieces, [PIECE // 2 + 1] * len(pieces))
+    print(f"{quantize}: {figure:.3f} on the second halves of {len(pieces)} pieces", flush=True)

@@ -61,7 +61,7 @@ def samples() -> None:
 def memory() -> None:
     llm, prompts = uncached(batch_size=64), ids(4000) + ids(30, 63)
     llm.warm_up(prompts, max_new_tokens=32)
-    before, dense = resident(), 64 * (len(prompts[0]) + 32) * cache_traffic(target)
+    before, dense = resident(), 64 * cache_traffic(target, len(prompts[0]) + 32)
     growth = max(resident() for _ in llm.results(prompts, max_new_tokens=32, ignore_eos=True)) - before
     print(f"one long prompt among 63: {llm.usage.peak_cache_bytes / 1e6:.0f} MB of pages,", end=" ")
     print(f"{growth / 1e6:.0f} MB more resident; 64 rows of the longest would take {dense / 1e6:.0f} MB")

@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 import jax
 
 from jspec.parallel.kernels import predates_ampere
+from jspec.runtime import host_memory
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # as Qwen3's drafters were trained
+# The weights in its layers, in its embedding, and in the checkpoint of its DSpark drafter.
+QWEN3 = {"14B": (13.2e9, 0.78e9, 3.4e9), "8B": (6.95e9, 0.62e9, 2.4e9), "4B": (3.63e9, 0.39e9, 1.4e9)}
+BYTES = {"int8": 17 / 16, "int4": 9 / 16}  # of a weight, with its share of a scale
+CACHE_TOKENS, SPARE_BYTES = 2048, 1.5e9  # the bytes are for two such caches, logits and the programs
+SMOLLM2_BYTES = 5e9  # of the 1.7B model with its drafter, in bfloat16
 
 
 class Suggestion(NamedTuple):
@@ -16,7 +23,31 @@ class Suggestion(NamedTuple):
     options: dict[str, Any]  # for `generate`
 
 
+class Choice(NamedTuple):
+    model: str
+    drafter: str
+    settings: dict[str, Any]  # for `LLM`
+    options: dict[str, Any]  # for `generate`
+
+
+def largest(device: jax.Device | None = None) -> Choice:
+    """The largest model with a good drafter that the device holds, at the highest precision at which it does."""
+    device, settings = device or jax.devices()[0], {"cache_tokens": CACHE_TOKENS}
+    plain = 4 if predates_ampere(device) else 2
+    if device.platform == "cpu":  # which could hold Qwen3 too, and would take minutes to answer
+        memory = host_memory.total_bytes()
+    else:
+        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
+        for size, (layers, table, drafter) in QWEN3.items():
+            for quantize in (None, *BYTES):
+                narrowed = layers * BYTES[quantize] + table * BYTES["int8"] if quantize else (layers + table) * plain
+                if narrowed + (table + drafter) * plain + SPARE_BYTES <= memory:
+                    return Choice(f"Qwen/Qwen3-{size}", "auto", {**settings, "quantize": quantize}, dict(NO_THINKING))
+    return Choice(SMOLLM2.format("1.7B" if memory >= SMOLLM2_BYTES * plain / 2 else "360M"), "auto", settings, {})
+
+
 def suggest(device: jax.Device | None = None) -> Suggestion:
+    """A model that fits unquantised, with a drafter for each of several methods."""
     device = device or jax.devices()[0]
     if device.platform == "cpu" or predates_ampere(device):
         # A T4 holds weights in float32. On both, the draft model has nearly as many layers as its target.
@@ -29,6 +60,5 @@ def suggest(device: jax.Device | None = None) -> Suggestion:
         "DSpark": "deepseek-ai/dspark_qwen3_4b_block7",
         "EAGLE-3": "deepseek-ai/eagle3_qwen3_4b_ttt7",
     }
-    # With one drafter at a time, this fits the 16 GB of a TPU v5e. They were trained without thinking.
-    options = {"chat_template_kwargs": {"enable_thinking": False}}
-    return Suggestion("Qwen/Qwen3-4B", methods["DSpark"], methods, options)
+    # With one drafter at a time, this fits the 16 GB of a TPU v5e.
+    return Suggestion("Qwen/Qwen3-4B", methods["DSpark"], methods, dict(NO_THINKING))

@@ -114,14 +114,15 @@ class Constant(Drafter):
 
 
 class Spy(Drafter):
-    """Keeps every draft of the drafter that it wraps, with the rows' lengths, in `Spy.seen`."""
+    """Keeps every draft of the drafter that it wraps, with the rows' lengths, in `Spy.seen`, and its features."""
 
     inner: Drafter
-    seen = []  # noqa: RUF012
+    seen, features = [], []  # noqa: RUF012
 
     @classmethod
     def on(cls, inner):
         cls.seen.clear()
+        cls.features.clear()
         return cls(inner, draft_tokens=inner.draft_tokens)
 
     feature_layers = property(lambda self: self.inner.feature_layers)
@@ -130,8 +131,9 @@ class Spy(Drafter):
     def start(self, *arguments):
         return self.inner.start(*arguments)
 
-    def observe(self, *arguments):
-        return self.inner.observe(*arguments)
+    def observe(self, target, memory, chunk):
+        jax.debug.callback(lambda features: Spy.features.extend(np.concatenate(features)), chunk.features)
+        return self.inner.observe(target, memory, chunk)
 
     def propose(self, target, memory, context, depth):
         draft, memory = self.inner.propose(target, memory, context, depth)

@@ -24,6 +24,7 @@ from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.methods.ngram import NGram
 from jspec.methods.shared.student import Student, blank
 from jspec.methods.vanilla import Vanilla
+from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.topology import CHIP_BYTES
@@ -142,6 +143,16 @@ def test_each_method_at_its_published_width(method, topology):
     attention_calls = 2 + 2
     sampled = method in ("eagle1", "dspark")
     check_loop(target, drafter, topology, 4, 4352, attention_calls, verifications=int(sampled))
+
+
+@pytest.mark.parametrize("topology", ["v5e:2x2", pytest.param("h100:1", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["prefill", "advance"])
+def test_qwen3_8b_in_4_bits_with_dflash_takes_under_16_gb(name, topology, record_property):
+    target = abstract_model(QWEN3_8B, topology)
+    drafter = compiling.published_drafters(target, QWEN3_8B)["DFlash"]
+    memory = compile_program(name, quantized(target, "int4"), drafter, 4, 4352).memory_analysis()
+    record_property("bytes", peak := memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+    assert peak < CHIP_BYTES["v5e"]
 
 
 @pytest.mark.parametrize(

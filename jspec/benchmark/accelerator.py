@@ -110,7 +110,7 @@ def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: 
     for name, each in seconds.items():
         rows[name] |= {"milliseconds": 1e3 * each, "plain_steps": each / seconds.get("plain", np.nan)}
     if "plain" in seconds:
-        traffic = (profile.weight_traffic(target) or 0) + workload.length * profile.cache_traffic(target)
+        traffic = (profile.weight_traffic(target) or 0) + profile.cache_traffic(target, workload.length)
         limit = profile.bandwidth(target.placement)
         rows["plain"] |= {"bandwidth": limit, "bandwidth_share": traffic / seconds["plain"] / limit}
     return list(rows.values())

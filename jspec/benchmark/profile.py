@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from numpy.typing import ArrayLike
 
 from jspec import LLM, Draft, Drafter, Result
 from jspec.models.linear import Table
@@ -97,11 +98,16 @@ def weight_traffic(model: Transformer) -> int | None:
     return device_bytes([node for node in nodes if not isinstance(node, Table)])
 
 
-def cache_traffic(model: Transformer) -> float:
-    """For each position of each row, on average over the devices."""
-    layer, placement = model.config.layer, model.placement
-    heads = max(layer.kv_heads, placement.size("tensor"))  # too few to split are copied
-    return 2 * model.config.num_layers * heads * layer.head_dim * model.dtype.itemsize / placement.mesh.size
+def cache_traffic(model: Transformer, lengths: ArrayLike) -> float:
+    """What passes over rows of these lengths read of their caches and states, on average over the devices."""
+    total, placement, lengths = 0, model.placement, np.atleast_1d(lengths)
+    for layer, window in zip(model.config.layers, model.config.windows, strict=True):
+        if sizes := layer.recurrence:  # in float32, and written too
+            total += 2 * 4 * len(lengths) * sizes.value_heads * sizes.key_dim * sizes.value_dim
+        else:
+            heads = max(layer.kv_heads, placement.size("tensor"))  # too few to split are copied
+            total += 2 * int(lengths.clip(0, window).sum()) * heads * layer.head_dim * model.dtype.itemsize
+    return total / placement.mesh.size
 
 
 def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, seconds: float) -> float | None:
@@ -109,5 +115,4 @@ def bandwidth_share(model: Transformer, results: Sequence[Result], passes: int, 
     if (weights := weight_traffic(model)) is None or not seconds:
         return None
     lengths = [r.stats.prompt_tokens + np.cumsum(np.add(r.stats.accepted, 1)) for r in results]
-    positions = np.mean([np.concatenate(lengths).clip(0, window).sum() for window in model.config.windows])
-    return float(passes * weights + positions * cache_traffic(model)) / seconds / bandwidth(model.placement)
+    return (passes * weights + cache_traffic(model, np.concatenate(lengths))) / seconds / bandwidth(model.placement)

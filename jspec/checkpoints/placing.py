@@ -37,7 +37,8 @@ def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) 
     name = requested if isinstance(requested, str) else jnp.dtype(requested).name
     check_choice("dtype", name, ("auto", "float32", "bfloat16"))
     if name == "auto":
-        name = "float32" if (raw.get("dtype") or raw.get("torch_dtype") or "float32") == "float32" else "bfloat16"
+        stated = (level.get(key) for level in (raw, raw.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
+        name = "float32" if next(filter(None, stated), "float32") == "float32" else "bfloat16"
         if name == "bfloat16" and predates_ampere(device):
             log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
             name = "float32"

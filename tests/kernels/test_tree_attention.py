@@ -54,6 +54,14 @@ def test_is_a_softmax_over_the_window_and_the_masked_block(backend, window):
     assert_same(run(backend, inputs | {"window_start": start}), one_query_at_a_time(inputs, start))
 
 
+@every
+def test_a_sink_takes_its_share_of_the_softmax_and_adds_nothing(backend):
+    inputs, sinks = small((0, 3, 70), slots=96), np.linspace(-2, 6, 6, dtype=np.float32)
+    output, log_sum = one_query_at_a_time(inputs, np.zeros((3, 4), int))
+    total = np.exp(log_sum) + np.exp(sinks)
+    assert_same(run(backend, inputs | {"sinks": sinks}), (output * (np.exp(log_sum) / total)[..., None], np.log(total)))
+
+
 @tiled
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "width", "dtype", "tolerance"),

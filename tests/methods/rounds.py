@@ -19,6 +19,14 @@ def features_of(target, tokens, layers):
     return np.float64(_features(target, np.pad(tokens, (0, 64 - len(tokens))), layers))[: len(tokens)]
 
 
+def as_observed(features):
+    """Checks that the drafter was given these, and returns them as they were rounded then."""
+    observed = np.float64(Spy.features)
+    nearest = observed[[np.nanargmin(np.abs(observed - x).sum(1)) for x in features]]
+    np.testing.assert_allclose(nearest, features, atol=1e-4, rtol=1e-4)
+    return nearest
+
+
 def rounds(target, drafter, prompts, new_tokens=12, **options):
     """For each row of each round: the text through the root, the features before it, and the row's draft.
 
@@ -30,7 +38,8 @@ def rounds(target, drafter, prompts, new_tokens=12, **options):
     found = []
     for row, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
         text = [*prompt, *result.tokens]
-        features, drafts = features_of(target, text, drafter.feature_layers), {x[row]: y for x, y in Spy.seen}
+        features = as_observed(features_of(target, text[:-1], drafter.feature_layers))
+        drafts = {x[row]: y for x, y in Spy.seen}
         lengths = [length for length in drafts if len(prompt) < length < len(text)]
         assert len(lengths) == len(result.stats.accepted)
         found += [

@@ -60,7 +60,7 @@ def test_a_trees_likeliest_path_has_the_chains_probabilities(tmp_path):
 def test_it_reads_a_cache_that_is_split(name, tmp_path):
     """Its confidences show its logits: a threshold between two of them decides whether a node is verified."""
     target, drafter = pair(name, tmp_path, {"tensor": 2, "context": 2}, draft_tokens=1)
-    prompt, answer = make.PROMPTS[2], make.answers(name)[2]
+    prompt, answer = make.PROMPTS[2], make.answers(name)[0][2]
     firsts = np.array([jax.nn.softmax(expected_after(name, prompt + answer[:n])[0]).max() for n in range(1, 13)])
     threshold = float(np.sort(firsts)[5:7].mean())
     [result] = jspec.LLM(target, drafter, confidence_threshold=threshold).generate(
@@ -72,7 +72,7 @@ def test_it_reads_a_cache_that_is_split(name, tmp_path):
 
 
 def test_training_gives_the_logits_of_decoding(tmp_path):
-    (target, drafter), prompt, answer = pair(DENSE, tmp_path), make.PROMPTS[1], make.answers(DENSE)[1]
+    (target, drafter), prompt, answer = pair(DENSE, tmp_path), make.PROMPTS[1], make.answers(DENSE)[0][1]
     texts = [prompt + answer[:n] for n in (1, 9)]
     chains = [text + expected_after(DENSE, text).argmax(-1).tolist() for text in texts]
     packed = [pack([*documents(7, vocab=40), Document(np.array(chain), [])], 24) for chain in chains]

@@ -31,7 +31,9 @@ class Crib(Drafter):
         text = self.texts[(self.texts[:, 0] == context.tokens[:, :1]).argmax(1)]
         position = context.lengths[:, None] + jnp.arange(DEPTH)
         right = jnp.take_along_axis(text, position, axis=1, mode="clip")
-        chain, leaves = ((right + wrong) % target.config.vocab for wrong in (position % 5 == 0, 2 * (position % 10 > 0)))
+        chain, leaves = (
+            (right + wrong) % target.config.vocab for wrong in (position % 5 == 0, 2 * (position % 10 > 0))
+        )
         if not self.tree:
             return Draft.chain(context.root, chain), memory
         tokens = jnp.stack([leaves, chain], axis=-1).reshape(len(text), -1)

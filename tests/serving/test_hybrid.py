@@ -20,15 +20,16 @@ def _small_pages(monkeypatch):
 
 @pytest.mark.parametrize("tree", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["chain", "tree"])
 def test_the_sampled_law_is_exact(tree):
-    drafter = drafter_for(hybrid(), "eagle3").resized(draft_tokens=3, tree_nodes=8 if tree else None)
-    assert check_lossless(drafter, hybrid()).sampled_tokens_per_round > 1.2
+    model = hybrid(kinds="RA")
+    drafter = drafter_for(model, "eagle3").resized(draft_tokens=3, tree_nodes=8 if tree else None)
+    assert check_lossless(drafter, model, samples=4000).sampled_tokens_per_round > 1.2
 
 
 @pytest.mark.parametrize(
     ("method", "mesh"),
     [
         ("eagle3", None),
-        pytest.param("ngram", {"data": 2, "tensor": 2, "pipeline": 2, "context": 2}, marks=pytest.mark.slow),
+        pytest.param("ngram", {"tensor": 2, "pipeline": 2, "context": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_prefixes_are_reused_where_a_state_was_kept(method, mesh):

@@ -1,5 +1,6 @@
 """A family is how its configs and its tensors differ from Llama's."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,8 +33,9 @@ class Family:
 
 
 def renamed(tensors: dict[str, Any], replacements: dict[str, str]) -> dict[str, Any]:
+    """A replacement never ends inside a word: `.gate` leaves `.gate_proj` alone."""
     for old, new in replacements.items():
-        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+        tensors = {re.sub(re.escape(old) + r"\b", new, name): tensor for name, tensor in tensors.items()}
     return tensors
 
 
