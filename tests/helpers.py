@@ -117,7 +117,7 @@ class Spy(Drafter):
     """Keeps every draft of the drafter that it wraps, with the rows' lengths, in `Spy.seen`, and its features."""
 
     inner: Drafter
-    seen, features = [], []  # noqa: RUF012
+    seen, features = [], []
 
     @classmethod
     def on(cls, inner):

@@ -4,12 +4,10 @@ import itertools
 import time
 from array import array
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jspec.decoding.prefill import chunk_size
 from jspec.parallel import hosts
@@ -19,42 +17,12 @@ from jspec.serving.costs import Curves
 from jspec.serving.jobs import IDLE, Job, Report, Sizes
 from jspec.serving.pages import Lease, Pool, common_length
 from jspec.serving.programs import Lanes
-from jspec.serving.snapshots import Key, Snapshot, Snapshots
+from jspec.serving.rows import Match, Row
+from jspec.serving.snapshots import Snapshots
 from pallas_kernels.backend import round_up
 
 WORTH_WAITING = 16  # tokens that a row in prefill is about to cache, for which a prompt that shares them waits
 TEMPLATE_TAIL = 8  # a prompt's last tokens, which a chat template may write otherwise in the next turn
-
-
-@dataclass(eq=False)
-class Row:
-    job: Job
-    lease: Lease
-    shard: int
-    cached: int  # positions that were in the cache when it began
-    position: int  # how far prefill has read
-    goal: int
-    copy: ArrayLike  # the page that it shares only a part of, and its own in that place
-    new: bool = True  # to the device
-    # For recurrent layers: the state to begin with, where prefill pauses to keep one, and the last kept while decoding.
-    snapshot: Snapshot | None = None
-    pauses: set[int] = field(default_factory=set)
-    latest: Key | None = None
-
-    @property
-    def decoding(self) -> bool:
-        return self.position >= self.goal
-
-    @property
-    def key(self) -> Key:
-        return self.shard, self.position, self.lease.name(self.position)
-
-
-class Match(NamedTuple):
-    cached: int  # the positions that a row can skip
-    pages: np.ndarray
-    in_pages: int  # more, if recurrent layers have no state for them
-    snapshot: Snapshot | None
 
 
 class Batch:
