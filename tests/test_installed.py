@@ -85,10 +85,14 @@ def test_an_installed_package_generates_from_an_empty_folder(way, wheel, reposit
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_stored_clean_and_calls_only_the_library(path):
+def test_a_notebook_keeps_small_labelled_outputs_and_calls_only_the_library(path):
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     first, *later = ("".join(cell["source"]) for cell in cells)
-    assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == SHOWN[path.stem[0]][0]
+    assert not any(output["output_type"] == "error" or "site-packages" in str(output) for output in outputs)
+    assert "The saved outputs are from a CPU" in path.read_text()
+    assert path.stat().st_size < 100_000
     assert '%pip install --quiet "{SOURCE}" {KEEP}' in first
     assert not [line for code in later for line in code.splitlines() if line.startswith(("!", "%"))]
 
