@@ -54,7 +54,9 @@ static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S3
 static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count,
                                    ffi::RemainingArgs zeros, Result y, ffi::Dictionary form) {
   using namespace quantized;
-  auto setting = [&](const char* name, int64_t usual) { return form.contains(name) ? *form.get<int64_t>(name) : usual; };
+  auto setting = [&](const char* name, int64_t usual) {
+    return form.contains(name) ? *form.get<int64_t>(name) : usual;
+  };
   Product p = live(x, count, y);
   int64_t group = setting("group", 32), panels = parts(p.outputs, PANEL), all = scales.element_count();
   int64_t bits = 8 * values.size_bytes() / (all * group), scale_bytes = scales.size_bytes() / all;
