@@ -51,7 +51,9 @@ class MTPNetwork(Eagle1Network):
         return self.norm(x, self.scope), entries
 
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Array:
-        return self.layers[0].input_layernorm(self._joined(embedded, hidden), self.scope)
+        norm = self.layers[0].input_layernorm
+        assert norm is not None
+        return norm(self._joined(embedded, hidden), self.scope)
 
     def _joined(self, embedded: Hidden, hidden: Hidden) -> Hidden:
         halves = self.pre_fc_norm_embedding(embedded, self.scope), self.pre_fc_norm_hidden(hidden, self.scope)
@@ -92,7 +94,7 @@ class MTPMethod(FeatureMethod):
 
     def write(self, folder: Path, student: Student, values: Values, target: Checkpoint, figures: Raw) -> None:
         """The tensors are named as in the target's checkpoint, where they can take the place of its own."""
-        text = {key: x for key, x in _text(target.config).items() if key != "quantization_config"} | FIXED
+        text: Raw = {key: x for key, x in _text(target.config).items() if key != "quantization_config"} | FIXED
         named = published_names(values, text["model_type"], transformer_config(text))
         named = {"mtp." + name.removeprefix("model."): x for name, x in named.items()}
         raw = {"model_type": ALONE, "text_config": text, "ttt_length": student.draft_tokens}

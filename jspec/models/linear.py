@@ -18,6 +18,8 @@ from pallas_kernels.matmul import Quantized, kernel_for, matmul
 class QuantizedWeight(Module):
     """Stands in a matrix's place, for inference alone. Each device has its own share, as a whole `Quantized`."""
 
+    values: nnx.Param
+
     def __init__(self, matrix: Quantized, old: "Matrix") -> None:
         """Its arrays are annotated as the `old` matrix is."""
         like = old.values if isinstance(old, QuantizedWeight) else old

@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
     stack: int
     layer: Array  # among all
-    index: Array  # in its stack
+    place: Array  # in its stack
     inputs: Any
     earlier: dict[int, Any]  # the outputs of the periods before this one, by stack
 
@@ -56,7 +56,7 @@ def scan_layers(
     done = Counter[int]()
 
     def one_run(stack: int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
-        layer = placement.layer(lambda carry, own: step(carry, Turn(stack, *own, outputs)))
+        layer = placement.layer(lambda carry, own: step(carry, Turn._make((stack, *own, outputs))))
         return lax.scan(layer, carry, each, unroll=GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1)
 
     def one_period(runs: list[tuple[int, int]], carry: Tree, each: list) -> tuple[Tree, list]:

@@ -125,11 +125,11 @@ class Transformer(Network):
             (x, kept), (own, own_scratch), layer = carry, turn.inputs, stacks[turn.stack]
             window, rotation = range_of(before + turn.layer, layer.config.head_dim)
             if (lender := layer.config.borrows_from) is None:
-                view = View(block, rotation, parts_of(cache)[turn.stack], turn.index, own_scratch, window)
+                view = View(block, rotation, parts_of(cache)[turn.stack], turn.place, own_scratch, window)
             else:
                 theirs, index = config.place_of(lender)
                 view = View(block, rotation, parts_of(cache)[theirs], index, turn.earlier[theirs][0].of(index), window)
-            layer, scope = (own, Scope(placement)) if sliced else (layer, Scope(placement, turn.index, live))
+            layer, scope = (own, Scope(placement)) if sliced else (layer, Scope(placement, turn.place, live))
             own_side = None if side is None else own_tokens(side[:, turn.layer], placement)
             x, entries, chosen = layer(x, view, scope, own_side)
             routes = jnp.zeros((rows * tokens, 0), jnp.int32) if chosen is None else chosen
@@ -158,7 +158,7 @@ class Transformer(Network):
             config.window_rotary if window and config.window_rotary else config.rotary for window in config.windows
         ]
         kinds = [(x.still() if x and i in config.unrotated else x, sizes[i]) for i, x in enumerate(rotaries)]
-        rotations = {(rotary, size): rotary and rotary.at(positions, size) for rotary, size in dict.fromkeys(kinds)}
+        rotations = {(x, size): x.at(positions, size) if x else None for x, size in dict.fromkeys(kinds)}
 
         def of_layer(layer: ArrayLike, head_dim: int) -> tuple[ArrayLike | None, Rotation | None]:
             windows = {window for window, size in zip(config.windows, sizes, strict=True) if size == head_dim}

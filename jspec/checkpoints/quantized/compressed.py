@@ -26,7 +26,7 @@ from jspec.checkpoints.stored import Stored
 from jspec.runtime.validation import check_integer
 
 FORMATS = tuple(f"{x}-quantized" for x in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8"))
-CHOICES = {
+CHOICES: dict[str, tuple] = {
     "format": (*FORMATS, "mixed-precision", "dense"),
     "quantization_status": ("compressed", "frozen"),
     "transform_config": ({},),  # which rotates activations

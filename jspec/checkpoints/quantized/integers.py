@@ -23,7 +23,7 @@ AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of its eight outputs
 AWQ_CHOICES = {"bits": (4,), "zero_point": (True,)} | dict.fromkeys(
     ("version", "format", "checkpoint_format"), ("gemm",)
 )
-GPTQ_CHOICES = {"bits": (2, 4, 8), "is_marlin_format": (False,)}
+GPTQ_CHOICES: dict[str, tuple] = {"bits": (2, 4, 8), "is_marlin_format": (False,)}
 GPTQ_CHOICES |= dict.fromkeys(("format", "checkpoint_format"), ("gptq", "gptq_v2"))
 # What the tensors themselves show, how they were calibrated, and which kernels the library should use.
 HARMLESS = """group_size desc_act sym lm_head dynamic static_groups modules_to_not_convert modules_in_block_to_quantize

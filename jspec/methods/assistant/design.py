@@ -11,8 +11,8 @@ from jspec.models.config import TransformerConfig
 
 WIDTH, LAYERS = 256, 4  # as Google's smallest
 READ_ONE_IN = 64  # clusters, as Google's 32 of 2,048
-SHARED_KEYS = ("model_type", "vocab_size", "num_attention_heads", "head_dim", "num_key_value_heads", "rms_norm_eps")
-SHARED_KEYS += ("hidden_activation", "attention_k_eq_v", "sliding_window", "rope_parameters", "max_position_embeddings")
+SHARED_KEYS = ["model_type", "vocab_size", "num_attention_heads", "head_dim", "num_key_value_heads", "rms_norm_eps"]
+SHARED_KEYS += ["hidden_activation", "attention_k_eq_v", "sliding_window", "rope_parameters", "max_position_embeddings"]
 # What transformers demands of an assistant.
 PLAIN = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 PLAIN |= {"enable_moe_block": False, "use_double_wide_mlp": False}
@@ -23,7 +23,7 @@ def new_config(recipe: Recipe, raw: Raw, target: TransformerConfig) -> Raw:
     theirs, width, layers = with_defaults(raw), recipe.width or min(WIDTH, target.layer.width), recipe.layers or LAYERS
     kinds = [SLIDING if any(target.windows) else FULL] * (layers - 1) + [FULL]
     wide = {"head_dim": target.layer.head_dim, "num_key_value_heads": target.layer.kv_heads}
-    text = {key: theirs[key] for key in SHARED_KEYS if key in theirs} | PLAIN
+    text: Raw = {key: theirs[key] for key in SHARED_KEYS if key in theirs} | PLAIN
     text |= {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "layer_types": kinds}
     text |= {"per_layer_config": {str(index): wide for index, kind in enumerate(kinds) if kind == FULL}}
     unified = "unified" in text["model_type"]

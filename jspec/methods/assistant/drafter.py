@@ -99,7 +99,7 @@ class AssistantNetwork(DraftNetwork):
         return y, self.post_projection(y, scope)
 
     def logits(self, target: Transformer, y: Float[Array, "*nodes width"]) -> Float[Array, "*nodes vocab"]:
-        if self.masked_embedding is None:
+        if self.masked_embedding is None or self.lm_head is None:
             return self.widen(self.head(target, y))
         tokens = self.masked_embedding(y, self.config.clusters_read, self.scope)
         scores = (embed(self.lm_head, tokens, self.placement) * y[..., None, :]).sum(-1)

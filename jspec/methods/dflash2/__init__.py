@@ -59,7 +59,8 @@ class DFlash2Method(DFlashMethod):
         defaults = {KEYS[name]: x for name, x in RELEASED.items()} | {"sliding_window_non_causal": True}
         flat = (defaults if KIND in raw else {}) | flattened(raw)
         backbone = super().read_config(raw | {key: flat[key] for key in defaults if key in flat}, names, target)
-        config = DFlash2Config(**vars(backbone), **{name: size(flat, key) for name, key in KEYS.items()})
+        own: Raw = {name: size(flat, key) for name, key in KEYS.items()}
+        config = DFlash2Config(**vars(backbone), **own)
         if config.layer.width % config.group_size:
             raise ValueError(
                 f"conv_group_size ({config.group_size}) does not divide hidden_size ({config.layer.width})"
@@ -82,6 +83,6 @@ class DFlash2Method(DFlashMethod):
 
 
 def _extended(backbone: DFlashConfig, recipe: Recipe) -> DFlash2Config:
-    own = {"rank": recipe.rank, "group_size": math.gcd(RELEASED["group_size"], backbone.layer.width)}
+    own: Raw = RELEASED | {"rank": recipe.rank, "group_size": math.gcd(RELEASED["group_size"], backbone.layer.width)}
     own["candidates"] = min(RELEASED["candidates"], backbone.draft_vocab)
-    return DFlash2Config(**vars(backbone), **RELEASED | own)
+    return DFlash2Config(**vars(backbone), **own)

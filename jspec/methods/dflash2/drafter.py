@@ -64,7 +64,10 @@ class ConvolvedLayer(Layer):
         super().__init__(config.layer, dtype)
         self.attention_conv, self.mlp_conv = Convolution(config, dtype), Convolution(config, dtype)
 
-    def __call__(self, x: Float[Array, "tokens width"], view: View, scope: Scope) -> tuple[Array, Entries, None]:
+    def __call__(
+        self, x: Float[Array, "tokens width"], view: View, scope: Scope, side: Array | None = None
+    ) -> tuple[Array, Entries, None]:
+        assert self.input_layernorm is not None
         rows, u = len(view.block.positions), self.input_layernorm(x, scope)
         before, after = self.attention_conv(u, rows, scope)
         attended, entries = self.self_attn(convolve(u, before), view, scope)
@@ -72,7 +75,7 @@ class ConvolvedLayer(Layer):
 
         u = self.post_attention_layernorm(x, scope)
         before, after = self.mlp_conv(u, rows, scope)
-        return x + convolve(self.mlp(convolve(u, before), scope), after), entries, None
+        return x + convolve(self.mlp(convolve(u, before), scope), after), entries, None  # type: ignore[arg-type]
 
 
 class Selector(Module):
