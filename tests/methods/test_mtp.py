@@ -31,6 +31,7 @@ def files(name):
     config, tensors, _ = make.load(name)
     text = config.get("text_config", config)
     text["mtp_num_hidden_layers"] = 1
+    text["rms_norm_eps"] = 0.25  # or the norm of a head's tiny output magnifies rounding past any tolerance
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
     shapes = {f"mtp.layers.0.{x.split('.layers.2.')[1]}": w.shape for x, w in tensors.items() if ".layers.2." in x}
     shapes |= {f"mtp.{x}.weight": (48,) for x in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
