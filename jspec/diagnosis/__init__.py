@@ -123,4 +123,4 @@ def _is_better(new: Sequence[Result], old: Sequence[Result], least: float) -> bo
     """Over all, and prompt by prompt, so that one answer that repeats itself proves nothing."""
     gains = np.array([_agreement([a]) - _agreement([b]) for a, b in zip(new, old, strict=True)])
     error = gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0
-    return _agreement(new) - _agreement(old) >= least and gains.mean() > STANDARD_ERRORS * error
+    return _agreement(new) - _agreement(old) >= least and bool(gains.mean() > STANDARD_ERRORS * error)
