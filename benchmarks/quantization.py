@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import jspec
-from jspec.decoding.perplexity import perplexity
+from jspec.decoding.scoring import perplexity
 from jspec.text.prompts import encode
 
 PIECE = 512

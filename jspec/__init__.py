@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from jspec.decoding.draft import Draft
     from jspec.decoding.drafter import Drafter
     from jspec.decoding.sampling import Sampling
+    from jspec.decoding.scoring import token_logprobs
     from jspec.llm import LLM
     from jspec.methods.loading import load_drafter
     from jspec.result import Result
 
-__all__ = ["LLM", "Draft", "Drafter", "Result", "Sampling", "decode", "load_drafter", "load_model"]
+__all__ = ["LLM", "Draft", "Drafter", "Result", "Sampling", "decode", "load_drafter", "load_model", "token_logprobs"]
 
 # Imported on first use, so that `--help` does not wait for jax.
 _MODULES = {
@@ -25,6 +26,7 @@ _MODULES = {
     "decode": "decoding.decode",
     "load_drafter": "methods.loading",
     "load_model": "checkpoints.model",
+    "token_logprobs": "decoding.scoring",
 }
 
 

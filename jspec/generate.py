@@ -1,11 +1,12 @@
 """Generates text, faster with a drafter and otherwise the same.
 
   python -m jspec.generate "Why is the sky blue?"
-  python -m jspec.generate --prompts FILE --json --model M --drafter D
+  python -m jspec.generate --prompts FILE --out FILE --model M --drafter D
 
 Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts, after a lookup.
 """
 
+import contextlib
 import gc
 import json
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jspec.cli import command, flags
+from jspec.cli.bulk import Bulk
 from jspec.result import Result, imbalance
 from jspec.serving import options
 from jspec.text.colours import LEGEND, as_ansi, printable
@@ -27,6 +29,7 @@ def parser() -> command.Parser:
     parser.usage = "%(prog)s (PROMPT | --prompts FILE) [options]"
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
+    parser.add_argument("--out", metavar="FILE", help="JSON Lines, for the results of --prompts; a run resumes there")
     parser.add_argument("--encoding", **flags.ENCODING)
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
@@ -44,13 +47,42 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise ValueError("--json has no colours: leave out one of --json and --color")
     if values.get("prompt") == "":
         raise ValueError("the prompt is empty")
-    entries = command.entries(values) or [Entry("the prompt", values["prompt"])]
     # A setting out of range should not have to wait for the model to load.
     options.per_prompt(flags.pick(values, flags.GENERATION), {}, 1)
+    if "out" in values:
+        return _in_bulk(values)
+    entries = command.entries(values) or [Entry("the prompt", values["prompt"])]
     with command.joined(values) as first:
         totals = _answer(entries, values)
         if first:
             print(*[as_ansi(LEGEND)] * bool(values.get("color")), totals, sep="\n", file=sys.stderr)
+
+
+def _in_bulk(values: command.Values) -> None:
+    if "prompt" in values or values.get("color"):
+        raise ValueError("--out is for --prompts FILE, and has no colours")
+    settings = flags.pick(values, flags.GENERATION)
+    shaping = flags.pick(values, ("model", "dtype", "quantize", "max_length", "generation_config"))
+    shaping |= {"lossy": values.get("drafter")} if values.get("verify") == "none" else {}
+    bulk = Bulk(values["prompts"], values.get("encoding"), values["out"], settings | shaping, settings.get("n", 1))
+    with command.joined(values) as first, bulk.resumed() if first else contextlib.nullcontext():
+        from jspec.llm import LLM
+        from jspec.parallel import hosts
+        from jspec.parallel.kernels import describe
+
+        lines = int(hosts.agree(np.int32(bulk.lines)))
+        if not first:
+            bulk.follow(lines)
+        elif lines and not bulk.finished:
+            print(f"Resuming with {bulk.status}", file=sys.stderr)
+        if not bulk.finished:
+            llm = LLM(**flags.pick(values, flags.MODEL))
+            totals = Totals(describe(llm.target.placement), bulk.n)
+            bulk.run(llm, settings, totals.add, writes=first)
+            if first and totals.results:
+                print(totals, file=sys.stderr)
+        if first:
+            print(bulk.status, file=sys.stderr)
 
 
 def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":

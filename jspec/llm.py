@@ -1,34 +1,33 @@
 """Text in, text out."""
 
-import array
 import contextlib
 import functools
 import itertools
 import logging
 import math
-import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, Unpack
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
-import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jspec.checkpoints.updating import updated
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.sampling import Sampling
-from jspec.decoding.unverified import check_alone, unlearned
+from jspec.decoding.scoring import scores
 from jspec.models.transformer import Transformer
-from jspec.parallel import hosts
-from jspec.result import Result, Usage
+from jspec.result import Lesson, Result, Usage
 from jspec.runtime import disk_cache
 from jspec.runtime.option import checked, taking
-from jspec.runtime.validation import check_integer
+from jspec.runtime.validation import check_integer, check_number
 from jspec.serving.capacity import Capacity
 from jspec.serving.compiled import Compiled
 from jspec.serving.engine import Engine
-from jspec.serving.generation_config import ALWAYS, WITHOUT_UNSUPPORTED, GenerationConfig
-from jspec.serving.jobs import Job, is_coupled
+from jspec.serving.generation_config import WITHOUT_UNSUPPORTED, GenerationConfig
+from jspec.serving.intake import Intake
+from jspec.serving.jobs import Job
 from jspec.serving.options import (
     DEFAULT_NEW_TOKENS,
     LOADING,
@@ -38,16 +37,15 @@ from jspec.serving.options import (
     Options,
     Settings,
     as_list,
-    logit_biases,
-    per_prompt,
 )
 from jspec.serving.preparation import is_scheduled, prepare
 from jspec.serving.requests import Call, Request, Stream, results
-from jspec.text.prompts import Prompt, PromptError, as_prompts, characters, check_ids, encode
+from jspec.text.prompts import Prompt, PromptError, as_prompts
+
+if TYPE_CHECKING:
+    from jspec.learning.learner import Learner
 
 log = logging.getLogger("jspec")
-
-LONGEST_TOKEN = 128  # characters, on average over a prompt
 
 
 class LLM:
@@ -62,7 +60,7 @@ class LLM:
     ) -> None:
         """`model` is a hub id, a folder, or a model from `load_model`. One without a tokenizer works on token ids.
 
-        `drafter` is None, `"ngram"`, a hub id or a folder, `"ngram+"` before either, or a `Drafter`.
+        `drafter` is None, a `Drafter`, or what `load_drafter` takes, such as `"auto"`, `"ngram"` or a hub id.
         """
         self.settings = settings = checked(SETTINGS, settings)
         verifier, draft_tokens = settings["verify"], settings["draft_tokens"]
@@ -94,12 +92,15 @@ class LLM:
         given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
         sizing = {name: given[name] for name in SIZING}
         weights = {name: given[name] for name in (*LOADING, "quantize", "drafter_quantize", "drafter_vocab")}
-        self.target, self.drafter = prepare(
+        self.target, self.drafter, self._drafter_checkpoint = prepare(
             model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
         )
         config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
-        self.engine, self._salts = engine_for(self.target, self.drafter), itertools.count(1)
+        self.engine = engine_for(self.target, self.drafter)
+        self._salts: Iterator[int] = itertools.repeat(0) if settings["prefix_cache"] else itertools.count(1)
+        self._learner: Learner | None = None
+        self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
 
         self.tokenizer = tokenizer_of(config.source)
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -113,8 +114,8 @@ class LLM:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("target", "drafter") and name in vars(self):
             raise ValueError(
-                f"an LLM's {name} cannot be replaced: make a new one, as in jspec.LLM(model, drafter). "
-                "Weights of the same shape compile nothing again"
+                f"an LLM's {name} cannot be replaced: make a new one, as in jspec.LLM(model, drafter), "
+                "or give the model new values with update_weights"
             )
         super().__setattr__(name, value)
 
@@ -129,7 +130,7 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        return results(self._requests(self._jobs(as_prompts(prompts), options), options))
+        return results(self.requests(as_prompts(prompts), options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
@@ -150,6 +151,77 @@ class LLM:
         if jobs := self._jobs(as_prompts(prompts), options):
             self.engine.compiled.get(self.engine.capacity.sizes(jobs, refuse=True))
 
+    def score(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        completions: str | Sequence[int] | Iterable[str | Sequence[int]],
+        *,
+        temperature: float = 1.0,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+    ) -> list[list[float]]:
+        """The log-probability of each token of each completion, which is text or ids. One prompt may serve them all."""
+        self._needs_target("score")
+        temperature = check_number("temperature", temperature, 0, 1e6, above=True)
+        options = checked(OPTIONS, {"raw": raw, "chat_template_kwargs": chat_template_kwargs, "tools": tools})
+        before, after, pairs = as_prompts(prompts), as_prompts(completions), []
+        if len(before) not in (1, len(after)):
+            raise ValueError(f"there are {len(before)} prompts for {len(after)} completions: give one, or one for each")
+        for index, completion in enumerate(after):
+            try:
+                pairs.append(self._intake.continued(before[index % len(before)], completion, options))
+            except ValueError as error:
+                raise PromptError(index, str(error)) from error
+        each = scores(self.target, [ids + more for ids, more in pairs], temperature)
+        return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
+
+    def update_weights(self, model: Transformer | Mapping[str, Any] | Source) -> None:
+        """Copies in new values for the target: a model, a mapping from its checkpoint's names to arrays, or a folder.
+
+        They may have any type and sharding. Cached prefixes are dropped, and requests under way go on with these.
+        """
+        self._needs_target("update_weights")
+        self._swap(target=updated(self.target, model, self.settings["quantize"]))
+
+    def learn(
+        self,
+        results: Result | Iterable[Result],
+        *,
+        share: float = 0.25,
+        seconds: float | None = None,
+        steps: int | None = None,
+        learning_rate: float | None = None,
+    ) -> Lesson:
+        """Trains the drafter on these results, against the target as it now is, and swaps it in.
+
+        It stops after `seconds` or `steps`. With neither, learning takes a `share` of the time that it and generation
+        take together. The first call compiles an update, which is not counted.
+        """
+        self._needs_target("learn")
+        given = [results] if isinstance(results, Result) else list(results)
+        if not all(isinstance(result, Result) and result.prompt_token_ids for result in given):
+            raise ValueError("learn takes the results of generate")
+        share = check_number("share", share, 0, 0.99, above=True)
+        rate = None if learning_rate is None else check_number("learning_rate", learning_rate, 0, 1e3)
+        most = math.inf if steps is None else check_integer("steps", steps, 1)
+        with self._learning:
+            generating = (usage := self.usage).prefill_seconds + usage.decode_seconds
+            earned = (generating - self._learned_after) * share / (1 - share) if steps is None else math.inf
+            seconds = earned if seconds is None else check_number("seconds", seconds, 0, 1e9)
+            learner, self._learned_after = self._own_learner(), generating
+            if not (given := [result for result in given if len(result.tokens) > 1]):
+                return Lesson(0, 0.0, math.nan)
+            lesson = learner.learn(given, seconds, most, rate)
+            self._swap(drafter=learner.taught(self.drafter))
+            return lesson
+
+    def save_drafter(self, folder: Source) -> None:
+        """Writes the drafter as it now is, as `python -m jspec.train` would."""
+        self._needs_target("save_drafter")
+        with self._learning:
+            self._own_learner().save(Path(folder).expanduser(), self._drafter_checkpoint)
+
     @property
     def batch_size(self) -> int:
         return self.engine.capacity.most_rows * self.target.placement.row_shards
@@ -162,79 +234,45 @@ class LLM:
     def usage(self) -> Usage:
         return self.engine.usage()
 
+    def requests(self, prompts: list[Any], options: Options, first: int = 0) -> list[Request]:
+        """They have yet to be given to the engine. `first` is the place of the first prompt among all of a seed's."""
+        if jobs := self._jobs(prompts, options, first):
+            self.engine.capacity.sizes(jobs, refuse=True)
+        logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
+        call = Call(self.engine, self.tokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
+        return [Request(call, job, first + index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
+
     def _one_request(self, method: str, prompt: Prompt, options: Options) -> Request:
         if len(prompts := as_prompts(prompt)) != 1:
             raise ValueError(f"{method} takes one prompt, not {len(prompts)}: use generate for several")
         if options.get("n") not in (None, 1):
             raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use generate for several")
-        [request] = self._requests(self._jobs(prompts, options), options)
+        [request] = self.requests(prompts, options)
         request.job.streamed = True
         return request
 
-    def _requests(self, jobs: list[Job], options: Options) -> list[Request]:
-        if jobs:
-            self.engine.capacity.sizes(jobs, refuse=True)
-        call = Call(self.engine, self.tokenizer, self._stop_strings(options), bool(options.get("logprobs")), self.lossy)
-        return [Request(call, job, index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
+    def _jobs(self, prompts: list[Any], options: Options, first: int = 0) -> list[Job]:
+        return self._intake.jobs(prompts, options, first)
 
-    def _jobs(self, prompts: list[Any], options: Options) -> list[Job]:
-        """Checks everything, so that a mistake is reported before any work starts."""
-        settings = per_prompt(options, self._generation.defaults, len(prompts))
-        self._check_against_tape([*settings, {"logprobs": options.get("logprobs")}])
-        if self._stop_strings(options) and self.tokenizer is None:
-            whose = "stop strings" if options.get("stop") else "the stop_strings of generation_config.json"
-            raise ValueError(f"{whose} need a tokenizer, and the model has none: use stop=[] and stop_token_ids")
-        last_id = self.target.config.vocab - 1
-        stops = [check_integer("stop_token_ids", x, 0, last_id) for x in as_list(options.get("stop_token_ids"))]
-        stops += [] if options.get("ignore_eos") else self.eos_token_ids
-        filters = [name for name in ("top_k", "top_p", "min_p") if options.get(name) is not None]
-        if filters and options.get("temperature") is None and not self._generation.defaults["temperature"]:
-            log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
-        if any(setting["temperature"] for setting in settings):
-            self._generation.check_sampling()
-        nudges = logit_biases("logit_bias", options.get("logit_bias") or {}, last_id + 1)
-        biases = [*self._generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
+    @property
+    def _intake(self) -> Intake:
+        limits = self.target.config.vocab, self.max_length, self.eos_token_ids
+        return Intake(self.drafter, self.settings["verify"], self.tokenizer, self._generation, *limits, self._salts)
 
-        jobs, verifier = [], self.settings["verify"]
-        entropy = hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
-        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
-            try:
-                ids = array.array("i", self._encode(prompt, options))  # compact, since thousands may wait
-            except ValueError as error:
-                raise PromptError(index, str(error)) from error
-            seed, (fewest, most) = setting.pop("seed", None), self._generation.limits(setting, len(ids))
-            own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
-            # A prompt with a seed of its own gets the stream that it would get alone.
-            stream = 0 if seed is not None and np.ndim(options.get("seed")) else index  # type: ignore[arg-type]
-            coupled = is_coupled(verifier, seed)
-            # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
-            repeatable = verifier in ("block", "token") and seed is not None and setting["temperature"] > 0
-            salt = 0 if self.settings["prefix_cache"] else next(self._salts)
-            limit, sampling = min(len(ids) + most, self.max_length), Sampling(**setting)
-            for sample in range(options.get("n") or 1):
-                spawn_key = (stream, sample) if sample else (stream,)  # the first is what n=1 gives
-                key = np.random.SeedSequence(entropy if seed is None else seed, spawn_key=spawn_key).generate_state(2)
-                jobs.append(Job(ids, limit, sampling, stops, key.tolist(), coupled, own, repeatable, salt))
-        return jobs
+    def _needs_target(self, method: str) -> None:
+        if self.lossy:
+            raise ValueError(f"verify='none' has no {method}, because the model is not loaded: use verify='auto'")
 
-    def _stop_strings(self, options: Options) -> list[str]:
-        return self._generation.stop if options.get("stop") is None else as_list(options.get("stop"))
+    def _swap(self, **new: Any) -> None:
+        self.engine.swap(**new)
+        vars(self).update(new)
+        if self._learner is not None:
+            self._learner.follow(self.target)
 
-    def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
-        for setting in settings if self.drafter.tape_temperature is not None else ():
-            if self.lossy:
-                check_alone(setting, self.drafter)
-            elif cause := unlearned(setting, self.drafter):
-                warnings.warn(f"{cause}: with another, the output is right, but slow", RuntimeWarning, 4)
-                return
+    def _own_learner(self) -> "Learner":
+        from jspec.learning.learner import Learner  # optax's optimisers take time to import
 
-    def _encode(self, prompt: Any, options: Options) -> list[int]:
-        raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
-        # Tokenising a huge text would take minutes.
-        if (size := characters(prompt)) > LONGEST_TOKEN * self.max_length:
-            raise ValueError(f"it has {size} characters, over the limit of {self.max_length} tokens: shorten it")
-        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options, tools=options.get("tools"))
-        if len(ids) > self.max_length:
-            raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
-        check_ids(ids, self.target.config.vocab)
-        return ids
+        if self.settings["drafter_vocab"] is not None:
+            raise ValueError("a drafter whose head was cut can neither learn nor be saved: leave out drafter_vocab")
+        self._learner = self._learner or Learner(self.target, self.drafter)
+        return self._learner

@@ -27,6 +27,7 @@ class Stats:
     verified: list[int] = field(default_factory=list)
     corrected: list[bool] = field(default_factory=list)
     cached_tokens: int = 0  # of the prompt, which were not computed again
+    temperature: float = 0.0
 
     @property
     def tokens_per_round(self) -> float:
@@ -39,8 +40,10 @@ class Result:
     text: str  # without the stop token or string
     tokens: list[int]  # the new ones, through the token that stopped it
     finish_reason: Literal["stop", "length", "cancelled"]
-    logprobs: list[float] | None  # the target's, before temperature, filters and penalties
+    logprobs: list[float] | None  # the target's: before penalties, temperature and filters, or if "sampled" after
     stats: Stats
+    top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids in order
+    prompt_token_ids: list[int] = field(default_factory=list, repr=False)
 
     @property
     def decoded(self) -> int:
@@ -107,6 +110,15 @@ class Usage:
     peak_cache_bytes: int = 0
     pool_bytes: int = 0
     drafter_cache_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one call of `LLM.learn` did."""
+
+    steps: int
+    seconds: float  # without compiling
+    loss: float  # the mean over its steps
 
 
 def acceptance(results: Iterable[Result], depth: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from jspec.decoding.perplexity import perplexity
+from jspec.decoding.scoring import perplexity
 from jspec.models.transformer import Transformer
 from jspec.result import Result
 from jspec.text.prompts import shared_length

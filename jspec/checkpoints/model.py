@@ -101,7 +101,11 @@ def reading(
 def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict[str, Stored]:
     stored = open_tensors(checkpoint)
     with blaming(checkpoint):
-        tensors = canonical_names(stored, checkpoint.config["model_type"], config)
+        return renamed(stored, checkpoint.config["model_type"], config)
+
+
+def renamed(stored: dict[str, Stored], model_type: str, config: TransformerConfig) -> dict[str, Stored]:
+    tensors = canonical_names(stored, model_type, config)
     if config.tied and "lm_head.weight" in tensors:
         tensors.setdefault("embed_tokens.weight", tensors.pop("lm_head.weight"))  # it may have either name, or both
     return tensors

@@ -42,7 +42,11 @@ class Parser(argparse.ArgumentParser):
 
     def values(self, arguments: Sequence[str] | None) -> Values:
         """Without `--model` or `--config`, the preset is the default one."""
-        namespace, unknown = self.parse_known_args(arguments)
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        for at in reversed(range(1, len(words))):  # a switch takes its own word, and leaves any other for the prompt
+            if (joined := "=".join(words[at - 1 : at + 1])) in self._option_string_actions:
+                words[at - 1 : at + 1] = [joined]
+        namespace, unknown = self.parse_known_args(words)
         if word := next((word for word in unknown if word.startswith("-")), None):
             raise ValueError(f"{word} is not a flag: {did_you_mean(word.split('=')[0], self._option_string_actions)}")
         if unknown:

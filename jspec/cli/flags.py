@@ -10,7 +10,8 @@ from jspec.serving import options
 MODEL = {
     "model": Option("the target: a Hugging Face id or a folder", "ID|DIR"),
     "drafter": Option(
-        "'auto', a checkpoint, 'mtp', your module:Name, 'ngram', 'ngram+' before one, or 'none'", "ID|DIR"
+        "'auto', a checkpoint, 'mtp', your module:Name, 'ngram' or 'suffix', either with a + before one, or 'none'",
+        "ID|DIR",
     ),
     **options.SETTINGS,
 }
@@ -35,7 +36,12 @@ def add(parser: argparse.ArgumentParser, title: str, flags: Mapping[str, Option]
         form = switch(text) if option.parse is bool else {"type": option.parse, "metavar": option.metavar, "help": text}
         if option.many or name in swept:
             form |= {"nargs": "+", "action": "extend" if option.many else "store"}
-        group.add_argument("--" + name.replace("_", "-"), **form)
+        flag = "--" + name.replace("_", "-")
+        if option.word:
+            group.add_argument(
+                f"{flag}={option.word}", dest=name, action="store_const", const=option.word, help=argparse.SUPPRESS
+            )
+        group.add_argument(flag, **form).const = option.word
 
 
 def pick(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -95,6 +95,8 @@ def _as_written(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
 
 def _convert(action: argparse.Action, value: Any) -> Any:
     if isinstance(action, argparse.BooleanOptionalAction):
+        if value == action.const:
+            return value
         if str(value).lower() not in ("true", "false"):
             raise ValueError("give true or false")
         return str(value).lower() == "true"

@@ -2,15 +2,17 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jax.extend.random import threefry_2x32
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.control import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
@@ -25,6 +27,13 @@ class Purpose(enum.IntEnum):
     DRAFT = 1
     ACCEPT = 2
     RESIDUAL = 3
+
+
+class Group(NamedTuple):
+    """For a drafter that `recalls` other answers."""
+
+    name: Int[Array, " rows"]  # the same for rows with the same prompt. 0 is no group's
+    earlier: Int[Array, "rows recalls"]  # answers to it, with -1 between and after them
 
 
 class Context(struct.PyTreeNode):
@@ -45,12 +54,20 @@ class Context(struct.PyTreeNode):
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
     target_cache: Any = None  # set while a drafter proposes: every committed token but the root
+    group: Group | None = None
+    states: Int[Array, " rows"] | None = None  # in the `automata`, after the committed tokens
+    automata: Automata | None = None  # alone of these arrays, they have no axis of rows
+    reports_sampled: Bool[Array, " rows"] | None = None  # if `Odds` are wanted, whether of the processed logits
+    top: int = struct.field(default=0, pytree_node=False)
     needs: Needs = struct.field(default=Needs(), pytree_node=False)
     branching: bool = struct.field(default=True, pytree_node=False)
     backend: Backend = struct.field(default=XLA, pytree_node=False)
 
     def on(self, placement: Placement) -> "Context":
         return self.replace(branching=placement.branching, backend=placement.backend)
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Context":
+        return jax.tree.map(function, self.replace(automata=None)).replace(automata=self.automata)
 
     def if_any(self, need: bool, rows: Array, general: Callable[[], Tree], shortcut: Callable[[], Tree]) -> Tree:
         """`general` is right for every row, and `shortcut` for all but the `rows` that have this `need`."""
@@ -68,10 +85,16 @@ class Context(struct.PyTreeNode):
     def process(
         self, logits: Float[Array, "rows nodes vocab"], paths: Int[Array, "rows nodes steps"] | None = None
     ) -> Float[Array, "rows nodes vocab"]:
-        """Applies each row's settings. Penalties see the committed text and the node's own path, never a sibling."""
+        """Applies each row's settings. Penalties see the committed text and the node's own path, never a sibling.
+
+        Without `paths`, a constraint takes the first node for the root, and leaves the others free.
+        """
         if self.bias is not None:
             depths = 0 if paths is None else (paths >= 0).sum(-1)
             logits = self.bias(logits, (self.lengths - self.prompt_lengths)[:, None] + depths)
+        if self.automata is not None and self.states is not None:
+            at_root = jnp.where(jnp.arange(logits.shape[1]) == 0, self.states[:, None], FREE)
+            logits = self.automata.mask(logits, at_root if paths is None else self.automata.walk(self.states, paths))
 
         def penalised() -> Array:
             slot, vocab = jnp.arange(self.tokens.shape[1]), logits.shape[-1]
@@ -111,6 +134,13 @@ class Context(struct.PyTreeNode):
         data = jnp.where(jnp.reshape(shared, (-1, 1, 1)), position, fresh)
         keys = jax.random.wrap_key_data(data, impl="threefry2x32")
         return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
+
+    def noise_at(self, depth: Int[Array, ""], tokens: Int[Array, "rows some"]) -> Float[Array, "rows some"]:
+        """The target's own noise for just these tokens. jax makes a token's bits from the key and its id alone."""
+        keys, ids = jax.random.key_data(self.key(Purpose.POSITION, depth[None]))[:, 0], tokens.astype(jnp.uint32)
+        halves = jax.vmap(threefry_2x32)(keys, jnp.stack([0 * ids, ids], axis=1))
+        uniform = ((halves[:, 0] ^ halves[:, 1]) >> 9) * jnp.float32(2**-23)
+        return jnp.where(self.sampling.sampled[:, None], -jnp.log(-jnp.log(uniform.clip(1e-30))), 0.0)
 
     def tape(self, depths: Int[ArrayLike, "*rows levels"]) -> Float[Array, "rows levels"]:
         """One uniform for the children of nodes at each of these depths. A position keeps its own in every round."""

@@ -86,6 +86,11 @@ class Drafter(struct.PyTreeNode):
         return False
 
     @property
+    def recalls(self) -> int:
+        """How many tokens of earlier answers to a row's prompt it wants in `Context.group`."""
+        return 0
+
+    @property
     def nodes(self) -> int:
         """The size of a draft, root included."""
         return self.draft_tokens + 1

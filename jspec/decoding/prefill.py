@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.odds import Odds
 from jspec.decoding.state import Prompts, State, log_probability
 from jspec.decoding.unverified import NoTarget
-from jspec.decoding.verify import verify
+from jspec.decoding.verify import verify_and_process
 from jspec.models.block import Block, owners
 from jspec.models.cache import map_rows, with_length
 from jspec.models.transformer import Transformer
@@ -48,7 +50,7 @@ def prefill(target: Transformer, drafter: Drafter, prompts: Prompts, longest: in
             record = state.record.count_routes(out.routes, jnp.arange(width) < count[:, None])
             state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, count)
             features = out.features
-        memory = drafter.observe(target, state.memory, _chunk(state, start, count, features))
+        memory = drafter.observe(target, state.memory, _chunk(state.context, start, count, features))
         return state.replace(cache=with_length(state.cache, start + count), memory=memory)
 
     return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, prompts))
@@ -75,9 +77,9 @@ def read_packed(
 
     def observe(row: Array, memory: Any) -> Any:
         """A drafter takes chunks by row, and one row at a time spares it the padding of the others."""
-        own = partial(map_rows, lambda x: lax.dynamic_slice_in_dim(x, row, 1))
-        chunk = _chunk(own(state), own(start), own(count), jnp.roll(features, -offsets[row], axis=1))
-        new = drafter.observe(target, own(memory), chunk)
+        own = partial(lax.dynamic_slice_in_dim, start_index=row, slice_size=1)
+        chunk = _chunk(state.context.map_rows(own), own(start), own(count), jnp.roll(features, -offsets[row], axis=1))
+        new = drafter.observe(target, map_rows(own, memory), chunk)
         return map_rows(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, row, 0), memory, new)
 
     memory = lax.fori_loop(0, _rows_in_use(target, count), observe, state.memory)
@@ -89,8 +91,8 @@ def _rows_in_use(target: Transformer, count: Int[Array, " rows"]) -> Int[Array, 
     return jnp.where(target.placement.over_rows(count) > 0, jnp.arange(1, len(count) + 1), 0).max()
 
 
-def _chunk(state: State, start: Array, count: Array, features: Float[Array, "rows width features"]) -> Chunk:
-    tokens, next_tokens = (state.context.read(start + ahead, features.shape[1]) for ahead in (0, 1))
+def _chunk(context: Context, start: Array, count: Array, features: Float[Array, "rows width features"]) -> Chunk:
+    tokens, next_tokens = (context.read(start + ahead, features.shape[1]) for ahead in (0, 1))
     return Chunk(tokens, next_tokens, features, start, count, prefill=True)
 
 
@@ -102,14 +104,16 @@ def _first_token(
     ending = ((count > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
     in_use = _rows_in_use(target, ending)
 
-    def sample() -> tuple[Array, Array]:
+    def sample() -> tuple[Array, Array, Odds | None]:
         logits = target.logits(hidden, in_use if target.placement.backend.is_native else None)
         nothing = Draft.chain(context.root, context.tokens[:, :0])
         if drafter.tape_temperature is not None:
             nothing = nothing.replace(origin="taped")
-        token = verify(nothing, logits, context, "coupled", target.placement.backend).token[:, None]
-        return token, log_probability(logits, token)
+        verdict, processed = verify_and_process(nothing, logits, context, "coupled", target.placement.backend)
+        token = verdict.token[:, None]
+        return token, log_probability(logits, token), Odds.of(context, logits, processed, token)
 
-    unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32)
-    token, logprob = lax.cond(in_use > 0, sample, lambda: unused)
-    return state.commit(token, logprob, ending)
+    no_odds = jax.tree.map(lambda x: x[:, :1], state.record.odds)
+    unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32), no_odds
+    token, logprob, odds = lax.cond(in_use > 0, sample, lambda: unused)
+    return state.commit(token, logprob, ending, odds)

@@ -9,8 +9,9 @@ from jaxtyping import Array, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.odds import Odds
 from jspec.decoding.state import State
-from jspec.decoding.verify import verify
+from jspec.decoding.verify import verify_and_process
 from jspec.models.block import Block
 from jspec.models.cache import with_length
 from jspec.models.packing import Packing, pack, reduce_filled, unpack
@@ -32,6 +33,9 @@ def propose(
     record = state.record
     record = record.replace(drafter_nan=record.drafter_nan | (~record.done & draft.not_numbers().any(1)))
     draft = _confident(_trusted(draft, drafter, context.root, target.config.vocab), drafter)
+    # To drop a sampled node for its own token would bias the output. The target rejects it instead.
+    if context.automata is not None and context.states is not None and draft.origin != "sampled":
+        draft = draft.keep(context.automata.allows(context.states, draft.paths()))
     return state.replace(memory=memory, record=record), draft
 
 
@@ -50,7 +54,9 @@ def score_and_commit(
         logits = target.logits(out.hidden, block.live(target.placement))
 
     with jax.named_scope("verify"):
-        node, token = verify(draft, logits, context, verifier, target.placement.backend, packing)
+        (node, token), processed = verify_and_process(
+            draft, logits, context, verifier, target.placement.backend, packing
+        )
 
     with jax.named_scope("commit"):
         row = jnp.arange(len(node))
@@ -62,11 +68,12 @@ def score_and_commit(
         places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
         totals = reduce_filled(partial(jax.nn.logsumexp, axis=-1), logits, packing, target.placement.backend)
         logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
+        odds = Odds.of(context, by_place[places], processed.reshape(by_place.shape)[places], emitted)
 
         corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
         record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])
         record = record.count_round(accepted=accepted, verified=draft.valid.sum(1) - 1, corrected=corrected)
-        state = state.replace(record=record).commit(emitted, logprobs, accepted + 1)
+        state = state.replace(record=record).commit(emitted, logprobs, accepted + 1, odds)
         count = state.context.lengths - context.lengths
         cache = cache.append(out.entries, count, path)
 

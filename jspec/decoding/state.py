@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.odds import Odds
 from jspec.models.transformer import Transformer
 from jspec.models.unlike import Cache
 
@@ -38,6 +39,7 @@ class Record(struct.PyTreeNode):
     target_nan: Bool[Array, " rows"]
     drafter_nan: Bool[Array, " rows"]
     expert_load: Int[Array, "rows layers experts"] | None
+    odds: Odds | None = None  # beside `Context.tokens`
 
     def count_round(self, **figures: Array) -> "Record":
         where, active = self.rounds[:, None], ~self.done[:, None]
@@ -83,12 +85,17 @@ class State(Prompts):
             target_nan=no,
             drafter_nan=no,
             expert_load=jnp.zeros((rows, target.config.num_layers, experts), jnp.int32) if experts else None,
+            odds=Odds.empty(prompts.context),
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
         return cls(prompts.context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
 
     def commit(
-        self, tokens: Int[Array, "rows width"], logprobs: Float[Array, "rows width"], count: Int[Array, " rows"]
+        self,
+        tokens: Int[Array, "rows width"],
+        logprobs: Float[Array, "rows width"],
+        count: Int[Array, " rows"],
+        odds: Odds | None = None,
     ) -> "State":
         """Appends each row's first `count` tokens, up to its limit and through its first stop token."""
         lengths, record, step = self.context.lengths, self.record, jnp.arange(tokens.shape[1])
@@ -99,10 +106,15 @@ class State(Prompts):
         stopped = record.stopped | (kept & stops).any(1)
         target_nan = record.target_nan | (kept & jnp.isnan(logprobs)).any(1)
         slots, lengths = lengths[:, None] + step, lengths + kept.sum(1)
+        context = self.context.replace(tokens=put(self.context.tokens, slots, tokens, kept), lengths=lengths)
+        if context.automata is not None and context.states is not None:
+            path = jnp.where(kept, tokens, -1)[:, None]
+            context = context.replace(states=context.automata.walk(context.states, path)[:, 0])
         return self.replace(
-            context=self.context.replace(tokens=put(self.context.tokens, slots, tokens, kept), lengths=lengths),
+            context=context,
             record=record.replace(
                 logprobs=put(record.logprobs, slots, logprobs, kept),
+                odds=jax.tree.map(lambda old, new: put(old, slots, new, kept), record.odds, odds),
                 done=record.done | stopped | target_nan | (lengths >= self.max_lengths),
                 stopped=stopped,
                 target_nan=target_nan,

@@ -43,7 +43,7 @@ def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Tran
 
 def check_alone(settings: Mapping[str, Any], drafter: Drafter) -> None:
     """The student has learned one way to sample, and has no distribution to report or to reshape."""
-    if settings.get("logprobs"):
+    if settings.get("logprobs") or settings.get("top_logprobs"):
         raise ValueError("verify='none' has no logprobs, because the model is not run: use verify='auto'")
     if cause := unlearned(settings, drafter):
         raise ValueError(f"{cause}, and with verify='none' has no other: leave it out, or use verify='auto'")

@@ -29,12 +29,18 @@ def verify(
     backend: Backend,
     packing: Packing | None = None,
 ) -> Verdict:
-    """Rows that face rejection get it. The others are matched.
+    return verify_and_process(draft, logits, context, verifier, backend, packing)[0]
+
+
+def verify_and_process(
+    draft: Draft, logits: Array, context: Context, verifier: str, backend: Backend, packing: Packing | None = None
+) -> tuple[Verdict, Float[Array, "rows nodes vocab"]]:
+    """Rows that face rejection get it. The others are matched. Also returns the logits after the rows' settings.
 
     With a `packing`, the logits are packed, and each place is treated as a row of one node for as long as possible.
     """
     _check_pairing(draft, logits.shape[-1], verifier)
-    owners = context if packing is None else jax.tree.map(lambda x: x[packing.sources()[0]], context)
+    owners = context if packing is None else context.map_rows(lambda x: x[packing.sources()[0]])
     logits = owners.process(logits, pack(draft.paths(), packing))
     noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
     choices = context.if_any(
@@ -50,7 +56,7 @@ def verify(
         rejected = reject(draft, unpack(logits, packing), context, "token" if verifier == "token" else "block", backend)
         return jax.tree.map(lambda a, b: jnp.where(rejecting, a, b), rejected, matched)
 
-    return context.if_any(_may_reject(draft, context, verifier), rejecting, mixed, lambda: matched)
+    return context.if_any(_may_reject(draft, context, verifier), rejecting, mixed, lambda: matched), logits
 
 
 def _may_reject(draft: Draft, context: Context, verifier: str) -> bool:

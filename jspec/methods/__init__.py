@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` does not wait for jax. A checkpoint is the last method's that recognises it.
 METHODS: dict[str, Any] = {
     "ngram": "jspec.methods.ngram:NGram",
+    "suffix": "jspec.methods.suffix:Suffix",
     "lm": "jspec.methods.lm:LanguageModel",
     "vanilla": "jspec.methods.vanilla:VanillaMethod",
     "eagle1": "jspec.methods.eagle:Eagle1Method",
@@ -24,7 +25,7 @@ METHODS: dict[str, Any] = {
     "kforcing": "jspec.methods.kforcing:KForcingMethod",
 }
 BUILT_IN = tuple(METHODS)
-WEIGHTLESS = ("ngram",)  # with nothing to train or to read, the entry is the `Drafter` itself
+WEIGHTLESS = ("ngram", "suffix")  # with nothing to train or to read, the entry is the `Drafter` itself
 INSIDE = ("mtp",)  # as a drafter, the name means the one in the target's own checkpoint
 
 

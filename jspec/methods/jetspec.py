@@ -34,7 +34,7 @@ class JetSpec(DFlash):
 
     def tree(self, context: Context, depth: Int[Array, ""], logits: Float[Array, "rows depth vocab"]) -> Draft:
         """The likeliest leaf gets the `width` best tokens of the next depth, again and again until the tree is full."""
-        if self.tree_nodes == "static":
+        if not isinstance(self.tree_nodes, int):
             return super().tree(context, depth, logits)
         row, turns = jnp.arange(len(logits)), -(-(self.nodes - 1) // self.width)
         log_q, tokens = best_children(context, context.process(logits), jnp.arange(self.draft_tokens), self.width)

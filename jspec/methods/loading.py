@@ -43,6 +43,7 @@ def load_drafter(
 
     `"mtp"` is the head in the target's own checkpoint, and `"auto"` chooses a drafter and says which.
     `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
+    `"suffix"` and `"suffix+"` also look in other answers to the same prompt.
     """
     sizing = {"tree_nodes": tree_nodes, "tree_width": tree_width, "confidence_threshold": confidence_threshold}
     return DrafterSource(source).load(target).resized(draft_tokens=draft_tokens, **sizing)
@@ -62,10 +63,13 @@ class DrafterSource:
         self._find(source)
 
     def _find(self, source: Source) -> None:
-        self.with_lookup = isinstance(source, str) and source.startswith("ngram+") and not os.path.exists(source)
-        self.name = name = str(source).removeprefix("ngram+") if self.with_lookup else source
-        if self.with_lookup and (name in ("", "none", "ngram") or str(name).startswith("ngram+")):
-            raise ValueError(f"drafter={source!r} needs a hub id or a folder after 'ngram+': or use 'ngram' alone")
+        lookup, plus, rest = source.partition("+") if isinstance(source, str) else ("", "", "")
+        self.lookup = lookup if plus and lookup in WEIGHTLESS and not os.path.exists(source) else None
+        self.name = name = rest if self.lookup else source
+        if self.lookup and rest.partition("+")[0] in ("", "none", *WEIGHTLESS):
+            raise ValueError(
+                f"drafter={source!r} needs a hub id or a folder after '{lookup}+': or use {lookup!r} alone"
+            )
         self.code: Any = imported(METHODS[str(name)]) if name in WEIGHTLESS else None
         if isinstance(name, str) and not os.path.exists(name) and (own := OWN_CODE.fullmatch(name)):
             reference, name = own.groups()
@@ -90,11 +94,11 @@ class DrafterSource:
 
     def _choose(self, target: Transformer, weights: bool) -> None:
         """Takes the first choice that every host can fetch and that fits the target. The last needs nothing."""
-        prefix = "ngram+" * self.with_lookup
+        lookup = self.lookup
         for name, why in _choices(target, weights):
             problem: object = None
             try:
-                self._find(name if name.startswith("ngram") else prefix + name)
+                self._find(name if not lookup else lookup if name == "ngram" else f"{lookup}+{name}")
                 if self.code is None:
                     self._outline(target, weights)
             except (OSError, ValueError) as error:
@@ -127,7 +131,7 @@ class DrafterSource:
     def load(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without `weights` a checkpoint gives shapes."""
         drafter = self.alone(target, weights=weights)
-        return LookupFirst.around(drafter) if self.with_lookup else drafter
+        return LookupFirst.around(drafter, imported(METHODS[self.lookup])()) if self.lookup else drafter
 
     def alone(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without any lookup before it."""

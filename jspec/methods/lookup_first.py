@@ -1,17 +1,18 @@
-"""`ngram+<drafter>`: a lookup where the text has a good match, and another drafter elsewhere."""
+"""`ngram+<drafter>` and `suffix+<drafter>`: a lookup where the text has a good match, and another drafter elsewhere."""
 
 from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.methods.ngram import look_up, lookup_confidences
+from jspec.methods.ngram import NGram
 from jspec.models.transformer import Transformer
 
 GOOD_MATCH = 4  # tokens; such a match goes on about three times in four
@@ -23,13 +24,22 @@ def _propose(drafter: Drafter, target: Transformer, memory: Any, context: Contex
 
 
 class LookupFirst(Drafter):
-    """The choice depends on committed text alone, so it cannot bias a sampled draft."""
+    """The choice depends on committed text alone, so it cannot bias a sampled draft.
+
+    Only a row that never faces rejection lets its lookup see the target's noise.
+    """
 
     inner: Drafter
+    lookup: NGram = struct.field(default_factory=NGram)
 
     @classmethod
-    def around(cls, inner: Drafter) -> Self:
-        return cls(inner, draft_tokens=inner.draft_tokens, confidence_threshold=inner.confidence_threshold)
+    def around(cls, inner: Drafter, lookup: NGram | None = None) -> Self:
+        sizing: Any = {"draft_tokens": inner.draft_tokens, "confidence_threshold": inner.confidence_threshold}
+        return cls(inner, lookup or NGram(), **sizing)
+
+    @property
+    def recalls(self) -> int:
+        return self.lookup.recalls
 
     @property
     def resumes(self) -> bool:
@@ -56,10 +66,10 @@ class LookupFirst(Drafter):
         return self.inner.depths
 
     def resized(self, **sizing: Any) -> Self:
-        return self.around(self.inner.resized(**sizing))
+        return self.around(self.inner.resized(**sizing), self.lookup)
 
     def with_headroom(self) -> Self:
-        return self.around(self.inner.with_headroom())
+        return self.around(self.inner.with_headroom(), self.lookup)
 
     def start(self, target: Transformer, rows: int, slots: int) -> Any:
         return self.inner.start(target, rows, slots)
@@ -68,8 +78,8 @@ class LookupFirst(Drafter):
         return self.inner.observe(target, memory, chunk)
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
-        tokens, matched = look_up(context, self.nodes - 1)
-        found = matched >= GOOD_MATCH
+        guess = self.lookup.guess(context, self.draft_tokens, depth, shared=context.coupled)
+        found = guess.matched[:, 0] >= GOOD_MATCH
         needed = ~found
         if (early_stop := context.early_stop) is not None:  # these rows should not keep a sequential drafter going
             measuring = early_stop.floors == 0
@@ -86,11 +96,12 @@ class LookupFirst(Drafter):
             draft, memory = draft_rest((None, memory))
 
         step = jnp.arange(draft.nodes - 1)
-        tokens, confidences = tokens[:, step], lookup_confidences(matched, len(step))
+        guess = jax.tree.map(lambda x: x.at[:, step].get(mode="fill", fill_value=0), guess)
         parents = jnp.where(step < draft.depth, step, 0) if draft.branches else step
-        lookup = Draft.tree(context.root, tokens, parents, depth=draft.depth, valid=step < draft.depth)
+        valid = (step < draft.depth) & (guess.matched > 0)
+        lookup = Draft.tree(context.root, guess.tokens, parents, depth=draft.depth, valid=valid)
         if draft.confidences is not None:
-            lookup = lookup.replace(confidences=jnp.pad(confidences, ((0, 0), (1, 0)), constant_values=1))
+            lookup = lookup.replace(confidences=jnp.pad(guess.confidences, ((0, 0), (1, 0)), constant_values=1))
         if draft.logits is not None:  # a lookup is a draw from a distribution that is certain
             certain = jnp.roll(lookup.tokens, -1, axis=1)[..., None] == jnp.arange(draft.logits.shape[-1])
             lookup = lookup.replace(logits=jnp.where(certain, 0, -jnp.inf).astype(draft.logits.dtype))

@@ -26,6 +26,7 @@ class Method:
     in_blocks = False  # an anchor trains a whole block of positions, so fewer are drawn
     taped = False  # it imitates the target's sampling at one temperature, and so can generate alone
     borrows = False  # loading compares its copies of matrices with the target's
+    keeps_config = False  # it is written with the config.json that it came from
     feature_matrix = ""  # the tensor that reads the target's features, which are then scaled to unit size
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:

@@ -1,10 +1,11 @@
 """Prompt lookup (Saxena, 2023): guess that the text goes on as it did the last time that it ended this way."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
@@ -14,6 +15,16 @@ from jspec.models.transformer import Transformer
 LONGEST_MATCH = 8
 
 
+class Found(NamedTuple):
+    tokens: Int[Array, "rows count"]
+    matched: Int[Array, "rows count"]  # the length of the match that each token goes on from: 0 if there is none
+
+    @property
+    def confidences(self) -> Float[Array, "rows count"]:
+        """A longer match is likelier to go on. Fitted on SmolLM2's answers."""
+        return self.matched / (self.matched + 2)
+
+
 class NGram(Drafter):
     draft_tokens: int = struct.field(default=3, kw_only=True, pytree_node=False)
 
@@ -21,26 +32,42 @@ class NGram(Drafter):
         return self.replace(draft_tokens=SCHEDULED_DEPTH)
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
-        tokens, matched = look_up(context, self.draft_tokens)
-        confidences = lookup_confidences(matched, self.draft_tokens)
-        return Draft.chain(context.root, tokens, valid=matched[:, None] > 0, confidences=confidences), memory
+        found = self.guess(context, self.draft_tokens, depth, shared=True)
+        return Draft.chain(context.root, found.tokens, valid=found.matched > 0, confidences=found.confidences), memory
+
+    def guess(self, context: Context, count: int, depth: Array, shared: Bool[ArrayLike, "*rows"]) -> Found:
+        """What a constraint forces comes before any lookup. The `shared` rows may see the target's noise."""
+        found = self.search(context, count, depth, shared)
+        if context.automata is None or context.states is None:
+            return found
+        forced = context.automata.forced_tokens(context.states, count)
+        # Where the lookup begins in the same way, it knows better how the model spells the text.
+        instead = (forced[:, :1] >= 0) & ((found.tokens[:, :1] != forced[:, :1]) | (found.matched[:, :1] == 0))
+        tokens = jnp.where(instead, forced.clip(0), found.tokens)
+        matched = jnp.where((forced == tokens) & (forced >= 0), LONGEST_MATCH, jnp.where(instead, 0, found.matched))
+        allowed = context.automata.allows(context.states, jnp.where(jnp.tri(count, dtype=bool), tokens[:, None], -1))
+        return Found(tokens, matched * allowed)
+
+    def search(self, context: Context, count: int, depth: Array, shared: Bool[ArrayLike, "*rows"]) -> Found:
+        tokens, matched = look_up(context, count)
+        return Found(tokens, (matched[:, None] + jnp.arange(count)) * (matched[:, None] > 0))
 
 
-def lookup_confidences(matched: Int[Array, " rows"], count: int) -> Float[Array, "rows count"]:
-    """A longer match is likelier to go on, and each accepted token lengthens it. Fitted on SmolLM2's answers."""
-    length = matched[:, None] + jnp.arange(count)
-    return length / (length + 2)
+def match_lengths(texts: Int[Array, "rows size"], context: Context) -> Int[Array, "rows size"]:
+    """At each place of the texts, how many of a row's last tokens end there."""
+    last, matching, matched = context.lengths[:, None] - 1, jnp.ones_like(texts, bool), jnp.zeros_like(texts)
+    for back in range(LONGEST_MATCH):
+        wanted = jnp.take_along_axis(context.tokens, last - back, axis=1, mode="clip")
+        matching &= (last >= back) & (jnp.arange(texts.shape[1]) >= back) & (jnp.roll(texts, back, axis=1) == wanted)
+        matched += matching
+    return matched
 
 
 def look_up(context: Context, count: int) -> tuple[Int[Array, "rows count"], Int[Array, " rows"]]:
     """What followed the longest earlier match of each row's ending, the latest among equals, and the match's length."""
     slots = context.tokens.shape[1]
     end, last = jnp.arange(slots), context.lengths[:, None] - 1
-    matching, matched = end < last, jnp.zeros_like(context.tokens)
-    for back in range(LONGEST_MATCH):
-        wanted = jnp.take_along_axis(context.tokens, last - back, axis=1, mode="clip")
-        matching &= (end >= back) & (jnp.roll(context.tokens, back, axis=1) == wanted)
-        matched += matching
+    matched = match_lengths(context.tokens, context) * (end < last)
     best = (matched * slots + end).argmax(1, keepdims=True)
     # A continuation that runs into the present repeats itself, as the text then would.
     source = best + 1 + jnp.arange(count) % jnp.maximum(last - best, 1)

@@ -125,7 +125,7 @@ def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "ro
 class VanillaMethod(Method):
     """Distillation: a smaller model learns the target's next-token distribution on the target's own text."""
 
-    name, drafter = "vanilla", Vanilla
+    name, drafter, keeps_config = "vanilla", Vanilla, True
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         return True
@@ -138,7 +138,7 @@ class VanillaMethod(Method):
         if recipe.init:
             recipe.refuse_shape()
             source = DrafterSource(recipe.init)
-            if source.checkpoint is None or source.with_lookup or source.method(target).drafter is not Vanilla:
+            if source.checkpoint is None or source.lookup or source.method(target).drafter is not Vanilla:
                 raise recipe.wrong_init()
             base, layers = source.checkpoint, None
         return pruned(base, target, layers)._replace(draft_tokens=recipe.depth)

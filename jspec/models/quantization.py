@@ -91,6 +91,15 @@ def narrowed(matrix: Matrix, bits: int, placement: Placement) -> QuantizedWeight
     return QuantizedWeight(jax.block_until_ready(_each_share(value, *how)), matrix)
 
 
+def widened(matrix: QuantizedWeight, placement: Placement) -> jax.Array:
+    def on_device(share: Quantized) -> jax.Array:
+        return lax.map(on_device, share) if len(share.shape) > 2 else share.dequantized(jnp.float32)
+
+    spec = placement.spec(matrix.dims)
+    mapped = jax.shard_map(on_device, mesh=placement.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped)(matrix[...])
+
+
 def same_matrix(own: nnx.Param, theirs: Matrix, placement: Placement) -> bool:
     """Whether `theirs`, which has that placement, is `own` or was rounded from it."""
     if isinstance(theirs, QuantizedWeight):

@@ -25,6 +25,7 @@ class Option(NamedTuple):
     many: bool = False  # whether its flag takes several values
     off: str | None = None  # what None stands for
     annotation: Any = Any
+    word: str | None = None  # a switch's third value, beside True and False
 
 
 def whole(help: str, lowest: int = 1, highest: int = 2**31 - 1, **more: Any) -> Option:

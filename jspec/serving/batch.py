@@ -12,7 +12,9 @@ import numpy as np
 from jspec.decoding.prefill import chunk_size
 from jspec.parallel import hosts
 from jspec.serving import programs
+from jspec.serving.answers import Answers
 from jspec.serving.compiled import Compiled
+from jspec.serving.constraints import Constraints
 from jspec.serving.costs import Curves
 from jspec.serving.jobs import IDLE, Job, Report, Sizes
 from jspec.serving.pages import Lease, Pool, common_length
@@ -29,11 +31,19 @@ class Batch:
     """A row that loses its place goes back to the front of `waiting`, and later goes on from the same token."""
 
     def __init__(
-        self, compiled: Compiled, sizes: Sizes, resumes: bool, waiting: deque[Job], totals: Counter, old: "Batch | None"
+        self,
+        compiled: Compiled,
+        sizes: Sizes,
+        resumes: bool,
+        waiting: deque[Job],
+        totals: Counter,
+        answers: Answers,
+        old: "Batch | None",
     ) -> None:
         """It takes over the cache of an `old` batch with the same pages."""
         self.compiled, self.sizes, self.resumes, self.waiting, self.totals = compiled, sizes, resumes, waiting, totals
-        self.placement = compiled.target.placement
+        self.placement, self._answers = compiled.target.placement, answers
+        self._constraints = Constraints(sizes.tables, self.placement)
         self.rows: dict[int, Row] = {}  # from the oldest to the youngest
         self._refused: tuple = ()  # the job that last found too few pages, on which shards, and how many there were
         self._shards, self._multiple = self.placement.row_shards, self.placement.size("context")
@@ -42,7 +52,7 @@ class Batch:
         # The loop compiles during the first prefill.
         reserve, allocate, self._begin, self._prefill = compiled.get(sizes, programs.NAMES[:-1], programs.NAMES[-1:])
         idle = self._to_devices(sizes.prompts([IDLE] * sizes.rows))
-        self._state = allocate(compiled.models, idle, compiled.blank_scheduler(sizes))
+        self._state = allocate(compiled.models, idle, compiled.blank_scheduler(sizes), self._constraints.automata)
         self._entries: programs.Pools = old._entries if old else reserve(compiled.models, idle)
         self.pools: list[list[Pool]] = (
             old.pools if old else [[Pool(size) for size in sizes.paging.pages] for _ in range(self._shards)]
@@ -55,7 +65,9 @@ class Batch:
 
     def remove(self, index: int) -> None:
         job = (row := self.rows.pop(index)).job
-        if not job.done:
+        if job.done:
+            self._answers.add(job)
+        else:
             self.waiting.appendleft(job)
         row.lease.release()
         self._refused = ()
@@ -81,7 +93,8 @@ class Batch:
                     state.replace(cache=self._snapshots.restore(state.cache, index, row.snapshot)),
                     None,
                 )
-        state, self._entries, report = self._prefill(models, state, self._entries, self._to_devices(lanes))
+        given = self._to_devices(lanes), self._constraints.automata
+        state, self._entries, report = self._prefill(models, state, self._entries, *given)
         self._state, report = state.replace(draft=self._state.draft), hosts.to_host(report)
 
         seconds, self._refused = time.perf_counter() - began, ()
@@ -122,7 +135,7 @@ class Batch:
         # While prompts wait, the loop returns as soon as a row is free.
         limits = np.int32(rounds), np.int32(len(live) if self.waiting else 1), scheduler
         self._state, self._entries, report, after = advance(
-            self.compiled.models, self._state, self._entries, *given, limits
+            self.compiled.models, self._state, self._entries, *given, limits, self._constraints.automata
         )
         report = hosts.to_host(jax.block_until_ready(report))
         seconds, ran = time.perf_counter() - began, int(report.record.rounds.max())
@@ -192,7 +205,9 @@ class Batch:
         job, sizes, available = self.waiting[0], self.sizes, sum(x.available for x in itertools.chain(*self.pools))
         if self._refused[:2] == (job, shards) and available <= self._refused[2]:  # matching a long prompt takes time
             return None
-        tokens = [*job.prompt, *job.tokens]
+        if not self._constraints.admit(job, [row.job for row in self.rows.values()]):
+            return None
+        tokens, job.earlier = [*job.prompt, *job.tokens], self._answers.to(job)
         goal = len(tokens) - bool(job.tokens)  # a job that goes on needs no first token
         # The last token is always read. A drafter that must see the features of all leaves none to skip.
         limit = goal - 1 if self.resumes or not self.compiled.drafter.feature_layers else 0

@@ -20,6 +20,7 @@ from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import host_memory
 from jspec.serving import programs
+from jspec.serving.constraints import tables_for
 from jspec.serving.jobs import IDLE, Job, Sizes, bucket, needs_of
 from jspec.serving.pages import Paging
 
@@ -65,7 +66,7 @@ class Capacity:
         self.target, self.drafter, self.batch_size, self.cache_tokens = target, drafter, batch_size, cache_tokens
         self.placement = placement = target.placement
         self.page = PAGE[placement.device.platform] * placement.size("context")
-        self._state = functools.cache(functools.partial(_outline, target, drafter))
+        self._outlines: dict[tuple, State] = {}
         self._tokens = 0  # of the pool
         self._free: int | None = None  # beside it
 
@@ -139,7 +140,9 @@ class Capacity:
         each = self._rows_that_fit(min(self.most_rows, each if exact else bucket(each, 1)), slots + spare, refuse)
         stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
         lists = bucket(stops, 16), biases and bucket(biases, 16)
-        return Sizes(each * shards, slots + spare, *lists, paging, self.provided(needs_of(jobs)))
+        top = max(job.top or job.reports_sampled for job in jobs)
+        extras = top and min(bucket(top, 1), self.target.config.vocab), tables_for(jobs), self.drafter.recalls
+        return Sizes(each * shards, slots + spare, *lists, paging, self.provided(needs_of(jobs)), *extras)
 
     def provided(self, needs: Needs) -> Needs:
         """A branch skips what no row asks for, so one program serves all. A TPU still saves a draft's logits."""
@@ -148,6 +151,11 @@ class Capacity:
         return Needs(
             rejection=needs.rejection or not self.drafter.draft_tokens or self.placement.device.platform == "cpu"
         )
+
+    def _state(self, *sizes: Any) -> State:
+        if sizes not in self._outlines:
+            self._outlines[sizes] = _outline(self.target, self.drafter, *sizes)
+        return self._outlines[sizes]
 
     def _pool_tokens(self, longest: int) -> int:
         """It is chosen once, and again only for a row that it cannot hold."""

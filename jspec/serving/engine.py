@@ -1,19 +1,24 @@
 """The engine: submit, cancel and step. Any thread may call them, and whoever waits does the stepping for all."""
 
+import contextlib
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
 
+from jspec.decoding.drafter import Drafter
+from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.result import Usage
+from jspec.serving.answers import Answers
 from jspec.serving.batch import Batch
 from jspec.serving.capacity import Capacity, DoesNotFit
 from jspec.serving.compiled import Compiled
 from jspec.serving.costs import Curves
 from jspec.serving.jobs import BATCH_SECONDS, STREAM_SECONDS, Job, Sizes
+from jspec.serving.programs import Models
 
 PASSES_BETWEEN_ROUNDS = 8  # of prefill. While a stream runs, it is one
 
@@ -25,24 +30,26 @@ class Engine:
         self._turn = threading.Condition()
         self._submitted, self._cancelled = deque[Job](), deque[Job]()
         self._stepper: int | None = None
-        self._has_worker, self._serving = False, 0
+        self._has_worker, self._serving, self._last_ticket = False, 0, 0
+        self._swapping = 0  # threads that wait to replace the weights, which go before those that would step
         self.awaited: set[object] = set()
 
         self.batch: Batch | None = None
         self.jobs: dict[Job, float] = {}  # all that are unfinished, with the seconds of compilation before each
         self._waiting = deque[Job]()
         self._wanted: Sizes | None = None
+        self._answers = Answers(compiled.drafter.recalls)
         self._totals, self._rounds, self._passes = Counter[str](), 1, 0
 
     @property
     def busy(self) -> bool:
         return bool(self._submitted or self.jobs)
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        """Calls take turns at the front of the queue, so a short one does not wait for all of a long one."""
+    def submit(self, jobs: Iterable[Job], *, last: bool = False) -> None:
+        """Unless they go `last`, calls take turns at the front, so a short one does not wait for all of a long one."""
         with self._turn:
-            for ticket, job in enumerate(jobs, self._serving + 1):
-                job.ticket = ticket
+            for ticket, job in enumerate(jobs, (self._last_ticket if last else self._serving) + 1):
+                job.ticket, self._last_ticket = ticket, max(ticket, self._last_ticket)
                 self._submitted.append(job)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
@@ -56,7 +63,7 @@ class Engine:
         """One pass of prefill, or one call of the loop. It waits for its turn, `unless` that becomes needless."""
         try:
             with self._turn:
-                self._turn.wait_for(lambda: self._stepper is None or unless())
+                self._turn.wait_for(lambda: (self._stepper is None and not self._swapping) or unless())
                 if unless():
                     return
                 self._stepper = threading.get_ident()
@@ -71,6 +78,28 @@ class Engine:
                 if self._stepper == threading.get_ident():
                     self._stepper = None
                     self._turn.notify_all()
+
+    def swap(self, target: Transformer | None = None, drafter: Drafter | None = None) -> None:
+        """For weights of the same shapes. The cache goes, and unfinished jobs read their text again and go on."""
+        with self._between_steps():
+            if (batch := self.batch) is not None:
+                while batch.rows:
+                    batch.remove(next(reversed(batch.rows)))
+                batch.free()
+            self.batch, both = None, (target or self.compiled.target, drafter or self.compiled.drafter)
+            self.compiled.target, self.compiled.drafter = self.capacity.target, self.capacity.drafter = both
+            self.compiled.models = Models(*both)
+
+    @contextlib.contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        with self._turn:
+            self._swapping += 1
+            try:
+                self._turn.wait_for(lambda: self._stepper is None)
+                yield
+            finally:
+                self._swapping -= 1
+                self._turn.notify_all()
 
     def wait(self, ready: Callable[[], bool]) -> None:
         while not ready():
@@ -164,7 +193,7 @@ class Engine:
         while old is not None and old.rows:
             old.remove(next(reversed(old.rows)))
         self.batch = old = old if old is not None and old.sizes.paging == sizes.paging else None  # frees its pools
-        self.batch = Batch(self.compiled, sizes, self.capacity.resumes, self._waiting, self._totals, old)
+        self.batch = Batch(self.compiled, sizes, self.capacity.resumes, self._waiting, self._totals, self._answers, old)
         return self.batch
 
     def _queue(self, jobs: list[Job]) -> None:

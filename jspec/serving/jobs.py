@@ -1,16 +1,20 @@
 """Prompts as the host keeps them, and their way to the device and back."""
 
+import zlib
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jspec.decoding.context import Context
+from jspec.decoding.automata import FREE
+from jspec.decoding.context import Context, Group
 from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.state import Prompts, Record
 from jspec.serving.pages import Paging
+from jspec.text.constraints import Automaton
 
 # How long the device runs before the host looks again: the delay of a stream, of a stop string and of Ctrl-C.
 STREAM_SECONDS = 0.03
@@ -39,12 +43,19 @@ class Job:
     biases: Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
     repeatable: bool = False  # its drafts are verified whole, so that nothing depends on a clock
     salt: int = 0  # it shares pages only with jobs of the same. Those of 0 are kept for later ones
+    automaton: Automaton | None = None
+    reports_sampled: bool = False  # its log-probabilities are after its settings
+    top: int = 0  # how many of the likeliest tokens it reports
     streamed: bool = False
     ticket: int = 0  # its place in the queue
     listener: Callable[[], None] = lambda: None  # is told of each change, and may set `done`
+    # As it gets a row: its state among the batch's automata, and earlier answers to its prompt.
+    state: int = FREE
+    earlier: Sequence[int] = ()
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
     verified: list[int] = field(default_factory=list)
     corrected: list[bool] = field(default_factory=list)
@@ -67,10 +78,21 @@ class Job:
         penalised = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty) != (1, 0, 0)
         return Needs(sampled, sampled and filtered, penalised, sampled and not self.coupled)
 
+    @property
+    def group(self) -> int:
+        """Names its prompt. A repeatable job has no group, since its drafts must not depend on others."""
+        return 0 if self.repeatable else zlib.crc32(array("i", self.prompt), self.salt) >> 1
+
     def take_in(self, report: Report, row: int) -> None:
         record, new, rounds = report.record, slice(report.count[row]), slice(report.record.rounds[row])
         self.tokens += report.tokens[row, new].tolist()
-        self.logprobs += record.logprobs[row, new].tolist()
+        odds: Any = record.odds
+        self.logprobs += (odds.own if self.reports_sampled else record.logprobs)[row, new].tolist()
+        if self.top:
+            top = (x[row, new, : self.top].tolist() for x in (odds.top_tokens, odds.top))
+            self.top_logprobs += [
+                {k: x for k, x in zip(*both, strict=True) if x > -np.inf} for both in zip(*top, strict=True)
+            ]
         self.accepted += record.accepted[row, rounds].tolist()
         self.verified += record.verified[row, rounds].tolist()
         self.corrected += record.corrected[row, rounds].tolist()
@@ -96,6 +118,15 @@ def bucket(size: int, smallest: int) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
+class Tables(NamedTuple):
+    """The sizes of `Automata`."""
+
+    automata: int = 0
+    states: int = 0
+    classes: int = 0
+    vocab: int = 0
+
+
 @dataclass(frozen=True)
 class Sizes:
     """All that a compilation depends on, beside the models."""
@@ -106,6 +137,9 @@ class Sizes:
     biases: int = 0
     paging: Paging = Paging(1, (), ())  # noqa: RUF009
     needs: Needs = Needs()  # noqa: RUF009
+    top: int = 0  # 0 leaves out `Odds`
+    tables: Tables = Tables()  # noqa: RUF009
+    recalls: int = 0
 
     @property
     def columns(self) -> int:
@@ -113,7 +147,8 @@ class Sizes:
 
     def suits(self, other: "Sizes") -> bool:
         """Whether it can decode what the other can, if perhaps in another number of rows."""
-        roomy = self.slots >= other.slots and self.stops >= other.stops and self.biases >= other.biases
+        own, theirs = ((x.slots, x.stops, x.biases, x.top, *x.tables) for x in (self, other))
+        roomy = all(a >= b for a, b in zip(own, theirs, strict=True))
         return roomy and self.paging == other.paging and self.needs.covers(other.needs)
 
     def prompts(self, jobs: Sequence[Job]) -> Prompts:
@@ -138,6 +173,13 @@ class Sizes:
             entries = [[*job.biases, *[(-1, 0, 0)] * (self.biases - len(job.biases))] for job in jobs]
             table, kinds = cast(Any, np.array(entries, float)), (np.int32, np.float32, np.int32)
             context["bias"] = Bias(*(table[..., column].astype(kind) for column, kind in enumerate(kinds)))
+        if self.top:
+            context |= {"top": self.top, "reports_sampled": np.array([job.reports_sampled for job in jobs])}
+        if self.tables.automata:
+            context["states"] = np.array([job.state for job in jobs], np.int32)
+        if self.recalls:
+            names: Any = np.array([job.group for job in jobs], np.int32)
+            context["group"] = Group(names, padded([job.earlier for job in jobs], self.recalls, -1))
         limits: Any = np.array([job.max_length for job in jobs], np.int32)
         return Prompts(
             Context(**context, needs=self.needs), limits, padded([job.stop_tokens for job in jobs], self.stops, -1)

@@ -17,6 +17,7 @@ import numpy as np
 from jspec.runtime.option import Option, checked, choice, from_json, mapping, number, table, whole, whole_or
 from jspec.runtime.validation import check_integer, check_number
 from jspec.text.chats import check_tools
+from jspec.text.constraints import CONSTRAINTS, check_constraint
 
 DEFAULT_NEW_TOKENS = 256
 Integers = int | Sequence[int | None] | None
@@ -31,6 +32,11 @@ def _parse_mesh(text: str) -> dict[str, int]:
     return {axis: int(size) for axis, size in pairs}
 
 
+def _as_text(text: str) -> str:
+    """Unlike `str`, it lets a preset give a mapping."""
+    return text
+
+
 def _check_switch(name: str, value: Any) -> None:
     if value not in (True, False):
         raise ValueError(f"{name}={value!r} must be True or False")
@@ -42,8 +48,8 @@ def _check_stop(name: str, value: Any) -> None:
 
 
 def _check_logprobs(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_):
-        cause = "True gives the chosen tokens' own, and jspec has no top_logprobs for the likeliest k yet"
+    if not isinstance(value, bool | np.bool_) and value != "sampled":
+        cause = "give True or 'sampled' for the chosen tokens' own, and top_logprobs=k for the likeliest"
         warnings.warn(f"{name}={value!r} is taken as {bool(value)}: {cause}", RuntimeWarning, 4)
 
 
@@ -67,6 +73,7 @@ class Sizing(TypedDict, total=False):
 
 
 _VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
+_LOGPROBS = "adds each token's log-probability; followed by 'sampled', after penalties, temperature and filters"
 _LOSSLESS = "cannot change checked output"
 
 
@@ -109,7 +116,15 @@ class Options(PerPrompt, total=False):
     stop: Annotated[str | Sequence[str] | None, Option("strings to stop before", "TEXT", str, _check_stop, many=True)]
     stop_token_ids: Annotated[int | Sequence[int] | None, Option("tokens to stop at", "ID", int, many=True)]
     ignore_eos: Annotated[bool, Option("goes on past the model's end-of-text token", parse=bool)]
-    logprobs: Annotated[bool | None, Option("adds each token's log-probability", parse=bool, check=_check_logprobs)]
+    logprobs: Annotated[
+        bool | Literal["sampled"] | None, Option(_LOGPROBS, None, bool, _check_logprobs, word="sampled")
+    ]
+    top_logprobs: Annotated[int | None, whole("adds this many of the likeliest tokens at each position", 0, 64)]
+    json_schema: Annotated[Any | None, Option("the answer is JSON of this schema", "JSON", _as_text, check_constraint)]
+    regex: Annotated[str | None, Option("the whole answer matches this", "PATTERN", str, check_constraint)]
+    choices: Annotated[
+        Sequence[str] | None, Option("the answer is one of these", "TEXT", str, check_constraint, many=True)
+    ]
     raw: Annotated[bool, Option("skips the chat template", parse=bool)]
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, mapping('such as {"enable_thinking": false}')]
     tools: Annotated[
@@ -123,10 +138,12 @@ LOADING, SIZING, SETTINGS, PER_PROMPT, OPTIONS = map(table, (Loading, Sizing, Se
 def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
     """Checks every option, and returns those of `PerPrompt` that are set for each prompt."""
     checked(OPTIONS, {name: value for name, value in options.items() if name not in PER_PROMPT})
+    if len(given := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
+        raise ValueError(f"give only one of {' and '.join(given)}")
     settings: list[dict[str, Any]] = [{} for _ in range(prompts)]
     for name, option in PER_PROMPT.items():
-        given: Any = options.get(name)
-        values = as_list(given) if np.ndim(given) else (as_list(given) or [None]) * prompts
+        own: Any = options.get(name)
+        values = as_list(own) if np.ndim(own) else (as_list(own) or [None]) * prompts
         if len(values) != prompts:
             raise ValueError(f"{name} has {len(values)} values for {prompts} prompts: give one, or one for each")
         for setting, value in zip(settings, values, strict=True):

@@ -38,15 +38,17 @@ def prepare(
     verifier: str = "auto",
     drafter_vocab: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
-) -> tuple[Transformer, Drafter]:
-    """The target is quantised as it is read, and a drafter afterwards. The caller's own weights are left as they are.
+) -> tuple[Transformer, Drafter, Checkpoint | None]:
+    """Also returns the drafter's checkpoint.
+
+    The target is quantised as it is read, and a drafter afterwards. The caller's own weights are left as they are.
 
     While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
     """
     check_sizing(**sizing)
     source = None if isinstance(drafter, Drafter) or drafter is None or drafter == "none" else DrafterSource(drafter)
     stored = source.checkpoint if source else None
-    if verifier == "none" and source and stored and (source.with_lookup or not recognise(stored, ()).taped):
+    if verifier == "none" and source and stored and (source.lookup or not recognise(stored, ()).taped):
         raise ValueError(NEEDS_STUDENT)
 
     def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
@@ -76,7 +78,7 @@ def prepare(
             target = read.result()
     shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):
-        return quantized(target, quantize, consume=not shared), ready
+        return quantized(target, quantize, consume=not shared), ready, source.checkpoint if source else None
 
 
 def _drafter_for(target: Transformer, drafter: object, sizing: dict[str, Any], verifier: str) -> Drafter:

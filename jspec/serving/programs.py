@@ -1,7 +1,7 @@
 """The programs that the host drives: make room, begin rows, prefill, and advance.
 
 Between calls the state's caches have neither pools nor tables. The pools then outlive a change of sizes, and the tables
-are the host's.
+are the host's. Nor has the context its automata, so that every array of the state has an axis of rows.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
+from jspec.decoding.automata import Automata
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run, with_draft
 from jspec.decoding.prefill import read_packed
@@ -24,6 +25,7 @@ from jspec.models.cache import Entries, KVCache, caches, map_caches, with_length
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
 from jspec.parallel.mesh import AXES, Placement
+from jspec.serving.constraints import stacked
 from jspec.serving.jobs import IDLE, Report, Sizes
 from jspec.serving.pages import Paging
 
@@ -87,7 +89,12 @@ def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, paging:
 
 
 def _detached(state: State) -> tuple[State, Pools]:
+    state = _under(state, None)
     return map_caches(lambda x: x.replace(entries=None, table=None), state), [x.entries for x in caches(state)]
+
+
+def _under(state: State, automata: Automata | None) -> State:
+    return state.replace(context=state.context.replace(automata=automata))
 
 
 def _attached(state: State, pools: Pools, tables: Array) -> State:
@@ -108,13 +115,17 @@ def reserve(models: Models, idle: Prompts, paging: Paging) -> Pools:
 
 
 @partial(jax.jit, static_argnames="paging")
-def allocate(models: Models, idle: Prompts, scheduler: Scheduler | None, paging: Paging) -> State:
-    def on_device(target: Transformer, drafter: Drafter, idle: Prompts, scheduler: Scheduler | None) -> tuple:
-        state = empty_state(target, drafter, idle, paging)
+def allocate(
+    models: Models, idle: Prompts, scheduler: Scheduler | None, automata: Automata | None, paging: Paging
+) -> State:
+    def on_device(
+        target: Transformer, drafter: Drafter, idle: Prompts, scheduler: Scheduler | None, automata: Any
+    ) -> tuple:
+        state = _under(empty_state(target, drafter, idle, paging), automata)
         state = map_caches(lambda x: x.replace(table=x.table.repeat(len(paging.pages), 1)), state)
         return _detached(with_draft(target, drafter, state, scheduler))[:1]
 
-    return _mapped(on_device, models, "rw", "r")(idle, scheduler)[0]
+    return _mapped(on_device, models, "rww", "r")(idle, scheduler, automata)[0]
 
 
 @partial(jax.jit, donate_argnames=("state", "pools"), static_argnames="paging")
@@ -131,20 +142,31 @@ def begin(models: Models, state: State, pools: Pools, lanes: Lanes, prompts: Pro
 
 
 @partial(jax.jit, donate_argnames=("state", "pools"))
-def prefill(models: Models, state: State, pools: Pools, lanes: Lanes) -> tuple[State, Pools, Report]:
-    def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes) -> tuple:
-        before = jax.tree.map(lambda x: x.at[lanes.rows].get(mode="clip"), state)
+def prefill(
+    models: Models, state: State, pools: Pools, lanes: Lanes, automata: Automata | None
+) -> tuple[State, Pools, Report]:
+    def on_device(
+        target: Transformer, drafter: Drafter, state: State, pools: Pools, lanes: Lanes, automata: Any
+    ) -> tuple:
+        before = _under(jax.tree.map(lambda x: x.at[lanes.rows].get(mode="clip"), state), automata)
         after = read_packed(target, drafter, _attached(before, pools, lanes.tables), lanes.counts, lanes.cached)
         after, pools = _detached(after)
         after, report = _reported(after, before.context.lengths, 1)
         return _with_rows(state, lanes.rows, after), pools, report
 
-    return _mapped(on_device, models, "rpr", "rpr")(state, pools, lanes)
+    return _mapped(on_device, models, "rprw", "rpr")(state, pools, lanes, automata)
 
 
 @partial(jax.jit, donate_argnames=("state", "pools"), static_argnames="verifier")
 def advance(
-    models: Models, state: State, pools: Pools, tables: Array, live: Bool[Array, " rows"], limits: tuple, verifier: str
+    models: Models,
+    state: State,
+    pools: Pools,
+    tables: Array,
+    live: Bool[Array, " rows"],
+    limits: tuple,
+    automata: Automata | None,
+    verifier: str,
 ) -> tuple[State, Pools, Report, Scheduler | None]:
     """Runs the loop on the `live` rows, with its limit on rounds, its `min_active` and its scheduler.
 
@@ -152,7 +174,7 @@ def advance(
     """
 
     def on_device(target: Transformer, drafter: Drafter, state: State, pools: Pools, *rest: Any) -> tuple:
-        tables, live, limits = rest
+        tables, live, limits, automata = rest
 
         def where_live(new: Any, old: Any) -> Any:
             return jax.tree.map(lambda a, b: jnp.where(live.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
@@ -161,7 +183,7 @@ def advance(
         context = own.replace(lengths=where_live(own.lengths, 1), sampling=where_live(own.sampling, Sampling()))
         masked = state.replace(context=context, record=state.record.replace(done=state.record.done | ~live))
         masked = map_caches(lambda cache: cache.replace(length=cache.length * live), masked)
-        after, scheduler = run(target, drafter, _attached(masked, pools, tables), verifier, *limits)
+        after, scheduler = run(target, drafter, _attached(_under(masked, automata), pools, tables), verifier, *limits)
         after, pools = _detached(after)
         cache = with_length(after.cache, where_live(after.cache.length, state.cache.length))  # the rest is untouched
         small = (x.replace(draft=None, cache=None) for x in (after, state))
@@ -169,7 +191,7 @@ def advance(
         after, report = _reported(after, own.lengths, REPORTED)
         return after, pools, report, scheduler
 
-    return _mapped(on_device, models, "rprrw", "rprw")(state, pools, tables, live, limits)
+    return _mapped(on_device, models, "rprrww", "rprw")(state, pools, tables, live, limits, automata)
 
 
 def _with_rows(state: State, rows: Array, new: State) -> State:
@@ -179,8 +201,9 @@ def _with_rows(state: State, rows: Array, new: State) -> State:
 def _reported(state: State, before: Int[Array, " rows"], width: int) -> tuple[State, Report]:
     """Rounds and routes are then counted afresh."""
     context, record = state.context, state.record
-    logprobs = jnp.take_along_axis(record.logprobs, before[:, None] + jnp.arange(width), axis=1, mode="clip")
-    news = jax.tree.map(lambda x: x[:, :width] if x.ndim == 2 else x, record).replace(logprobs=logprobs)
+    new = jnp.arange(len(before))[:, None], before[:, None] + jnp.arange(width)
+    by_token = jax.tree.map(lambda x: x.at[new].get(mode="clip"), {"logprobs": record.logprobs, "odds": record.odds})
+    news = jax.tree.map(lambda x: x[:, :width] if x.ndim == 2 else x, record).replace(**by_token)
     held = jnp.stack([context.lengths, *(cache.length for cache in caches(state.memory))]).min(0)
     counts = jax.tree.map(jnp.zeros_like, {"rounds": record.rounds, "expert_load": record.expert_load})
     report = Report(context.lengths - before, context.read(before, width), news, held)
@@ -200,7 +223,9 @@ def lower(name: str, models: Models, sizes: Sizes, verifier: str, scheduler: Sch
     default = placement.device if absent else jax.config.jax_default_device
     with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh), jax.default_device(default):
         idle, scheduler = placed(sizes.prompts([IDLE] * sizes.rows)), placed(scheduler, WHOLE)
-        reserving, allocating = reserve.trace(models, idle, paging), allocate.trace(models, idle, scheduler, paging)
+        automata = placed(stacked(sizes.tables), WHOLE)
+        reserving = reserve.trace(models, idle, paging)
+        allocating = allocate.trace(models, idle, scheduler, automata, paging)
         if name in ("reserve", "allocate"):
             return (reserving if name == "reserve" else allocating).lower()
         state, pools = placed(allocating.out_info), placed(reserving.out_info, POOLS)
@@ -209,7 +234,8 @@ def lower(name: str, models: Models, sizes: Sizes, verifier: str, scheduler: Sch
             prompts = placed(sizes.prompts([IDLE] * len(lanes.rows)))
             return begin.lower(models, state.replace(draft=None), pools, lanes, prompts, paging)
         if name == "prefill":
-            return prefill.lower(models, state.replace(draft=None), pools, lanes)
+            return prefill.lower(models, state.replace(draft=None), pools, lanes, automata)
         tables = np.zeros((sizes.rows, *lanes.tables.shape[1:]), np.int32)
         limits = np.int32(0), np.int32(0), scheduler
-        return advance.lower(models, state, pools, *placed((tables, np.zeros(sizes.rows, bool))), limits, verifier)
+        given = placed((tables, np.zeros(sizes.rows, bool)))
+        return advance.lower(models, state, pools, *given, limits, automata, verifier)

@@ -203,7 +203,10 @@ def _result(job: Job, transcript: Transcript, call: Call) -> Result:
             job.verified[:rounds],
             job.corrected[:rounds],
             job.cached_tokens,
+            float(job.sampling.temperature),  # type: ignore[arg-type]
         ),
+        top_logprobs=job.top_logprobs[:count] if job.top else None,
+        prompt_token_ids=list(job.prompt),
     )
 
 

@@ -36,6 +36,16 @@ def acceptance(results: Mapping[str, Sequence[result.Result]]) -> Picture:
     return picture
 
 
+def curves(figures: Mapping[str, Sequence[float]]) -> Picture:
+    """Each named figure against the step."""
+    picture = Picture(4 * len(figures), 3)
+    for axes, (name, values) in zip(picture.subplots(1, len(figures), squeeze=False)[0], figures.items(), strict=True):
+        axes.plot(range(1, len(values) + 1), values, "o-")
+        axes.set(xlabel="step", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return picture
+
+
 def distribution(
     target: Transformer, draft_model: Transformer, prompt: Sequence[int] = (1, 2, 0), samples: int = 8000
 ) -> Picture:

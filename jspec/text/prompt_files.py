@@ -1,15 +1,18 @@
 """Prompt files: JSON Lines, a JSON array, a table with a `prompt` column, or text with a prompt on each line."""
 
+import io
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from jspec.runtime.validation import check_nesting, too_deep
-from jspec.text import tables
-from jspec.text.records import KEYS, is_one_prompt, lowered, prompt_of
-from jspec.text.textfile import read_text
+from jspec.text import json_records, tables
+from jspec.text.records import KEYS, lowered, prompt_of
+from jspec.text.textfile import NAME_IT, open_text, read_text
+
+HEAD = 1 << 20  # characters, from which the kind of a file is told
 
 
 class Entry(NamedTuple):
@@ -17,28 +20,70 @@ class Entry(NamedTuple):
     prompt: Any
 
 
+class Record(NamedTuple):
+    where: str
+    fields: dict[str, Any]  # all that the file has for it
+    prompt: Any = None
+    error: str | None = None
+
+
 def read_prompts(path: str, keys: Sequence[str] = KEYS, encoding: str | None = None) -> list[Entry]:
-    text, suffix = read_text(path, encoding), Path(path).suffix.lower()
+    """All at once. The first faulty record is an error."""
+    entries = []
+    for record in _records(read_text(path, encoding), io.StringIO(), path, keys, whole=True):
+        if record.error:
+            raise ValueError(record.error)
+        entries.append(Entry(record.where, record.prompt))
+    return entries
+
+
+def read_records(path: str, encoding: str | None = None) -> Iterator[Record]:
+    """One by one, from a file of any size. A faulty record is one with an `error`."""
+    with open_text(path, encoding) as stream:
+        head = stream.read(HEAD)
+        if "\0" in head[:4096]:
+            raise ValueError(f"{path} has a zero byte, so it is not text: {NAME_IT}")
+        for record in _records(head.lstrip("\ufeff"), stream, path, KEYS, whole=len(head) < HEAD):
+            if not record.error and re.search("[\udc80-\udcff]", json.dumps(record.fields, ensure_ascii=False)):
+                record = record._replace(error=f"{record.where}: this is not {stream.encoding.upper()} text: {NAME_IT}")
+            yield record
+
+
+def _records(head: str, stream: TextIO, path: str, keys: Sequence[str], whole: bool) -> Iterator[Record]:
+    suffix, where = Path(path).suffix.lower(), None
     stated_table = suffix in (".csv", ".tsv")
-    if suffix in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(text, suffix, keys)):
-        records = _from_json(text, path)
-    elif stated_table or tables.is_table(text, suffix == ".txt"):
-        records = tables.records(text, path)
+    found: Iterator[tuple[str, Any]]
+    if suffix in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(head, suffix, keys, whole)):
+        found = json_records.values(head, stream, path, whole)
     else:
-        records = [(f"{path}, line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not records:
+        lines = (line.removesuffix("\n") for line in itertools.chain(io.StringIO(head + stream.readline()), stream))
+        if stated_table or tables.is_table(head, suffix == ".txt"):
+            found = tables.records(lines, path)
+        else:
+            found = ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
+    for where, value in found:
+        fields = value if isinstance(value, dict) else {} if isinstance(value, ValueError) else {"prompt": value}
+        try:
+            if isinstance(value, ValueError):
+                raise value
+            prompt = prompt_of(value.read(where) if isinstance(value, tables.Cells) else value, where, keys)
+        except ValueError as error:
+            yield Record(where, fields, error=str(error))
+        else:
+            yield Record(where, fields, prompt)
+    if where is None:
         raise ValueError(f"{path} holds no prompts")
-    return [Entry(where, prompt_of(record, where, keys)) for where, record in records]
 
 
-def _is_json(text: str, suffix: str, keys: Sequence[str]) -> bool:
+def _is_json(text: str, suffix: str, keys: Sequence[str], whole: bool) -> bool:
     """A prompt may start with a list too, but then goes on in words. A `.txt` is text unless it holds our records."""
     if not re.match(r'\s*(\{\s*"|\[\s*([\[{"]|\d+\s*[,\]]))', text):
         return False
     try:
         first, end = json.JSONDecoder().raw_decode(text := text.lstrip())
-    except (ValueError, RecursionError):
-        return suffix != ".txt" and not re.match(r"\[\s*\d", text)
+    except (ValueError, RecursionError) as error:
+        goes_on = not whole and json_records.is_cut_short(error, text)
+        return goes_on or (suffix != ".txt" and not re.match(r"\[\s*\d", text))
     rest = text[end:].lstrip(" \t")
     if rest[:1] not in ("", "\n", "{"):
         return False
@@ -47,30 +92,3 @@ def _is_json(text: str, suffix: str, keys: Sequence[str]) -> bool:
     if isinstance(first, dict):
         return bool(lowered(first).keys() & {*keys})
     return isinstance(first[0], dict) or (not rest.strip() and not isinstance(first[0], int))
-
-
-def _from_json(text: str, path: str) -> list[tuple[str, Any]]:
-    """A sequence of JSON values, on one line each or not. A file that is one array stands for its items."""
-    values = _json_values(text, path, 0, len(text), r"\s*")
-    if len(values) == 1 and isinstance(whole := values[0][1], list) and not is_one_prompt(whole):
-        return _json_values(text, path, text.index("[") + 1, text.rindex("]"), r"[\s,]*")
-    return values
-
-
-def _json_values(text: str, path: str, at: int, end: int, separator: str) -> list[tuple[str, Any]]:
-    decoder, gap, values = json.JSONDecoder(), re.compile(separator), []
-    line, counted = 1, 0
-    while (at := gap.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        where = f"{path}, line {line}"
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            # A record that is cut short is only noticed on the line after it.
-            culprit = line if text[at] == "{" and error.colno == 1 else error.lineno
-            raise ValueError(f"{path}, line {culprit}: this is not valid JSON ({error.msg})") from None
-        except RecursionError:
-            raise too_deep(where) from None
-        check_nesting(where, value)
-        values.append((where, value))
-    return values

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jspec.training.trainer import State
+from jspec.learning.trainer import State
 
 log = logging.getLogger("jspec")
 

@@ -6,23 +6,13 @@ JSON Lines: a header, a record for each sequence, and an end mark once it is com
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from jspec.learning.batches import Document
+
 FORMAT, VERSION = "jspec-data", 1
-
-
-class Document(NamedTuple):
-    tokens: np.ndarray
-    answers: list[tuple[int, int]]  # the half-open spans that are supervised
-
-    @property
-    def supervised(self) -> np.ndarray:
-        mask = np.zeros(len(self.tokens), bool)
-        for start, end in self.answers:
-            mask[start:end] = True
-        return mask
 
 
 @dataclass

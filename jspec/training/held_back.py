@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.perplexity import perplexity
 from jspec.decoding.sampling import UNWARPED
+from jspec.decoding.scoring import perplexity
+from jspec.learning.batches import Rows, pack
 from jspec.llm import LLM
 from jspec.methods.method import Method
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
-from jspec.training.batches import Rows, pack
 from jspec.training.corpus import Corpus
 
 NEW_TOKENS = 96

@@ -14,13 +14,14 @@ import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.model import load_model
+from jspec.learning.batches import Batches, feature_gains, pack
+from jspec.learning.trainer import State, Trainer, learning_rate
 from jspec.methods import method_named
 from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import disk_cache, progress
 from jspec.training import checkpoints, held_back
-from jspec.training.batches import Batches, feature_gains, pack
 from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
@@ -31,7 +32,6 @@ from jspec.training.new_model import starting_point
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.sources import read_entries
 from jspec.training.stages import Stage, remaining_stages
-from jspec.training.trainer import State, Trainer, learning_rate
 
 log = logging.getLogger("jspec")
 
@@ -102,8 +102,8 @@ class Run:
             config = replace(network.config, embedding_scale=target.config.embedding_scale)
             self.student = self.student._replace(network=network.replace(config=config))
         self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)
-        self.trainer = Trainer(self.student, target, self.recipe)
         self.temperature = temperature if self.method.taped else corpus.header.get("temperature") or 0
+        self.trainer = Trainer(self.student, target, self.recipe, self.temperature)
 
     def done(self, position: Position) -> float:
         """The share of the run that is behind, by whichever of its limits is nearest."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jspec.learning.batches import Document
 from jspec.llm import LLM
 from jspec.text.chats import PLACEHOLDER
 from jspec.text.prompt_files import Entry, read_prompts
@@ -12,7 +13,6 @@ from jspec.text.prompts import check_ids, encode, template_options
 from jspec.text.records import KEYS, Text
 from jspec.text.textfile import read_text
 from jspec.training.conversations import answers_in, refuse
-from jspec.training.corpus import Document
 from jspec.training.recipe import DataRecipe
 
 Source = list[int] | Document  # a prompt, or a sequence that needs no answer

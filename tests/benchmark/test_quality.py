@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jspec.benchmark.quality import distinct_pairs, entropy
-from jspec.decoding.perplexity import perplexity
+from jspec.decoding.scoring import perplexity
 from tests.helpers import full_logits, random_model, random_prompts
 
 

@@ -13,7 +13,7 @@ from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import canonical_tensors, model_to_read
 from jspec.checkpoints.quantized import shards
 from jspec.checkpoints.tensors import open_tensors
-from jspec.decoding.perplexity import perplexity
+from jspec.decoding.scoring import perplexity
 from jspec.models.linear import QuantizedWeight
 from jspec.models.quantization import named_matrices, quantized
 from jspec.training.recipe import DataRecipe, Recipe

@@ -6,11 +6,10 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
+from jspec.learning.batches import Document, pack
 from jspec.methods import method_named
 from jspec.methods.assistant.losses import unroll
 from jspec.methods.shared.anchors import Anchors
-from jspec.training.batches import pack
-from jspec.training.corpus import Document
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods.rounds import rounds

@@ -49,7 +49,7 @@ def drafter_for(target, method):
 def on_mesh(target, drafter, mesh, tree, kernels="auto"):
     sizing = {"draft_tokens": 3} | ({"tree_nodes": 8, "tree_width": 3} if tree else {})
     options = {"dtype": "auto", "quantize": None, "drafter_quantize": None, "kernels": kernels}
-    return prepare(target, drafter, sizing=sizing, mesh=mesh, **options)
+    return prepare(target, drafter, sizing=sizing, mesh=mesh, **options)[:2]
 
 
 class Recorder(Drafter):

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from jspec.learning.trainer import Trainer
 from jspec.training import run
 from jspec.training.recipe import DataRecipe, Recipe
-from jspec.training.trainer import Trainer
 
 METHODS = {"vanilla": {"layers": 2}, "kforcing": {"draft_tokens": 1}, "dspark": {"draft_tokens": 2, "rank": 4}}
 GEMMA_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "self_attn.q_norm", "self_attn.k_norm")

@@ -5,12 +5,11 @@ import numpy as np
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
+from jspec.learning.batches import Batches, Document, pack
+from jspec.learning.trainer import Trainer
 from jspec.methods import method_named
 from jspec.methods.shared.student import blank
-from jspec.training.batches import Batches, pack
-from jspec.training.corpus import Document
 from jspec.training.recipe import Recipe
-from jspec.training.trainer import Trainer
 from tests.fixtures import target_folder
 
 FOLDER = target_folder("dspark")

@@ -2,9 +2,9 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 
+from jspec.learning.trainer import State
 from jspec.training import checkpoints
 from jspec.training.checkpoints import Position
-from jspec.training.trainer import State
 
 
 def state_at(step):

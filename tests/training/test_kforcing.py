@@ -11,15 +11,15 @@ from jspec import bench
 from jspec.benchmark import toy
 from jspec.checkpoints.files import Checkpoint
 from jspec.decoding.sampling import pick
+from jspec.learning.batches import Batch, pack, with_features
+from jspec.learning.trainer import Trainer
 from jspec.methods.kforcing import losses as kforcing
 from jspec.methods.shared.anchors import Anchors
 from jspec.testing import total_variation
 from jspec.training import held_back
-from jspec.training.batches import Batch, pack, with_features
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
 from jspec.training.stages import remaining_stages
-from jspec.training.trainer import Trainer
 from tests.helpers import full_logits, random_model, write_model
 from tests.students import random_student, window_alone
 from tests.training.setups import documents, make_student

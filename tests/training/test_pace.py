@@ -10,14 +10,14 @@ import pytest
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
+from jspec.learning import batches as batching
+from jspec.learning.batches import Batch, Rows
+from jspec.learning.trainer import State, Trainer
 from jspec.methods.shared.student import Student, blank
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.training import batches as batching
-from jspec.training.batches import Batch, Rows
 from jspec.training.recipe import Recipe
-from jspec.training.trainer import State, Trainer
 from pallas_kernels.backend import REFERENCE, XLA
 from tests.helpers import TINY
 from tests.training.setups import assert_close, trainer_for

@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import jspec
 from jspec.checkpoints.files import CALIBRATION
+from jspec.learning.trainer import Trainer
 from jspec.training.corpus import Corpus
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
-from jspec.training.trainer import Trainer
 from tests.helpers import random_prompts, read_checkpoint, write_checkpoint, write_model
 from tests.parity import make
 

@@ -33,7 +33,7 @@ ORDER, FAMILY = "masked_embedding.token_ordering", "gemma4_text"
 class AssistantMethod(FeatureMethod):
     name, network, drafter = "gemma4_assistant", AssistantNetwork, Assistant
     model_types = ("gemma4_assistant", "gemma4_unified_assistant")
-    settings, borrows = ("width", "centroids"), False
+    settings, borrows, keeps_config = ("width", "centroids"), False, True
     loss = staticmethod(losses.loss)
 
     def student(self, recipe: Recipe, base: Checkpoint, target: Transformer, rows: Rows, temperature: float) -> Student:

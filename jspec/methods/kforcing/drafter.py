@@ -156,9 +156,10 @@ class KForcing(Drafter):
         hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
 
         logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
+        steered = context.bias is not None or context.automata is not None
         tokens = context.if_any(
-            context.needs.penalties or context.bias is not None,
-            context.sampling.penalised | (context.bias is not None),
+            context.needs.penalties or steered,
+            context.sampling.penalised | steered,
             lambda: self._penalised(logits, z, context),
             lambda: network.choose(logits, z),
         )

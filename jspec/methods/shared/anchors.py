@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     features: Float[Array, "rows length features"]
     hidden: Float[Array, "rows length width"]  # what the target's head reads: its logits are never stored
     keys: Any = None  # a random key for each row, which the trainer adds
+    temperature: Any = None  # at which the drafter will be used, which it adds too
 
 
 class Anchors(NamedTuple):

@@ -147,9 +147,9 @@ class FeatureMethod(Method):
         config, theirs = student.network.config, stored_config(target)
         tensors, values = canonical_tensors(target, theirs), dict(values)
         table, copied = tensors["embed_tokens.weight"], self.stored_copy(config)
-        if copied == "lm_head.weight" and not config.own_head:
+        if copied == "lm_head.weight" and copied not in values:
             values[copied] = tensors.get(copied, table).whole()
-        if not config.own_embedding and (copied == "embed_tokens.weight" or config.embedding_scale != 1):
+        if "embed_tokens.weight" not in values and (copied == "embed_tokens.weight" or config.embedding_scale != 1):
             values["embed_tokens.weight"] = table.whole().astype(np.float32) * config.embedding_scale
         if "d2t" in values:
             ids = np.arange(config.draft_vocab) + values["d2t"]

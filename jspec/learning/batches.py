@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,20 @@ from jspec.methods.shared.anchors import Batch, Rows
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import host_memory
-from jspec.training.corpus import Document
 
 OPEN_ROWS = 64  # how many rows packing tries to fill at once
+
+
+class Document(NamedTuple):
+    tokens: np.ndarray
+    answers: list[tuple[int, int]]  # the half-open spans that are supervised
+
+    @property
+    def supervised(self) -> np.ndarray:
+        mask = np.zeros(len(self.tokens), bool)
+        for start, end in self.answers:
+            mask[start:end] = True
+        return mask
 
 
 def pack(documents: Sequence[Document], length: int) -> Rows:

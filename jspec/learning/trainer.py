@@ -15,14 +15,15 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, kv_heads_of, to_layout
+from jspec.checkpoints.writing import Values
+from jspec.learning.batches import Batch, Batches
 from jspec.methods import method_named
+from jspec.methods.recipe import Recipe
 from jspec.methods.shared.anchors import Anchors
 from jspec.methods.shared.student import Student
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
-from jspec.training.batches import Batch, Batches
-from jspec.training.recipe import Recipe
 
 Arrays = dict[str, Array]
 
@@ -52,18 +53,19 @@ def _optimiser(recipe: Recipe, rate: Any) -> optax.GradientTransformation:
 
 
 class Trainer:
-    def __init__(self, student: Student, target: Transformer, recipe: Recipe) -> None:
+    def __init__(self, student: Student, target: Transformer, recipe: Recipe, temperature: float = 1.0) -> None:
         self.student, self.target, self.recipe = student, student.teacher or target, recipe
+        self.temperature = temperature
         self.placed = abstract(student.network)
         self.gradients = jax.jit(self._gradients, donate_argnames="so_far")
         self.update = jax.jit(self._update, donate_argnames="state")
         self.network = jax.jit(self._network)
 
-    def start(self, gains: dict[str, np.ndarray]) -> State:
+    def start(self, gains: dict[str, np.ndarray], values: Values | None = None) -> State:
         network, placed = self.student.network, tensor_shapes(self.placed)
         everywhere = self.target.placement.sharding(())
         weights, frozen = {}, {}
-        for name, value in self.student.values.items():
+        for name, value in (values or self.student.values).items():
             sharding = network.sharding(placed[name]) if placed[name].shape == value.shape else everywhere
             if self.student.is_frozen(name):
                 frozen[name] = hosts.to_devices(value.astype(placed[name].dtype), sharding)
@@ -78,9 +80,9 @@ class Trainer:
 
         The figures are means. An update whose `gradient_norm` is not finite has changed nothing.
         """
-        so_far, end = None, (number + 1) * self.recipe.accumulate
+        so_far, end, temperature = None, (number + 1) * self.recipe.accumulate, np.float32(self.temperature)
         for index in range(end - self.recipe.accumulate, end):
-            so_far = self.gradients(state, self.target, batches[index], np.int32(index), so_far)
+            so_far = self.gradients(state, self.target, batches[index], np.int32(index), so_far, temperature)
         state, figures = self.update(state, so_far, np.float32(rate))
         batches.prefetch(end)
         return state, figures
@@ -97,7 +99,9 @@ class Trainer:
 
         return map_tensors(place, self.placed)
 
-    def _gradients(self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any) -> Any:
+    def _gradients(
+        self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any, temperature: Any = 1.0
+    ) -> Any:
         recipe, depth, placement = self.recipe, self.student.draft_tokens, target.placement
         rows, length = batch.rows.tokens.shape
         method = method_named(recipe.method)
@@ -106,19 +110,19 @@ class Trainer:
         # A row's randomness follows its place in the run, however the rows are split into batches and devices.
         keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(recipe.seed)))(number * rows + jnp.arange(rows))
 
-        def on_device(network: Any, target: Transformer, batch: Batch, keys: Array) -> Arrays:
+        def on_device(network: Any, target: Transformer, batch: Batch, keys: Array, temperature: Array) -> Arrays:
             for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
             anchors = Anchors.draw(batch.rows, for_anchors, count, depth, alone=alone)
-            sums = method.loss(network, target, batch._replace(keys=for_loss), anchors, recipe)
+            sums = method.loss(network, target, batch._replace(keys=for_loss, temperature=temperature), anchors, recipe)
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 
-        specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2
+        specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2, PartitionSpec()
         mapped = jax.shard_map(
             on_device, mesh=placement.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
         )
 
         def loss(weights: Arrays) -> tuple[Array, Arrays]:
-            sums = mapped(self._network(state._replace(weights=weights)), target, batch, keys)
+            sums = mapped(self._network(state._replace(weights=weights)), target, batch, keys, temperature)
             return sums["loss"], sums
 
         new = jax.grad(loss, has_aux=True)(state.weights)

@@ -1,0 +1,129 @@
+"""From a caller's prompts and options to jobs. Everything is checked, so that a mistake is reported before any work."""
+
+import array
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.sampling import Sampling
+from jspec.decoding.unverified import check_alone, unlearned
+from jspec.parallel import hosts
+from jspec.runtime.validation import check_integer
+from jspec.serving.generation_config import ALWAYS, GenerationConfig
+from jspec.serving.jobs import Job, is_coupled
+from jspec.serving.options import Options, as_list, logit_biases, per_prompt
+from jspec.text.constraints import CONSTRAINTS, Automaton, automaton_for
+from jspec.text.prompts import PromptError, characters, check_ids, encode
+
+log = logging.getLogger("jspec")
+
+LONGEST_TOKEN = 128  # characters, on average over a prompt
+
+
+@dataclass
+class Intake:
+    drafter: Drafter
+    verifier: str
+    tokenizer: Any
+    generation: GenerationConfig
+    vocab: int
+    max_length: int
+    eos_token_ids: list[int]
+    salts: Iterator[int]
+
+    def jobs(self, prompts: list[Any], options: Options, first: int = 0) -> list[Job]:
+        """`first` is the place of the first prompt among all that a seed is for."""
+        settings, generation = per_prompt(options, self.generation.defaults, len(prompts)), self.generation
+        self._check_against_tape([*settings, {name: options.get(name) for name in ("logprobs", "top_logprobs")}])
+        if self.stop_strings(options) and self.tokenizer is None:
+            whose = "stop strings" if options.get("stop") else "the stop_strings of generation_config.json"
+            raise ValueError(f"{whose} need a tokenizer, and the model has none: use stop=[] and stop_token_ids")
+        stops = [check_integer("stop_token_ids", x, 0, self.vocab - 1) for x in as_list(options.get("stop_token_ids"))]
+        stops += [] if options.get("ignore_eos") else self.eos_token_ids
+        filters = [name for name in ("top_k", "top_p", "min_p") if options.get(name) is not None]
+        if filters and options.get("temperature") is None and not generation.defaults["temperature"] and not first:
+            log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
+        if any(setting["temperature"] for setting in settings):
+            generation.check_sampling()
+        nudges = logit_biases("logit_bias", options.get("logit_bias") or {}, self.vocab)
+        biases = [*generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
+        logprobs, top = options.get("logprobs"), options.get("top_logprobs") or 0
+        common: dict[str, Any] = {
+            "automaton": self._automaton(options, stops),
+            "reports_sampled": logprobs == "sampled" or bool(top and not logprobs),
+            "top": top,
+        }
+
+        jobs, entropy = [], hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
+        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
+            try:
+                ids = array.array("i", self.encode(prompt, options))  # compact, since thousands may wait
+            except ValueError as error:
+                raise PromptError(index, str(error)) from error
+            seed, (fewest, most) = setting.pop("seed", None), generation.limits(setting, len(ids))
+            own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
+            # A prompt with a seed of its own gets the stream that it would get alone.
+            stream = 0 if seed is not None and np.ndim(options.get("seed")) else first + index  # type: ignore[arg-type]
+            coupled, salt = is_coupled(self.verifier, seed), next(self.salts)
+            # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
+            repeatable = self.verifier in ("block", "token") and seed is not None and setting["temperature"] > 0
+            limit, sampling = min(len(ids) + most, self.max_length), Sampling(**setting)
+            for sample in range(options.get("n") or 1):
+                spawn_key = (stream, sample) if sample else (stream,)  # the first is what n=1 gives
+                key = np.random.SeedSequence(entropy if seed is None else seed, spawn_key=spawn_key).generate_state(2)
+                jobs.append(Job(ids, limit, sampling, stops, key.tolist(), coupled, own, repeatable, salt, **common))
+        return jobs
+
+    def stop_strings(self, options: Options) -> list[str]:
+        return self.generation.stop if options.get("stop") is None else as_list(options.get("stop"))
+
+    def encode(self, prompt: Any, options: Mapping[str, Any]) -> list[int]:
+        raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
+        # Tokenising a huge text would take minutes.
+        if (size := characters(prompt)) > LONGEST_TOKEN * self.max_length:
+            raise ValueError(f"it has {size} characters, over the limit of {self.max_length} tokens: shorten it")
+        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options, tools=options.get("tools"))
+        if len(ids) > self.max_length:
+            raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
+        check_ids(ids, self.vocab)
+        return ids
+
+    def continued(self, prompt: Any, completion: Any, options: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """The ids of a prompt, and of the text or the ids that follow it."""
+        ids = self.encode(prompt, options)
+        if isinstance(completion, str):
+            if self.tokenizer is None:
+                raise ValueError("the model has no tokenizer, so give the completion as token ids")
+            if len(completion) > LONGEST_TOKEN * self.max_length:
+                raise ValueError(f"its completion is over the limit of {self.max_length} tokens: shorten it")
+            completion = self.tokenizer.encode(completion, add_special_tokens=False)
+        more = [check_integer("a completion's token", x, 0, self.vocab - 1) for x in as_list(completion)]
+        if (size := len(ids) + len(more)) > self.max_length:
+            raise ValueError(f"with its completion it has {size} tokens, over the limit of {self.max_length}")
+        return ids, more
+
+    def _automaton(self, options: Mapping[str, Any], stops: list[int]) -> Automaton | None:
+        if (name := next((name for name in CONSTRAINTS if options.get(name) is not None), None)) is None:
+            return None
+        if self.verifier == "none":
+            raise ValueError(f"verify='none' cannot keep to {name}, because the model is not run: use verify='auto'")
+        if self.tokenizer is None:
+            raise ValueError(f"{name} needs a tokenizer, and the model has none")
+        if not stops:
+            way_out = "leave out ignore_eos" if self.eos_token_ids else "give stop_token_ids"
+            raise ValueError(f"an answer that keeps to {name} needs a token to end with: {way_out}")
+        return automaton_for(name, options[name], self.tokenizer, self.vocab, stops)
+
+    def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
+        for setting in settings if self.drafter.tape_temperature is not None else ():
+            if self.verifier == "none":
+                check_alone(setting, self.drafter)
+            elif cause := unlearned(setting, self.drafter):
+                warnings.warn(f"{cause}: with another, the output is right, but slow", RuntimeWarning, 5)
+                return

@@ -1,0 +1,92 @@
+import json
+import re
+
+import jax
+import jsonschema
+import numpy as np
+import pytest
+
+import jspec
+from jspec import testing
+from jspec.methods.lookup_first import LookupFirst
+from jspec.methods.published import random_drafter
+from jspec.methods.vanilla import Vanilla
+from jspec.result import acceptance
+from tests.helpers import TINY, full_logits, perturbed
+from tests.text.test_constraints import PERSON, SCHEMAS
+
+REGEX = "[abc](x[ab]|y[bc]z)|c"
+BLOCK = TINY | {"vocab_size": 258, "block_size": 4, "mask_token_id": 0, "target_layer_ids": [0], "dflash_config": {}}
+
+
+@pytest.fixture(scope="module")
+def model(chat_model):
+    return jspec.load_model(chat_model)
+
+
+def constrained_law(llm, prompt):
+    """The model's own, over the tokens that some matching text goes on with."""
+    texts = [a + b for a in "abc" for b in ("xa", "xb", "ybz", "ycz")] + ["c"]
+    wholes = [(*llm.tokenizer.encode(text, add_special_tokens=False), *[1] * 5) for text in texts]
+
+    def law(more):
+        logits = full_logits(llm.target, np.array([*prompt, *more, *[0] * (5 - len(more))]))[
+            len(prompt) + len(more) - 1
+        ]
+        allowed = np.isin(np.arange(258), [whole[len(more)] for whole in wholes if whole[: len(more)] == more])
+        return np.asarray(jax.nn.softmax(np.where(allowed, logits, -np.inf)), np.float64)
+
+    return law
+
+
+@pytest.mark.parametrize("kind", ["plain", "chain", "tree", "block"])
+def test_constrained_sampling_has_the_law_of_the_masked_model_with_any_drafter(kind, model):
+    drafter, settings = {
+        "plain": lambda: (None, {}),
+        "chain": lambda: (LookupFirst.around(Vanilla(perturbed(model, 0.4))), {"draft_tokens": 3}),
+        "tree": lambda: (Vanilla(perturbed(model, 0.4)), {"draft_tokens": 3, "tree_nodes": 6, "tree_width": 2}),
+        "block": lambda: (random_drafter("dflash", BLOCK, model), {"draft_tokens": 3}),
+    }[kind]()
+    llm = jspec.LLM(model, drafter, batch_size=64, **settings)
+    results = llm.generate([5, 6], n=3000, temperature=1.0, regex=REGEX)
+    assert all(re.fullmatch(REGEX, result.text) for result in results)
+    testing.check_law(np.array([(result.tokens + [1] * 5)[:5] for result in results]), constrained_law(llm, [5, 6]))
+    if drafter:  # a random drafter that ignored the mask would be right once in 258 times
+        assert acceptance(results, 3)["tokens_per_round"] > 1.5
+
+
+def test_more_constraints_than_the_device_holds_share_a_batch_with_free_rows(model):
+    llm, options = jspec.LLM(model, "ngram"), {"temperature": 1.0, "seed": 0, "max_new_tokens": 120}
+    [free] = llm.generate("Hi", **options)
+    requests = [llm.requests(["Hi"], options | {"json_schema": schema, "n": 8}) for schema in SCHEMAS]
+    llm.engine.submit(request.job for each in requests for request in each)
+    assert llm.generate("Hi", **options)[0].tokens == free.tokens
+    finished = 0
+    for schema, each in zip(SCHEMAS, requests, strict=True):
+        for result in (request.result() for request in each):
+            if result.finish_reason != "length":
+                jsonschema.validate(json.loads(result.text), schema)
+                finished += 1
+    assert finished >= 16
+
+
+def test_forced_text_is_drafted_without_a_network_and_survives_a_lost_row(model):
+    llm, text = jspec.LLM(model, "ngram", draft_tokens=4, mesh={"data": 2}), "0123456789qwzxjkvQWZ"
+    [result] = llm.generate("Hi", choices=[text], logprobs="sampled", min_new_tokens=30)
+    assert (result.text, result.finish_reason, result.stats.accepted) == (text, "stop", [4, 4, 4, 4])
+    assert result.logprobs == [0] * 21
+
+    [request] = llm.requests(["Hi"], {"json_schema": PERSON, "logprobs": "sampled"})
+    llm.engine.submit([request.job])
+    llm.engine.wait(lambda: len(request.job.tokens) > 2)
+    llm.update_weights(model)
+    assert request.result().text == llm.generate("Hi", json_schema=PERSON, logprobs="sampled")[0].text
+
+
+def test_mistakes_are_named(model):
+    with pytest.raises(ValueError, match="only one of regex and choices"):
+        jspec.LLM(model).generate("Hi", regex="a", choices=["a"])
+    with pytest.raises(ValueError, match="leave out ignore_eos"):
+        jspec.LLM(model).generate("Hi", regex="a", ignore_eos=True)
+    with pytest.raises(ValueError, match="regex needs a tokenizer"):
+        jspec.LLM(testing.tiny_model()).generate([1], regex="a")
