@@ -54,7 +54,7 @@ def walks(name, given, tokenizer, count=200):
     for _ in range(count):
         state, text = 0, b""
         while True:
-            following = np.where(np.arange(258) == 1, 1 << 20, automaton.moves[state, automaton.classes])
+            following = np.where(np.arange(258) == 1, 1 << 20, automaton.moves[state, automaton.classes].astype(int))
             following[automaton.moves[state, automaton.classes] < 0] = -1
             state = draw.choice(sorted({*following.tolist()} - {-1}))
             if state == 1 << 20:
