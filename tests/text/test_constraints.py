@@ -109,7 +109,7 @@ def test_sentencepiece_tokens_are_spelled_with_their_spaces_and_bytes():
 
     backend = Tokenizer(models.BPE({"</s>": 0, "a": 1, "▁b": 2, "<0xC3>": 3}, []))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
-    backend.decoder = decoders.Sequence(steps)
+    backend.decoder = decoders.Sequence(list(steps))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     assert spellings(tokenizer, 5) == [b"", b"a", b" b", b"\xc3", b""]
 

@@ -23,8 +23,9 @@ KEYWORDS = {
 }
 CHOICES = ("const", "enum", "anyOf", "oneOf")
 # The other keywords that assert something. Any beyond these is a comment, as the standard says.
-UNSUPPORTED = """not if then else multipleOf uniqueItems contains minProperties maxProperties propertyNames $dynamicRef
-patternProperties dependencies dependentRequired dependentSchemas unevaluatedProperties unevaluatedItems allOf""".split()  # noqa: SIM905
+UNSUPPORTED = ["not", "if", "then", "else", "allOf", "$dynamicRef", "multipleOf", "uniqueItems", "contains"]
+UNSUPPORTED += ["minProperties", "maxProperties", "propertyNames", "patternProperties", "dependencies"]
+UNSUPPORTED += ["dependentRequired", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"]
 ASSERTING = {"type", *CHOICES, *UNSUPPORTED}.union(*KEYWORDS.values())
 FORMATS = ("date", "time", "date-time", "uuid")
 OWN_FORMATS = {"email": r"[\w.+-]+@[a-z0-9-]+(\.[a-z0-9-]+)+", "uri": r"https?://[\w.-]+(/[\w./?=&%#~-]*)?"}
