@@ -37,6 +37,7 @@ class State(NamedTuple):
 
 def learning_rate(recipe: Recipe, before: float, after: float) -> float:
     """For the update that takes the run from one share of its length to another."""
+    assert recipe.learning_rate is not None
     schedule = optax.warmup_cosine_decay_schedule(0, recipe.learning_rate, recipe.warmup, 1)
     host = None
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out

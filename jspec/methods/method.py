@@ -23,6 +23,8 @@ class Method:
     model_types: tuple[str, ...] = ()  # those of config.json that mean this method, whatever else it says
     settings: tuple[str, ...] = ()  # those of `recipe.OPTIONAL` that it reads
     learning_rate = 1e-3
+    rate_by_width = False  # its default rate is that, divided by its network's width
+    least_steps = 0  # in each stage of a run that is given no limit
     in_blocks = False  # an anchor trains a whole block of positions, so fewer are drawn
     taped = False  # it imitates the target's sampling at one temperature, and so can generate alone
     borrows = False  # loading compares its copies of matrices with the target's
@@ -69,6 +71,10 @@ class Method:
     ) -> Raw:
         """Further figures from the held-back prompts, once training has ended."""
         return {}
+
+    def verdict(self, figures: Raw) -> str:
+        """What those figures mean, for the log and the model card."""
+        return ""
 
     def obstacles(self, config: Any, target: TransformerConfig) -> dict[str, list[str]]:
         """What would keep each serving engine from running it as it was trained, from reading their loaders."""

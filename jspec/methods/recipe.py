@@ -56,10 +56,10 @@ class Recipe(Checked):
     minutes: float | None = setting(number("stop after training for this long", 1e-6, MOST))
     epochs: float | None = setting(number(f"stop after this many ({DEFAULT_EPOCHS} with no limit)", 1e-6, MOST))
     length: int = setting(whole("tokens in a row, into which sequences are packed", 4), 1024)
-    batch_size: int | None = setting(whole("rows at once (one for each data shard)"))
+    batch_size: int | None = setting(whole("rows at once (enough for `length` tokens on each data shard)"))
     accumulate: int = setting(whole("batches in an update"), 1)
     anchors: int | None = setting(whole("positions of a row to draft from (all; for blocks, length / depth)"))
-    learning_rate: float = setting(number("its peak (0.001; for K-Forcing 0.0001)", 0, 1e3))
+    learning_rate: float | None = setting(number("its peak (0.001; for K-Forcing 0.1 / width)", 0, 1e3))
     warmup: float = setting(number("the share of the run before the rate's cosine decay", 0, 0.99), 0.04)
     weight_decay: float = setting(number("AdamW's, on matrices", 0, 1), 0.0)
     clip: float = setting(number("the largest norm of a gradient", 1e-9, MOST), 1.0)
@@ -74,7 +74,7 @@ class Recipe(Checked):
             raise ValueError(f"choose a method: {', '.join(trainable())}")
         method = register(imported(self.method)) if ":" in str(self.method) else method_named(self.method)
         object.__setattr__(self, "method", method.name)
-        if self.learning_rate is None:
+        if self.learning_rate is None and not method.rate_by_width:
             object.__setattr__(self, "learning_rate", method.learning_rate)
         super().__post_init__()
         for name in OPTIONAL:

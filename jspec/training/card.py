@@ -28,6 +28,7 @@ No serving engine has been run on these files. {obstacles}
 """
 ALONE = """
 With `--verify none` it generates {depth} tokens a pass without that model. That is lossy: the text is an imitation.
+{verdict}
 """
 MODEL = """# A language model
 
@@ -58,7 +59,7 @@ def write_card(out: Path, target: Checkpoint, recipe: Recipe, record: dict[str, 
     else:
         body = DRAFTER.format(
             flags=f" --temperature {facts['temperature']:g} --top-k 0 --top-p 1 --repetition-penalty 1" * method.taped,
-            also=ALONE.format(**facts) * method.taped,
+            also=ALONE.format(verdict=method.verdict(record), **facts) * method.taped,
             code=f"MODULE:{type(method).__name__}@" * (method.name not in BUILT_IN),
             by_position=", ".join(f"{share:.0%}" for share in record["acceptance_by_position"]),
             **facts,

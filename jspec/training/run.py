@@ -86,13 +86,20 @@ def _obstacles(recipe: Recipe, network: Any, target: Transformer) -> list[str]:
     return [f"Do not expect {engine} to run this drafter: {'; '.join(x)}." for engine, x in causes.items() if x]
 
 
+def _rows_at_once(each: int, target: Transformer, begun: int | None) -> int:
+    """Several for each shard, where a model's few positions cut the rows short. A run keeps what it began with."""
+    shards = target.placement.row_shards
+    return begun if begun and begun % shards == 0 else each * shards
+
+
 class Run:
     def __init__(
         self, stage: Stage, checkpoint: Checkpoint, target: Transformer, corpus: Corpus, length: int, temperature: float
     ) -> None:
         self.out, self.recipe, self.checkpoint, self.target = stage.out, stage.recipe, checkpoint, target
         self.held_back, rows = held_back.split(corpus, self.recipe.held_back, length)
-        size = self.recipe.batch_size or target.placement.row_shards
+        begun = claim(self.out, {}).get("rows_at_once") if checkpoints.saved(self.out) else None
+        size = self.recipe.batch_size or _rows_at_once(self.recipe.length // length, target, begun)
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
         recorded = claim(self.out, {"data": digest, "rows_at_once": size})
 
@@ -101,6 +108,10 @@ class Run:
         if recorded.get("scaled_embedding") and isinstance(network := self.student.network, DraftNetwork):
             config = replace(network.config, embedding_scale=target.config.embedding_scale)
             self.student = self.student._replace(network=network.replace(config=config))
+        if self.recipe.learning_rate is None:
+            rate = self.method.learning_rate / self.student.network.config.layer.width
+            self.recipe = replace(self.recipe, learning_rate=rate)
+        self.least_steps = stage.least_steps
         self.batches = Batches(target, rows, self.student.feature_layers, size, self.recipe.seed)
         self.temperature = temperature if self.method.taped else corpus.header.get("temperature") or 0
         self.trainer = Trainer(self.student, target, self.recipe, self.temperature)
@@ -109,11 +120,9 @@ class Run:
         """The share of the run that is behind, by whichever of its limits is nearest."""
         recipe = self.recipe
         epochs = recipe.epoch_limit or math.inf
-        return max(
-            position.step / (recipe.steps or math.inf),
-            position.seconds / 60 / (recipe.minutes or math.inf),
-            position.step * recipe.accumulate * self.batches.size / self.batches.count / epochs,
-        )
+        in_epochs = epochs * self.batches.count / recipe.accumulate / self.batches.size
+        steps = min(recipe.steps or math.inf, max(in_epochs, self.least_steps))
+        return max(position.step / steps, position.seconds / 60 / (recipe.minutes or math.inf))
 
     def finish(self) -> dict[str, Any]:
         state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
@@ -194,6 +203,8 @@ class Run:
             drafter = method.drafter(network, draft_tokens=student.draft_tokens)
             record = position._asdict() | held_back.decode(self.target, drafter, *settings)
             log.info("Update %d: %.2f tokens per round.", position.step, record["tokens_per_round"])
+            if verdict := method.verdict(record):
+                log.info("%s", verdict)
         journal.add(record)
 
         values = hosts.to_host(self.trainer.values(state))

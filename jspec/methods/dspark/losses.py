@@ -1,4 +1,8 @@
-"""DSpark: cross-entropy, the L1 distance to the target, and the confidence in 1 - L1 / 2, which is the acceptance."""
+"""DSpark: cross-entropy, the L1 distance to the target, and the confidence in the acceptance.
+
+That is 1 - L1 / 2 at the data's temperature, and for greedy data whether the two argmaxes agree. The paper takes it at
+temperature 1 always.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -34,13 +38,17 @@ def teacher_forced(
 
 def loss(network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anchors, recipe: Recipe) -> Sums:
     vocab, steps = network.config.draft_vocab, jnp.arange(anchors.valid.shape[1])
-    distribution = teacher(target, network)
+    temperature = 1.0 if batch.temperature is None else batch.temperature
+    greedy, temperature = temperature == 0, jnp.where(temperature == 0, 1, temperature)
+    distribution = teacher(target, network, temperature)
     labels, weights = labels_and_weights(network, batch, anchors, recipe.loss_decay)
 
     def terms(hidden: Array, previous: Array, labels: Array, target_hidden: Array) -> dict[str, Array]:
         logits, confidence = teacher_forced(network, target, hidden, previous)
-        distance, draftable = jnp.abs(jax.nn.softmax(logits) - distribution(target_hidden)).sum(-1), labels < vocab
-        acceptance = lax.stop_gradient(draftable * (1 - distance / 2).clip(0, 1))
+        q, p = jax.nn.softmax(logits / temperature), distribution(target_hidden)
+        distance, draftable = jnp.abs(q - p).sum(-1), labels < vocab
+        acceptance = jnp.where(greedy, q.argmax(-1) == p.argmax(-1), (1 - distance / 2).clip(0, 1))
+        acceptance = lax.stop_gradient(draftable * acceptance)
         return {
             "cross_entropy": draftable * cross_entropy(labels, logits),
             "distance": draftable * distance,

@@ -14,7 +14,7 @@ from jspec.checkpoints.tensors import check_tensors, fill
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, write_model
 from jspec.decoding.drafter import MAX_DEPTH
-from jspec.methods.kforcing import losses
+from jspec.methods.kforcing import distance, losses
 from jspec.methods.kforcing.drafter import KForcing, PushForward, PushForwardConfig
 from jspec.methods.method import Method
 from jspec.methods.recipe import ARCHITECTURES, OBJECTIVES, Recipe
@@ -31,8 +31,12 @@ SETTINGS = ("k", "architecture", "objective", "temperature")
 
 class KForcingMethod(Method):
     name, drafter, settings = "kforcing", KForcing, ("architecture", "objective")
-    learning_rate, in_blocks, taped = 1e-4, True, True
+    in_blocks = taped = True
+    learning_rate, rate_by_width = 0.1, True  # about the paper's 0.0001 at its width of 768
+    least_steps = 2000  # every epoch has new noise, so a few of little data are not enough
     loss: Any = staticmethod(losses.loss)
+    calibrate = staticmethod(distance.measure)
+    verdict = staticmethod(distance.verdict)
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         return SECTION in raw

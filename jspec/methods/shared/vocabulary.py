@@ -28,15 +28,17 @@ def chunked(function: Callable[..., Tree], logits_each: int, *arrays: Array) -> 
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:total], results)
 
 
-def teacher(target: Transformer, network: DraftNetwork) -> Callable[[Array], Float[Array, "*tokens draft_vocab"]]:
+def teacher(
+    target: Transformer, network: DraftNetwork, temperature: Array | float = 1.0
+) -> Callable[[Array], Float[Array, "*tokens draft_vocab"]]:
     """From the target's hidden state to its distribution, restricted to the draft vocabulary and renormalised."""
     if network.d2t is None:
-        return lambda hidden: jax.nn.softmax(target.logits(hidden))
+        return lambda hidden: jax.nn.softmax(target.logits(hidden) / temperature)
     head = embed(target.head, network.target_ids(), target.placement).astype(target.dtype)
 
     def restricted(hidden: Array) -> Array:
         logits = matmul(lax.collapse(hidden, 0, -1), head).reshape(*hidden.shape[:-1], -1)
-        return jax.nn.softmax(soft_capped(logits, target.config.logit_cap))
+        return jax.nn.softmax(soft_capped(logits, target.config.logit_cap) / temperature)
 
     return restricted
 
