@@ -27,7 +27,7 @@ def code_of(page):
     return "\n".join(blocks_of(page))
 
 
-@pytest.mark.parametrize("page", ["docs/interface.md", "docs/serving.md"])
+@pytest.mark.parametrize("page", ["docs/interface.md", "docs/serving.md", "docs/rollouts.md"])
 def test_the_examples_run(page, capsys):
     exec(code_of(page), {"__name__": "__main__"})
     assert capsys.readouterr().out

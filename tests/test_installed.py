@@ -24,8 +24,9 @@ data = DataRecipe(prompts="prompts.txt", max_new_tokens=8)
 recipe = Recipe("eagle3", draft_tokens=3, length=64, steps=2, evaluations=1)
 """,
     "4": "AXES = ['tensor']",
+    "5": "MODEL, STEPS, LENGTH = {model!r}, 2, 128",
 }
-SHOWN = {"1": (0, 2), "2": (3, 2), "3": (2, 1), "4": (0, 1)}  # pictures, and pieces of HTML
+SHOWN = {"1": (0, 2), "2": (3, 2), "3": (2, 1), "4": (0, 1), "5": (1, 0)}  # pictures, and pieces of HTML
 
 
 def pip(*arguments, **environment):

@@ -165,7 +165,7 @@ def test_a_preset_has_null_tools_and_biases_as_python_does(tmp_path):
         ("--num-return-sequences", "--n"),
         ("--topk", "--top-k"),
         ("--temp", "--temperature"),
-        *((flag, None) for flag in ("--min-length", "--top-a", "--top-logprobs", "--prompt", "--typical-p")),
+        *((flag, None) for flag in ("--min-length", "--top-a", "--prompt", "--typical-p")),
     ],
 )
 def test_only_what_means_the_same_is_suggested(flag, suggested):

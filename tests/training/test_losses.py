@@ -55,6 +55,30 @@ def test_dsparks_losses_are_its_authors(name):
     np.testing.assert_allclose(means, expected["train_losses"], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("temperature", [0.0, 0.5])
+def test_dsparks_confidence_learns_the_acceptance_at_the_datas_temperature(temperature):
+    expected, network, target = expected_of("dspark"), network_of("dspark"), target_of("dspark")
+    rows = pack([Document(expected["tokens"][:24], [(1, 24)])], 24)
+    batch = with_features(target, rows, network.config.feature_layers)._replace(temperature=temperature)
+    anchors, steps = Anchors.at(rows, jnp.arange(1, 19)[None], 5), jnp.arange(5)
+    sums = jax.jit(dspark.loss, static_argnums=4)(network, target, batch, anchors, Recipe("dspark"))
+
+    @jax.jit
+    def parts():
+        hidden = dflash.blocks(network, target, batch, anchors)
+        ours = dspark.teacher_forced(network, target, hidden, anchors.take(rows.tokens, steps))
+        weights = dflash.labels_and_weights(network, batch, anchors, Recipe("dspark").loss_decay)[1]
+        return *ours, target.logits(anchors.take(batch.hidden, steps)), weights
+
+    logits, confidence, theirs, weights = parts()
+    q, p = (jax.nn.softmax(x / (temperature or 1e-6)) for x in (logits, theirs[..., : logits.shape[-1]]))
+    accepted = np.minimum(q, p).sum(-1)
+    surprise = np.logaddexp(0, confidence) - accepted * confidence
+    np.testing.assert_allclose(sums["confidence"], (weights * surprise).sum(), rtol=1e-4)
+    drafting = 0.1 * sums["cross_entropy"] + 0.9 * sums["distance"] if temperature else sums["cross_entropy"]
+    np.testing.assert_allclose(sums["loss"], drafting + sums["confidence"], rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", FIXTURES)
 def test_training_gives_the_logits_of_decoding_at_every_depth_and_sees_no_future(name):
     """Each row is one recorded round, after another document. Cached decoding is held to the same recording."""

@@ -18,6 +18,8 @@ from jspec.methods.shared.vocabulary import chunked, cross_entropy, teacher
 from jspec.models.transformer import Transformer
 
 WEIGHTS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
+# A greedy target is certain. The distance to that has no gradient where the drafter is most wrong.
+GREEDY_WEIGHTS = {"cross_entropy": 1.0, "distance": 0.0, "confidence": 1.0}
 
 
 def teacher_forced(
@@ -58,4 +60,5 @@ def loss(network: DSparkNetwork, target: Transformer, batch: Batch, anchors: Anc
     inputs = blocks(network, target, batch, anchors), anchors.take(batch.rows.tokens, steps), labels
     each = chunked(terms, len(steps) * vocab, *inputs, anchors.take(batch.hidden, steps))
     sums = {name: (weights * term).sum() for name, term in each.items()}
-    return {"loss": sum(WEIGHTS[name] * sums[name] for name in sums), **sums, "weight": weights.sum()}  # type: ignore[dict-item]
+    shares = {name: jnp.where(greedy, GREEDY_WEIGHTS[name], WEIGHTS[name]) for name in sums}
+    return {"loss": sum(shares[name] * sums[name] for name in sums), **sums, "weight": weights.sum()}  # type: ignore[dict-item]
