@@ -27,12 +27,13 @@ OURS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embedding
 SIZES = {"num_layers": 1, "embed_dim": 6, "hidden_dim": 3, "head_dim": 2, "num_heads": 4, "num_kv_heads": 2}
 REST = {"vocab_size": 5, "rope_theta": 10_000, "norm_eps": 1e-6}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
+GEMMA = {"num_embed": 5, "sliding_window_size": 4}
 FAMILIES = {
     "llama": ({}, llama3_params, llama3.ModelConfig(**SIZES, **REST)),
     "qwen2": ({}, qwen2_params, qwen2.ModelConfig(**SIZES, **REST)),
     "qwen3": ({}, qwen3_params, qwen3.ModelConfig(**SIZES, **REST)),
     "qwen3_moe": (EXPERTS | {"moe_intermediate_size": 3}, qwen3_params, qwen3.ModelConfig(**SIZES, **REST, **EXPERTS)),
-    "gemma3_text": ({"tie_word_embeddings": True}, gemma3_params, gemma3.ModelConfig(**SIZES, num_embed=5)),
+    "gemma3_text": ({"tie_word_embeddings": True}, gemma3_params, gemma3.ModelConfig(**SIZES, **GEMMA)),
 }
 
 arrays, random = {}, np.random.default_rng(0)

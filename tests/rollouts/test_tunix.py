@@ -17,7 +17,7 @@ PAD = 257
 
 
 def state_of(arrays):
-    return nnx.State.from_flat_path({tuple(name.split(".")): nnx.Param(x) for name, x in arrays.items()})
+    return nnx.from_flat_state({tuple(name.split(".")): nnx.Param(x) for name, x in arrays.items()})
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"])
