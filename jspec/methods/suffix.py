@@ -14,7 +14,9 @@ from jspec.methods.ngram import LONGEST_MATCH, Found, NGram, match_lengths
 
 EARLIER, SIBLINGS, TAIL = 2048, 15, 512  # tokens of earlier answers; other rows, and the last tokens of each
 VOTERS = 16
-VOTE = 1.0  # the logarithm of a match's weight, for each token of its length
+# Fitted on SmolLM2's answers. A match weighs e times as much for each token of its length.
+OWN = 4  # times as much for a match in the row's own text
+NOISE = 0.3  # of the target's: votes are a flatter guess than its logits
 LEAD = 4  # of the prompt's tokens go before a sibling's answer
 
 
@@ -26,15 +28,16 @@ class Suffix(NGram):
     def search(self, context: Context, count: int, depth: Array, shared: Bool[ArrayLike, "*rows"]) -> Found:
         texts, rows = _texts(context), jnp.arange(len(context.tokens))
         following, places = jnp.roll(texts, -1, axis=1), jnp.linspace(0, 0.5, texts.shape[1])
+        own = texts.shape[1] - context.tokens.shape[1] - VOTERS
 
         def level(step: Array, carry: tuple[Array, Found]) -> tuple[Array, Found]:
             matched, found = carry
             scores, voters = lax.top_k(matched * (following >= 0) + places, VOTERS)
             lengths, tokens = scores.astype(jnp.int32), jnp.take_along_axis(following, voters, axis=1).clip(0)
-            weights = jnp.where(lengths > 0, jnp.exp(VOTE * lengths), 0)
+            weights = jnp.where(lengths > 0, jnp.exp(lengths), 0) * jnp.where(voters >= own, OWN, 1)
             votes = jnp.log((weights[:, None] * (tokens[..., None] == tokens[:, None])).sum(-1))
             noise = jnp.where(jnp.reshape(shared, (-1, 1)), context.noise_at(step, tokens), 0)
-            token = tokens[rows, argmax(votes + noise)]
+            token = tokens[rows, argmax(votes + NOISE * noise)]
             length = jnp.where(tokens == token[:, None], lengths, 0).max(1)
             matched = jnp.where(texts == token[:, None], jnp.roll(matched, 1, axis=1) + 1, 0).clip(0, LONGEST_MATCH)
             return matched, Found(found.tokens.at[:, step].set(token), found.matched.at[:, step].set(length))

@@ -1,5 +1,6 @@
 """Earlier answers to each prompt, for a drafter that looks them up."""
 
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from jspec.serving.jobs import Job
 
 MOST_TOKENS = 1 << 24  # over all prompts. Those that were last answered longest ago go first
+OTHERS = 8  # prompts, whose answers fill the room that a prompt's own leave
 LEAD = 4  # of the prompt's tokens go before an answer, so that its start can be matched
 
 
@@ -16,8 +18,16 @@ class Answers:
         self._kept = OrderedDict[int, array]()
 
     def to(self, job: Job) -> Sequence[int]:
-        """The latest, end to end, with -1 before each."""
-        return self._kept.get(job.group, ()) if self.each else ()
+        """The latest, end to end, with -1 before each. Those to other prompts come first, and lend their style."""
+        own = self._kept.get(job.group, array("i"))
+        if job.salt or not job.group:  # it must not gain from other calls
+            return own
+        latest = (texts for group, texts in reversed(self._kept.items()) if group != job.group)
+        others, lent = list(itertools.islice(latest, OTHERS)), array("i")
+        for texts in others:
+            if (share := (self.each - len(own)) // len(others) - 1) > 0:
+                lent += array("i", [-1]) + texts[-share:]
+        return lent + own
 
     def add(self, job: Job) -> None:
         if self.each and job.group and job.tokens:

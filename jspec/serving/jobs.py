@@ -81,7 +81,7 @@ class Job:
     @property
     def group(self) -> int:
         """Names its prompt. A repeatable job has no group, since its drafts must not depend on others."""
-        return 0 if self.repeatable else zlib.crc32(array("i", self.prompt), self.salt) >> 1
+        return 0 if self.repeatable else zlib.crc32(array("q", [self.salt, *self.prompt])) >> 1
 
     def take_in(self, report: Report, row: int) -> None:
         record, new, rounds = report.record, slice(report.count[row]), slice(report.record.rounds[row])

@@ -8,6 +8,7 @@ from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.suffix import EARLIER, Suffix
 from jspec.methods.vanilla import Vanilla
 from jspec.result import acceptance
+from jspec.serving.answers import Answers
 from jspec.serving.jobs import Job, Sizes
 from tests.helpers import perturbed, random_model
 
@@ -25,6 +26,20 @@ def test_a_row_drafts_from_its_siblings_and_earlier_answers_by_their_votes():
     assert found.matched[0].tolist() == [4, 5, 6]
     assert found.matched[5].tolist() == [0, 0, 0]
     assert (found.tokens[6, :2].tolist(), found.matched[6, :2].tolist()) == ([4, 3], [3, 4])
+
+
+def test_a_match_in_a_rows_own_text_outvotes_two_as_long_in_others():
+    job = Job([3, 5, 6, 4], 32, tokens=[5], earlier=[-1, 5, 7, -1, 5, 7])
+    assert Suffix().guess(context_of(job), 1, jnp.int32(1), True).tokens.tolist() == [[6]]
+
+
+def test_answers_to_other_prompts_share_the_room_that_a_prompts_own_leave():
+    answers = Answers(10)
+    for prompt in (1, 2, 3):
+        answers.add(Job([prompt], 32, tokens=[10 * prompt, 10 * prompt + 1]))
+    assert list(answers.to(Job([2], 32))) == [-1, 30, 31, -1, 10, 11, -1, 2, 20, 21]
+    assert not answers.to(Job([2], 32, salt=1))
+    assert not answers.to(Job([2], 32, repeatable=True))
 
 
 def test_a_vote_is_broken_with_the_targets_own_noise():
