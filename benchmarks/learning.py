@@ -1,4 +1,4 @@
-"""A drafter that learns against a frozen one, while their policy is fine-tuned to show its working for sums, or on a text."""
+"""A drafter that learns against a frozen one, while their policy is fine-tuned on worked sums or on a text."""
 
 import argparse
 from functools import partial

@@ -41,9 +41,11 @@ def rollout_engine(
     """
     from tunix.rl.rollout.base_rollout import BaseRollout
 
+    settings.setdefault("generation_config", WITHOUT_UNSUPPORTED)
+
     class Engine(Rollout, BaseRollout):
         def __init__(self, *, rollout_actor: nnx.Module, tokenizer: Any, rollout_config: Any, **_: Any) -> None:
-            llm = LLM(model, drafter, **{"generation_config": WITHOUT_UNSUPPORTED} | settings)
+            llm = LLM(model, drafter, **settings)
             Rollout.__init__(self, llm, tokenizer, learn, rollout_config.temperature if rollout_config else 1)
             self.update_params(nnx.state(rollout_actor, nnx.Param))
 

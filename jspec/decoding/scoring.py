@@ -31,7 +31,8 @@ def token_logprobs(
 
 def scores(model: Transformer, sequences: Sequence[Sequence[int]], temperature: float = 1.0) -> list[np.ndarray]:
     """As `token_logprobs`, for sequences of any lengths, on the kernels that decoding uses."""
-    by_width, found, placement = defaultdict(list), {}, model.placement
+    found: dict[int, np.ndarray] = {}
+    by_width, placement = defaultdict(list), model.placement
     for index, sequence in enumerate(sequences):  # four widths for each doubling, so that few are compiled
         by_width[round_up(max(1, len(sequence)), max(STEP, 1 << len(sequence).bit_length() >> 3))].append(index)
     for width, members in by_width.items():

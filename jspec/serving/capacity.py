@@ -141,8 +141,8 @@ class Capacity:
         stops, biases = max(len(job.stop_tokens) for job in jobs), max(len(job.biases) for job in jobs)
         lists = bucket(stops, 16), biases and bucket(biases, 16)
         top = max(job.top or job.reports_sampled for job in jobs)
-        extras = top and min(bucket(top, 1), self.target.config.vocab), tables_for(jobs), self.drafter.recalls
-        return Sizes(each * shards, slots + spare, *lists, paging, self.provided(needs_of(jobs)), *extras)
+        top, needs = top and min(bucket(top, 1), self.target.config.vocab), self.provided(needs_of(jobs))
+        return Sizes(each * shards, slots + spare, *lists, paging, needs, top, tables_for(jobs), self.drafter.recalls)
 
     def provided(self, needs: Needs) -> Needs:
         """A branch skips what no row asks for, so one program serves all. A TPU still saves a draft's logits."""
