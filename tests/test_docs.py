@@ -94,6 +94,7 @@ def test_the_quick_commands_run(chat_model, capsys, tmp_path):
     (tmp_path / "prompts").write_text("Hi")
     stand_ins = {
         "FILE": str(tmp_path / "prompts"),
+        "results.jsonl": str(tmp_path / "results.jsonl"),
         "M": str(chat_model),
         "D": str(chat_model),
         "ngram+D": f"ngram+{chat_model}",
@@ -105,4 +106,4 @@ def test_the_quick_commands_run(chat_model, capsys, tmp_path):
     assert len(quick) >= 3
     for words in quick:
         generate.main([*(stand_ins.get(word, word) for word in words), "--max-new-tokens", "6", "--draft-tokens", "2"])
-        assert capsys.readouterr().err.splitlines()[-1].startswith("6 tokens")
+        assert capsys.readouterr().err.splitlines()[-2 if "--out" in words else -1].startswith("6 tokens")

@@ -233,7 +233,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(chat_model, monkeypatch):
     llm = jspec.LLM(chat_model, max_length=64)
-    monkeypatch.delattr("jspec.llm.encode")
+    monkeypatch.delattr("jspec.serving.intake.encode")
     for prompt in (
         "a" * 10_000,
         [{"role": "user", "content": "a" * 10_000}],

@@ -50,14 +50,14 @@ def read_records(path: str, encoding: str | None = None) -> Iterator[Record]:
 
 
 def _records(head: str, stream: TextIO, path: str, keys: Sequence[str], whole: bool) -> Iterator[Record]:
-    suffix, where = Path(path).suffix.lower(), None
-    stated_table = suffix in (".csv", ".tsv")
+    ending, where = Path(path).suffix.lower(), None
+    stated_table = ending in (".csv", ".tsv")
     found: Iterator[tuple[str, Any]]
-    if suffix in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(head, suffix, keys, whole)):
+    if ending in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(head, ending, keys, whole)):
         found = json_records.values(head, stream, path, whole)
     else:
         lines = (line.removesuffix("\n") for line in itertools.chain(io.StringIO(head + stream.readline()), stream))
-        if stated_table or tables.is_table(head, suffix == ".txt"):
+        if stated_table or tables.is_table(head, ending == ".txt"):
             found = tables.records(lines, path)
         else:
             found = ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
@@ -75,7 +75,7 @@ def _records(head: str, stream: TextIO, path: str, keys: Sequence[str], whole: b
         raise ValueError(f"{path} holds no prompts")
 
 
-def _is_json(text: str, suffix: str, keys: Sequence[str], whole: bool) -> bool:
+def _is_json(text: str, ending: str, keys: Sequence[str], whole: bool) -> bool:
     """A prompt may start with a list too, but then goes on in words. A `.txt` is text unless it holds our records."""
     if not re.match(r'\s*(\{\s*"|\[\s*([\[{"]|\d+\s*[,\]]))', text):
         return False
@@ -83,11 +83,11 @@ def _is_json(text: str, suffix: str, keys: Sequence[str], whole: bool) -> bool:
         first, end = json.JSONDecoder().raw_decode(text := text.lstrip())
     except (ValueError, RecursionError) as error:
         goes_on = not whole and json_records.is_cut_short(error, text)
-        return goes_on or (suffix != ".txt" and not re.match(r"\[\s*\d", text))
+        return goes_on or (ending != ".txt" and not re.match(r"\[\s*\d", text))
     rest = text[end:].lstrip(" \t")
     if rest[:1] not in ("", "\n", "{"):
         return False
-    if suffix != ".txt":
+    if ending != ".txt":
         return True
     if isinstance(first, dict):
         return bool(lowered(first).keys() & {*keys})

@@ -43,7 +43,7 @@ def test_a_flag_and_a_preset_give_the_value_that_python_takes(name, tmp_path):
     if option.parse is bool:
         value, words = False, ["--no" + flag[1:]]
     else:
-        value = [{"name": "f"}] if name == "tools" else EXAMPLES.get(option.metavar)
+        value = {"tools": [{"name": "f"}], "json_schema": '{"type": "null"}'}.get(name, EXAMPLES.get(option.metavar))
         value = value or (option.metavar or "auto").split("|")[-1]
         words = [flag, value if isinstance(value, str) else json.dumps(value)]
         value = [value] if option.many else value

@@ -23,6 +23,7 @@ NAMED = re.compile(
 )
 # Data: hub ids to suggest, synonyms of a mistyped value, tensors to skip, and the keys of generation_config.json.
 DATA = {"suggestions.py": {"ngram"}, "validation.py": {"eagle1", "eagle2"}, "qwen3_5.py": {"mtp."}}
+DATA["tunix.py"] = {"suffix"}  # its default drafter
 DATA["generation_config.py"] = {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
 # The toy's recipe, and the title of a section of the report.
 DATA |= {name: {"kforcing"} for name in ("toy.py", "accelerator.py", "report.py")}
@@ -48,6 +49,8 @@ def test_no_code_outside_methods_names_a_method():
     for path in sorted(set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("methods/**/*.py"))):
         for node in ast.walk(ast.parse(path.read_text())):
             words = [getattr(node, field, None) for field in ("id", "attr", "name", "module", "arg")]
+            if isinstance(node, ast.Attribute) and node.attr == "suffix":  # a path's
+                continue
             if isinstance(node, ast.Constant) and re.fullmatch(r"[a-z0-9_.+]+", str(node.value)):
                 words.append(node.value)
             named = [x for x in words if isinstance(x, str) and (NAMED.search(x) or x.split(".")[-1] in BUILT_IN)]

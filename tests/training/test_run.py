@@ -240,8 +240,8 @@ def test_a_run_resumes_on_another_mesh_and_at_a_lower_rate(world, tmp_path):
     data = DataRecipe(prompts=str(world / "prompts.jsonl"), max_new_tokens=17)
     train(world / "target", tmp_path, Recipe("eagle3", steps=1, **SMALL), data, mesh={"data": 2})
     with pytest.raises(ValueError, match="started with batch_size=2"):
-        train(world / "target", tmp_path, Recipe("eagle3", steps=2, **SMALL), data)
-    train(world / "target", tmp_path, Recipe("eagle3", steps=2, batch_size=2, learning_rate=0, **SMALL), data)
+        train(world / "target", tmp_path, Recipe("eagle3", steps=2, batch_size=1, **SMALL), data)
+    train(world / "target", tmp_path, Recipe("eagle3", steps=2, learning_rate=0, **SMALL), data)
     assert [(step, rate > 0) for step, rate, _ in logged(tmp_path)] == [(1, True), (2, False)]
 
 
