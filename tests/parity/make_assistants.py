@@ -25,8 +25,10 @@ CASES = {
 
 
 def tensors(shapes):
+    """Gemma 4 does not scale its scores. With queries of unit size, a chain would magnify rounding at every step."""
     order = np.random.RandomState(0).permutation(TEXT["vocab_size"])
-    return {name: order if name.endswith("ordering") else x for name, x in make.tensors(shapes).items()}
+    values = {name: x / 4 if "q_norm" in name else x for name, x in make.tensors(shapes).items()}
+    return {name: order if name.endswith("ordering") else x for name, x in values.items()}
 
 
 def main():
@@ -64,7 +66,7 @@ def main():
             assistant = opened(AutoModelForCausalLM, folder, tensors(shapes))
             logits = [
                 [draft(target, assistant, prompt + answer[: 1 + root]) for root in range(ROOTS)]
-                for prompt, answer in zip(make.PROMPTS, make.answers(name), strict=True)
+                for prompt, answer in zip(make.PROMPTS, make.answers(name)[0], strict=True)
             ]
             stored = {"config": (Path(folder) / "config.json").read_text(), "shapes": json.dumps(shapes)}
         np.savez_compressed(make.HERE / f"assistant-{name}.npz", **stored, logits=logits)
