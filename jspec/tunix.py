@@ -15,6 +15,7 @@ from jspec.decoding.sampling import UNWARPED
 from jspec.llm import LLM
 from jspec.parallel import hosts
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
+from jspec.serving.jobs import bucket
 
 # Parts of Tunix's names, and of the checkpoints' in their place. The first that fits is taken.
 RENAMED = {
@@ -77,7 +78,7 @@ class Rollout:
         if self._learn:
             self.llm.learn(results, share=self._learn)
         longest = max(map(len, ids))
-        width = config.max_prompt_length if longest <= config.max_prompt_length else 1 << (longest - 1).bit_length()
+        width = config.max_prompt_length if longest <= config.max_prompt_length else bucket(longest, 1)
         return RolloutOutput(
             text=[self._tokenizer.decode(row) for row in tokens],
             logits=None,

@@ -19,6 +19,8 @@ from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels.backend import XLA, Backend
 
+LEAD = 4  # of a prompt's tokens go before another answer to it, so that its start can be matched
+
 
 class Purpose(enum.IntEnum):
     """Independent streams. POSITION is tied to a token's position and never redrawn; the others are new each round."""

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from jspec.decoding.context import Context, argmax
+from jspec.decoding.context import LEAD, Context, argmax
 from jspec.methods.ngram import LONGEST_MATCH, Found, NGram, match_lengths
 
 EARLIER, SIBLINGS, TAIL = 2048, 15, 512  # tokens of earlier answers; other rows, and the last tokens of each
@@ -17,7 +17,6 @@ VOTERS = 16
 # Fitted on SmolLM2's answers. A match weighs e times as much for each token of its length.
 OWN = 4  # times as much for a match in the row's own text
 NOISE = 0.3  # of the target's: votes are a flatter guess than its logits
-LEAD = 4  # of the prompt's tokens go before a sibling's answer
 
 
 class Suffix(NGram):
