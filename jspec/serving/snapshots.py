@@ -13,10 +13,11 @@ from jaxtyping import Array, Bool
 from jspec.models.states import States
 from jspec.models.unlike import Caches
 from jspec.parallel import hosts
+from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import AXES, Placement
-from jspec.serving.pages import Lease
+from jspec.serving.pages import Lease, Name
 
-Key = tuple[int, int, bytes]  # a shard of the rows, a length, and the name of the text so far
+Key = tuple[int, int, Name]  # a shard of the rows, a length, and the name of the text so far
 Snapshot = list[States]
 
 
@@ -30,7 +31,7 @@ class Snapshots:
     def find(self, shard: int, lease: Lease, limit: int) -> tuple[int, Snapshot | None]:
         """The longest beginning of a row's text, up to `limit`, that has one."""
         for length in sorted({length for _, length, _ in self._kept if length <= limit}, reverse=True):
-            if (key := (shard, length, lease.name(length))) in self._kept:
+            if (key := (shard, length, lease.name(length + 1))) in self._kept:
                 self._kept.move_to_end(key)
                 return length, self._kept[key]
         return 0, None
@@ -62,8 +63,7 @@ def _taken(states: list[States], chosen: Bool[Array, " rows"], placement: Placem
     def on_device(states: list[States], chosen: Array) -> Any:
         return jax.tree.map(lambda x: x[chosen.argmax(), None], states)
 
-    specs: Any = {"in_specs": placement.spec(("rows",)), "out_specs": PartitionSpec(AXES)}
-    return jax.shard_map(on_device, mesh=placement.mesh, **specs, check_vma=False)(states, chosen)
+    return shard_map(on_device, placement.mesh, placement.spec(("rows",)), PartitionSpec(AXES))(states, chosen)
 
 
 @partial(jax.jit, static_argnames="placement", donate_argnames="states")
@@ -73,5 +73,5 @@ def _restored(states: list[States], chosen: Bool[Array, " rows"], snapshot: Snap
         return jax.tree.map(lambda x, kept: x.at[row].set(kept[0], mode="drop"), states, snapshot)
 
     by_row = placement.spec(("rows",))
-    specs: Any = {"in_specs": (by_row, by_row, PartitionSpec(AXES)), "out_specs": by_row}
-    return jax.shard_map(on_device, mesh=placement.mesh, **specs, check_vma=False)(states, chosen, snapshot)
+    in_specs = by_row, by_row, PartitionSpec(AXES)
+    return shard_map(on_device, placement.mesh, in_specs, by_row)(states, chosen, snapshot)
