@@ -27,7 +27,7 @@ from jspec.models.config import LayerConfig
 from jspec.models.layers import Norm
 from jspec.models.linear import Linear, each, product
 from jspec.models.packing import pack, unpack
-from jspec.models.states import States, Updates
+from jspec.models.states import States, Updates, later_sums
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.ring import stripe, unstripe
 from jspec.parallel.tensor import fan_in, fan_out
@@ -83,9 +83,9 @@ class DeltaNet(Module):
         )
         own_slot = block.scratch_slot * (scope.placement.size("context") if block.is_striped(scope.placement) else 1)
 
-        def among_keys(name: str, own: Array, part: Any = ...) -> Array:
+        def among_keys(name: str, own: Array) -> Array:
             """The tokens' own, after those of the earlier levels of a tree or runs of a pipeline."""
-            return own if view.scratch is None else written(getattr(view.scratch, name)[part], own, own_slot)
+            return own if view.scratch is None else written(getattr(view.scratch, name), own, own_slot)
 
         inputs = among_keys("inputs", inputs[:, None])
         taps = jnp.concatenate([layer_of(w[...], scope.layer, 2) for w in (self.conv_q, self.conv_k, self.conv_v)])
@@ -96,10 +96,11 @@ class DeltaNet(Module):
         q, k = jnp.repeat(q_and_k, sizes.value_heads // sizes.key_heads, axis=2)
         q, v = q * sizes.key_dim**-0.5, rearrange(v, "r w (h d) -> r h w d", h=heads)
 
-        sums = einsum("rij,rhjx->rhix", block.mask.astype(g.dtype), among_keys("decays", g, jnp.s_[..., :1]))
-        decays, keys = among_keys("decays", jnp.concatenate([g, sums], -1)), among_keys("keys", k)
-        # Masked before the exponential, since off the mask the difference may be large and positive.
-        d = jnp.exp(jnp.where(block.mask[:, None], (sums - decays[..., None, :, 1]).clip(max=0), -jnp.inf))
+        decays = among_keys("decays", g)
+        keys = among_keys("keys", k)
+        on_path = jnp.where(block.mask[:, None], decays.swapaxes(2, 3), 0)
+        sums = on_path.sum(-1, keepdims=True)
+        d = jnp.where(block.mask[:, None], jnp.exp(later_sums(on_path)), 0)
         both = jnp.stack([q, k], 2)
         q_sees, k_sees = jnp.unstack(d[:, :, None] * einsum("rhxid,rhjd->rhxij", both, keys), axis=2)
         q_reads, k_reads = jnp.unstack(

@@ -18,8 +18,17 @@ class Updates(NamedTuple):
 
     keys: Float[Array, "*layers rows heads slots key_dim"]
     values: Float[Array, "*layers rows heads slots value_dim"]  # u
-    decays: Float[Array, "*layers rows heads slots 2"]  # g, and its sum G over the token and its ancestors
+    decays: Float[Array, "*layers rows heads slots 1"]  # g
     inputs: Float[Array, "*layers rows 1 slots channels"]  # of the convolution
+
+
+def later_sums(decays: Float[Array, "*batch tokens"]) -> Float[Array, "*batch tokens"]:
+    """For each token, the sum of g over the tokens after it.
+
+    The difference of two sums from the start would lose more digits the longer the pass is.
+    """
+    following = jnp.concatenate([decays[..., 1:], jnp.zeros_like(decays[..., :1])], axis=-1)
+    return lax.cumsum(following, decays.ndim - 1, reverse=True)
 
 
 class States(struct.PyTreeNode):
@@ -38,7 +47,7 @@ class States(struct.PyTreeNode):
 
     def scratch(self, slots: int) -> Updates:
         rows, layers, heads, key_dim, value_dim = self.matrices.shape
-        shapes = (heads, key_dim), (heads, value_dim), (heads, 2), (1, self.inputs.shape[-1])
+        shapes = (heads, key_dim), (heads, value_dim), (heads, 1), (1, self.inputs.shape[-1])
         return Updates._make(jnp.zeros((layers, rows, count, slots, size), jnp.float32) for count, size in shapes)
 
     def append(
@@ -52,7 +61,8 @@ class States(struct.PyTreeNode):
     ) -> "States":
         """As `KVCache.append`. Every context shard has all the updates, `striped` or not.
 
-        With a the last token that is kept: S <- exp(G_a) S + sum over those kept of exp(G_a - G_j) k_j u_j^T.
+        With G the running sum of g, and a the last token that is kept:
+        S <- exp(G_a) S + sum over those kept of exp(G_a - G_j) k_j u_j^T.
         """
         row = jnp.arange(len(self.matrices))[:, None]
         count = jnp.broadcast_to(count, len(row))
@@ -62,9 +72,9 @@ class States(struct.PyTreeNode):
         owner, step = (row, place) if offsets is None else owners(offsets, place)
         kept = ((owner == row) & (step < count[:, None]))[:, None]
 
-        sums = block.decays[..., 1]
-        last = jnp.where(kept, sums, 0).min(-1, keepdims=True)  # as G only falls
-        weights = jnp.exp(jnp.where(kept, last - sums, -jnp.inf))
+        decays = jnp.where(kept, block.decays[..., 0], 0)
+        last = decays.sum(-1, keepdims=True)
+        weights = jnp.where(kept, jnp.exp(later_sums(decays)), 0)
         added = jnp.einsum(
             "lrhtk,lrhtv->rlhkv", weights[..., None] * block.keys, block.values, precision=lax.Precision.HIGHEST
         )

@@ -1,5 +1,6 @@
 """Recurrent layers: a tree in one pass equals the recurrence token by token, and one path is committed."""
 
+import dataclasses
 import functools
 import re
 
@@ -12,6 +13,7 @@ import jspec
 from jspec.models.block import Block
 from jspec.models.delta_net import _inverse
 from jspec.models.periods import periods
+from jspec.models.weights import map_weights
 from tests.helpers import full_logits
 from tests.hybrids import VOCAB, hybrid
 
@@ -35,7 +37,7 @@ def token_by_token(model, tokens, length):
         out = model(token[None, None], Block.causal(cache.length, 1), cache)
         return cache.append(out.entries, 1), model.logits(out.hidden)[0, 0]
 
-    return jax.lax.scan(step, model.empty_cache(1, 32), tokens[:length])
+    return jax.lax.scan(step, model.empty_cache(1, max(32, length)), tokens[:length])
 
 
 def test_a_tree_gives_each_node_its_own_past_and_commits_one_path():
@@ -108,3 +110,12 @@ def test_a_pattern_of_layers_is_traced_once(stacks, expected):
 def test_a_pipeline_with_unlike_stages_is_refused():
     with pytest.raises(ValueError, match="pipeline=3 would give its stages unlike runs"):
         jspec.LLM(hybrid(kinds="RRRRRA"), mesh={"pipeline": 3})
+
+
+def test_a_long_pass_is_as_exact_as_decoding():
+    """Heads that forget fast and slowly by turns, so that the sum of all decays is large and the last few matter."""
+    model = map_weights(lambda name, w: w[...] * 8 if name.endswith("in_proj_a") else w[...], hybrid(kinds="RA"))
+    model = model.replace(config=dataclasses.replace(model.config, max_positions=1024))
+    tokens = np.random.default_rng(0).integers(0, VOCAB, 1024)
+    stepwise = jax.nn.log_softmax(token_by_token(model, tokens, 1024)[1])[np.arange(1023), tokens[1:]]
+    np.testing.assert_allclose(jspec.token_logprobs(model, tokens[None])[0], stepwise, atol=2e-5)
