@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.decoding.arguments import check_range, is_known
 from jspec.decoding.context import Context
 from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.drafter import Drafter
@@ -61,6 +63,10 @@ def decode(
     tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
     if tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         raise ValueError(f"tokens must be [rows, width] and lengths [rows], not {tokens.shape} and {lengths.shape}")
+    check_range("lengths", lengths, 1, min(tokens.shape[1], target.config.max_positions))
+    if is_known(tokens) and is_known(lengths):
+        in_prompt = np.arange(tokens.shape[1]) < np.asarray(lengths)[:, None]
+        check_range("tokens", np.asarray(tokens)[in_prompt], 0, target.config.vocab - 1)
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens is {max_new_tokens}: it must be 0 or more")
     drafter = Drafter() if drafter is None else drafter

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
+from jspec.decoding.sampling import log_total
+from pallas_kernels.backend import Backend
 
 
 class Odds(NamedTuple):
@@ -29,9 +30,11 @@ class Odds(NamedTuple):
         plain: Float[Array, "rows width vocab"],
         processed: Float[Array, "rows width vocab"],
         tokens: Int[Array, "rows width"],
+        backend: Backend,
     ) -> "Odds | None":
         if context.reports_sampled is None:
             return None
-        log_p = jax.nn.log_softmax(jnp.where(context.reports_sampled[:, None, None], processed, plain))
+        logits = jnp.where(context.reports_sampled[:, None, None], processed, plain)
+        log_p = logits - log_total(logits, backend)[..., None]
         own = jnp.take_along_axis(log_p, tokens[..., None], axis=-1, mode="clip")[..., 0]
         return cls(own, *lax.top_k(log_p, context.top))

@@ -12,9 +12,10 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.odds import Odds
-from jspec.decoding.state import Prompts, State, log_probability
+from jspec.decoding.sampling import log_probability
+from jspec.decoding.state import Prompts, State
 from jspec.decoding.unverified import NoTarget
-from jspec.decoding.verify import verify_and_process
+from jspec.decoding.verify import verify
 from jspec.models.block import Block, owners
 from jspec.models.cache import map_rows, with_length
 from jspec.models.transformer import Transformer
@@ -101,17 +102,18 @@ def _first_token(
 ) -> State:
     """For the rows whose chunk of `count` tokens has reached the end of their text."""
     context, rows = state.context, len(count)
+    backend = target.placement.backend
     ending = ((count > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
     in_use = _rows_in_use(target, ending)
 
     def sample() -> tuple[Array, Array, Odds | None]:
-        logits = target.logits(hidden, in_use if target.placement.backend.is_native else None)
+        logits = target.logits(hidden, in_use if backend.is_native else None)
         nothing = Draft.chain(context.root, context.tokens[:, :0])
         if drafter.tape_temperature is not None:
             nothing = nothing.replace(origin="taped")
-        verdict, processed = verify_and_process(nothing, logits, context, "coupled", target.placement.backend)
+        verdict, processed = verify(nothing, logits, context, "coupled", backend)
         token = verdict.token[:, None]
-        return token, log_probability(logits, token), Odds.of(context, logits, processed, token)
+        return token, log_probability(logits, token, backend), Odds.of(context, logits, processed, token, backend)
 
     no_odds = jax.tree.map(lambda x: x[:, :1], state.record.odds)
     unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32), no_odds

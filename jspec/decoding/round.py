@@ -10,8 +10,9 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.odds import Odds
+from jspec.decoding.sampling import log_total
 from jspec.decoding.state import State
-from jspec.decoding.verify import verify_and_process
+from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.cache import with_length
 from jspec.models.packing import Packing, pack, reduce_filled, unpack
@@ -54,9 +55,7 @@ def score_and_commit(
         logits = target.logits(out.hidden, block.live(target.placement))
 
     with jax.named_scope("verify"):
-        (node, token), processed = verify_and_process(
-            draft, logits, context, verifier, target.placement.backend, packing
-        )
+        (node, token), processed = verify(draft, logits, context, verifier, target.placement.backend, packing)
 
     with jax.named_scope("commit"):
         row = jnp.arange(len(node))
@@ -66,9 +65,9 @@ def score_and_commit(
         # By index, because the logits are too large to unpack.
         by_place = logits.reshape(-1, logits.shape[-1])
         places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
-        totals = reduce_filled(partial(jax.nn.logsumexp, axis=-1), logits, packing, target.placement.backend)
+        totals = reduce_filled(partial(log_total, backend=context.backend), logits, packing, context.backend)
         logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
-        odds = Odds.of(context, by_place[places], processed.reshape(by_place.shape)[places], emitted)
+        odds = Odds.of(context, by_place[places], processed.reshape(by_place.shape)[places], emitted, context.backend)
 
         corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
         record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])

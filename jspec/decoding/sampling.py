@@ -106,6 +106,25 @@ def warp(
     return jnp.where(s.sampled, jnp.where(scaled < lowest, -jnp.inf, scaled), logits)
 
 
+def log_total(logits: Float[Array, "*nodes vocab"], backend: Backend = XLA) -> Float[Array, "*nodes"]:
+    """The log-sum-exp of each node's logits.
+
+    XLA orders a sum by the size of the whole array. Beside the native kernels, whose results have the same bits in any
+    batch, the nodes are therefore summed one at a time.
+    """
+    if not backend.is_native:
+        return jax.nn.logsumexp(logits, axis=-1)
+    by_node = logits.reshape(-1, logits.shape[-1])
+    return lax.map(jax.nn.logsumexp, by_node).reshape(logits.shape[:-1])
+
+
+def log_probability(
+    logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"], backend: Backend = XLA
+) -> Float[Array, "*nodes"]:
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
+    return chosen - log_total(logits, backend)
+
+
 def pick(logits: Float[Array, "*nodes vocab"], z: Float[Array, "*nodes"]) -> Int[Array, "*nodes"]:
     """Inverse-CDF sampling: the first token, in the order of the ids, at which the cumulative mass exceeds z."""
     mass = jnp.exp(logits - logits.max(-1, keepdims=True))

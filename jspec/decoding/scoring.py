@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jspec.decoding.state import log_probability
+from jspec.decoding.arguments import check_range
+from jspec.decoding.sampling import log_probability
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
@@ -26,6 +27,10 @@ def token_logprobs(
     model: Transformer, tokens: Int[ArrayLike, "rows width"], temperature: ArrayLike = 1.0
 ) -> Float[Array, "rows width-1"]:
     """Of each token after a row's first, given those before it. It has a gradient. Pad rows on the right."""
+    shape = np.shape(tokens)
+    if len(shape) != 2 or not 0 < shape[1] <= model.config.max_positions:
+        raise ValueError(f"tokens must be [rows, width], at most {model.config.max_positions} wide, not {shape}")
+    check_range("tokens", tokens, 0, model.config.vocab - 1)
     return _logprobs(model, tokens, temperature, native=False)
 
 

@@ -125,7 +125,3 @@ class State(Prompts):
 def put(buffer: Array, slots: Int[Array, "rows width"], values: Array, wanted: Bool[Array, "rows width"]) -> Array:
     slots = jnp.where(wanted, slots, buffer.shape[1])
     return jax.vmap(lambda row, where, new: row.at[where].set(new, mode="drop"))(buffer, slots, values)
-
-
-def log_probability(logits: Float[Array, "*nodes vocab"], tokens: Int[Array, "*nodes"]) -> Float[Array, "*nodes"]:
-    return jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0] - jax.nn.logsumexp(logits, -1)

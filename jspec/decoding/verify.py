@@ -22,17 +22,6 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    draft: Draft,
-    logits: Float[Array, "rows nodes vocab"],
-    context: Context,
-    verifier: str,
-    backend: Backend,
-    packing: Packing | None = None,
-) -> Verdict:
-    return verify_and_process(draft, logits, context, verifier, backend, packing)[0]
-
-
-def verify_and_process(
     draft: Draft, logits: Array, context: Context, verifier: str, backend: Backend, packing: Packing | None = None
 ) -> tuple[Verdict, Float[Array, "rows nodes vocab"]]:
     """Rows that face rejection get it. The others are matched. Also returns the logits after the rows' settings.
