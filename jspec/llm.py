@@ -26,7 +26,7 @@ from jspec.serving.capacity import Capacity
 from jspec.serving.compiled import Compiled
 from jspec.serving.engine import Engine
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED, GenerationConfig
-from jspec.serving.intake import Intake
+from jspec.serving.intake import Intake, rounds_by_size
 from jspec.serving.jobs import Job
 from jspec.serving.options import (
     DEFAULT_NEW_TOKENS,
@@ -40,6 +40,7 @@ from jspec.serving.options import (
 )
 from jspec.serving.preparation import is_scheduled, prepare
 from jspec.serving.requests import Call, Request, Stream, results
+from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, PromptError, as_prompts
 
 if TYPE_CHECKING:
@@ -98,13 +99,18 @@ class LLM:
         config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
         self.engine = engine_for(self.target, self.drafter)
-        self._salts: Iterator[int] = itertools.repeat(0) if settings["prefix_cache"] else itertools.count(1)
+        self._private_salts = None if settings["prefix_cache"] else itertools.count()
         self._learner: Learner | None = None
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
 
         self.tokenizer = tokenizer_of(config.source)
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
         self.eos_token_ids, self._generation = list(dict.fromkeys(ends)), generation
+        self._detokenizers = {
+            skip: Detokenizer(self.tokenizer, self.eos_token_ids, skip)
+            for skip in (None, True, False)
+            if self.tokenizer is not None
+        }
         if self.lossy:
             log.warning("verify='none' is lossy: the text is the student's imitation of the model, and is not checked.")
             self._generation = GenerationConfig(
@@ -123,7 +129,7 @@ class LLM:
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
         """`n` results for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
 
-        The options down to `seed` take one value, or one for each prompt. Their defaults come from the model's
+        The options down to `cache_salt` take one value, or one for each prompt. Their defaults come from the model's
         `generation_config.json`, else decoding is greedy.
         """
         return list(self.results(prompts, **options))
@@ -226,10 +232,6 @@ class LLM:
     def batch_size(self) -> int:
         return self.engine.capacity.most_rows * self.target.placement.row_shards
 
-    @batch_size.setter
-    def batch_size(self, rows: int) -> None:
-        self.engine.capacity.batch_size = check_integer("batch_size", rows, 1)
-
     @property
     def usage(self) -> Usage:
         return self.engine.usage()
@@ -239,7 +241,8 @@ class LLM:
         if jobs := self._jobs(prompts, options, first):
             self.engine.capacity.sizes(jobs, refuse=True)
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
-        call = Call(self.engine, self.tokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
+        detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
+        call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
         return [Request(call, job, first + index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
 
     def _one_request(self, method: str, prompt: Prompt, options: Options) -> Request:
@@ -256,8 +259,17 @@ class LLM:
 
     @property
     def _intake(self) -> Intake:
-        limits = self.target.config.vocab, self.max_length, self.eos_token_ids
-        return Intake(self.drafter, self.settings["verify"], self.tokenizer, self._generation, *limits, self._salts)
+        return Intake(
+            drafter=self.drafter,
+            verifier=self.settings["verify"],
+            tokenizer=self.tokenizer,
+            generation=self._generation,
+            vocab=self.target.config.vocab,
+            max_length=self.max_length,
+            eos_token_ids=self.eos_token_ids,
+            private_salts=self._private_salts,
+            rounds_by_size=rounds_by_size(self.target),
+        )
 
     def _needs_target(self, method: str) -> None:
         if self.lossy:

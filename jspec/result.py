@@ -28,6 +28,8 @@ class Stats:
     corrected: list[bool] = field(default_factory=list)
     cached_tokens: int = 0  # of the prompt, which were not computed again
     temperature: float = 0.0
+    # If `update_weights` ran while this was generated: the index in `tokens` of the first token from each new model.
+    weights_changed_at: list[int] = field(default_factory=list)
 
     @property
     def tokens_per_round(self) -> float:

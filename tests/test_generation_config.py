@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -76,6 +77,40 @@ def test_a_stop_string_may_be_a_special_token(folder):
     assert (result.text, result.tokens, result.finish_reason) == ("B", [B, BOS], "stop")
     assert "".join(llm.stream([A], stop="<s>C")) == "B"
     assert llm.generate([A], stop="s")[0].text == "BC"
+
+
+def test_special_tokens_that_carry_structure_stay_in_the_text(folder, tmp_path):
+    """Here `<s>` stands for a mark such as gpt-oss's `<|channel|>`: special, but neither a beginning nor an end."""
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}'
+    )
+    llm, past_the_end = configured(tmp_path, {}), {"ignore_eos": True, "max_new_tokens": 5}
+    [result] = llm.generate([A])
+    assert result.text == "".join(llm.stream([A])) == "".join(text for text, _ in result.spans()) == "B<s>C"
+    assert llm.generate([A], **past_the_end)[0].text == "B<s>CD"
+    assert llm.generate([A], skip_special_tokens=True, **past_the_end)[0].text == "BCD"
+    assert llm.generate([A], skip_special_tokens=False, **past_the_end)[0].text == "B<s>C</s>D"
+    assert llm.generate([A], stop="<s>C")[0].text == "B"
+
+
+@pytest.mark.parametrize(
+    ("stated", "message", "named"),
+    [
+        ({"top_k": 20, "top_p": 0.8}, "top_k=20, top_p=0.8: give top_k=0, top_p=1.0", {"top_k": 0, "top_p": 0.8}),
+        ({"repetition_penalty": 1.1}, "give repetition_penalty=1.0", {"repetition_penalty": 1}),
+        ({"min_new_tokens": 3}, "give min_new_tokens=0", {"min_new_tokens": 3}),
+        ({"suppress_tokens": [3]}, "suppress_tokens", None),
+    ],
+)
+def test_sampled_logprobs_refuse_a_filter_that_the_caller_has_not_named(folder, stated, message, named):
+    llm = configured(folder, stated | {"do_sample": True})
+    with pytest.raises(ValueError, match=message):
+        llm.results([A], temperature=0.8, logprobs="sampled")
+    llm.results([A], temperature=0.8, logprobs=True)
+    configured(folder, stated, generation_config=stated).results([A], temperature=0.8, logprobs="sampled")
+    if named:
+        llm.results([A], temperature=0.8, logprobs="sampled", **named)
 
 
 def test_each_node_of_a_draft_counts_its_own_new_tokens(folder):

@@ -13,7 +13,7 @@ import pytest
 import jspec
 from jspec.models.weights import map_tensors, to_tensors
 from jspec.text.prompts import encode
-from tests.helpers import compilations, random_model
+from tests.helpers import random_model
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -21,6 +21,15 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def llm(chat_model):
     return jspec.LLM(chat_model, chat_model, draft_tokens=4, batch_size=1)
+
+
+@pytest.fixture(scope="module")
+def cannot_compile(chat_model):
+    llm = jspec.LLM(chat_model)
+    llm.engine.compiled.lower = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):  # so a mistake that were noticed later would raise this
+        llm.generate("Hi")
+    return llm
 
 
 def test_prompts_follow_the_chat_template_with_one_bos(llm):
@@ -109,6 +118,11 @@ def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
         ("Hi", {"repetition_penalty": 0}, "repetition_penalty=0"),
         ("Hi", {"max_new_tokens": -1}, "max_new_tokens=-1"),
         ("Hi", {"n": 0}, "n=0"),
+        ("Hi", {"n": 8}, "n=8 would give 8 equal answers: give a temperature"),
+        ("Hi", {"top_p": 0.9}, "top_p=0.9 would have no effect: give a temperature"),
+        (["Hi", "Ho"], {"top_k": 5, "temperature": [1, None]}, "top_k=5 would have no effect"),
+        ("Hi", {"logprobs": 5}, "give top_logprobs=5"),
+        ("Hi", {"cache_salt": 5}, "cache_salt must be a string"),
         ("Hi", {"n": [2]}, r"n=\[2\]"),
         ("Hi", {"seed": "x"}, "seed='x'"),
         ("Hi", {"stop": [""]}, "not empty"),
@@ -119,12 +133,9 @@ def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
         ("Hi", {"max_tokens": 5}, "did you mean max_new_tokens"),
     ],
 )
-def test_mistakes_are_named_before_anything_compiles(llm, prompts, options, message):
-    fresh = jspec.LLM.__new__(jspec.LLM)
-    vars(fresh).update(vars(llm), batch_size=3)
-    with compilations() as events, pytest.raises(ValueError, match=message):
-        fresh.generate(prompts, **options)
-    assert events == []
+def test_mistakes_are_named_before_anything_compiles(cannot_compile, prompts, options, message):
+    with pytest.raises(ValueError, match=message):
+        cannot_compile.generate(prompts, **options)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +160,21 @@ def test_settings_out_of_range_are_named(chat_model, options):
         jspec.LLM(chat_model, "ngram", **options)
 
 
-def test_what_would_be_ignored_says_so(llm):
+def test_the_target_cannot_be_assigned_to(llm):
     with pytest.raises(ValueError, match="target cannot be replaced: make a new one"):
         llm.target = llm.target
-    with pytest.warns(RuntimeWarning, match="logprobs=5 is taken as True.*top_logprobs"):
-        assert len(llm.generate("Hi", max_new_tokens=2, logprobs=5)[0].logprobs) == 2
-    with pytest.warns(RuntimeWarning, match="leaves out tools"):
-        llm.generate("Hi", max_new_tokens=2, tools=[{"type": "function", "function": {"name": "f"}}])
+
+
+def test_arrays_that_would_be_clipped_are_refused():
+    model, key = random_model(), jax.random.key(0)
+    with pytest.raises(ValueError, match="lengths holds 3: its values must be from 1 to 2"):
+        jspec.decode(model, None, [[1, 2]], [3], key, max_new_tokens=2)
+    with pytest.raises(ValueError, match="tokens holds 32"):
+        jspec.decode(model, None, [[1, -1], [32, 2]], [1, 2], key, max_new_tokens=2)
+    with pytest.raises(ValueError, match="tokens holds -100"):
+        jspec.token_logprobs(model, np.array([[1, -100]]))
+    with pytest.raises(ValueError, match="at most 256 wide"):
+        jspec.token_logprobs(model, np.zeros((1, 257), int))
 
 
 def test_a_drafter_without_a_depth_is_told_so():

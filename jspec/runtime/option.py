@@ -12,10 +12,6 @@ from jspec.runtime.validation import check_choice, check_integer, check_nesting,
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class UnknownOption(TypeError, ValueError):
-    """A TypeError like any unknown keyword, and a ValueError like any other mistake."""
-
-
 class Option(NamedTuple):
     help: str
     metavar: str | None = None
@@ -78,7 +74,7 @@ def checked(options: Mapping[str, Option], given: Mapping[str, Any]) -> Any:
     """Every option's value: the one that is given, or its default."""
     for name, value in given.items():
         if name not in options:
-            raise UnknownOption(f"{name} is not an option: {did_you_mean(name, options)}")
+            raise ValueError(f"{name} is not an option: {did_you_mean(name, options)}")
         option = options[name]
         if value is not None or type(None) not in get_args(option.annotation):
             option.check(name, (value or option.off) if option.off else value)

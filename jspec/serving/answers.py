@@ -15,16 +15,17 @@ OTHERS = 8  # prompts, whose answers fill the room that a prompt's own leave
 class Answers:
     def __init__(self, each: int) -> None:
         self.each = each
-        self._kept = OrderedDict[int, array]()
+        self._kept = OrderedDict[tuple[bytes, int], array]()
 
     def to(self, job: Job) -> Sequence[int]:
         """The latest, end to end, with -1 before each. Those to other prompts come first, and lend their style."""
         if not self._kept or not (name := job.group):
             return ()
-        own = self._kept.get(name, array("i"))
-        if job.salt:  # it must not gain from other calls
+        key = job.salt, name
+        own = self._kept.get(key, array("i"))
+        if job.private:
             return own
-        latest = (texts for group, texts in reversed(self._kept.items()) if group != name)
+        latest = (texts for other, texts in reversed(self._kept.items()) if other[0] == job.salt and other != key)
         others, lent = list(itertools.islice(latest, OTHERS)), array("i")
         for texts in others:
             if (share := (self.each - len(own)) // len(others) - 1) > 0:
@@ -33,7 +34,8 @@ class Answers:
 
     def add(self, job: Job) -> None:
         if self.each and job.tokens and (name := job.group):
-            texts = self._kept.pop(name, array("i")) + array("i", [-1, *job.prompt[-LEAD:], *job.tokens])
-            self._kept[name] = texts[-self.each :]
+            key = job.salt, name
+            texts = self._kept.pop(key, array("i")) + array("i", [-1, *job.prompt[-LEAD:], *job.tokens])
+            self._kept[key] = texts[-self.each :]
             if len(self._kept) * self.each > MOST_TOKENS:
                 self._kept.popitem(last=False)

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from array import array
 from collections import Counter, deque
 from typing import Any
 
@@ -17,7 +16,7 @@ from jspec.serving.compiled import Compiled
 from jspec.serving.constraints import Constraints
 from jspec.serving.costs import Curves
 from jspec.serving.jobs import IDLE, Job, Report, Sizes
-from jspec.serving.pages import Lease, Pool, common_length
+from jspec.serving.pages import Lease, Pool, reusable_length
 from jspec.serving.programs import Lanes
 from jspec.serving.rows import Match, Row
 from jspec.serving.snapshots import Snapshots
@@ -72,7 +71,7 @@ class Batch:
         row.lease.release()
         self._refused = ()
         near = *(other.job for other in self.rows.values()), *itertools.islice(self.waiting, self.sizes.rows)
-        if job.salt and all(other.salt != job.salt for other in near):
+        if job.private and all(other.salt != job.salt for other in near):
             for pool in itertools.chain(*self.pools):
                 pool.forget(job.salt)
 
@@ -145,7 +144,7 @@ class Batch:
             row.job.decode_seconds += seconds
             row.position = len(row.lease.tokens) + int(report.count[index]) - 1
             self._take_in(row, report, index)
-            row.lease.publish(min(row.position, report.drafter_length[index]), whole_pages=True)
+            row.lease.publish(min(row.position, report.drafter_length[index]))
             if self._is_worth_keeping(row, report.drafter_length[index]):
                 self._snapshots.take(self._state.cache, index, row.key, replacing=row.latest)
                 row.latest = row.key
@@ -158,7 +157,7 @@ class Batch:
 
     def _is_worth_keeping(self, row: Row, drafter_length: int) -> bool:
         """A decoding row's state, once a page and at its end. It is of use only if the drafter's pages get that far."""
-        if not self._snapshots.most or row.job.salt or row.position % self._multiple:
+        if not self._snapshots.most or row.job.private or row.position % self._multiple:
             return False
         if row.job.done:
             return drafter_length >= row.position
@@ -180,8 +179,7 @@ class Batch:
             if (row := self.rows.get(index)) is None or row.shard not in with_room():
                 continue
             replay = row.position < row.cached  # for the drafter alone
-            end = min([row.cached if replay else row.goal, *(x for x in row.pauses if x > row.position)])
-            count = min(room[row.shard], end - row.position)
+            count = min(room[row.shard], self._end_of_chunk(row) - row.position)
             if replay or self._make_room(index, row.position, row.position + count):
                 rows[lane := row.shard * each + used[row.shard]] = row
                 given = index % self._each, row.lease.table, row.position, count, replay, row.copy if row.new else -1
@@ -190,6 +188,14 @@ class Batch:
                 used[row.shard] += 1
                 room[row.shard] -= round_up(count, self._multiple)
         return rows
+
+    def _end_of_chunk(self, row: Row) -> int:
+        """The position at which a row's next chunk must end, if not sooner."""
+        ends = [row.cached, row.goal, *row.pauses]
+        if row.job.repeatable:
+            # The same call will later find all but the last token cached, and that token must round as it does now.
+            ends.append((row.goal - 1) // self._multiple * self._multiple)
+        return min(end for end in ends if end > row.position)
 
     def _make_room(self, index: int, start: int, end: int) -> bool:
         """Takes the pages of the shard's youngest rows if it must. That may end with this row."""
@@ -207,16 +213,19 @@ class Batch:
             return None
         if not self._constraints.admit(job, [row.job for row in self.rows.values()]):
             return None
-        tokens, job.earlier = [*job.prompt, *job.tokens], self._answers.to(job)
-        goal = len(tokens) - bool(job.tokens)  # a job that goes on needs no first token
+        job.earlier = self._answers.to(job)
+        goal = len(job.prompt) + len(job.tokens) - bool(job.tokens)  # a job that goes on needs no first token
         # The last token is always read. A drafter that must see the features of all leaves none to skip.
         limit = goal - 1 if self.resumes or not self.compiled.drafter.feature_layers else 0
-        leases = {shard: Lease(self.pools[shard], sizes.paging, sizes.columns, tokens, job.salt) for shard in shards}
+        leases = {
+            shard: Lease(self.pools[shard], sizes.paging, sizes.columns, job.prompt, job.tokens, job.salt)
+            for shard in shards
+        }
         matches = {shard: self._match(shard, lease, limit) for shard, lease in leases.items()}
         for shard in sorted(shards, key=lambda shard: (-matches[shard].cached, len(others[shard]))):
             lease, (cached, pages, in_pages, snapshot) = leases[shard], matches[shard]
-            coming = [row.lease.tokens for row in others[shard] if not row.decoding and row.job.salt == job.salt]
-            shared = min(limit, max((common_length(lease.tokens, x) - 1 for x in coming), default=0))
+            prefilling = [row.job for row in others[shard] if not row.decoding]
+            shared = min(limit, max((self._reusable(job, other) for other in prefilling), default=0))
             if self._is_worth_sharing(shared, cached, limit):
                 return None
             lease.share(cached, pages)
@@ -234,6 +243,12 @@ class Batch:
         self._refused = job, shards, available
         return None
 
+    def _reusable(self, job: Job, earlier: Job) -> int:
+        """How many positions of a job's prompt can be reused once an earlier job's prompt is cached."""
+        if job.salt != earlier.salt:
+            return 0
+        return reusable_length(job.prompt, earlier.prompt, self.sizes.paging.page)
+
     def _is_worth_sharing(self, shared: int, cached: int, limit: int) -> bool:
         return shared - cached >= (self._multiple if shared == limit else WORTH_WAITING)
 
@@ -250,10 +265,12 @@ class Batch:
         """Where other prompts are likely to part from this one: as an earlier one did, the next one, or a next turn."""
         if not self._snapshots.most:
             return set()
-        following = (array("i", job.prompt) for job in itertools.islice(self.waiting, 1) if job.salt == row.job.salt)
-        forks = [in_pages, *(min(limit, common_length(row.lease.tokens, x) - 1) for x in following)]
-        page = self.sizes.paging.page
-        forks += [] if row.job.salt else [min(limit, row.goal - TEMPLATE_TAIL) // page * page]
+        forks = [in_pages]
+        if self.waiting:
+            forks.append(min(limit, self._reusable(self.waiting[0], row.job)))
+        if not row.job.private:
+            page = self.sizes.paging.page
+            forks.append(min(limit, row.goal - TEMPLATE_TAIL) // page * page)
         return {x - x % self._multiple for x in forks if self._is_worth_sharing(x, row.cached, limit)}
 
     def _to_devices(self, tree: Any) -> Any:

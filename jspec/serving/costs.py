@@ -8,7 +8,7 @@ and the context grows, and neighbouring sizes move alike.
 import contextlib
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,6 +49,7 @@ class CostCurve:
     def __init__(self, ladder: Ladder, depth: int, seconds: np.ndarray, warm_up: bool, key: str | None) -> None:
         """With a `key`, it goes on from what an earlier process stored. With `warm_up`, first times are not trusted."""
         self.ladder, self.depth, self.key = ladder, depth, key
+        self._estimate = seconds
         distances = np.log(ladder.sizes)[:, None] - np.log(ladder.sizes)
         self.unknown = np.diag(np.full(len(seconds), UNKNOWN_DRAFTER**2))
         self.unknown[PASSES, PASSES] = UNKNOWN_SHAPE**2 * (np.exp(-(distances**2)) + 0.05 * (distances == 0))
@@ -69,8 +70,16 @@ class CostCurve:
         return np.exp(self.mean)
 
     def costs(self) -> Costs:
-        """In plain rounds, so that a scheduler's averages survive a change of speed. More work never costs less."""
-        seconds = self.seconds / self.seconds[PASSES][self.ladder.plain]
+        """The costs as they have been measured so far."""
+        return self._in_plain_rounds(self.seconds)
+
+    def estimated_costs(self) -> Costs:
+        """The costs that it started from, which no clock has touched."""
+        return self._in_plain_rounds(self._estimate)
+
+    def _in_plain_rounds(self, seconds: np.ndarray) -> Costs:
+        """In this unit a scheduler's averages survive a change of speed. More work never costs less."""
+        seconds = seconds / seconds[PASSES][self.ladder.plain]
         (catch_up, first, further), passes = seconds[DRAFTING], seconds[PASSES]
         passes = np.maximum.accumulate(np.where(np.arange(len(passes)) < self.ladder.plain, passes.clip(0, 1), passes))
         drafts = [0, *first + further * np.arange(self.depth)]
@@ -98,11 +107,18 @@ class CostCurve:
             disk_cache.store(self.key, [self.mean.tolist(), self.covariance.tolist()])
 
 
+class SchedulerKey(NamedTuple):
+    curve: tuple
+    repeatable: bool
+
+
 class Curves:
     """A cost curve and a scheduler for each number of rows and kind of sampling, which outlast the calls."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self._compiled, self._curves, self.schedulers = compiled, dict[tuple, CostCurve](), dict[tuple, Scheduler]()
+        self._compiled = compiled
+        self._curves: dict[tuple, CostCurve] = {}
+        self.schedulers: dict[SchedulerKey, Scheduler] = {}
 
     def curve(self, sizes: Sizes, jobs: list[Job]) -> CostCurve:
         compiled, key = self._compiled, _key(sizes, jobs)
@@ -122,15 +138,25 @@ class Curves:
         if not self._compiled.scheduled:
             return None, rounds
         curve = self.curve(sizes, jobs)
-        scheduler = self.schedulers.get(_key(sizes, jobs)) or Scheduler.start(curve.ladder, curve.costs())
-        scheduler = scheduler.replace(costs=curve.costs())
-        if any(job.repeatable for job in jobs):
+        key = _scheduler_key(sizes, jobs)
+        whole_drafts = any(job.whole_drafts for job in jobs)
+        costs = curve.estimated_costs() if key.repeatable and not whole_drafts else curve.costs()
+        scheduler = self.schedulers.get(key) or Scheduler.start(curve.ladder, costs)
+        scheduler = scheduler.replace(costs=costs)
+        if whole_drafts:
             return scheduler.pin(curve.depth, len(curve.ladder.sizes) - 1), rounds
-        return (scheduler.pin(*curve.survey.pop(0)), 1) if curve.survey else (scheduler, rounds)
+        if curve.survey and not key.repeatable:
+            return scheduler.pin(*curve.survey.pop(0)), 1
+        return scheduler, rounds
+
+    def restart(self) -> None:
+        """Forgets what the schedulers of repeatable jobs have learned, so that a call starts as it did before."""
+        self.schedulers = {key: scheduler for key, scheduler in self.schedulers.items() if not key.repeatable}
 
     def learn(self, sizes: Sizes, jobs: list[Job], after: Scheduler, seconds: float) -> float:
         """Corrects the curve by the time that a call took. Returns the seconds of that which went on drafting."""
-        self.schedulers[_key(sizes, jobs)], seconds = after.pin(), float(hosts.agree(np.float32(seconds)))
+        self.schedulers[_scheduler_key(sizes, jobs)] = after.pin()
+        seconds = float(hosts.agree(np.float32(seconds)))
         return seconds * self.curve(sizes, jobs).learn(jax.tree.map(np.asarray, after.tally), seconds)
 
     def store(self) -> None:
@@ -141,3 +167,7 @@ class Curves:
 def _key(sizes: Sizes, jobs: list[Job]) -> tuple:
     """Greedy, sampled, or sampled with a cut-off: the dearest row sets the cost."""
     return sizes.rows, needs_of(jobs)[:2]
+
+
+def _scheduler_key(sizes: Sizes, jobs: list[Job]) -> SchedulerKey:
+    return SchedulerKey(_key(sizes, jobs), any(job.repeatable for job in jobs))

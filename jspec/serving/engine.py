@@ -86,7 +86,11 @@ class Engine:
                 while batch.rows:
                     batch.remove(next(reversed(batch.rows)))
                 batch.free()
-            self.batch, both = None, (target or self.compiled.target, drafter or self.compiled.drafter)
+            if target is not None:
+                for job in self.jobs:
+                    job.weights_changed_at.append(len(job.tokens))
+            self.batch = None
+            both = (target or self.compiled.target, drafter or self.compiled.drafter)
             self.compiled.target, self.compiled.drafter = self.capacity.target, self.capacity.drafter = both
             self.compiled.models = Models(*both)
 
@@ -137,17 +141,32 @@ class Engine:
         streamed = any(job.streamed for job in decoding)
         # Waiting for the loop to compile is no reason to stop prefilling. But processes must not differ in that.
         can_decode = bool(decoding) and (self.compiled.has(batch.sizes) or jax.process_count() > 1)
-        overdue = can_decode and self._passes >= (1 if streamed else PASSES_BETWEEN_ROUNDS)
+        overdue = can_decode and self._is_round_due(decoding)
         if not overdue and (advanced := batch.prefill()):
             self._passes += 1
         else:
-            advanced, ran, seconds = batch.decode(1 if overdue else self._rounds, self.curves)
+            rounds = 1 if overdue or self._must_watch_for_stops(decoding) else self._rounds
+            advanced, ran, seconds = batch.decode(rounds, self.curves)
             self._passes = 0
             if ran:  # the loop may have returned early, so its limit says nothing of its pace
                 paced = ran * (STREAM_SECONDS if streamed else BATCH_SECONDS) / seconds
                 self._rounds = int(hosts.agree(np.clip(paced, 1, min(2 * self._rounds, 1024))))
         self._serving = max([self._serving, *(job.ticket for job in advanced)])
         self._tell(advanced)
+
+    def _is_round_due(self, decoding: list[Job]) -> bool:
+        """Whether the running rows have waited long enough for others' prefill."""
+        if any(job.streamed for job in decoding):
+            return self._passes >= 1
+        if any(job.repeatable for job in decoding):
+            return False  # the number of passes follows what is cached, and must not decide who shares a round
+        return self._passes >= PASSES_BETWEEN_ROUNDS
+
+    def _must_watch_for_stops(self, decoding: list[Job]) -> bool:
+        """Whether a row that ran on past its stop string would change another's tokens, through the scheduler."""
+        if len(self.jobs) == 1 or not self.compiled.scheduled:
+            return False
+        return any(job.repeatable for job in decoding) and any(job.has_stop_strings for job in decoding)
 
     def _take_orders(self) -> None:
         with self._turn:
@@ -164,6 +183,7 @@ class Engine:
             self._wanted = self.capacity.sizes(self.jobs, growing=running is not None)
             if running is None:
                 self._rounds, self._passes = 1, 0
+                self.curves.restart()
             elif running.suits(self._wanted) and running.rows >= min(self._wanted.rows, len(self.jobs)):
                 self._wanted = running
             if self._spare_sizes(self._wanted):

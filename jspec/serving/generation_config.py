@@ -1,10 +1,11 @@
 """A model's `generation_config.json`. A key that changes transformers' output is honoured, or refused by name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jspec.checkpoints.files import Checkpoint
+from jspec.decoding.sampling import NO_FILTERS
 from jspec.runtime.validation import check_integer
 from jspec.serving.options import DEFAULT_NEW_TOKENS, PER_PROMPT, as_list, logit_biases
 
@@ -32,12 +33,17 @@ UNSUPPORTED: dict[str, Any] = {
 UNSUPPORTED_FILTERS: dict[str, Any] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 # Replaces what would be refused. A drafter learns as well from text that is made without it.
 WITHOUT_UNSUPPORTED = dict.fromkeys([*UNSUPPORTED, *UNSUPPORTED_FILTERS, "bad_words_ids", "sequence_bias"])
+# What changes the distribution that is sampled, beside the temperature and the filters.
+NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "min_new_tokens": 0}
+BIASES = ("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "min_length")
 
 BiasEntry = tuple[int, float, int]  # a token, what is added to its logit, and for how many new tokens
 
 
 class GenerationConfig:
-    def __init__(self, stated: Mapping[str, Any]) -> None:
+    def __init__(self, stated: Mapping[str, Any], callers_keys: Collection[str] = ()) -> None:
+        """`callers_keys` are the keys of `stated` that come from the caller, and not from the model's file."""
+        self._callers_keys = set(callers_keys)
         self.stated = {key: value for key, value in stated.items() if value is not None}
         self._refuse(UNSUPPORTED)
         try:
@@ -52,7 +58,7 @@ class GenerationConfig:
     @classmethod
     def of(cls, checkpoint: Checkpoint | None, changes: Mapping[str, Any]) -> "GenerationConfig":
         if checkpoint is None:
-            return cls(changes)
+            return cls(changes, changes)
         config = checkpoint.config
         if (checkpoint.folder / FILE).is_file():
             stated = checkpoint.json(FILE)
@@ -60,7 +66,7 @@ class GenerationConfig:
             stated = {key: x for key, x in config.items() if key != "seed" and (key, x) != ("max_length", 20)}
         if stated.get("eos_token_id") in (None, []):
             stated["eos_token_id"] = (config.get("text_config", {}) | config).get("eos_token_id")
-        return cls({**stated, **changes})
+        return cls({**stated, **changes}, changes)
 
     def limits(self, setting: dict[str, Any], prompt_tokens: int) -> tuple[int, int]:
         """Takes the fewest and the most new tokens out of a prompt's settings."""
@@ -70,6 +76,24 @@ class GenerationConfig:
 
     def check_sampling(self) -> None:
         self._refuse(UNSUPPORTED_FILTERS)
+
+    def check_sampled_logprobs(self, named_for_each_prompt: Sequence[Mapping[str, Any]]) -> None:
+        """Refuses a filter or a penalty that the caller has not named. A trainer's ratios would be wrong unnoticed."""
+        cause = f"logprobs='sampled' would include what {FILE} sets"
+        for key in BIASES:
+            if self.stated.get(key) and key not in self._callers_keys:
+                raise ValueError(
+                    f"{cause}, {key}={self.stated[key]!r}: give LLM generation_config={{{key!r}: None}} to go without "
+                    "it, or that value to keep it"
+                )
+        for named in named_for_each_prompt:
+            is_sampled = named.get("temperature", self.defaults["temperature"]) > 0
+            neutral = NO_FILTERS | NO_PENALTIES if is_sampled else NO_PENALTIES
+            unnamed = [name for name in neutral if name not in named and name not in self._callers_keys]
+            if active := [name for name in unnamed if self.defaults.get(name, neutral[name]) != neutral[name]]:
+                kept = ", ".join(f"{name}={self.defaults[name]}" for name in active)
+                off = ", ".join(f"{name}={neutral[name]}" for name in active)
+                raise ValueError(f"{cause}, {kept}: give {off} for the model's own distribution, or {kept} to keep it")
 
     def _refuse(self, unsupported: Mapping[str, Any]) -> None:
         for key, off in unsupported.items():

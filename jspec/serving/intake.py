@@ -1,7 +1,7 @@
 """From a caller's prompts and options to jobs. Everything is checked, so that a mistake is reported before any work."""
 
 import array
-import logging
+import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.sampling import Sampling
+from jspec.decoding.sampling import NO_FILTERS, Sampling
 from jspec.decoding.unverified import check_alone, unlearned
+from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime.validation import check_integer
 from jspec.serving.generation_config import ALWAYS, GenerationConfig
@@ -21,9 +22,17 @@ from jspec.serving.options import Options, as_list, logit_biases, per_prompt
 from jspec.text.constraints import CONSTRAINTS, Automaton, automaton_for
 from jspec.text.prompts import PromptError, characters, check_ids, encode
 
-log = logging.getLogger("jspec")
-
 LONGEST_TOKEN = 128  # characters, on average over a prompt
+
+
+def rounds_by_size(target: Transformer) -> bool:
+    """Whether the size of a pass changes the logits enough to change a token at a near tie.
+
+    The native kernels give a token the same bits in any pass, but recurrent layers are not among them.
+    """
+    if target.dtype == np.float32:
+        return False
+    return not target.placement.backend.is_native or bool(target.config.recurrent)
 
 
 @dataclass
@@ -35,7 +44,8 @@ class Intake:
     vocab: int
     max_length: int
     eos_token_ids: list[int]
-    salts: Iterator[int]
+    private_salts: Iterator[int] | None  # one for each prompt, if prefixes are not shared between prompts
+    rounds_by_size: bool  # whether the size of a pass can change a token
 
     def jobs(self, prompts: list[Any], options: Options, first: int = 0) -> list[Job]:
         """`first` is the place of the first prompt among all that a seed is for."""
@@ -46,9 +56,9 @@ class Intake:
             raise ValueError(f"{whose} need a tokenizer, and the model has none: use stop=[] and stop_token_ids")
         stops = [check_integer("stop_token_ids", x, 0, self.vocab - 1) for x in as_list(options.get("stop_token_ids"))]
         stops += [] if options.get("ignore_eos") else self.eos_token_ids
-        filters = [name for name in ("top_k", "top_p", "min_p") if options.get(name) is not None]
-        if filters and options.get("temperature") is None and not generation.defaults["temperature"] and not first:
-            log.warning("%s has no effect on greedy decoding: set a temperature above 0.", filters[0])
+        self._check_greedy_default(options, len(prompts))
+        if options.get("logprobs") == "sampled":
+            generation.check_sampled_logprobs(per_prompt(options, {}, len(prompts)))
         if any(setting["temperature"] for setting in settings):
             generation.check_sampling()
         nudges = logit_biases("logit_bias", options.get("logit_bias") or {}, self.vocab)
@@ -58,6 +68,8 @@ class Intake:
             "automaton": self._automaton(options, stops),
             "reports_sampled": logprobs == "sampled" or bool(top and not logprobs),
             "top": top,
+            "has_stop_strings": bool(self.stop_strings(options)),
+            "private": self.private_salts is not None,
         }
 
         jobs, entropy = [], hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
@@ -70,14 +82,28 @@ class Intake:
             own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
             # A prompt with a seed of its own gets the stream that it would get alone.
             stream = 0 if seed is not None and np.ndim(options.get("seed")) else first + index  # type: ignore[arg-type]
-            coupled, salt = is_coupled(self.verifier, seed), next(self.salts)
-            # Rejection sampling ties a seed's text to the drafts, which must then not follow a clock.
-            repeatable = self.verifier in ("block", "token") and seed is not None and setting["temperature"] > 0
-            limit, sampling = min(len(ids) + most, self.max_length), Sampling(**setting)
+            salt = self._salt(setting.pop("cache_salt", None))
+            is_greedy = not setting["temperature"]
+            # Rejection sampling ties a seed's text to the drafts.
+            whole_drafts = self.verifier in ("block", "token") and seed is not None and not is_greedy
+            repeatable = whole_drafts or (self.rounds_by_size and (is_greedy or seed is not None))
             for sample in range(options.get("n") or 1):
                 spawn_key = (stream, sample) if sample else (stream,)  # the first is what n=1 gives
                 key = np.random.SeedSequence(entropy if seed is None else seed, spawn_key=spawn_key).generate_state(2)
-                jobs.append(Job(ids, limit, sampling, stops, key.tolist(), coupled, own, repeatable, salt, **common))
+                job = Job(
+                    prompt=ids,
+                    max_length=min(len(ids) + most, self.max_length),
+                    sampling=Sampling(**setting),
+                    stop_tokens=stops,
+                    key=key.tolist(),
+                    coupled=is_coupled(self.verifier, seed),
+                    biases=own,
+                    repeatable=repeatable,
+                    whole_drafts=whole_drafts,
+                    salt=salt,
+                    **common,
+                )
+                jobs.append(job)
         return jobs
 
     def stop_strings(self, options: Options) -> list[str]:
@@ -108,6 +134,29 @@ class Intake:
             raise ValueError(f"with its completion it has {size} tokens, over the limit of {self.max_length}")
         return ids, more
 
+    def _salt(self, cache_salt: str | None) -> bytes:
+        if self.private_salts is not None:
+            return next(self.private_salts).to_bytes(8)
+        if cache_salt is None:
+            return b""
+        return hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
+
+    def _check_greedy_default(self, options: Options, prompts: int) -> None:
+        """Refuses an option that needs sampling, where decoding would be greedy though the caller has not said so."""
+        if self.generation.defaults["temperature"]:
+            return
+        for named in per_prompt(options, {}, prompts):
+            if "temperature" in named:
+                continue
+            causes = [f"{name}={named[name]} would have no effect" for name in _filters_in(named)]
+            if (samples := options.get("n") or 1) > 1:
+                causes.append(f"n={samples} would give {samples} equal answers")
+            if causes:
+                raise ValueError(
+                    f"this model decodes greedily by default, so {causes[0]}: "
+                    "give a temperature above 0 to sample, or temperature=0 to decode greedily all the same"
+                )
+
     def _automaton(self, options: Mapping[str, Any], stops: list[int]) -> Automaton | None:
         if (name := next((name for name in CONSTRAINTS if options.get(name) is not None), None)) is None:
             return None
@@ -127,3 +176,7 @@ class Intake:
             elif cause := unlearned(setting, self.drafter):
                 warnings.warn(f"{cause}: with another, the output is right, but slow", RuntimeWarning, 5)
                 return
+
+
+def _filters_in(setting: Mapping[str, Any]) -> list[str]:
+    return [name for name, off in NO_FILTERS.items() if setting.get(name, off) != off]

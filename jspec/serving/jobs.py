@@ -41,11 +41,14 @@ class Job:
     key: Sequence[int] = (0, 0)
     coupled: bool = False
     biases: Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
-    repeatable: bool = False  # its drafts are verified whole, so that nothing depends on a clock
-    salt: int = 0  # it shares pages only with jobs of the same. Those of 0 are kept for later ones
+    repeatable: bool = False  # its tokens could follow the sizes of passes, which must then not follow a clock
+    whole_drafts: bool = False  # its tokens follow the drafts themselves, so no scheduler or other row may cut them
+    salt: bytes = b""  # it shares pages and answers only with jobs of the same
+    private: bool = False  # its salt is its prompt's alone, so its pages are not kept for later jobs
     automaton: Automaton | None = None
     reports_sampled: bool = False  # its log-probabilities are after its settings
     top: int = 0  # how many of the likeliest tokens it reports
+    has_stop_strings: bool = False  # which only the host can see
     streamed: bool = False
     ticket: int = 0  # its place in the queue
     listener: Callable[[], None] = lambda: None  # is told of each change, and may set `done`
@@ -67,6 +70,7 @@ class Job:
     drafter_nan: bool = False
     expert_load: Any = None
     cached_tokens: int = 0
+    weights_changed_at: list[int] = field(default_factory=list)  # the tokens that it had at each change
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -80,8 +84,10 @@ class Job:
 
     @property
     def group(self) -> int:
-        """Names its prompt. A repeatable job has no group, since its drafts must not depend on others."""
-        return 0 if self.repeatable else zlib.crc32(array("q", [self.salt, *self.prompt])) >> 1
+        """Names its prompt. 0 is no group, for a job whose drafts must not depend on others."""
+        if self.whole_drafts:
+            return 0
+        return zlib.crc32(self.salt + array("q", self.prompt).tobytes()) >> 1
 
     def take_in(self, report: Report, row: int) -> None:
         record, new, rounds = report.record, slice(report.count[row]), slice(report.record.rounds[row])

@@ -6,7 +6,6 @@ The commands import this before they parse their flags, so it leaves jax alone.
 import contextlib
 import math
 import re
-import warnings
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -49,8 +48,15 @@ def _check_stop(name: str, value: Any) -> None:
 
 def _check_logprobs(name: str, value: Any) -> None:
     if not isinstance(value, bool | np.bool_) and value != "sampled":
-        cause = "give True or 'sampled' for the chosen tokens' own, and top_logprobs=k for the likeliest"
-        warnings.warn(f"{name}={value!r} is taken as {bool(value)}: {cause}", RuntimeWarning, 4)
+        raise ValueError(
+            f"{name}={value!r} must be True, False or 'sampled': for the likeliest tokens, give top_logprobs={value!r}"
+        )
+
+
+def _check_text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{name} must be a string that is not empty")
+    return value
 
 
 class Loading(TypedDict, total=False):
@@ -74,6 +80,7 @@ class Sizing(TypedDict, total=False):
 
 _VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
 _LOGPROBS = "adds each token's log-probability; followed by 'sampled', after penalties, temperature and filters"
+_SKIP_SPECIAL = "leaves all special tokens out of the text; by default, only those that begin, end or pad a text"
 _LOSSLESS = "cannot change checked output"
 
 
@@ -106,6 +113,10 @@ class PerPrompt(TypedDict, total=False):
     presence_penalty: Annotated[Numbers, number("is taken from the logit of a token that was generated", -1e6, 1e6)]
     frequency_penalty: Annotated[Numbers, number("the same, for each time that it was", -1e6, 1e6)]
     seed: Annotated[Integers, whole("repeats a sample (verify=auto: with any drafter but a student)", 0, 2**64 - 1)]
+    cache_salt: Annotated[
+        str | Sequence[str | None] | None,
+        Option("only prompts with the same salt share cached prefixes and earlier answers", "TEXT", str, _check_text),
+    ]
 
 
 class Options(PerPrompt, total=False):
@@ -116,6 +127,7 @@ class Options(PerPrompt, total=False):
     stop: Annotated[str | Sequence[str] | None, Option("strings to stop before", "TEXT", str, _check_stop, many=True)]
     stop_token_ids: Annotated[int | Sequence[int] | None, Option("tokens to stop at", "ID", int, many=True)]
     ignore_eos: Annotated[bool, Option("goes on past the model's end-of-text token", parse=bool)]
+    skip_special_tokens: Annotated[bool | None, Option(_SKIP_SPECIAL, None, bool, _check_switch)]
     logprobs: Annotated[
         bool | Literal["sampled"] | None, Option(_LOGPROBS, None, bool, _check_logprobs, word="sampled")
     ]

@@ -15,6 +15,7 @@ import numpy as np
 from jspec.result import Result, Stats
 from jspec.serving.engine import Engine
 from jspec.serving.jobs import Job
+from jspec.text.detokenizer import Detokenizer
 from jspec.text.transcript import PRECEDING_TOKENS, Transcript
 
 
@@ -23,7 +24,7 @@ class Call:
     """What the requests of one call have in common."""
 
     engine: Engine
-    tokenizer: Any
+    detokenizer: Detokenizer | None
     stops: list[str]
     logprobs: bool
     lossy: bool
@@ -31,9 +32,11 @@ class Call:
 
     @cached_property
     def hidden(self) -> dict[int, str]:
-        """The special tokens that a stop string holds."""
-        added = self.tokenizer.added_tokens_decoder if self.stops else {}
-        return {id_: x.content for id_, x in added.items() if x.special and any(x.content in s for s in self.stops)}
+        """The special tokens that a stop string holds, and that the text leaves out."""
+        if self.detokenizer is None:
+            return {}
+        skipped = self.detokenizer.skipped.items()
+        return {token: text for token, text in skipped if any(text in stop for stop in self.stops)}
 
 
 class Request:
@@ -88,7 +91,7 @@ class Request:
         return self.done() or len(self._pieces) > pieces
 
     def _needs_tokenizer(self) -> None:
-        if self.call.tokenizer is None:
+        if self.call.detokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: ask for the result")
 
     async def _until(self, ready: Callable[[], bool]) -> None:
@@ -128,7 +131,7 @@ class Request:
                 f"after {np.isnan(job.logprobs).argmax()} new tokens: "
                 "its weights may be damaged, or need dtype='float32'"
             )
-        new_transcript = partial(Transcript, partial(_decode, call.tokenizer), preceding=job.prompt[-PRECEDING_TOKENS:])
+        new_transcript = partial(Transcript, call.detokenizer or _no_text, preceding=job.prompt[-PRECEDING_TOKENS:])
         transcript = self._transcript = self._transcript or new_transcript(stops=call.stops, hidden=call.hidden)
         transcript.extend(job.tokens[transcript.count : len(job.tokens) - job.stopped])
         done = job.done or transcript.stopped
@@ -137,7 +140,7 @@ class Request:
         if not done:
             return None
         result = _result(job, transcript, call)
-        return result if call.tokenizer is None else result.cut_by(new_transcript)
+        return result if call.detokenizer is None else result.cut_by(new_transcript)
 
 
 def results(requests: Sequence[Request]) -> Iterator[Result]:
@@ -187,7 +190,6 @@ def _result(job: Job, transcript: Transcript, call: Call) -> Result:
     # The device may have run on past a stop string. Those rounds are no part of this result.
     before_round = np.cumsum([not call.lossy, *(accepted + 1 for accepted in job.accepted)])[:-1]
     rounds = int((before_round < count).sum())
-    seconds = job.compile_seconds, job.prefill_seconds, job.decode_seconds
     cut_short = job.cancelled and len(job.prompt) + count < job.max_length
     return Result(
         text=transcript.text,
@@ -195,22 +197,23 @@ def _result(job: Job, transcript: Transcript, call: Call) -> Result:
         finish_reason="stop" if job.stopped or transcript.stopped else "cancelled" if cut_short else "length",
         logprobs=job.logprobs[:count] if call.logprobs else None,
         stats=Stats(
-            job.accepted[:rounds],
-            len(job.prompt),
-            *seconds,
-            None if job.expert_load is None else job.expert_load.tolist(),
-            call.lossy,
-            job.verified[:rounds],
-            job.corrected[:rounds],
-            job.cached_tokens,
-            float(job.sampling.temperature),  # type: ignore[arg-type]
+            accepted=job.accepted[:rounds],
+            prompt_tokens=len(job.prompt),
+            compile_seconds=job.compile_seconds,
+            prefill_seconds=job.prefill_seconds,
+            decode_seconds=job.decode_seconds,
+            expert_load=None if job.expert_load is None else job.expert_load.tolist(),
+            lossy=call.lossy,
+            verified=job.verified[:rounds],
+            corrected=job.corrected[:rounds],
+            cached_tokens=job.cached_tokens,
+            temperature=float(job.sampling.temperature),  # type: ignore[arg-type]
+            weights_changed_at=sorted({index for index in job.weights_changed_at if index < count}),
         ),
         top_logprobs=job.top_logprobs[:count] if job.top else None,
         prompt_token_ids=list(job.prompt),
     )
 
 
-def _decode(tokenizer: Any, tokens: list[int]) -> str:
-    if tokenizer is None:
-        return ""
-    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+def _no_text(tokens: list[int]) -> str:
+    return ""

@@ -32,7 +32,7 @@ class Row:
 
     @property
     def key(self) -> Key:
-        return self.shard, self.position, self.lease.name(self.position)
+        return self.shard, self.position, self.lease.name(self.position + 1)
 
 
 class Match(NamedTuple):

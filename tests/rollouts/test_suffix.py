@@ -38,8 +38,8 @@ def test_answers_to_other_prompts_share_the_room_that_a_prompts_own_leave():
     for prompt in (1, 2, 3):
         answers.add(Job([prompt], 32, tokens=[10 * prompt, 10 * prompt + 1]))
     assert list(answers.to(Job([2], 32))) == [-1, 30, 31, -1, 10, 11, -1, 2, 20, 21]
-    assert not answers.to(Job([2], 32, salt=1))
-    assert not answers.to(Job([2], 32, repeatable=True))
+    assert not answers.to(Job([2], 32, salt=b"other"))
+    assert not answers.to(Job([2], 32, whole_drafts=True))
 
 
 def test_a_vote_is_broken_with_the_targets_own_noise():

@@ -33,8 +33,7 @@ def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts
 
 
 def test_a_short_call_does_not_wait_for_all_of_a_long_one(target):
-    llm = jspec.LLM(target)
-    llm.batch_size = 2
+    llm = jspec.LLM(target, batch_size=2)
     next(many := llm.results(PROMPTS, max_new_tokens=7))
     assert_greedy(target, [1], llm.generate([1], max_new_tokens=7)[0].tokens)
     assert (llm.engine.batch.sizes.rows, len(llm.engine.jobs) > 20) == (2, True)

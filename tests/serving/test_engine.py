@@ -135,7 +135,7 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
         def submit(self, stem, length, ending, count, n):
             texts = stems + [[*job.prompt, *job.tokens][-60:] for job in self.jobs[-4:]]
             prompt = texts[stem % len(texts)][:length] + ending
-            engine.submit(jobs := llm._jobs([prompt], {"max_new_tokens": count, "n": n}))
+            engine.submit(jobs := llm._jobs([prompt], {"max_new_tokens": count, "n": n, "temperature": 0}))
             self.jobs += jobs
 
         @precondition(lambda self: self.jobs)

@@ -37,7 +37,7 @@ def test_prefixes_are_reused_where_a_state_was_kept(method, mesh):
     llm = fixed(model, drafter_for(model, method), batch_size=4, mesh=mesh)
 
     def cached(*prompts, n=1):
-        results = llm.generate(prompts, max_new_tokens=30, n=n)
+        results = llm.generate(prompts, max_new_tokens=30, n=n, temperature=0)
         for index, result in enumerate(results):
             assert_greedy(model, prompts[index // n], result.tokens)
         cached.answer = results[0].tokens

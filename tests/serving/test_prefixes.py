@@ -74,7 +74,7 @@ def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
         seen[kept] = chat(llm, temperature=1.0, seed=0, logprobs=True), drafter_entries(llm)
     (warm, warm_entries), (cold, cold_entries) = seen.values()
     assert [result.stats.cached_tokens for result in cold] == [0] * 6
-    assert [result.stats.cached_tokens for result in warm[1::2]] == [44, 45, 45]
+    assert [result.stats.cached_tokens for result in warm[1::2]] == [40, 45, 45]
     assert all(result.stats.cached_tokens >= least for result, least in zip(warm[2::2], (73, 93), strict=True))
     for a, b in zip(warm, cold, strict=True):
         assert (a.tokens, a.stats.accepted, a.stats.verified) == (b.tokens, b.stats.accepted, b.stats.verified)
@@ -108,6 +108,27 @@ def test_samples_of_a_prompt_share_one_prefill_and_not_their_noise(kept):
     assert len({tuple(result.tokens) for result in results}) == 10
     assert [x.tokens for x in llm.generate(prompts, seed=1, **options)] == [x.tokens for x in results[::5]]
     assert any(pool.kept for pool in llm.engine.batch.pools[0]) == kept
+
+
+def test_no_guess_of_another_callers_token_can_be_tested():
+    llm = jspec.LLM(target(), batch_size=2)
+    secret = SYSTEM[:30]
+
+    def cost(*prompts, **options):
+        before = llm.usage.prefilled
+        cached = [result.stats.cached_tokens for result in llm.generate(prompts, max_new_tokens=1, **options)]
+        return cached[-1], llm.usage.prefilled - before
+
+    right, wrong = secret[:11], [*secret[:10], 31]
+    assert cost(secret) == (0, 30)
+    assert cost(right) == cost(wrong) == (8, 3)
+    assert cost([*right[:10], secret[10], 30, 30]) == cost([*wrong, 30, 30])
+    assert cost(secret) == (29, 1)
+    # Nor while the other prompt is still being read.
+    llm.warm_up([secret, right])
+    assert cost(secret, right, cache_salt="a") == cost(secret, wrong, cache_salt="b") == (0, 41)
+    assert cost(secret, cache_salt="a") == (29, 1)
+    assert cost(secret, secret, cache_salt=["c", "d"]) == (0, 60)
 
 
 def test_short_prompts_share_a_pass(monkeypatch):
