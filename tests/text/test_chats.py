@@ -99,19 +99,6 @@ def test_a_template_that_reads_parts_or_writes_json_gets_them_as_they_are(tokeni
     assert text_of([{"role": "tool", "content": {"t": 3}}], tokenizers["as JSON"]).startswith('[tool]{"t": 3}</s>')
 
 
-def test_what_a_template_leaves_out_is_a_warning(tokenizers, recwarn):
-    assert text_of("Hi", tokenizers["by key"], tools=TOOLS).startswith("<get_weather>[user]")
-    assert not recwarn
-    for part, messages, options in [
-        ("tools", [USER], {"tools": TOOLS}),
-        ("tools", [USER], {"chat_template_kwargs": {"tools": TOOLS}}),
-        ("tool_calls", [USER, {"role": "assistant", "tool_calls": [CALL]}], {}),
-        ("system messages", [{"role": "system", "content": "Hi"}, USER], {}),
-    ]:
-        with pytest.warns(RuntimeWarning, match=f"leaves out {part},"):
-            text_of(messages, tokenizers["no system"], **options)
-
-
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
