@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 from jspec.text import json_records, tables
 from jspec.text.records import KEYS, lowered, prompt_of
-from jspec.text.textfile import NAME_IT, open_text, read_text
+from jspec.text.textfile import NAME_IT, UNDECODED, open_text, read_text
 
 HEAD = 1 << 20  # characters, from which the kind of a file is told
 
@@ -44,35 +44,47 @@ def read_records(path: str, encoding: str | None = None) -> Iterator[Record]:
         if "\0" in head[:4096]:
             raise ValueError(f"{path} has a zero byte, so it is not text: {NAME_IT}")
         for record in _records(head.lstrip("\ufeff"), stream, path, KEYS, whole=len(head) < HEAD):
-            if not record.error and re.search("[\udc80-\udcff]", json.dumps(record.fields, ensure_ascii=False)):
+            if not record.error and UNDECODED.search(json.dumps(record.fields, ensure_ascii=False)):
                 record = record._replace(error=f"{record.where}: this is not {stream.encoding.upper()} text: {NAME_IT}")
             yield record
 
 
 def _records(head: str, stream: TextIO, path: str, keys: Sequence[str], whole: bool) -> Iterator[Record]:
-    ending, where = Path(path).suffix.lower(), None
-    stated_table = ending in (".csv", ".tsv")
-    found: Iterator[tuple[str, Any]]
-    if ending in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(head, ending, keys, whole)):
-        found = json_records.values(head, stream, path, whole)
-    else:
-        lines = (line.removesuffix("\n") for line in itertools.chain(io.StringIO(head + stream.readline()), stream))
-        if stated_table or tables.is_table(head, ending == ".txt"):
-            found = tables.records(lines, path)
-        else:
-            found = ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
-    for where, value in found:
-        fields = value if isinstance(value, dict) else {} if isinstance(value, ValueError) else {"prompt": value}
-        try:
-            if isinstance(value, ValueError):
-                raise value
-            prompt = prompt_of(value.read(where) if isinstance(value, tables.Cells) else value, where, keys)
-        except ValueError as error:
-            yield Record(where, fields, error=str(error))
-        else:
-            yield Record(where, fields, prompt)
-    if where is None:
+    """`head` is the start of the file, which may be the `whole` of it, and `stream` has the rest."""
+    is_empty = True
+    for where, value in _values(head, stream, path, keys, whole):
+        is_empty = False
+        yield _record(where, value, keys)
+    if is_empty:
         raise ValueError(f"{path} holds no prompts")
+
+
+def _values(head: str, stream: TextIO, path: str, keys: Sequence[str], whole: bool) -> Iterator[tuple[str, Any]]:
+    ending = Path(path).suffix.lower()
+    stated_table = ending in (".csv", ".tsv")
+    if ending in (".jsonl", ".json", ".ndjson") or (not stated_table and _is_json(head, ending, keys, whole)):
+        return json_records.values(head, stream, path, whole)
+    lines = (line.removesuffix("\n") for line in itertools.chain(io.StringIO(head + stream.readline()), stream))
+    if stated_table or tables.is_table(head, ending == ".txt"):
+        return tables.records(lines, path, stated_table)
+    return ((f"{path}, line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _record(where: str, value: Any, keys: Sequence[str]) -> Record:
+    if isinstance(value, ValueError):
+        return Record(where, {}, error=str(value))
+    if isinstance(value, json_records.Repeated):
+        cause = f"the key {value.key!r} is there twice, with different values: rename one"
+        return Record(where, _fields(value.value), error=f"{where}: {cause}")
+    try:
+        prompt = prompt_of(value.read(where) if isinstance(value, tables.Cells) else value, where, keys)
+    except ValueError as error:
+        return Record(where, _fields(value), error=str(error))
+    return Record(where, _fields(value), prompt)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"prompt": value}
 
 
 def _is_json(text: str, ending: str, keys: Sequence[str], whole: bool) -> bool:

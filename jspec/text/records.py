@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jspec.text.chats import Chat
+from jspec.text.messages import SPELLINGS
 
 KEYS = ("prompt", "messages", "tokens", "conversations")
-ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
+# Training looks for the assistant's turns by their role. `function` is left to the chat, as a stored corpus has it.
+ROLE_NAMES = {name: role for name, role in SPELLINGS.items() if name != "function"} | {"observation": "tool"}
 
 
 class Text(str):
@@ -27,26 +29,65 @@ def is_one_prompt(items: list[Any]) -> bool:
 
 
 def prompt_of(record: Any, where: str, keys: Sequence[str]) -> Any:
+    """The prompt of a record, which is under one of `keys` if the record is a mapping."""
     try:
         if not isinstance(record, dict):
             return _prompt(record)
-        fields = lowered(record)
-        return _with_setting(_prompt(_value(record, keys)), fields.get("system") or fields.get("system_prompt"), fields)
+        prompt = _prompt(_value(record, keys))
+        return _with_setting(prompt, _one_of(record, "system", "system_prompt"), _tools(record))
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 
 
 def _value(record: dict[str, Any], keys: Sequence[str]) -> Any:
-    present = [key for key in record if key.strip().lower() in keys and record[key] is not None]
-    present = [key for key in present if key.strip().lower() != "text"] or present
-    if not present and (nulls := [key for key in record if key.strip().lower() in keys]):
-        raise ValueError(f"{nulls[0]} is null")
-    if len(present) != 1:
+    names = {key: key.strip().lower() for key in record}
+    candidates = [key for key in record if names[key] in keys]
+    if not candidates:
         found = f"has only {', '.join(record)}" if record else "is empty"
-        found = f"has both {present[0]} and {present[1]}" if present else found
         raise ValueError(f"the record {found}, but needs exactly one of {', '.join(keys)}")
-    value = record[present[0]]
-    return Text(value) if present[0].strip().lower() == "text" and isinstance(value, str) else value
+    present = [key for key in candidates if record[key] is not None]
+    if not present:
+        raise ValueError(f"{candidates[0]} is null")
+    # Each of these is a field like any other if the record has a prompt besides.
+    present = [key for key in present if names[key] in ("prompt", "text") or not _is_count(record[key])] or present
+    present = [key for key in present if names[key] != "text"] or present
+    if len(present) > 1:
+        raise ValueError(f"the record has both {present[0]} and {present[1]}: keep one, and rename the other")
+    [key] = present
+    if names[key] == "text" and isinstance(record[key], str):
+        return Text(record[key])
+    return record[key]
+
+
+def _is_count(value: Any) -> bool:
+    """Data sets note how many `tokens` or `messages` a record has: as a number, as its digits, or as several."""
+    if isinstance(value, dict):
+        return all(map(_is_count, value.values()))
+    if isinstance(value, str):
+        return not any(character.isalpha() for character in value)
+    return isinstance(value, int | float)
+
+
+def _one_of(fields: dict[str, Any], *names: str) -> Any:
+    """The value under any of some names for one thing, in any case. Two that differ are an error."""
+    keys = [key for key in fields if key.strip().lower() in names and fields[key]]
+    for other in keys[1:]:
+        if fields[other] != fields[keys[0]]:
+            raise ValueError(f"{keys[0]} and {other} mean the same, but differ: keep one")
+    return fields[keys[0]] if keys else None
+
+
+def _tools(record: dict[str, Any]) -> Any:
+    tools = _decoded("tools", _one_of(record, "tools"))
+    functions = _one_of(record, "functions")  # OpenAI's older name
+    if isinstance(functions, str) and functions.lstrip().startswith("["):
+        functions = _decoded("functions", functions)
+    if not isinstance(functions, list) or not functions:
+        return tools
+    wrapped = [{"type": "function", "function": function} for function in functions]
+    if tools and tools not in (wrapped, functions):
+        raise ValueError("tools and functions mean the same, but differ: keep one")
+    return tools or wrapped
 
 
 def _prompt(value: Any) -> Any:
@@ -59,7 +100,9 @@ def _prompt(value: Any) -> Any:
 
 def _message(record: dict[str, Any]) -> dict[str, Any]:
     fields = lowered(record)
-    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    role = fields.pop("role", fields.pop("from", None))
+    content = fields.pop("content", fields.pop("value", None))
+    content = _one_of(record, "content", "value") or content
     is_empty = content is None and not fields.keys() & {"tool_calls", "function_call", "refusal"}
     if not isinstance(role, str) or is_empty:
         raise ValueError("each message needs a role and a content")
@@ -67,14 +110,12 @@ def _message(record: dict[str, Any]) -> dict[str, Any]:
         calls = _decoded("a function_call", content)
         calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
         return {"role": "assistant", "content": None, "tool_calls": calls}
-    return fields | {"role": ROLES.get(role.lower(), role.lower()), "content": content}
+    role = role.strip().lower()
+    return fields | {"role": ROLE_NAMES.get(role, role), "content": content}
 
 
-def _with_setting(prompt: Any, system: Any, fields: dict[str, Any]) -> Any:
+def _with_setting(prompt: Any, system: Any, tools: Any) -> Any:
     """Adds what a record says beside its prompt: the system's text, and the tools."""
-    tools = _decoded("tools", fields.get("tools") or None)
-    if not tools and isinstance(functions := fields.get("functions"), list):  # OpenAI's older name
-        tools = [{"type": "function", "function": function} for function in functions]
     if not (system or tools):
         return prompt
     if isinstance(prompt, Text) or (isinstance(prompt, list) and not isinstance(prompt[0], dict)):

@@ -8,9 +8,19 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-HEADER_SEARCH_LINES, LONGEST_CELL = 20, 1 << 28
+HEADER_SEARCH_LINES = 20
+LONGEST_CELL = 1 << 28
 COLUMNS = ("prompt", "system", "system_prompt", "tools")
 RULE = re.compile(r"[\s|:]*-[\s|:-]*")  # under the header of a Markdown table
+
+TITLE_LINES = 5
+TITLE_WORDS = 12  # on a line
+SENTENCE_END = re.compile(r"[?!\u061f\u3002\uff01\uff1f]|\.[\"')]*$")
+REQUEST = re.compile(
+    r"(who|what|when|where|which|why|how|is|are|can|could|do|does|should|would|please|you|i|hi|hello|name|write|tell"
+    r"|give|list|explain|describe|translate|summari[sz]e|say|solve|find|compare|define|create|make|suggest)\s",
+    re.IGNORECASE,
+)
 
 Row = tuple[int, list[str] | csv.Error]  # its first line, counted from below the header, and its cells
 
@@ -58,24 +68,88 @@ class Cells(dict[str, str]):
         return {name: cells.get(name) for name in COLUMNS}
 
 
-def records(lines: Iterator[str], path: str) -> Iterator[tuple[str, Cells | ValueError]]:
+def records(lines: Iterator[str], path: str, stated_table: bool) -> Iterator[tuple[str, Cells | ValueError]]:
+    """Each row with its place. `stated_table` is whether the file's name says that it is a table."""
     first = list(itertools.islice(lines, HEADER_SEARCH_LINES + 1))
-    if (header := _header(first)) is None or [name.lower() for name in header.names].count("prompt") != 1:
+    header = _header(first)
+    if header is None:
         raise ValueError(f"{path} needs a header with exactly one column named prompt")
-    below, names, delimiter = itertools.chain(first[header.line :], lines), header.names, header.delimiter
-    if len(names) == 1 and path.lower().endswith(".tsv"):
-        delimiter = "\t"
+    if len(header.names) == 1 and path.lower().endswith(".tsv"):
+        header = header._replace(delimiter="\t")
+    _check_title(first[: header.line - 1], header, path, stated_table)
+    _check_names(header, path)
+
     csv.field_size_limit(max(LONGEST_CELL, csv.field_size_limit()))
-    markdown = delimiter == "|" and RULE.fullmatch("".join(first[header.line : header.line + 1]))
-    for line, cells in _markdown(below) if markdown else _separated(below, delimiter):
+    below = itertools.chain(first[header.line :], lines)
+    is_markdown = header.delimiter == "|" and RULE.fullmatch("".join(first[header.line : header.line + 1]))
+    for line, cells in _markdown(below) if is_markdown else _separated(below, header.delimiter):
         where = f"{path}, line {header.line + line}"
         if isinstance(cells, csv.Error):
             yield where, ValueError(f"{where}: a quote is misplaced or never closed ({cells})")
-        elif any(cell.strip() for cell in cells[len(names) :]):
-            cause = f"there are more cells than columns: quote a prompt that holds {delimiter!r}"
+        elif any(cell.strip() for cell in cells[len(header.names) :]):
+            cause = f"there are more cells than columns: quote a prompt that holds {header.delimiter!r}"
             yield where, ValueError(f"{where}: {cause}")
         elif any(cell.strip() for cell in cells):
-            yield where, Cells((name, cell) for name, cell in zip(names, cells, strict=False) if name or cell)
+            yield where, _named(cells, header.names)
+
+
+def _named(cells: list[str], names: list[str]) -> Cells:
+    row = Cells()
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if not name and not cell:
+            continue
+        if name in row:  # a second column without a name
+            name = f"column {number}"
+            while name in names:
+                name += "_"
+        row[name] = cell
+    return row
+
+
+def _check_names(header: Header, path: str) -> None:
+    seen = set()
+    for name in filter(None, header.names):
+        key = name.lower() if name.lower() in COLUMNS else name  # ours are read in any case
+        if key in seen:
+            raise ValueError(f"{path}, line {header.line}: two columns are named {name!r}: rename one")
+        seen.add(key)
+
+
+def _check_title(above: list[str], header: Header, path: str, stated_table: bool) -> None:
+    """The lines above a header are passed over, so none of them may be something that could be a prompt."""
+    texts = [line.strip(f' \t"{header.delimiter}') for line in above]
+    has_gap = bool(texts) and not texts[-1]
+    # Comments, and Excel's note of the delimiter, say themselves that they are no prompts.
+    numbers = [number for number, text in enumerate(texts, 1) if text and not text.startswith(("#", "sep="))]
+    for number in numbers:
+        line = above[number - 1]
+        text = texts[number - 1]
+        if has_gap:
+            stands_apart = len(numbers) <= TITLE_LINES
+        elif len(header.names) == 1:  # any line has the shape of a row
+            stands_apart = len(numbers) == 1
+        else:  # a spreadsheet pads a title with empty cells
+            stands_apart = (stated_table or line.endswith(header.delimiter)) and not _fills_a_row(line, header)
+        if not stands_apart or _reads_as_prompt(text):
+            raise ValueError(
+                f"{path}, line {number}: {text[:60]!r} could be a prompt, but line {header.line} looks like the header "
+                "of a table. If it is a title, begin it with #. If it is a prompt, move it below the header; or, if "
+                "the file is no table, write the prompts as JSON Lines"
+            )
+
+
+def _fills_a_row(line: str, header: Header) -> bool:
+    """Whether a line has text in the column of prompts, and in another."""
+    cells = [cell.strip() for cell in line.split(header.delimiter)]
+    column = [name.lower() for name in header.names].index("prompt")
+    return any(cells[column : column + 1]) and sum(map(bool, cells)) > 1
+
+
+def _reads_as_prompt(text: str) -> bool:
+    """A title is a few words, and neither a sentence nor a request."""
+    if SENTENCE_END.search(text) or len(text.split()) > TITLE_WORDS:
+        return True
+    return bool(REQUEST.match(text)) and not text.lower().endswith("prompts")
 
 
 def _markdown(lines: Iterator[str]) -> Iterator[Row]:
@@ -85,7 +159,8 @@ def _markdown(lines: Iterator[str]) -> Iterator[Row]:
 
 def _separated(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
     """A quoted cell keeps its spaces. A row that cannot be read is taken for one line."""
-    again, number = deque[str](), 1
+    again = deque[str]()
+    number = 1
 
     def reading(taken: list[str]) -> Iterator[str]:
         while (line := again.popleft() if again else next(lines, None)) is not None:
