@@ -96,7 +96,8 @@ def _role(written: Any, template_words: Collection[str]) -> str:
 
 def usual_role(message: Message) -> str:
     """One of `ROLES`, for a role that only some families have. Any other stays as it is."""
-    return FAMILY_ROLES.get(message["role"], message["role"])
+    role: str = message["role"]
+    return FAMILY_ROLES.get(role, role)
 
 
 def _content(content: Any, role: str) -> Any:

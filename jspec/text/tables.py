@@ -13,6 +13,7 @@ LONGEST_CELL = 1 << 28
 COLUMNS = ("prompt", "system", "system_prompt", "tools")
 RULE = re.compile(r"[\s|:]*-[\s|:-]*")  # under the header of a Markdown table
 
+FENCE = "```"  # around a table that was copied from a chat
 TITLE_LINES = 5
 TITLE_WORDS = 12  # on a line
 SENTENCE_END = re.compile(r"[?!\u061f\u3002\uff01\uff1f]|\.[\"')]*$")
@@ -76,7 +77,9 @@ def records(lines: Iterator[str], path: str, stated_table: bool) -> Iterator[tup
         raise ValueError(f"{path} needs a header with exactly one column named prompt")
     if len(header.names) == 1 and path.lower().endswith(".tsv"):
         header = header._replace(delimiter="\t")
-    _check_title(first[: header.line - 1], header, path, stated_table)
+    above = first[: header.line - 1]
+    is_fenced = any(line.startswith(FENCE) for line in above)
+    _check_title(above, header, path, stated_table)
     _check_names(header, path)
 
     csv.field_size_limit(max(LONGEST_CELL, csv.field_size_limit()))
@@ -84,6 +87,8 @@ def records(lines: Iterator[str], path: str, stated_table: bool) -> Iterator[tup
     is_markdown = header.delimiter == "|" and RULE.fullmatch("".join(first[header.line : header.line + 1]))
     for line, cells in _markdown(below) if is_markdown else _separated(below, header.delimiter):
         where = f"{path}, line {header.line + line}"
+        if is_fenced and cells == [FENCE]:
+            continue
         if isinstance(cells, csv.Error):
             yield where, ValueError(f"{where}: a quote is misplaced or never closed ({cells})")
         elif any(cell.strip() for cell in cells[len(header.names) :]):
@@ -119,8 +124,8 @@ def _check_title(above: list[str], header: Header, path: str, stated_table: bool
     """The lines above a header are passed over, so none of them may be something that could be a prompt."""
     texts = [line.strip(f' \t"{header.delimiter}') for line in above]
     has_gap = bool(texts) and not texts[-1]
-    # Comments, and Excel's note of the delimiter, say themselves that they are no prompts.
-    numbers = [number for number, text in enumerate(texts, 1) if text and not text.startswith(("#", "sep="))]
+    # Comments, fences and Excel's note of the delimiter say themselves that they are no prompts.
+    numbers = [number for number, text in enumerate(texts, 1) if text and not text.startswith(("#", FENCE, "sep="))]
     for number in numbers:
         line = above[number - 1]
         text = texts[number - 1]
