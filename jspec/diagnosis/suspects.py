@@ -44,7 +44,7 @@ def _templates(given: Trial, llm: LLM, prompts: Sequence[Any]) -> Iterator[Trial
     """A drafter knows only the kind of text that it was trained on."""
     own, raw = given.options["chat_template_kwargs"] or {}, given.options["raw"]
     other = "use the template, without --raw" if raw else "skip the template, with --raw"
-    changes: dict[str, dict[str, Any]] = {other: {"raw": not raw}}
+    changes: dict[str, dict[str, Any]] = {other: {"raw": not raw, "chat_template_kwargs": None}}
     for mode in (False, True):
         change = f"""set the thinking mode, with --chat-template-kwargs '{{"enable_thinking": {str(mode).lower()}}}'"""
         changes[change] = {"raw": False, "chat_template_kwargs": {**own, "enable_thinking": mode}}

@@ -20,7 +20,7 @@ from jspec.serving.generation_config import ALWAYS, GenerationConfig
 from jspec.serving.jobs import Job, is_coupled
 from jspec.serving.options import Options, as_list, logit_biases, per_prompt
 from jspec.text.constraints import CONSTRAINTS, Automaton, automaton_for
-from jspec.text.prompts import PromptError, characters, check_ids, encode
+from jspec.text.prompts import PromptError, characters, check_ids, completion_ids, encode
 
 LONGEST_TOKEN = 128  # characters, on average over a prompt
 
@@ -128,7 +128,7 @@ class Intake:
                 raise ValueError("the model has no tokenizer, so give the completion as token ids")
             if len(completion) > LONGEST_TOKEN * self.max_length:
                 raise ValueError(f"its completion is over the limit of {self.max_length} tokens: shorten it")
-            completion = self.tokenizer.encode(completion, add_special_tokens=False)
+            completion = completion_ids(ids, completion, self.tokenizer)
         more = [check_integer("a completion's token", x, 0, self.vocab - 1) for x in as_list(completion)]
         if (size := len(ids) + len(more)) > self.max_length:
             raise ValueError(f"with its completion it has {size} tokens, over the limit of {self.max_length}")

@@ -1,13 +1,9 @@
 """Finds the assistant's turns among the tokens of a conversation."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from jspec.text.chats import PLACEHOLDER, Message, render
 from jspec.text.prompts import ids_of, shared_length
-
-
-def refuse(part: str) -> NoReturn:
-    raise ValueError(f"the chat template leaves out {part}: remove them, or give the model a template that has them")
 
 
 def answers_in(
@@ -20,7 +16,7 @@ def answers_in(
     """
 
     def rendered(chat: list[Message], prompting: bool) -> str:
-        return render(chat, tokenizer, options | {"add_generation_prompt": prompting})
+        return render(chat, tokenizer, options | {"add_generation_prompt": prompting}, excerpt=True)
 
     unfinished = messages[-1]["role"] != "assistant"
     whole, spans = rendered(messages, unfinished), []

@@ -9,10 +9,10 @@ from jspec.learning.batches import Document
 from jspec.llm import LLM
 from jspec.text.chats import PLACEHOLDER
 from jspec.text.prompt_files import Entry, read_prompts
-from jspec.text.prompts import check_ids, encode, template_options
+from jspec.text.prompts import check_ids, encode, is_ids, template_options
 from jspec.text.records import KEYS, Text
 from jspec.text.textfile import read_text
-from jspec.training.conversations import answers_in, refuse
+from jspec.training.conversations import answers_in
 from jspec.training.recipe import DataRecipe
 
 Source = list[int] | Document  # a prompt, or a sequence that needs no answer
@@ -40,7 +40,10 @@ def tokenize(
     sources: list[Source] = []
     for where, prompt in entries:
         try:
-            ids = encode(prompt, tokenizer, raw=isinstance(prompt, Text), chat_template_kwargs=options, dropped=refuse)
+            if isinstance(prompt, Text) or is_ids(prompt):  # the template's options are for the other records
+                ids = encode(prompt, tokenizer, raw=True)
+            else:
+                ids = encode(prompt, tokenizer, chat_template_kwargs=options)
             check_ids(ids, vocab)
             if isinstance(prompt, Text):
                 pieces = (np.array(ids[start : start + length]) for start in range(0, len(ids) - 1, length))
