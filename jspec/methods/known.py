@@ -7,7 +7,9 @@ from pathlib import Path
 from jspec.runtime import shipped
 
 IN_HUB_CACHE = re.compile(r"models--.+?--(.+)")
-QUANTISED = re.compile(r"(-(fp8|mxfp4|awq|gptq|int[48]|w\d+a\d+|bf16|quantized)\b.*)?$")
+NUMBER_FORMATS = (r"(nv|mx)?fp\d+(a\d+)?", r"b?f16", r"int\d", r"w\d+a(fp)?\d+", r"\d-?bits?")
+QUANTISERS = ("awq", "gptq", "autoround", "qat", "quantized")
+QUANTISED = re.compile(rf"[-_.]({'|'.join(NUMBER_FORMATS + QUANTISERS)})([-_.].*)?$")
 
 
 def known_drafter(model: str) -> tuple[str, str] | None:
@@ -21,4 +23,5 @@ def _name(model: str) -> str:
     """Mirrors, local copies and quantised checkpoints keep the name, and the drafter still suits them."""
     path = Path(model)
     cached = IN_HUB_CACHE.fullmatch(path.parent.parent.name)  # models--OWNER--NAME/snapshots/REVISION
-    return QUANTISED.sub("", (cached[1] if cached else path.name).lower())
+    name = cached[1] if cached else path.name.rpartition("--")[2]  # a copy is often called OWNER--NAME
+    return QUANTISED.sub("", name.lower())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
-from jspec.checkpoints.config import with_defaults
+from jspec.checkpoints.config import Raw, with_defaults
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import blaming
@@ -19,7 +19,8 @@ from jspec.methods.known import known_drafter
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS
-from jspec.methods.shared.formats import KIND, LAYERS, READ_BY_METHODS
+from jspec.methods.shared.formats import KIND
+from jspec.methods.shared.writers import NAMES_A_DRAFTER, check_architecture, unknown_architecture
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime.importing import imported
@@ -34,6 +35,7 @@ def load_drafter(
     source: Source,
     target: Transformer,
     *,
+    revision: str | None = None,
     draft_tokens: int | None = None,
     tree_nodes: int | Literal["static"] | None = None,
     tree_width: int | None = None,
@@ -44,9 +46,10 @@ def load_drafter(
     `"mtp"` is the head in the target's own checkpoint, and `"auto"` chooses a drafter and says which.
     `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
     `"suffix"` and `"suffix+"` also look in other answers to the same prompt.
+    `revision` is a branch, a tag or a commit of a hub id.
     """
     sizing = {"tree_nodes": tree_nodes, "tree_width": tree_width, "confidence_threshold": confidence_threshold}
-    return DrafterSource(source).load(target).resized(draft_tokens=draft_tokens, **sizing)
+    return DrafterSource(source, revision).load(target).resized(draft_tokens=draft_tokens, **sizing)
 
 
 def from_model(model: Transformer, draft_tokens: int) -> Drafter:
@@ -59,7 +62,8 @@ class DrafterSource:
     Only `"auto"` and a head of the target's own have to wait, and are found when a target is first given.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, revision: str | None = None) -> None:
+        self.revision = revision
         self._find(source)
 
     def _find(self, source: Source) -> None:
@@ -78,8 +82,14 @@ class DrafterSource:
             else:
                 self.code = _checked(imported(reference), reference)
         self._waits = name in (AUTO, *INSIDE) and not os.path.exists(name)
-        self.checkpoint = Checkpoint(name) if self.code is None and not self._waits else None
         self.is_function = not isinstance(self.code, type | Drafter | None)
+        has_files = self.code is None and not self._waits
+        if self.revision is not None and (not has_files or os.path.exists(os.path.expanduser(name))):
+            raise ValueError(
+                f"the revision {self.revision!r} pins a hub id, and drafter={os.fspath(source)!r} is none: "
+                "leave the revision out, or name the drafter by its hub id"
+            )
+        self.checkpoint = _open(name, self.revision) if has_files else None
 
     def _settle(self, target: Transformer, weights: bool = True) -> None:
         if self._waits and self.name == AUTO:
@@ -119,9 +129,19 @@ class DrafterSource:
             return method_named(str(self.name))
         if not weights:
             return recognise(self.checkpoint, ["fc.weight"] * (self.checkpoint.config.get("num_hidden_layers") == 1))
-        recognise(self.checkpoint, ())
+        self.check_config(target)
         check_same_tokenizer(target.config.source, self.checkpoint.folder, self.checkpoint.name)
         return recognise(self.checkpoint, open_tensors(self.checkpoint))
+
+    def check_config(self, target: Transformer) -> None:
+        """Refuses a config that is not implemented, or does not fit. It needs the weights of neither model."""
+        if self.checkpoint is None or self._waits:
+            return
+        method = recognise(self.checkpoint, ())
+        # What looks like a whole model may be EAGLE-1, and a user's method may need the names of its tensors.
+        if method.name in BUILT_IN and method.name != "vanilla":
+            with blaming(self.checkpoint):
+                method.outline(self.checkpoint.config, (), target)
 
     def reads_target(self, target: Transformer) -> bool:
         """Whether loading needs the target's weights, and not only their shapes."""
@@ -154,6 +174,13 @@ class DrafterSource:
         if not isinstance(made, Drafter):
             raise ValueError(f"{self.name} gave a {type(made).__name__}: it must return a jspec.Drafter")
         return made if made.draft_tokens or type(made) is Drafter else made.resized(draft_tokens=DEFAULT_DRAFT_TOKENS)
+
+
+def _open(name: Source, revision: str | None) -> Checkpoint:
+    """Refuses a method that is not implemented, which needs no target."""
+    checkpoint = Checkpoint(name) if revision is None else Checkpoint(name, revision=revision)
+    recognise(checkpoint, ())
+    return checkpoint
 
 
 def _choices(target: Transformer, weights: bool) -> Iterator[tuple[str, str]]:
@@ -197,9 +224,21 @@ def recognise(checkpoint: Checkpoint, names: Collection[str]) -> Method:
         built_in = [method_named(name) for name in reversed(trainable()) if name in BUILT_IN]
         if named := [method for method in built_in if raw.get("model_type") in method.model_types]:
             return named[0]
-        layers = {"model_type": "llama"} | raw.get(LAYERS, raw) | READ_BY_METHODS
-        may_be_eagle = raw.get("num_hidden_layers") == 1 or "draft_vocab_size" in raw  # whose type is not read
-        with_defaults(layers | {"model_type": "llama"} if may_be_eagle else layers)
-        if kind is not None and kind not in BUILT_IN:
+        if kind is not None and (kind in INSIDE or kind not in BUILT_IN):
             return method_named(kind)
-        return next(method for method in built_in if method.recognises(raw, names))
+        method = next(method for method in built_in if method.recognises(raw, names))
+        if method.architecture_words:
+            check_architecture(raw, method.architecture_words)
+        elif method.name == "vanilla":
+            _check_language_model(raw)
+        return method
+
+
+def _check_language_model(raw: Raw) -> None:
+    """For a config that no method's keys mark."""
+    for architecture in raw.get("architectures") or ():
+        if NAMES_A_DRAFTER.search(architecture):
+            raise unknown_architecture(architecture)
+    may_be_eagle = raw.get("num_hidden_layers") == 1  # whose type is not read
+    if not may_be_eagle:
+        with_defaults({"model_type": "llama"} | raw)

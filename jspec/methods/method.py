@@ -21,6 +21,7 @@ class Method:
     name = ""
     drafter: Any = None  # `drafter(network, draft_tokens=...)` is a `Drafter`. None for a model that drafts nothing
     model_types: tuple[str, ...] = ()  # those of config.json that mean this method, whatever else it says
+    architecture_words: tuple[str, ...] = ()  # if any, an architecture that is named with others is refused
     settings: tuple[str, ...] = ()  # those of `recipe.OPTIONAL` that it reads
     learning_rate = 1e-3
     rate_by_width = False  # its default rate is that, divided by its network's width

@@ -1,7 +1,7 @@
 """Multi-token prediction: the head that Qwen3.5 keeps in its own checkpoint, as the tensors `mtp.*`.
 
 It is one of the target's attention layers, and drafts as EAGLE does. It takes the target's state after the final
-norm, and later its own after a norm of its own.
+norm, and later its own after a norm of its own. The speculators format holds the same head under other names.
 """
 
 import re
@@ -37,6 +37,15 @@ from jspec.parallel.mesh import Placement
 ALONE = "qwen3_5_mtp"  # the `model_type` of a folder that holds nothing but a head
 PREFIX = re.compile(r"^(model\.|language_model\.)*mtp\.")
 FIXED = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+SPECULATORS_LAYER = "mtp_layers.0."
+SPECULATORS_NAMES = {
+    "input_proj.weight": "fc.weight",
+    "token_layernorm.weight": "pre_fc_norm_embedding.weight",
+    "hidden_layernorm.weight": "pre_fc_norm_hidden.weight",
+    "final_layernorm.weight": "norm.weight",
+}
+# Older files have these copies of the target's matrices, in place of which speculators also loads the target's own.
+SPECULATORS_COPIES = ("embed_tokens.weight", "lm_head.weight", "verifier_lm_head.weight")
 
 
 class MTPNetwork(Eagle1Network):
@@ -78,16 +87,14 @@ class MTPMethod(FeatureMethod):
         return bool(_text(raw).get("mtp_num_hidden_layers")) if names is None else any(map(PREFIX.match, names))
 
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> EagleConfig:
-        refuse_other_values(formats.flattened(raw) | _text(raw), FIXED)
+        refuse_other_values(formats.flattened(raw) | _text(raw), FIXED | {"num_nextn_predict_layers": 1})
         own = transformer_config(_text(raw))
         formats.check_fit(target, own.layer.width, own.vocab, own.num_layers)
         return _config(own)
 
     def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Drafter:
-        own = {PREFIX.sub("", name): x for name, x in tensors.items() if PREFIX.match(name)}
         with blaming(checkpoint):
-            if checkpoint.config["model_type"] == ALONE and len(own) < len(tensors):
-                raise ValueError(f"{next(x for x in tensors if not PREFIX.match(x))} is none of the tensors mtp.*")
+            own = _head_tensors(checkpoint.config, tensors)
             text = _text(checkpoint.config)
             own = canonical_names(own, text["model_type"], transformer_config(text))
         return super().read(checkpoint, own, target)
@@ -104,7 +111,27 @@ class MTPMethod(FeatureMethod):
         return {"vLLM or SGLang": ["both read the head from the target's own files, so copy its tensors into those"]}
 
 
+def _head_tensors(raw: Raw, tensors: Tensors) -> Tensors:
+    """Named as in the target's checkpoint, without the prefix."""
+    if formats.KIND in raw:
+        return {_from_speculators(name): x for name, x in tensors.items() if name not in SPECULATORS_COPIES}
+    others = [name for name in tensors if not PREFIX.match(name)]
+    if others and raw["model_type"] == ALONE:
+        raise ValueError(f"{others[0]} is none of the tensors mtp.*")
+    return {PREFIX.sub("", name): x for name, x in tensors.items() if PREFIX.match(name)}
+
+
+def _from_speculators(name: str) -> str:
+    if not name.startswith(SPECULATORS_LAYER):
+        return name
+    rest = name.removeprefix(SPECULATORS_LAYER)
+    return SPECULATORS_NAMES.get(rest, f"layers.0.{rest}")
+
+
 def _text(raw: Raw) -> Raw:
+    """The config of the language model that the head was made for."""
+    if formats.KIND in raw:
+        return text_model(raw[formats.LAYERS])
     return text_model(raw["text_config"] if raw["model_type"] == ALONE else raw)
 
 

@@ -181,7 +181,7 @@ def test_what_an_engine_cannot_run_is_named(recipe, changes, expected):
     assert all(re.search(pattern, sentence) for pattern, sentence in zip(expected, found, strict=True))
 
 
-def test_a_drafter_borrows_gemmas_rows_as_they_are(tmp_path):
+def test_z_labs_drafter_takes_the_factor_of_gemmas_embedding(tmp_path):
     gemma = random_model(model_type="gemma3_text", vocab_size=128, num_hidden_layers=8, head_dim=8)
     own, tokens = network("dflash", tmp_path, {}, target=gemma), jnp.array([3, 99])
-    np.testing.assert_array_equal(own.embed(gemma, tokens), gemma.embed_tokens.weight[...][tokens])
+    np.testing.assert_allclose(own.embed(gemma, tokens) * own.config.input_scale, gemma.embed(tokens), rtol=1e-6)

@@ -10,6 +10,8 @@ from jspec.learning.batches import Document, pack
 from jspec.methods import method_named
 from jspec.methods.assistant.losses import unroll
 from jspec.methods.shared.anchors import Anchors
+from jspec.models.block import Block
+from jspec.models.unlike import parts_of
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods.rounds import rounds
@@ -82,6 +84,28 @@ def test_training_gives_the_logits_of_decoding(tmp_path):
         return network.head(target, unroll(network, target, rows, Anchors.at(rows, roots, 3))[0])
 
     assert_close(logits(with_gradient(drafter.network), target), np.array([expected_after(DENSE, x) for x in texts]))
+
+
+def test_an_offset_of_minus_one_gives_the_logits_of_the_position_before(tmp_path):
+    target, _ = pair(DENSE, tmp_path)
+    config, tensors = read_checkpoint(tmp_path / "own")
+    earlier = jspec.load_drafter(write_checkpoint(tmp_path, config | {"jspec_position_offset": -1}, tensors), target)
+    prompt = make.PROMPTS[1]
+    root = make.answers(DENSE)[0][1][0]
+
+    @jax.jit
+    def read(target):
+        cache = target.empty_cache(1, 32)
+        out = target(np.array([prompt]), Block.causal(np.zeros(1, np.int32), len(prompt)), cache)
+        return out.hidden[:, -1:], parts_of(cache.append(out.entries, np.array([len(prompt)])))
+
+    @jax.jit
+    def logits(network, target, state, caches, position):
+        return network.logits(target, network(target, np.array([[root]]), state, caches, position[None])[0])[0, 0]
+
+    expected = expected_after(DENSE, [*prompt, root])[0]
+    assert_close(logits(earlier.network, target, *read(target), len(prompt) + 1), expected)
+    assert np.abs(logits(earlier.network, target, *read(target), len(prompt)) - expected).max() > 0.01
 
 
 def test_an_export_is_what_transformers_wrote(tmp_path):

@@ -93,6 +93,26 @@ def test_an_export_has_the_tensors_of_the_targets_own_checkpoint(name, target_of
         jspec.load_drafter(write_checkpoint(tmp_path, config, tensors | {"stray": np.zeros(1)}), target)
 
 
+@pytest.mark.parametrize("name", [DENSE, EXPERTS])
+def test_a_head_in_the_speculators_format_is_the_same_network(name, target_of, tmp_path):
+    config, tensors = files(name)
+    names = {"fc": "input_proj", "norm": "final_layernorm"}
+    names |= {"pre_fc_norm_embedding": "token_layernorm", "pre_fc_norm_hidden": "hidden_layernorm"}
+    theirs = {f"mtp_layers.0.{new}.weight": tensors[f"mtp.{old}.weight"] for old, new in names.items()}
+    theirs |= {key.replace("mtp.layers", "mtp_layers"): x for key, x in tensors.items() if "mtp.layers" in key}
+    speculator = {
+        "architectures": ["MTPDraftModel"],
+        "speculators_model_type": "mtp",
+        "num_nextn_predict_layers": 1,
+        "speculators_config": {"proposal_methods": [{"speculative_tokens": 3}]},
+        "transformer_layer_config": config.get("text_config", config),
+    }
+    drafter = jspec.load_drafter(write_checkpoint(tmp_path, speculator, theirs), target_of(name))
+    own = jspec.load_drafter("mtp", target_of(name)).network
+    assert (drafter.draft_tokens, drafter.network.config) == (3, own.config)
+    np.testing.assert_equal(to_tensors(drafter.network), to_tensors(own))
+
+
 def test_auto_prefers_the_head_and_a_whole_model_stays_a_draft_model(target_of, caplog):
     target = target_of(DENSE)
     own = jspec.load_drafter("mtp", target).network.config

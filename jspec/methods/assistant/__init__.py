@@ -17,7 +17,7 @@ from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.writing import Values, write_checkpoint
 from jspec.decoding.drafter import Drafter
 from jspec.methods.assistant import design, losses
-from jspec.methods.assistant.drafter import Assistant, AssistantConfig, AssistantNetwork
+from jspec.methods.assistant.drafter import POSITION_OFFSET, Assistant, AssistantConfig, AssistantNetwork
 from jspec.methods.recipe import Recipe
 from jspec.methods.shared import formats
 from jspec.methods.shared.anchors import Rows
@@ -90,6 +90,7 @@ class AssistantMethod(FeatureMethod):
             own_head=True,
             centroids=centroids,
             clusters_read=centroids and check_integer("centroid_intermediate_top_k", read, 1, centroids),
+            position_offset=check_integer(POSITION_OFFSET, raw.get(POSITION_OFFSET, 0), -1, 0),
         )
 
     def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Drafter:

@@ -4,10 +4,10 @@ Each step takes a token and a state: at first the root and the target's last, an
 root's position and do not see each other, so a tree needs no mask.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ from jspec.models.unlike import parts_of
 from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 
+POSITION_OFFSET = "jspec_position_offset"  # a key of config.json
+
 State = Float[Array, "rows nodes target_width"]
 
 
@@ -43,6 +45,8 @@ class AssistantConfig(NetworkConfig):
     window_rotary: Rotary
     centroids: int  # 0: the whole head is multiplied
     clusters_read: int
+    # From the root's position to that of every step: 0 as in transformers, or -1 as in vLLM and SGLang.
+    position_offset: int = 0
 
 
 class Centroids(Module):
@@ -62,6 +66,8 @@ class Centroids(Module):
 
 class AssistantNetwork(DraftNetwork):
     config: AssistantConfig
+
+    has_layer_ids: ClassVar[bool] = False
 
     def __init__(self, config: AssistantConfig, dtype: DTypeLike, placement: Placement) -> None:
         super().__init__(config, dtype, placement)
@@ -85,7 +91,8 @@ class AssistantNetwork(DraftNetwork):
         """What the head reads, and the next state. `caches` are the target's, by stack."""
         config, scope, (rows, nodes) = self.config, self.scope, tokens.shape
         x = self.pre_projection(jnp.concatenate([target.embed(tokens), state], -1).reshape(rows * nodes, -1), scope)
-        rotation_of = cache(lambda rotary, size: rotary.at(jnp.repeat(root_positions, nodes), size))
+        positions = jnp.repeat(root_positions + config.position_offset, nodes)
+        rotation_of = cache(lambda rotary, size: rotary.at(positions, size))
         for layer, own, window in zip(self.layers, config.unlike, config.windows, strict=True):
             assert own.borrows_from is not None
             stack, index = target.config.place_of(own.borrows_from)
@@ -117,6 +124,11 @@ class Assistant(GrowingDrafter):
     @property
     def feature_layers(self) -> tuple[int, ...]:
         return self.network.config.feature_layers
+
+    def misreadings(self, target: Transformer) -> Iterator[tuple[str, str, Self]]:
+        offset = 0 if self.network.config.position_offset else -1
+        network = self.network.replace(config=replace(self.network.config, position_offset=offset))
+        yield "position", f"set {POSITION_OFFSET} to {offset}", self.replace(network=network)
 
     def start(self, target: Transformer, rows: int, slots: int) -> State:
         return jnp.zeros((rows, 1, self.network.config.feature_width), jnp.float32)

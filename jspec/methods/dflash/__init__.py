@@ -1,4 +1,7 @@
-"""DFlash's entry. Its checkpoints, and DSpark's, come in the z-lab, SpecForge, speculators and DeepSpec formats."""
+"""DFlash's entry. Its checkpoints, and DSpark's, come in the z-lab, speculators and DeepSpec formats.
+
+SpecForge and ModelOpt write z-lab's, with keys of their own.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -6,17 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, size, windows, with_defaults
+from jspec.checkpoints.config import Raw, size, windows
+from jspec.checkpoints.keys import SLIDING
 from jspec.methods.dflash import losses
 from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared import formats
+from jspec.methods.shared import formats, writers
 from jspec.methods.shared.features import STREAMS, FeatureMethod, few_streams
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Layer, Transformer
 from jspec.runtime.validation import check_choice, check_integer, check_number
 
 HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+MODELOPT_KEYS = ("shift_label", "use_confidence_head")
+WINDOW_KEYS = ("use_swa", "swa_window_size")
 TRAINING_KEYS = ("num_anchors", "loss_decay_gamma", "confidence_head_alpha")
 BLOCK_KEYS = ("mask_token_id", "block_size", "sample_from_anchor", "is_causal", "causal", "attention_mode")
 SCALES = {"input_scale": "input_embedding_scale", "output_scale": "output_multiplier"}
@@ -27,6 +33,7 @@ class DFlashMethod(FeatureMethod):
     name = "dflash"
     network: Any = DFlashNetwork
     drafter: Any = DFlash
+    architecture_words = ("DFlash2", "DFlash", "DSpark", "JetSpec")
     settings = (*FeatureMethod.settings, "window", "loss_decay")
     layers, in_blocks, feature_matrix = 2, True, "fc.weight"
     predicts_next = False  # each paper's own convention
@@ -57,13 +64,16 @@ class DFlashMethod(FeatureMethod):
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         if kind := raw.get(formats.KIND):
             return kind in ("dflash", self.name)
-        return bool({"dflash_config", "markov_rank"} & raw.keys()) or ("block_size" in raw and "fc.weight" in names)
+        if {"dflash_config", "markov_rank"} & raw.keys():
+            return True
+        return "block_size" in raw and ("mask_token_id" in raw or "fc.weight" in names)
 
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> DFlashConfig:
-        formats.check_variant(raw, but=("causal_head", *SCALES.values()))
-        known = ("target_layer_ids", *BLOCK_KEYS, *HEAD_KEYS, *TRAINING_KEYS, *self.own_keys)
+        formats.check_variant(raw, but=("causal_head", *WINDOW_KEYS, *SCALES.values()))
+        known = ("target_layer_ids", *BLOCK_KEYS, *HEAD_KEYS, *MODELOPT_KEYS, *TRAINING_KEYS, *self.own_keys)
         formats.refuse_unknown_keys(raw, "dflash_config", known)
-        layers, flat = with_defaults(formats.layer_keys(raw) | formats.READ_BY_METHODS), formats.flattened(raw)
+        layers = _layers(raw)
+        flat = formats.flattened(raw)
         check_choice("attention_mode", str(flat.get("attention_mode", "gqa")).lower(), ("gqa", "mha"))
         if formats.KIND in raw:
             streams = flat.get(STREAMS) or []
@@ -72,14 +82,19 @@ class DFlashMethod(FeatureMethod):
         else:
             spread = spread_layers(size(raw, "num_hidden_layers"), target.config.num_layers)
             streams = [layer + 1 for layer in flat.get("target_layer_ids") or spread]
-            each, deepspec = windows(layers), "dflash_config" not in raw and "markov_rank" in raw
+            each = windows(layers)
+            deepspec = _is_deepspec(raw)
             if deepspec and any(each):
                 raise ValueError("sliding_window is implemented only in the z-lab and speculators formats")
             from_anchor = deepspec or bool(flat.get("projector_type") or flat.get("markov_rank"))
-        predicts_next = bool(flat.get("sample_from_anchor", from_anchor))
+        predicts_next = bool(flat.get("sample_from_anchor", flat.get("shift_label", from_anchor)))
         causal = flat.get("causal_head") or flat.get("is_causal", flat.get("causal"))
-        settings = formats.network_settings(raw, layers, streams, names, target)
-        settings["layer"] = replace(settings["layer"], qk_norm=True)  # Qwen3's layer, whatever the target is
+        if causal is None and flat.get("use_swa"):
+            causal = False
+        qwen3 = layers | {"model_type": "qwen3"}
+        settings = formats.network_settings(raw, qwen3, streams, names, target, before_norm=formats.KIND in raw)
+        if _embeds_as_the_target(raw) and not settings["own_embedding"]:
+            settings["input_scale"] = target.config.embedding_scale
         settings |= {name: check_number(key, flat[key], 0) for name, key in SCALES.items() if key in flat}
         return DFlashConfig(
             **settings,
@@ -137,6 +152,34 @@ class DFlashMethod(FeatureMethod):
         if config.causal_windows and not all(config.windows):
             causes["vLLM"].append("it makes every layer causal or none, and here only the sliding ones are")
         return causes
+
+
+def _is_deepspec(raw: Raw) -> bool:
+    return "markov_rank" in raw and not {"dflash_config", formats.KIND} & raw.keys()
+
+
+def _layers(raw: Raw) -> Raw:
+    """Every trainer builds Qwen3's layers, whatever type it copied from the target, but DeepSpec for Gemma."""
+    layers = formats.layer_keys(raw) | formats.READ_BY_METHODS
+    model_type = layers.get("model_type", "qwen3")
+    if _is_deepspec(raw) and model_type.startswith("gemma"):
+        raise ValueError(f"a drafter made of {model_type} layers is not implemented")
+    flat = formats.flattened(raw)
+    if flat.get("use_swa"):  # ModelOpt gives every layer the window, and leaves `layer_types` full
+        window = size(flat, "swa_window_size", flat.get("sliding_window"))
+        kinds = [SLIDING] * size(layers, "num_hidden_layers")
+        layers |= {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
+    return writers.as_built(layers, model_type if model_type in writers.PLAIN_TYPES else "qwen3")
+
+
+def _embeds_as_the_target(raw: Raw) -> bool:
+    """Whether its trainer calls the target's own embedding, which in Gemma scales its rows: z-lab's and ModelOpt's do.
+
+    SpecForge reads the plain rows. Its DSpark has a name of its own, but its DFlash cannot be told from z-lab's.
+    """
+    if formats.KIND in raw or formats.is_our_export(raw) or _is_deepspec(raw):
+        return False
+    return "DSparkDraftModel" not in (raw.get("architectures") or ())
 
 
 def _scales(config: DFlashConfig) -> Raw:

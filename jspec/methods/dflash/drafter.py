@@ -43,7 +43,7 @@ class DFlashConfig(NetworkConfig):
     causal: bool = False
     # z-lab's windows move with the slot, and reach both ways. Those of speculators count the positions before the root.
     moving_windows: bool = False
-    input_scale: float = 1.0
+    input_scale: float = 1.0  # of the embedding's stored rows
     output_scale: float = 1.0
     soft_cap: float = 0.0  # of the scaled logits, if it is not 0
 
@@ -119,12 +119,17 @@ class DFlash(GrowingDrafter):
             raise ValueError(f"draft_tokens={sizing['draft_tokens']} is more than the drafter's block proposes: {most}")
         return resized
 
-    def misreadings(self) -> Iterator[tuple[str, str, Self]]:
-        if self.network.config.block_size > 1:
-            config = replace(self.network.config, predicts_next=not self.network.config.predicts_next)
-            network, depth = self.network.replace(config=config), min(self.draft_tokens, config.proposals)
-            change = f"set sample_from_anchor to {str(config.predicts_next).lower()}"
-            yield "anchor slot", change, self.replace(network=network, draft_tokens=depth)
+    def misreadings(self, target: Transformer) -> Iterator[tuple[str, str, Self]]:
+        config = self.network.config
+        if config.block_size > 1:
+            other = replace(config, predicts_next=not config.predicts_next)
+            depth = min(self.draft_tokens, other.proposals)
+            change = f"set sample_from_anchor to {str(other.predicts_next).lower()}"
+            yield "anchor slot", change, self.replace(network=self.network.replace(config=other), draft_tokens=depth)
+        for scale in dict.fromkeys((1.0, target.config.embedding_scale)):
+            if scale != config.input_scale:
+                network = self.network.replace(config=replace(config, input_scale=scale))
+                yield "embedding scale", f"set input_embedding_scale to {scale:g}", self.replace(network=network)
 
     def start(self, target: Transformer, rows: int, slots: int) -> KVCache:
         return self.network.empty_cache(rows, slots)

@@ -16,13 +16,16 @@ from jspec.methods.dflash import DFlashMethod
 from jspec.methods.dspark import calibration, losses
 from jspec.methods.dspark.drafter import DSpark, DSparkConfig, DSparkNetwork
 from jspec.methods.recipe import HEADS, Recipe
-from jspec.methods.shared.formats import flattened
+from jspec.methods.shared.formats import flattened, layer_ids
 from jspec.methods.shared.student import Student, projected
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.runtime.validation import check_choice, check_integer, check_number
 
 CALIBRATION_VERSION = 1
+# ModelOpt keeps the modules of both heads at the top.
+MODELOPT_MODULES = {name: f"markov_head.{name}" for name in ("markov_w1", "markov_w2", "gate_proj", "joint_proj")}
+MODELOPT_MODULES["confidence_proj"] = "confidence_head.proj"
 
 
 class DSparkMethod(DFlashMethod):
@@ -51,14 +54,15 @@ class DSparkMethod(DFlashMethod):
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> DSparkConfig:
         backbone, flat = super().read_config(raw, names, target), flattened(raw)
         rank = check_integer("markov_rank", flat.get("markov_rank") or 0, 0)
-        heads: Raw = {"rank": rank, "head": flat.get("markov_head_type") or "vanilla"}
+        heads: Raw = {"rank": rank, "head": str(flat.get("markov_head_type") or "vanilla").lower()}
         check_choice("markov_head_type", heads["head"], HEADS)
-        if flat.get("enable_confidence_head"):
+        if flat.get("enable_confidence_head", flat.get("use_confidence_head")):
             heads["confidence"] = "hidden+token" if rank and flat.get("confidence_head_with_markov", True) else "hidden"
         return DSparkConfig(**vars(backbone), **heads)
 
     def read(self, checkpoint: Checkpoint, tensors: Tensors, target: Transformer) -> Drafter:
-        drafter = super().read(checkpoint, tensors, target)
+        named = {_our_name(name): tensor for name, tensor in tensors.items()}
+        drafter = super().read(checkpoint, named, target)
         if stored := checkpoint.json(CALIBRATION):
             return drafter.replace(temperatures=_temperatures(stored, drafter.draft_tokens, checkpoint.name))
         return drafter
@@ -79,7 +83,8 @@ class DSparkMethod(DFlashMethod):
             write_json(folder / CALIBRATION, {"version": CALIBRATION_VERSION, "temperatures": list(temperatures)})
 
     def obstacles(self, config: Any, target: TransformerConfig) -> dict[str, list[str]]:
-        causes, layers = super().obstacles(config, target), list(config.feature_layers)
+        causes = super().obstacles(config, target)
+        layers = list(layer_ids(config.feature_layers, target.num_layers))
         if not config.rank:
             return causes
         if config.head != "vanilla":
@@ -90,6 +95,11 @@ class DSparkMethod(DFlashMethod):
             "feature layers that rise, from 1 or more": layers == sorted(set(layers)) and layers[0] >= 1,
         }
         return causes | {"SGLang": [f"it needs {need}" for need, met in needs.items() if not met]}
+
+
+def _our_name(tensor_name: str) -> str:
+    module, dot, rest = tensor_name.partition(".")
+    return MODELOPT_MODULES.get(module, module) + dot + rest
 
 
 def _with_heads(config: Any, recipe: Recipe) -> DSparkConfig:

@@ -1,7 +1,8 @@
 """EAGLE's entries. Its checkpoints come in the SafeAILab, SpecForge, ModelOpt, speculators and DeepSpec formats.
 
 Layer ids mean two things. SafeAILab and speculators count the stream that enters a layer, as we do. SpecForge,
-ModelOpt and DeepSpec count the one that leaves it.
+ModelOpt and DeepSpec count the one that leaves it. Ids at the top of a config, where vLLM reads them, are always of
+the first kind. In either, the last stream is taken before the final norm.
 """
 
 from collections.abc import Callable, Collection
@@ -10,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, windows, with_defaults
+from jspec.checkpoints.config import Raw, windows
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.names import Tensors
 from jspec.decoding.drafter import Drafter
 from jspec.methods.eagle import losses
 from jspec.methods.eagle.drafter import Eagle, Eagle1Network, Eagle3Network, EagleConfig
 from jspec.methods.recipe import Recipe
-from jspec.methods.shared import formats
+from jspec.methods.shared import formats, writers
 from jspec.methods.shared.features import FeatureMethod, few_streams
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
@@ -30,6 +31,7 @@ OF_EAGLE_3 = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_a
 
 class EagleMethod(FeatureMethod):
     drafter = Eagle
+    architecture_words = ("Eagle3", "Eagle")
 
     def design(self, recipe: Recipe, target: TransformerConfig, occurrences: np.ndarray) -> EagleConfig:
         return EagleConfig(**vars(super().design(recipe, target, occurrences)))
@@ -42,7 +44,8 @@ class Eagle1Method(EagleMethod):
     loss = staticmethod(losses.eagle1_loss)
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
-        return "fc.weight" in names  # its config is that of a plain Llama
+        is_named = any("eagle" in architecture.lower() for architecture in raw.get("architectures") or ())
+        return is_named or "fc.weight" in names  # its config is most often that of a plain Llama
 
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> EagleConfig:
         formats.check_variant(raw, but=OF_EAGLE_3)
@@ -75,21 +78,26 @@ class Eagle3Method(EagleMethod):
 
     def recognises(self, raw: Raw, names: Collection[str]) -> bool:
         fuses = any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in names)
-        return super().recognises(raw, names) or fuses or bool({"draft_vocab_size", "ttt_length"} & raw.keys())
+        is_named = any("eagle3" in architecture.lower() for architecture in raw.get("architectures") or ())
+        if formats.flattened(raw).get("use_aux_hidden_state") is False:  # ModelOpt gives its EAGLE-1 that name too
+            is_named = False
+        has_keys = bool({"draft_vocab_size", "ttt_length"} & raw.keys())
+        return super().recognises(raw, names) or fuses or is_named or has_keys
 
     def read_config(self, raw: Raw, names: Collection[str], target: Transformer) -> EagleConfig:
         formats.check_variant(raw)
         formats.refuse_unknown_keys(raw, "eagle_config", (LAYER_IDS, *VARIANTS, *UNREAD))
         each: tuple[int | None, ...] = ()
         if formats.LAYERS in raw:
-            layers = with_defaults({"model_type": "llama"} | formats.layer_keys(raw))
+            layers = _as_own_type(formats.layer_keys(raw))
             each = formats.marked_windows(layers)
         else:
             # DeepSpec builds the target's kind of layer, and forks of the others do too: their tensors show it.
             qwen2 = not raw.get("attention_bias") and any("q_proj.bias" in name for name in names)
             own_kind = "target_layer_ids" in raw or qwen2 or any("q_norm" in name for name in names)
-            layers = _without_window(with_defaults({"model_type": "llama"} | raw)) if own_kind else _as_llama(raw)
-        settings = formats.network_settings(raw, layers, _streams(raw, target.config.num_layers), names, target)
+            layers = _without_window(_as_own_type(raw)) if own_kind else _as_llama(raw)
+        streams = _streams(raw, target.config.num_layers)
+        settings = formats.network_settings(raw, layers, streams, names, target, before_norm=True)
         settings.update({flag: bool(formats.flattened(raw).get(flag)) for flag in VARIANTS}, own_head=True)
         return EagleConfig(**settings, windows=each if any(each) else ())
 
@@ -107,7 +115,13 @@ class Eagle3Method(EagleMethod):
 
 def _as_llama(raw: Raw) -> Raw:
     """SafeAILab, SpecForge and ModelOpt build a Llama layer with Llama's defaults, whatever `model_type` says."""
-    return _without_window(with_defaults(raw | {"model_type": "llama"}))
+    return _without_window(writers.as_built(raw, "llama"))
+
+
+def _as_own_type(layers: Raw) -> Raw:
+    """DeepSpec builds dense Qwen3 layers for Qwen3's mixtures and successors too, and leaves their type."""
+    model_type = layers.get("model_type", "llama")
+    return writers.as_built(layers, "qwen3" if model_type.startswith("qwen3") else model_type)
 
 
 def _without_window(raw: Raw) -> Raw:
@@ -119,7 +133,13 @@ def _without_window(raw: Raw) -> Raw:
 
 def _streams(raw: Raw, target_layers: int) -> list[int]:
     flat = formats.flattened(raw)
-    if outputs := flat.get("target_layer_ids") or (raw.get("eagle_config") or {}).get(LAYER_IDS):
+    if outputs := flat.get("target_layer_ids"):
+        return [layer + 1 for layer in outputs]
+    if inputs := raw.get(LAYER_IDS):
+        return list(inputs)
+    if outputs := (raw.get("eagle_config") or {}).get(LAYER_IDS):
+        if target_layers in outputs:  # no layer has that number, so these cannot count outputs
+            return list(outputs)
         return [layer + 1 for layer in outputs]
     if inputs := flat.get(LAYER_IDS):
         return list(inputs)

@@ -7,7 +7,7 @@ EAGLE-1's network with the dynamic tree of `trees`.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -54,6 +54,8 @@ class Eagle1Network(DraftNetwork):
     """Imitates the vector that the target's head reads, so it has no final norm and no head."""
 
     config: EagleConfig
+
+    has_layer_ids: ClassVar[bool] = False
 
     def __init__(self, config: EagleConfig, dtype: DTypeLike, placement: Placement) -> None:
         super().__init__(config, dtype, placement)

@@ -20,7 +20,7 @@ from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS, Recipe
 from jspec.methods.shared import formats
 from jspec.methods.shared.anchors import Rows
-from jspec.methods.shared.network import NetworkConfig
+from jspec.methods.shared.network import BEFORE_FINAL_NORM, NetworkConfig
 from jspec.methods.shared.student import Student, blank, random_weight
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.rotary import Rotary
@@ -154,7 +154,12 @@ class FeatureMethod(Method):
         if "d2t" in values:
             ids = np.arange(config.draft_vocab) + values["d2t"]
             values |= {"d2t": values["d2t"].astype(np.int64), "t2d": np.isin(np.arange(config.vocab), ids)}
-        raw = self.config_keys(config, formats.speculator(self.name, config, student.draft_tokens, target))
+        numbered = dataclasses.replace(
+            config, feature_layers=formats.layer_ids(config.feature_layers, theirs.num_layers)
+        )
+        raw = self.config_keys(numbered, formats.speculator(self.name, config, student.draft_tokens, target))
+        if BEFORE_FINAL_NORM in config.feature_layers:
+            raw[formats.LAST_FEATURE] = "before_norm"
         write_checkpoint(folder, raw | {formats.EXPORT: formats.EXPORT_VERSION}, values, student.network.dtype)
 
 

@@ -12,14 +12,19 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
+from jspec.methods.shared.network import BEFORE_FINAL_NORM
+from jspec.methods.shared.writers import PLAIN_TYPES
 from jspec.models.config import TransformerConfig
 from jspec.models.linear import Linear
 from jspec.models.quantization import same_matrix
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
+from jspec.runtime.validation import check_choice
 
 EXPORT, EXPORT_VERSION = "jspec_export", 2
 KIND, LAYERS = "speculators_model_type", "transformer_layer_config"
+# Ours: no published format says whether the id after the target's last layer is before or after its final norm.
+LAST_FEATURE = "jspec_last_feature"
 SECTIONS = (LAYERS, "eagle_config", "dflash_config")
 LAYER_KEYS = ["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"]
 LAYER_KEYS += ["hidden_act", "rms_norm_eps", "sliding_window", "layer_types"]
@@ -72,6 +77,10 @@ def _is_first_export(raw: Raw) -> bool:
     return bool(ours) and {"dtype", "torch_dtype"} <= raw.keys() and not marks & raw.keys()
 
 
+def is_our_export(raw: Raw) -> bool:
+    return EXPORT in raw or _is_first_export(raw)
+
+
 def another_target(cause: str) -> ValueError:
     return ValueError(f"this drafter was made for another target: {cause}")
 
@@ -86,17 +95,32 @@ def check_fit(target: Transformer, width: int, vocab: int, layers: int) -> None:
             raise another_target(f"its {key} is {made_for}, and this one's is {actual}")
 
 
-def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collection[str], target: Transformer) -> Raw:
-    """The fields of a `NetworkConfig`. `raw` is the whole config, and `layer` its part that describes the layers."""
-    if layer["model_type"] not in ("llama", "mistral", "qwen2", "qwen3"):
+def network_settings(
+    raw: Raw,
+    layer: Raw,
+    streams: Sequence[Any],
+    names: Collection[str],
+    target: Transformer,
+    *,
+    before_norm: bool = False,
+) -> Raw:
+    """The fields of a `NetworkConfig`. `raw` is the whole config, and `layer` its part that describes the layers.
+
+    `before_norm` says that the format's own trainer takes the target's last stream before the final norm.
+    """
+    if layer["model_type"] not in PLAIN_TYPES:
         raise ValueError(f"a drafter made of {layer['model_type']} layers is not implemented")
     config, width, vocab = target.config, size(layer, "hidden_size"), size(layer, "vocab_size")
-    scale, raw = config.embedding_scale if _is_first_export(raw) else 1.0, flattened(raw)
+    scale = config.embedding_scale if _is_first_export(raw) else 1.0
+    is_ours = is_our_export(raw)
+    raw = flattened(raw)
     feature_width, draft_vocab = size(raw, "target_hidden_size", width), size(raw, "draft_vocab_size", vocab)
     check_fit(target, feature_width, vocab, size(raw, "num_target_layers", config.num_layers))
     if not streams or not all(isinstance(stream, int) and 0 <= stream <= config.num_layers for stream in streams):
         last = config.num_layers
         raise another_target(f"its layer ids mean the hidden states {list(streams)}, and this one has 0 to {last}")
+    if _reads_before_norm(raw, before_norm and not is_ours):
+        streams = [BEFORE_FINAL_NORM if stream == config.num_layers else stream for stream in streams]
     if draft_vocab > vocab:
         raise ValueError(f"draft_vocab_size ({draft_vocab}) is larger than vocab_size ({vocab})")
     return {
@@ -112,6 +136,18 @@ def network_settings(raw: Raw, layer: Raw, streams: Sequence[Any], names: Collec
         "own_embedding": "embed_tokens.weight" in names or width != feature_width,
         "own_head": "lm_head.weight" in names or width != feature_width or draft_vocab != vocab,
     }
+
+
+def _reads_before_norm(flat: Raw, by_default: bool) -> bool:
+    if LAST_FEATURE not in flat:
+        return by_default
+    check_choice(LAST_FEATURE, flat[LAST_FEATURE], ("before_norm", "after_norm"))
+    return flat[LAST_FEATURE] == "before_norm"
+
+
+def layer_ids(feature_layers: Sequence[int], target_layers: int) -> tuple[int, ...]:
+    """As the formats count them, where one id means the last stream on either side of the final norm."""
+    return tuple(target_layers if layer == BEFORE_FINAL_NORM else layer for layer in feature_layers)
 
 
 def refuse_unknown_keys(raw: Raw, name: str, known: Collection[str]) -> None:

@@ -13,6 +13,7 @@ from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.methods.shared.chains import grow_chain
 from jspec.methods.shared.frontier import Expand, Guess
 from jspec.methods.shared.trees import STATIC_TREE, STATIC_WIDTH, grow_tree
+from jspec.models.transformer import Transformer
 
 
 class GrowingDrafter(Drafter):
@@ -60,7 +61,7 @@ class GrowingDrafter(Drafter):
             sizing["draft_tokens"] = min(wanted, len(STATIC_TREE[-1]) if nodes == "static" else nodes - 1)
         return self.replace(**sizing)
 
-    def misreadings(self) -> Iterator[tuple[str, str, Self]]:
+    def misreadings(self, target: Transformer) -> Iterator[tuple[str, str, Self]]:
         """For `jspec.check`: a convention that its files may mean otherwise, the change, and the drafter so changed."""
         return iter(())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import Network
 from jspec.parallel.mesh import Placement
 
+BEFORE_FINAL_NORM = -1  # as a feature layer: the output of the target's last layer. Feature `num_layers` is normalised
+
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
@@ -34,7 +36,7 @@ class NetworkConfig:
     own_head: bool = False
     # For each layer, how many positions it sees. Empty, or None, is all of them.
     windows: tuple[int | None, ...] = ()
-    # Of a borrowed embedding. Trainers use plain rows even where the target scales them, but our version 1 did not.
+    # Of a borrowed embedding. We train on plain rows even where the target scales them, but our version 1 did not.
     embedding_scale: float = 1.0
 
 
@@ -44,6 +46,8 @@ class Offsets(nnx.Variable):
 
 class DraftNetwork(Network):
     config: NetworkConfig
+
+    has_layer_ids: ClassVar[bool] = True  # whether its config names the features that it reads
 
     def __init__(self, config: NetworkConfig, dtype: DTypeLike, placement: Placement) -> None:
         self.config, self.dtype, self.placement = config, jnp.dtype(dtype), placement
