@@ -3,8 +3,8 @@
   python -m jspec.check --model M --drafter D
 
 It decodes a few prompts and reports acceptance by position. Where that is poor, it tries the usual suspects: the chat
-template or thinking mode, the vocabulary map, the anchor slot, the feature layers and the RoPE base. The exit status is
-1 if one of them repairs it.
+template or thinking mode, the vocabulary map, the anchor slot, the embedding's scale, an assistant's position, the
+feature layers, the final norm and the RoPE base. The exit status is 1 if one of them repairs it.
 """
 
 import json

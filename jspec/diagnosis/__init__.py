@@ -46,11 +46,12 @@ class Diagnosis:
         return asdict(self)
 
     def __str__(self) -> str:
-        given, fault = self.as_given, self.fault
+        given = self.as_given
+        fault = self.fault
         lines = [
             f"{given.tokens_per_round:.2f} tokens per round, with {given.agreement:.0%} agreement.",
             "Accepted by position: " + " ".join(f"{share:.0%}" for share in given.acceptance_by_position),
-            *(f"  {x.agreement:4.0%}  {x.tokens_per_round:.2f}  {x.suspect}: {x.change}" for x in self.tried),
+            *self._table(),
         ]
         if fault is not None:
             verdict = f"The fault is the {fault.suspect}: {fault.change}."
@@ -60,6 +61,21 @@ class Diagnosis:
         else:
             verdict = "No fault was found, but that is low: the drafter is weak on these prompts, or for another model."
         return "\n".join([*lines, verdict])
+
+    def _table(self) -> list[str]:
+        """The lines that list what was tried. A change that did not help must not read as advice."""
+        if not self.tried:
+            return []
+        if self.fault is None:
+            title = "These changes were tried, one at a time. None helped enough to count as a repair:"
+        else:
+            title = "These changes were tried, one at a time:"
+        lines = ["", title, "  agreement  tokens per round  what was tried"]
+        for finding in self.tried:
+            mark = " (the repair)" if finding == self.fault else ""
+            figures = f"{finding.agreement:9.0%}  {finding.tokens_per_round:16.2f}"
+            lines.append(f"  {figures}  {finding.suspect}: {finding.change}{mark}")
+        return [*lines, ""]
 
 
 def diagnose(
@@ -74,6 +90,9 @@ def diagnose(
     dtype: DTypeLike = "auto",
     mesh: Mapping[str, int] | None = None,
     kernels: str = "auto",
+    revision: str | None = None,
+    adapter: Source | None = None,
+    drafter_revision: str | None = None,
 ) -> Diagnosis:
     """Decodes the prompts, or built-in ones. If few drafts are accepted, tries the usual suspects, one at a time.
 
@@ -83,15 +102,25 @@ def diagnose(
     check_integer("max_new_tokens", max_new_tokens, 2)
     if not prompts or drafter in (None, "none"):
         raise ValueError("a check needs a drafter, and at least one prompt")
-    target = model if isinstance(model, Transformer) else load_model(model, dtype=dtype, mesh=mesh, kernels=kernels)
+    if isinstance(drafter, Drafter) and drafter_revision is not None:
+        raise ValueError(f"drafter_revision={drafter_revision!r} pins a hub id: give it to load_drafter")
+    source = drafter if isinstance(drafter, Drafter) else DrafterSource(drafter, drafter_revision)
+    weights: dict[str, Any] = {"revision": revision, "adapter": adapter}
+    weights = {name: value for name, value in weights.items() if value is not None}
+    if isinstance(model, Transformer) and weights:
+        raise ValueError(f"the model is loaded already: give {' and '.join(weights)} to load_model")
+    if isinstance(model, Transformer):
+        target = model
+    else:
+        target = load_model(model, dtype=dtype, mesh=mesh, kernels=kernels, **weights)
     # A lookup would hide the faults of what stands behind it.
-    ready = drafter if isinstance(drafter, Drafter) else DrafterSource(drafter).alone(target).resized()
+    ready = source if isinstance(source, Drafter) else source.alone(target).resized()
 
     def run(trial: Trial) -> tuple[LLM, list[Result]]:
         settings: Any = {"draft_tokens": trial.drafter.draft_tokens, "drafter_quantize": None}
-        llm = LLM(target, trial.drafter, **settings, generation_config=WITHOUT_UNSUPPORTED)
         sampling: Any = UNWARPED | {"temperature": ready.tape_temperature or 0, "seed": 0} | trial.options
-        with progress.step(f"Trying {trial.suspect}"):
+        with progress.step(f"Trying {trial.suspect}: {trial.change}"):
+            llm = LLM(target, trial.drafter, **settings, generation_config=WITHOUT_UNSUPPORTED)
             return llm, llm.generate(prompts, max_new_tokens=max_new_tokens, **sampling)
 
     given = Trial("the drafter", "as given", ready, {"raw": raw, "chat_template_kwargs": chat_template_kwargs})

@@ -9,8 +9,9 @@ import numpy as np
 
 from jspec.decoding.drafter import Drafter
 from jspec.llm import LLM
+from jspec.methods.shared.formats import LAST_FEATURE, layer_ids
 from jspec.methods.shared.growth import GrowingDrafter
-from jspec.methods.shared.network import DraftNetwork
+from jspec.methods.shared.network import BEFORE_FINAL_NORM, DraftNetwork
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_weights
@@ -34,8 +35,10 @@ def suspects(given: Trial, llm: LLM, prompts: Sequence[Any], results: Sequence[R
     if isinstance(network, DraftNetwork):
         yield from _vocabulary_maps(given, network, llm.target, results)
         if isinstance(given.drafter, GrowingDrafter):
-            yield from (Trial(*misreading, given.options) for misreading in given.drafter.misreadings())
-        yield from _feature_layers(given, network, llm.target)
+            yield from (Trial(*misreading, given.options) for misreading in given.drafter.misreadings(llm.target))
+        if network.has_layer_ids:
+            yield from _feature_layers(given, network, llm.target)
+            yield from _final_norm(given, network, llm.target)
     if isinstance(network, DraftNetwork | Transformer) and network.config.rotary is not None:
         yield from _rotations(given, network.config.rotary, llm.target)
 
@@ -90,14 +93,38 @@ def _vocabulary_maps(
 
 def _feature_layers(given: Trial, network: DraftNetwork, target: Transformer) -> Iterator[Trial]:
     """Some formats count the stream that enters a layer, and others the one that leaves it."""
+    last = target.config.num_layers
+    ids = layer_ids(network.config.feature_layers, last)
     for step, verb in ((-1, "lower"), (1, "raise")):
-        layers = tuple(layer + step for layer in network.config.feature_layers)
-        if min(layers) >= 0 and max(layers) <= target.config.num_layers:
-            yield _with(given, "feature layers", f"{verb} each layer id by one", feature_layers=layers)
+        layers = tuple(layer + step for layer in ids)
+        if min(layers) < 0 or max(layers) > last:
+            continue
+        change = f"{verb} each layer id by one"
+        if last not in layers:
+            yield _with(given, "feature layers", change, feature_layers=layers)
+            continue
+        for side, sided in _sides_of_final_norm(layers, last).items():
+            yield _with(given, "feature layers", f"{change}, and {side}", feature_layers=sided)
+
+
+def _final_norm(given: Trial, network: DraftNetwork, target: Transformer) -> Iterator[Trial]:
+    """transformers gives the last stream normalised, and the serving engines do not."""
+    last = target.config.num_layers
+    own = network.config.feature_layers
+    for change, layers in _sides_of_final_norm(layer_ids(own, last), last).items():
+        if layers != own:
+            yield _with(given, "final norm", change, feature_layers=layers)
+
+
+def _sides_of_final_norm(ids: tuple[int, ...], last: int) -> dict[str, tuple[int, ...]]:
+    """The two things that layer ids can mean, each under the change to the config that says so."""
+    before = tuple(BEFORE_FINAL_NORM if layer == last else layer for layer in ids)
+    return {f'set {LAST_FEATURE} to "before_norm"': before, f'set {LAST_FEATURE} to "after_norm"': ids}
 
 
 def _rotations(given: Trial, own: Rotary, target: Transformer) -> Iterator[Trial]:
     theirs = target.config.rotary or own
+    theirs = replace(theirs, channels=own.channels, turning=own.turning)  # no change to a drafter's config sets these
     changes = {theirs: "copy the target's rope_theta and rope_scaling"}
     for base in (theirs.base, *COMMON_BASES):
         changes.setdefault(Rotary(base), f"set rope_theta to {base:g}, unscaled")
