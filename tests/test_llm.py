@@ -163,6 +163,8 @@ def test_settings_out_of_range_are_named(chat_model, options):
 def test_what_would_be_ignored_is_refused(llm):
     with pytest.raises(ValueError, match="target cannot be replaced: make a new one"):
         llm.target = llm.target
+    with pytest.raises(ValueError, match="leaves out tools"):
+        llm.generate("Hi", max_new_tokens=2, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
 def test_arrays_that_would_be_clipped_are_refused():
@@ -175,8 +177,6 @@ def test_arrays_that_would_be_clipped_are_refused():
         jspec.token_logprobs(model, np.array([[1, -100]]))
     with pytest.raises(ValueError, match="at most 256 wide"):
         jspec.token_logprobs(model, np.zeros((1, 257), int))
-    with pytest.raises(ValueError, match="leaves out tools"):
-        llm.generate("Hi", max_new_tokens=2, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
 def test_a_drafter_without_a_depth_is_told_so():

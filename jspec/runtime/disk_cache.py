@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from jspec.runtime import host_caches
 
@@ -34,18 +35,27 @@ def _machine() -> str:
 
 
 def keep_compilations() -> None:
-    """Turns on jax's persistent cache, unless the user has chosen a place for it. Every process must call it."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    """Turns on jax's persistent cache, in the user's place for it if there is one. Every process must call it."""
+    chosen = jax.config.jax_compilation_cache_dir
+    several = jax.process_count() > 1
+    own_part = "compiled"
+    if several:
+        own_part += f"-{jax.process_index()}-of-{jax.process_count()}"
+    # jax alone would write on the first process only. On a CPU, that one's next run would then deadlock.
+    if chosen is not None and (not several or jax.default_backend() != "cpu" or Path(chosen).name == own_part):
         return
-    several, usable = jax.process_count() > 1, False
-    path = folder() / _machine() / ("compiled" + f"-{jax.process_index()}-of-{jax.process_count()}" * several)
+    path = Path(chosen or folder()) / _machine() / own_part
+    usable = False
     with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
         _remove_damaged(path)
         usable = True
-    if not (host_caches.reconcile(path, usable) if several else usable):
+    if several:
+        usable = host_caches.reconcile(path, usable)
+    jax.config.update("jax_compilation_cache_dir", str(path) if usable else None)
+    compilation_cache.reset_cache()
+    if not usable:
         return
-    jax.config.update("jax_compilation_cache_dir", str(path))
     if several:  # whether a program is kept must not depend on one host's clock
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         host_caches.write_on_every_process()

@@ -41,10 +41,15 @@ class Template:
         except ValueError:
             return ""
 
+    def _may_think(self) -> bool:
+        return any(word in self.source.lower() for word in ("think", "reasoning", "thought"))
+
     def _check_reads(self, name: str) -> None:
         variables = _variables(self.source)
         if name in variables:
             return
+        if name == "enable_thinking" and not self.options[name] and not self._may_think():
+            return  # the caller has what was asked for
         way_out = "leave it out"
         if choices := sorted(variables - {*NOT_VARIABLES, *GIVEN_BY_TRANSFORMERS, "bos_token", "eos_token"}):
             way_out += f", or {did_you_mean(name, choices)}"

@@ -72,9 +72,10 @@ for function in (jax.numpy.sum, jax.numpy.prod):
 
 
 @pytest.mark.slow
-def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(tmp_path):
+@pytest.mark.parametrize("variable", ["JSPEC_CACHE", "JAX_COMPILATION_CACHE_DIR"])
+def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(variable, tmp_path):
     def loaded():
-        with two_processes(program=("-c", TWO_PROGRAMS), JSPEC_CACHE=str(tmp_path)) as both:
+        with two_processes(program=("-c", TWO_PROGRAMS), **{variable: str(tmp_path)}) as both:
             outputs = [process.communicate() for process in both]
         first, second = (re.findall(r"result (\d+) (\d+)", out) for out, _ in outputs)
         assert first == second, outputs
