@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from jax.typing import DTypeLike
 
+from jspec.checkpoints import lora
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract
@@ -22,14 +23,23 @@ from jspec.models.transformer import Transformer
 
 
 def load_model(
-    source: Source, *, dtype: DTypeLike = "auto", mesh: Mapping[str, int] | None = None, kernels: str = "auto"
+    source: Source,
+    *,
+    revision: str | None = None,
+    adapter: Source | None = None,
+    dtype: DTypeLike = "auto",
+    mesh: Mapping[str, int] | None = None,
+    kernels: str = "auto",
 ) -> Transformer:
     """Loads a hub id or a folder as a pytree, in the canonical and differentiable layout.
 
     `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16. The matrices of
     a quantised checkpoint stay quantised, and have no gradient.
+
+    `revision` is a branch, a tag or a commit on the hub. `adapter` is a LoRA that peft saved, which is merged into
+    the weights. One that `source` holds is merged without being named.
     """
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, revision, adapter)
     return read_model(checkpoint, model_to_read(checkpoint, dtype, mesh, kernels))
 
 
@@ -45,6 +55,8 @@ def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int
     if any(key.startswith("jspec_") for key in checkpoint.config):  # only drafters' configs have keys of ours
         raise ValueError(f"{checkpoint.name} is no language model: give it as the drafter, and its target as the model")
     config = read_config(checkpoint)
+    if checkpoint.adapter:
+        lora.config_of(checkpoint.adapter)
     devices = mesh_for(config, mesh)
     chosen = choose_dtype(dtype, checkpoint.config, devices.devices.flat[0])
     return Transformer(config, chosen, place(config.layer, chosen, devices, kernels))
@@ -53,27 +65,46 @@ def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int
 def read_config(checkpoint: Checkpoint) -> TransformerConfig:
     with blaming(checkpoint):
         decoder_for(checkpoint.config)
-        return transformer_config(checkpoint.config, str(checkpoint.folder))
+        return transformer_config(checkpoint.config, checkpoint.origin)
 
 
 def stored_config(checkpoint: Checkpoint) -> TransformerConfig:
-    """Corrects the checkpoint's config where a fine-tune has left it tied, with a head of its own. transformers too."""
-    if (config := read_config(checkpoint)).tied:
-        with blaming(checkpoint):
-            tensors = canonical_names(open_tensors(checkpoint), checkpoint.config["model_type"], config)
-        head, table = tensors.get("lm_head.weight"), tensors.get("embed_tokens.weight")
-        if head and table and (head.shape != table.shape or not all(map(_same_bytes, head.pieces(), table.pieces()))):
-            for section in (checkpoint.config, checkpoint.config.get("text_config", {})):
-                section["tie_word_embeddings"] = False
+    """Corrects the checkpoint's config by its tensors.
+
+    A fine-tune may have left it tied, with a head of its own, and an adapter may bring an embedding with more tokens.
+    """
+    config = read_config(checkpoint)
+    if not config.tied and not checkpoint.adapter:
+        return config
+    stored = merged_tensors(checkpoint)
+    with blaming(checkpoint):
+        tensors = canonical_names(stored, checkpoint.config["model_type"], config)
+    changes: dict[str, bool | int] = {}
+    if config.tied and has_own_head(tensors):
+        changes["tie_word_embeddings"] = False
+    if checkpoint.adapter and "embed_tokens.weight" in tensors:
+        changes["vocab_size"] = tensors["embed_tokens.weight"].shape[0]
+    for section in (checkpoint.config, checkpoint.config.get("text_config", {})):
+        section.update(changes)
     return read_config(checkpoint)
 
 
-def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.tobytes() == b.astype(a.dtype, copy=False).tobytes()
+def has_own_head(tensors: dict[str, Stored]) -> bool:
+    """Whether there are both a head and an embedding, and they differ."""
+    head, table = tensors.get("lm_head.weight"), tensors.get("embed_tokens.weight")
+    if head is None or table is None:
+        return False
+    return head.shape != table.shape or not all(map(_same_numbers, head.pieces(), table.pieces()))
+
+
+def _same_numbers(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.dtype != b.dtype:
+        return np.array_equal(a.astype(np.float32), b.astype(np.float32))
+    return a.tobytes() == b.tobytes()
 
 
 def read_model(checkpoint: Checkpoint, empty: Transformer) -> Transformer:
-    return fill(empty, canonical_tensors(checkpoint, empty.config), checkpoint.name)
+    return fill(empty, canonical_tensors(checkpoint, empty.config, empty.dtype), checkpoint.name)
 
 
 @contextlib.contextmanager
@@ -81,7 +112,8 @@ def reading(
     checkpoint: Checkpoint, empty: Transformer, quantize: str | None = None
 ) -> Iterator[tuple[Transformer, Future[Transformer]]]:
     """The model's shapes, and the model from a thread that ends with this context. Faulty files are raised at once."""
-    tensors, left = canonical_tensors(checkpoint, empty.config), threading.Event()
+    tensors = canonical_tensors(checkpoint, empty.config, empty.dtype)
+    left = threading.Event()
     check_tensors(empty, tensors, checkpoint.name)
 
     def read(tensor: Stored, index: Index) -> np.ndarray:
@@ -98,8 +130,21 @@ def reading(
             left.set()
 
 
-def canonical_tensors(checkpoint: Checkpoint, config: TransformerConfig) -> dict[str, Stored]:
-    stored = open_tensors(checkpoint)
+def merged_tensors(checkpoint: Checkpoint, dtype: DTypeLike = np.float32) -> dict[str, Stored]:
+    """Returns the tensors by their stored names, with the checkpoint's adapter merged for a model of this type."""
+    if checkpoint.adapter is None:
+        return open_tensors(checkpoint)
+    adapter = lora.Lora.read(checkpoint.adapter)
+    as_stored = checkpoint.base.json("config.json")  # `stored_config` may have untied the other, for this adapter
+    with blaming(checkpoint):
+        tied = transformer_config(as_stored).tied
+    return lora.merged(open_tensors(checkpoint), adapter, checkpoint.config["model_type"], tied, dtype)
+
+
+def canonical_tensors(
+    checkpoint: Checkpoint, config: TransformerConfig, dtype: DTypeLike = np.float32
+) -> dict[str, Stored]:
+    stored = merged_tensors(checkpoint, dtype)
     with blaming(checkpoint):
         return renamed(stored, checkpoint.config["model_type"], config)
 

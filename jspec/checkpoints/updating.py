@@ -3,49 +3,195 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints import lora
+from jspec.checkpoints.base_weights import Base, HeldBase, StoredBase
+from jspec.checkpoints.differences import config_difference
+from jspec.checkpoints.files import Checkpoint, Origin, Repository, Source, chat_template, checked_adapter
 from jspec.checkpoints.layout import from_layout, kv_heads_of
-from jspec.checkpoints.model import canonical_tensors, renamed
+from jspec.checkpoints.lora_config import LoraConfig
+from jspec.checkpoints.model import has_own_head, merged_tensors, stored_config
+from jspec.checkpoints.names import Tensors, canonical_names, published_names
 from jspec.checkpoints.stored import Stored, in_memory
 from jspec.checkpoints.tensors import fill
+from jspec.checkpoints.tokenizer import vocabulary_difference
 from jspec.checkpoints.writing import Values
+from jspec.models.config import TransformerConfig
 from jspec.models.linear import QuantizedWeight
-from jspec.models.quantization import named_matrices, widened
+from jspec.models.quantization import is_quantized, named_matrices, widened
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net, is_stacked, named_weights, tensor_names, tensor_shapes
 from jspec.parallel import hosts
 
 OWNER = "the new weights"
+HEAD, TABLE = "lm_head.weight", "embed_tokens.weight"
+NewWeights = Transformer | Mapping[str, Any] | Source
 
 
-def updated(old: Transformer, given: Any, quantize: str | None) -> Transformer:
-    """`given` is a model, a mapping of its checkpoint's names, or a checkpoint. The result shares no array with it."""
-    empty = Transformer(old.config, old.dtype, old.placement)
-    if isinstance(given, Transformer):
-        _check_config(given, old)
-        if _layout(given) == _layout(old):
-            return _with_leaves(old, jax.device_put(jax.tree.leaves(given), may_alias=False))
-        tensors = {name: in_memory(x) for name, x in canonical_values(given, empty).items()}
-    elif isinstance(given, Mapping) and all(isinstance(name, str) and hasattr(x, "shape") for name, x in given.items()):
-        kind = Checkpoint(old.config.source).config["model_type"] if old.config.source else "llama"
-        tensors = renamed({name: in_memory(_on_host(x)) for name, x in given.items()}, kind, old.config)
-    elif isinstance(given, str | os.PathLike):
-        tensors = canonical_tensors(Checkpoint(given), old.config)
-    else:
-        raise ValueError(
-            f"a {type(given).__name__} is no model: give one from load_model, "
-            "a flat mapping from the checkpoint's names to arrays, or a folder"
+@dataclass(frozen=True)
+class Version:
+    """A target, with what the next update needs to know of where its values came from."""
+
+    target: Transformer
+    model_type: str
+    quantize: str | None
+    base: Base | None  # None: the target's own values, into which no adapter is merged
+    adapter_config: LoraConfig | None  # of the last adapter
+    tensors: Tensors = field(default_factory=dict)  # all that an update was given, by their stored names
+    checkpoint: Checkpoint | None = None  # that held those
+
+    @classmethod
+    def first(cls, target: Transformer, quantize: str | None, from_files: bool) -> "Version":
+        """`from_files` says that the values are the checkpoint's. A model that a caller gives may have been trained."""
+        if target.config.source is None:
+            return cls(target, "llama", quantize, None, None)
+        checkpoint = Checkpoint(target.config.source)
+        base = StoredBase.at(checkpoint.folder) if from_files or checkpoint.adapter else None
+        adapter_config = lora.config_of(checkpoint.adapter) if checkpoint.adapter else None
+        return cls(target, checkpoint.config["model_type"], quantize, base, adapter_config)
+
+    def updated(self, given: NewWeights, revision: str | None = None, adapter_config: Any = None) -> "Version":
+        """Returns the next version, which shares no array with what is given. This one is left as it is."""
+        is_source = isinstance(given, str | os.PathLike)
+        is_flat = isinstance(given, Mapping) and all(
+            isinstance(n, str) and hasattr(x, "shape") for n, x in given.items()
         )
-    return refilled(old, empty, tensors, quantize)
+        is_lora = isinstance(given, Mapping) and is_flat and lora.is_lora(given)
+        if revision is not None and not is_source:
+            raise ValueError(f"revision={revision!r} is for a hub id: leave it out")
+        if adapter_config is not None and not is_lora:
+            raise ValueError("adapter_config is for a mapping of LoRA tensors: leave it out")
+
+        if isinstance(given, Transformer):
+            return self._from_model(given)
+        if isinstance(given, str | os.PathLike):
+            return self._from_files(Repository(given, revision, latest=True))
+        if not is_flat:
+            raise ValueError(
+                f"a {type(given).__name__} is no model: give one from load_model, "
+                "a flat mapping from the checkpoint's names to arrays, or a folder"
+            )
+        values = {name: _on_host(x) for name, x in given.items()}
+        if is_lora:
+            return self._with_adapter(lora.Lora("in the mapping", self._config_for_mapping(adapter_config), values))
+        tensors = {name: in_memory(x) for name, x in values.items()}
+        return dataclasses.replace(self, target=self._filled(tensors), base=None, tensors=tensors, checkpoint=None)
+
+    def _from_model(self, given: Transformer) -> "Version":
+        old = self.target
+        self._check_config(given.config)
+        if _layout(given) == _layout(old):
+            target = _with_leaves(old, jax.device_put(jax.tree.leaves(given), may_alias=False))
+        else:
+            values = canonical_values(given, Transformer(given.config, old.dtype, old.placement))
+            target = self._refilled({name: in_memory(x) for name, x in values.items()}, given.config.tied)
+        source = given.config.source
+        base = StoredBase.at(Path(source)) if isinstance(source, Origin) and source.adapter else None
+        return dataclasses.replace(self, target=target, base=base, tensors={}, checkpoint=None)
+
+    def _from_files(self, given: Repository) -> "Version":
+        self._check_text(given)
+        if given.has_adapter and not given.has_weights:
+            return self._with_adapter(lora.Lora.read(checked_adapter(given)))
+        checkpoint = Checkpoint(given)
+        config = stored_config(checkpoint)
+        self._check_config(config)
+        tensors = merged_tensors(checkpoint, self.target.dtype)
+        canonical = canonical_names(tensors, checkpoint.config["model_type"], config)
+        return dataclasses.replace(
+            self,
+            target=self._refilled(canonical, config.tied),
+            base=StoredBase.at(checkpoint.folder),
+            adapter_config=lora.config_of(checkpoint.adapter) if checkpoint.adapter else self.adapter_config,
+            tensors=tensors,
+            checkpoint=checkpoint,
+        )
+
+    def _with_adapter(self, adapter: lora.Lora) -> "Version":
+        base = self.base or self._held_base()
+        stored, tied = base.open()
+        tensors = lora.merged(stored, adapter, self.model_type, tied, self.target.dtype)
+        target = self._refilled(canonical_names(tensors, self.model_type, self.target.config), tied)
+        return dataclasses.replace(
+            self, target=target, base=base, adapter_config=adapter.config, tensors={}, checkpoint=None
+        )
+
+    def _held_base(self) -> HeldBase:
+        old = self.target
+        if is_quantized(old):
+            raise ValueError(
+                "the adapter's base came from memory and is now held only quantised, where rounding would erase the "
+                "adapter: give the base as a folder or a hub id, or give the merged weights"
+            )
+        values = canonical_values(old, Transformer(old.config, old.dtype, old.placement))
+        published = published_names(values, self.model_type, old.config)
+        return HeldBase({name: in_memory(x) for name, x in published.items()}, old.config.tied)
+
+    def _config_for_mapping(self, given: Any) -> LoraConfig:
+        if given is None and self.adapter_config is not None:
+            return self.adapter_config
+        raw = given.to_dict() if hasattr(given, "to_dict") else given  # peft's own LoraConfig
+        if not isinstance(raw, Mapping):
+            raise ValueError(
+                "LoRA tensors do not say how they are scaled: "
+                "give adapter_config, such as {'r': 8, 'lora_alpha': 16}, or the adapter's folder"
+            )
+        return LoraConfig.read(raw, "adapter_config")
+
+    def _filled(self, tensors: Tensors) -> Transformer:
+        config = self.target.config
+        return self._refilled(canonical_names(tensors, self.model_type, config), config.tied)
+
+    def _refilled(self, tensors: Tensors, given_tied: bool) -> Transformer:
+        """Takes canonical tensors. If they are `given_tied`, one matrix may stand for the head and the embedding."""
+        old = self.target
+        tensors = dict(tensors)
+        if old.config.tied and has_own_head(tensors):
+            raise ValueError(
+                f"{OWNER} have a head that is not their embedding ({HEAD}), but this model's are one matrix "
+                "(tie_word_embeddings): make a new LLM for them"
+            )
+        if given_tied and (shared := tensors.get(TABLE) or tensors.get(HEAD)):
+            tensors.setdefault(TABLE, shared)
+            tensors.setdefault(HEAD, shared)
+        if old.config.tied:
+            tensors.pop(HEAD, None)
+        return refilled(old, Transformer(old.config, old.dtype, old.placement), tensors, self.quantize)
+
+    def _check_config(self, new: TransformerConfig) -> None:
+        """The tensors decide whether the head can be tied, and room for more positions changes nothing."""
+        old = self.target.config
+        new = dataclasses.replace(new, tied=old.tied, max_positions=min(new.max_positions, old.max_positions))
+        if difference := config_difference(new, old, self.model_type):
+            raise ValueError(f"{OWNER} are of another model, whose {difference}: make a new LLM for them")
+
+    def _check_text(self, given: Repository) -> None:
+        """An LLM keeps its tokenizer and its chat template, so weights that come with others would be misread."""
+        source = self.target.config.source
+        if source is None:
+            return
+        if difference := vocabulary_difference(source, given.folder):
+            raise ValueError(f"{given.name} has another tokenizer ({difference}): make a new LLM for it")
+        adapter = source.adapter if isinstance(source, Origin) else None
+        own = (chat_template(adapter) if adapter else None) or chat_template(Path(source))
+        if own is not None and chat_template(given.folder) not in (None, own):
+            raise ValueError(
+                f"{given.name} has another chat template: make a new LLM for it, or give only its tensors, as a mapping"
+            )
 
 
 def refilled(old: Net, empty: Net, tensors: dict[str, Stored], quantize: str | None) -> Net:
-    new = fill(empty, tensors, OWNER, quantize)
+    return with_values_of(fill(empty, tensors, OWNER, quantize), old)
+
+
+def with_values_of(new: Net, old: Net) -> Net:
+    """Returns `old` with the other's arrays, so that what was compiled for it still runs."""
     if _layout(new) != _layout(old):
         raise ValueError(f"{OWNER} are not quantised as those that were loaded: make a new LLM for them")
     return _with_leaves(old, jax.tree.leaves(new))
@@ -65,12 +211,6 @@ def canonical_values(network: Any, empty: Any) -> Values:
 
 def _on_host(value: Any) -> np.ndarray:
     return value.detach().float().cpu().numpy() if hasattr(value, "detach") else np.asarray(hosts.to_host(value))
-
-
-def _check_config(given: Transformer, old: Transformer) -> None:
-    for name in (field.name for field in dataclasses.fields(old.config) if field.name != "source"):
-        if getattr(given.config, name) != getattr(old.config, name):
-            raise ValueError(f"{OWNER} are of another model, whose {name} differs: make a new LLM for them")
 
 
 def _layout(network: Any) -> list[tuple]:

@@ -1,7 +1,6 @@
 """From `LLM`'s arguments to a target and a drafter that are loaded, placed and quantised."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -22,8 +21,6 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 from jspec.runtime import progress
 
-log = logging.getLogger("jspec")
-
 
 def prepare(
     model: Source | Transformer,
@@ -35,6 +32,9 @@ def prepare(
     drafter_quantize: str | None,
     mesh: Mapping[str, int] | None,
     kernels: str,
+    revision: str | None = None,
+    adapter: Source | None = None,
+    drafter_revision: str | None = None,
     verifier: str = "auto",
     drafter_vocab: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
@@ -45,29 +45,28 @@ def prepare(
 
     While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
     """
-    check_sizing(**sizing)
-    source = None if isinstance(drafter, Drafter) or drafter is None or drafter == "none" else DrafterSource(drafter)
+    _check_unused(model, drafter, sizing, revision, adapter)
+    source = _drafter_source(drafter, drafter_revision)
     stored = source.checkpoint if source else None
     if verifier == "none" and source and stored and (source.lookup or not recognise(stored, ()).taped):
         raise ValueError(NEEDS_STUDENT)
 
     def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
         ready = _drafter_for(target, source or drafter, sizing, verifier)
-        if drafter_vocab is not None:
-            ready = ready.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
-        target, kind = as_verified_by(verifier, target, ready), drafter_quantize
+        ready = with_short_head(ready, target, drafter_vocab)
+        target = as_verified_by(verifier, target, ready)
+        kind = drafter_quantization(target, drafter_quantize)
         if verifier == "none":  # the student's precision now shapes the text, so it is lowered only on request
-            kind = kind if kind in BITS else quantize
-        elif kind == "auto":  # int4 drafts sooner, but was measured to lose more than that in acceptance
-            kind = "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+            kind = drafter_quantize if drafter_quantize in BITS else quantize
         return target, ready.map_networks(partial(quantized, kind=kind, consume=stored is not None))
 
     if isinstance(model, Transformer):
         target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))
     elif verifier == "none":
-        target, ready = with_drafter(empty_model(Checkpoint(model), dtype, mesh, kernels))
+        target, ready = with_drafter(empty_model(Checkpoint(model, revision, adapter), dtype, mesh, kernels))
     else:
-        empty = model_to_read(checkpoint := Checkpoint(model), dtype, mesh, kernels)
+        checkpoint = Checkpoint(model, revision, adapter)
+        empty = model_to_read(checkpoint, dtype, mesh, kernels)
         # A user's function gets plain arrays, if the checkpoint has them.
         with reading(checkpoint, empty, None if source and source.is_function else quantize) as (outline, read):
             needed = source is not None and source.reads_target(empty)
@@ -81,10 +80,45 @@ def prepare(
         return quantized(target, quantize, consume=not shared), ready, source.checkpoint if source else None
 
 
+def with_short_head(drafter: Drafter, target: Transformer, drafter_vocab: int | None) -> Drafter:
+    if drafter_vocab is None:
+        return drafter
+    return drafter.map_networks(lambda network: shorten_head(network, target, drafter_vocab))
+
+
+def drafter_quantization(target: Transformer, drafter_quantize: str | None) -> str | None:
+    if drafter_quantize != "auto":
+        return drafter_quantize
+    # int4 drafts sooner, but was measured to lose more than that in acceptance.
+    return "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+
+
+def _check_unused(
+    model: Source | Transformer,
+    drafter: Source | Drafter | None,
+    sizing: dict[str, Any],
+    revision: str | None,
+    adapter: Source | None,
+) -> None:
+    """Refuses options that could not take effect. `drafter="none"` says that the drafter's are known to be idle."""
+    idle = [name for name in check_sizing(**sizing) if name != "draft_tokens"]
+    if idle and drafter is None:
+        raise ValueError(f"{idle[0]} shapes a drafter's drafts, and none is named: name one, or give drafter='none'")
+    for name, value in {"revision": revision, "adapter": adapter}.items():
+        if value is not None and isinstance(model, Transformer):
+            raise ValueError(f"{name}={value!r}, but the model is loaded already: give {name} to load_model")
+
+
+def _drafter_source(drafter: Source | Drafter | None, revision: str | None) -> DrafterSource | None:
+    if isinstance(drafter, Drafter) or drafter is None or drafter == "none":
+        if revision is not None and drafter != "none":
+            raise ValueError(f"drafter_revision={revision!r} needs a hub id as the drafter: name one, or leave it out")
+        return None
+    return DrafterSource(drafter, revision)
+
+
 def _drafter_for(target: Transformer, drafter: object, sizing: dict[str, Any], verifier: str) -> Drafter:
     if not isinstance(drafter, Drafter | DrafterSource):
-        if unused := [name for name in check_sizing(**sizing) if name != "draft_tokens"]:
-            log.warning("%s has no effect without a drafter.", unused[0])
         return Drafter()
     if isinstance(drafter, Drafter):
         return _follow(drafter, target).resized(**sizing)

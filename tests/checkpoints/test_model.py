@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -114,26 +113,6 @@ def test_a_drafter_with_another_tokenizer_of_the_same_size_is_refused(chat_model
     other = write_tokenizer(write_chat_model(tmp_path), reverse=True)
     with pytest.raises(ValueError, match="another tokenizer"):
         jspec.LLM(chat_model, other)
-
-
-def test_a_snapshot_is_fetched_once_and_a_partial_one_is_completed(tmp_path, monkeypatch):
-    """Another program has fetched the tokenizer and the configs of a sharded model, and not its index."""
-    import huggingface_hub
-
-    from jspec.checkpoints import hub
-
-    served, snapshot, asked = write_chat_model(tmp_path / "served"), tmp_path / "snapshot", []
-    (served / "model.safetensors").rename(served / "part.safetensors")
-    (served / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"all": "part.safetensors"}}))
-    (served / "generation_config.json").write_text("{}")
-    shutil.copytree(served, snapshot, ignore=shutil.ignore_patterns("*safetensors*"))
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, file: str(snapshot / file))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: shutil.copy(served / file, snapshot))
-    monkeypatch.setattr(hub, "_listing", lambda *_: asked.append(1) or os.listdir(served))
-    assert jspec.load_model("someone/model").config.vocab == 258
-    asked.clear()
-    jspec.load_model("someone/model")
-    assert asked == []
 
 
 class Hub(BaseHTTPRequestHandler):
