@@ -28,12 +28,13 @@ from jspec.parallel.mesh import Placement, make_mesh
 from jspec.tunix import rollout_engine
 
 VOCAB, PAD, EOS, ANSWER, TEMPERATURE = 32, 0, 1, 8, 0.9
+LLAMA_THETA = 1_000_000  # Tunix's Llama 3 uses this, whatever its config says
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--family", choices=["llama", "gemma3"], default="llama")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--offload", action="store_true")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=16)
 args = parser.parse_args()
 
 
@@ -59,6 +60,8 @@ def write_toy(folder, vocab):
     raw |= {"num_attention_heads": 4, "num_key_value_heads": 2, "model_type": "llama", "tie_word_embeddings": False}
     if args.family == "gemma3":
         raw |= {"model_type": "gemma3_text", "tie_word_embeddings": True, "query_pre_attn_scalar": 8}
+    else:
+        raw["rope_theta"] = LLAMA_THETA
     config = transformer_config(raw)
     shapes = tensor_shapes(Transformer(config, np.float32, Placement(make_mesh())))
     random = np.random.default_rng(0)
@@ -75,7 +78,7 @@ def load_actor(folder):
     if args.family == "gemma3":
         config = gemma3.ModelConfig(**sizes, num_embed=VOCAB, sliding_window_size=4096)
         return gemma3_params.create_model_from_safe_tensors(folder, config, dtype=np.float32)
-    config = llama3.ModelConfig(**sizes, vocab_size=VOCAB, rope_theta=10_000, norm_eps=1e-6)
+    config = llama3.ModelConfig(**sizes, vocab_size=VOCAB, rope_theta=LLAMA_THETA, norm_eps=1e-6)
     return llama3_params.create_model_from_safe_tensors(folder, config, dtype=np.float32)
 
 
