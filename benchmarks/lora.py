@@ -79,9 +79,8 @@ def measure():
     base = jspec.load_model(args.model, dtype="float32")
     empty = Transformer(base.config, base.dtype, base.placement)
     before = centred(base)
-    print(
-        f"Without an adapter the gap is {np.abs(logits_of(base) - np.load(args.folder / 'base.npz')['logits']).max():.1e}."
-    )
+    gap = np.abs(logits_of(base) - np.load(args.folder / "base.npz")["logits"]).max()
+    print(f"Without an adapter the gap to peft is {gap:.1e}.")
     for name, size in SIZES.items():
         merged = jspec.load_model(args.folder / name, dtype="float32")
         gap = np.abs(logits_of(merged) - np.load(args.folder / f"{name}.npz")["logits"]).max()
