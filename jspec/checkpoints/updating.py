@@ -44,7 +44,6 @@ class Version:
     base: Base | None  # None: the target's own values, into which no adapter is merged
     adapter_config: LoraConfig | None  # of the last adapter
     tensors: Tensors = field(default_factory=dict)  # all that an update was given, by their stored names
-    checkpoint: Checkpoint | None = None  # that held those
 
     @classmethod
     def first(cls, target: Transformer, quantize: str | None, from_files: bool) -> "Version":
@@ -81,7 +80,7 @@ class Version:
         if is_lora:
             return self._with_adapter(lora.Lora("in the mapping", self._config_for_mapping(adapter_config), values))
         tensors = {name: in_memory(x) for name, x in values.items()}
-        return dataclasses.replace(self, target=self._filled(tensors), base=None, tensors=tensors, checkpoint=None)
+        return dataclasses.replace(self, target=self._filled(tensors), base=None, tensors=tensors)
 
     def _from_model(self, given: Transformer) -> "Version":
         old = self.target
@@ -93,7 +92,7 @@ class Version:
             target = self._refilled({name: in_memory(x) for name, x in values.items()}, given.config.tied)
         source = given.config.source
         base = StoredBase.at(Path(source)) if isinstance(source, Origin) and source.adapter else None
-        return dataclasses.replace(self, target=target, base=base, tensors={}, checkpoint=None)
+        return dataclasses.replace(self, target=target, base=base, tensors={})
 
     def _from_files(self, given: Repository) -> "Version":
         self._check_text(given)
@@ -110,7 +109,6 @@ class Version:
             base=StoredBase.at(checkpoint.folder),
             adapter_config=lora.config_of(checkpoint.adapter) if checkpoint.adapter else self.adapter_config,
             tensors=tensors,
-            checkpoint=checkpoint,
         )
 
     def _with_adapter(self, adapter: lora.Lora) -> "Version":
@@ -118,9 +116,7 @@ class Version:
         stored, tied = base.open()
         tensors = lora.merged(stored, adapter, self.model_type, tied, self.target.dtype)
         target = self._refilled(canonical_names(tensors, self.model_type, self.target.config), tied)
-        return dataclasses.replace(
-            self, target=target, base=base, adapter_config=adapter.config, tensors={}, checkpoint=None
-        )
+        return dataclasses.replace(self, target=target, base=base, adapter_config=adapter.config, tensors={})
 
     def _held_base(self) -> HeldBase:
         old = self.target

@@ -22,8 +22,8 @@ from jspec.serving.preparation import drafter_quantization, with_short_head
 
 class Update(NamedTuple):
     target: Transformer
-    drafter: Drafter | None  # if it has new weights too
-    checkpoint: Checkpoint | None  # that held them
+    drafter: Drafter | None = None  # if it has new weights too
+    unrounded: Drafter | None = None  # that drafter as it was read, before its head was cut and it was quantised
 
 
 class Updater:
@@ -43,14 +43,14 @@ class Updater:
     def update(self, given: NewWeights, drafter: Drafter, revision: str | None, adapter_config: Any) -> Update:
         version = self._version.updated(given, revision, adapter_config)
         head = _head_tensors(version.tensors)
-        new_drafter = None
+        update = Update(version.target)
         if head and self._is_own_head(drafter):
             digest = _digest(head)
             if not self._is_frozen(digest):
-                new_drafter = self._with_head(drafter, head, version.target)
+                update = self._with_head(drafter, head, version.target)
             self._head_digest = digest
         self._version = dataclasses.replace(version, tensors={})  # the caller's arrays are not kept alive
-        return Update(version.target, new_drafter, version.checkpoint)
+        return update
 
     def _is_frozen(self, digest: str) -> bool:
         """Whether the trainer has left the head as it was. Such a head must not undo what `learn` has taught."""
@@ -66,13 +66,13 @@ class Updater:
 
         return not self._drafter_is_elsewhere and any(isinstance(network, MTPNetwork) for network in _networks(drafter))
 
-    def _with_head(self, drafter: Drafter, head: Tensors, target: Transformer) -> Drafter:
+    def _with_head(self, drafter: Drafter, head: Tensors, target: Transformer) -> Update:
         if target.config.source is None:
             raise ValueError("the new weights have mtp.* tensors, but the model has no checkpoint: leave them out")
         loaded = method_named("mtp").read(Checkpoint(target.config.source), head, target)
         [network] = _networks(with_short_head(loaded, target, self._settings["drafter_vocab"]))
         network = quantized(network, drafter_quantization(target, self._settings["drafter_quantize"]))
-        return drafter.map_networks(lambda old: with_values_of(network, old))
+        return Update(target, drafter.map_networks(lambda old: with_values_of(network, old)), loaded)
 
 
 def _networks(drafter: Drafter) -> list[Network]:
