@@ -5,7 +5,6 @@ fewer than devices.
 """
 
 import dataclasses
-import logging
 import math
 import operator
 from collections import defaultdict
@@ -19,15 +18,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from jspec.checkpoints.memory import reserving
 from jspec.checkpoints.quantized.shards import Form, steps_to_fill
 from jspec.checkpoints.stored import Index, Stored, in_memory, joined
 from jspec.models.linear import QuantizedWeight
-from jspec.models.quantization import BITS, bits_for, is_quantized, map_matrices, named_matrices
+from jspec.models.quantization import bits_for, is_quantized, map_matrices, named_matrices
 from jspec.models.weights import Net, is_stacked, map_weights, named_weights, tensor_names, tensor_shapes, to_tensors
 from jspec.runtime import progress
 from pallas_kernels.matmul import Quantized, panel_for
-
-log = logging.getLogger("jspec")
 
 READERS = 4
 ALIGNMENT = 64  # bytes, at which a CPU device takes a host array without copying it
@@ -50,15 +48,18 @@ def as_drafter(network: Any) -> Any:
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 
 
-def distribute(network: Net, tensors: dict[str, Stored], description: str, quantize: str | None = None) -> Net:
+def distribute(network: Net, tensors: dict[str, Stored], owner: str, quantize: str | None = None) -> Net:
     """The host holds one shard of one weight at a time, which several threads read, already in its final form."""
     tensors, panel = _fitted(network, tensors), panel_for(network.placement.backend)
     forms = _forms(network, tensors, quantize)
-    _announce_rounding(network, tensors, forms, quantize)
 
     def read(name: str, weight: nnx.Variable, index: Index, device: jax.Device) -> Any:
         shape, names, form = tuple(x.stop - x.start for x in index), tensor_names(name, weight), forms.get(name)
-        shard: Any = form.blank(shape, panel, weight.dtype, _aligned) if form else _aligned(shape, weight.dtype)
+        shard: Any
+        if form:
+            shard = form.blank(shape, panel, weight.dtype, _aligned)
+        else:
+            shard = _aligned(shape, _plain_dtype(name, weight, tensors))
         stack, names, index = (
             (shard, names[index[0]], index[1:])
             if is_stacked(weight)
@@ -87,15 +88,25 @@ def distribute(network: Net, tensors: dict[str, Stored], description: str, quant
 
         return jax.tree.map(whole, *shards)
 
-    with progress.step(description, len(named_weights(network))) as advance, ThreadPoolExecutor(READERS) as readers:
+    weights = named_weights(network)
+    widened = [name for name, weight in weights.items() if name not in forms and _is_coded(name, weight, tensors)]
+    with (
+        reserving(_outline(network, tensors, forms), network, owner, quantize, widened),
+        progress.step(f"Loading {owner}", len(weights)) as advance,
+        ThreadPoolExecutor(READERS) as readers,
+    ):
         return _filled(load, network)
 
 
 def abstract(network: Net, tensors: dict[str, Stored] | None = None, quantize: str | None = None) -> Net:
     """The shapes that `distribute` gives, with their shardings: enough to compile against."""
     nothing = {name: in_memory(np.broadcast_to(np.int8(0), w.shape)) for name, w in tensor_shapes(network).items()}
-    fitted, panel = _fitted(network, tensors or nothing), panel_for(network.placement.backend)
-    forms = _forms(network, fitted, quantize)
+    fitted = _fitted(network, tensors or nothing)
+    return _outline(network, fitted, _forms(network, fitted, quantize))
+
+
+def _outline(network: Net, fitted: dict[str, Stored], forms: dict[str, Form]) -> Net:
+    panel = panel_for(network.placement.backend)
 
     def outline(name: str, weight: nnx.Variable) -> Any:
         shape, sharding = _shape(name, weight, fitted), network.sharding(weight)
@@ -104,7 +115,9 @@ def abstract(network: Net, tensors: dict[str, Stored] | None = None, quantize: s
             return jax.ShapeDtypeStruct(_whole(share, shape, sharding), dtype, sharding=sharding)
 
         share = sharding.shard_shape(shape)
-        return forms[name].blank(share, panel, weight.dtype, whole) if name in forms else whole(share, weight.dtype)
+        if name in forms:
+            return forms[name].blank(share, panel, weight.dtype, whole)
+        return whole(share, _plain_dtype(name, weight, fitted))
 
     return _filled(outline, network)
 
@@ -113,7 +126,7 @@ def moved(network: Net) -> Net:
     """Puts canonical weights where the network's placement now says."""
     if is_quantized(network):
         raise ValueError("quantised weights cannot move to other devices: load them again, with the mesh")
-    return distribute(network, {name: in_memory(x) for name, x in to_tensors(network).items()}, "Splitting the weights")
+    return distribute(network, {name: in_memory(x) for name, x in to_tensors(network).items()}, "the model")
 
 
 def _forms(network: Net, tensors: dict[str, Stored], quantize: str | None) -> dict[str, Form]:
@@ -127,17 +140,13 @@ def _forms(network: Net, tensors: dict[str, Stored], quantize: str | None) -> di
     return {name: form for name, form in forms.items() if form}
 
 
-def _announce_rounding(network: Net, tensors: dict[str, Stored], forms: dict[str, Form], quantize: str | None) -> None:
-    """Of a quantised checkpoint's weights, further than was asked for."""
-    weights, most = named_weights(network), BITS.get(quantize or "")
+def _plain_dtype(name: str, weight: nnx.Variable, tensors: dict[str, Stored]) -> np.dtype:
+    """A quantised tensor that cannot stay so is multiplied out, and its products have more bits than bfloat16 holds."""
+    return np.dtype(np.float32) if _is_coded(name, weight, tensors) else weight.dtype
 
-    def unasked(name: str) -> bool:
-        return not most or ((coding := tensors[name].coding) is not None and coding.bits <= most)
 
-    rounded = [t for name, x in forms.items() for t in tensor_names(name, weights[name]) if t not in x.kept]
-    if rounded := [name for name in rounded if unasked(name)]:
-        which = rounded[0] + f" and {len(rounded) - 1} more" * (len(rounded) > 1)
-        log.warning("Rounding %s to %d bits: jspec's format cannot hold them as they are stored.", which, most or 8)
+def _is_coded(name: str, weight: nnx.Variable, tensors: dict[str, Stored]) -> bool:
+    return any(tensors[tensor].coding for tensor in tensor_names(name, weight))
 
 
 def _filled(value_of: Callable[[str, nnx.Variable], Any], network: Net) -> Net:

@@ -39,7 +39,7 @@ def blaming(checkpoint: Checkpoint) -> Iterator[None]:
 
 def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     with blaming(checkpoint):
-        decode = decoder_for(checkpoint.config)
+        decode = decoder_for(checkpoint)
     tensors: dict[str, Stored] = {}
     for path in checkpoint.weight_files():
         tensors |= (_open_safetensors if path.suffix == ".safetensors" else open_pickle)(path, checkpoint.name)
@@ -80,7 +80,7 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
 def fill(network: Net, tensors: dict[str, Stored], owner: str, quantize: str | None = None) -> Net:
     """Gives each weight the tensor of its name. Every name and shape is checked before anything is read."""
     check_tensors(network, tensors, owner)
-    return distribute(network, tensors, f"Loading {owner}", quantize)
+    return distribute(network, tensors, owner, quantize)
 
 
 def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:

@@ -12,17 +12,22 @@ from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import canonical_tensors, model_to_read
 from jspec.checkpoints.quantized import shards
-from jspec.checkpoints.tensors import open_tensors
+from jspec.checkpoints.tensors import fill, open_tensors
+from jspec.checkpoints.updating import canonical_values
 from jspec.decoding.scoring import perplexity
 from jspec.models.linear import QuantizedWeight
 from jspec.models.quantization import named_matrices, quantized
+from jspec.models.transformer import Transformer
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train
 from tests.helpers import assert_greedy, full_logits, random_prompts, read_checkpoint, write_checkpoint, write_model
 from tests.parity.make_quantized import CASES, TOKENS, write
 
 EIGHT_BITS = ("gptq-8", "fp8", "compressed-float", "compressed-int", "compressed-naive", "compressed-mxfp8")
+EIGHT_BITS += ("modelopt-fp8",)
 MIXED = {"q_proj": 4, "k_proj": 4, "v_proj": 4, "up_proj": 8, "down_proj": 8, "lm_head": 8}
+MODELOPT_MIXED = dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"), 8)
+MODELOPT_MIXED |= {"down_proj": 4, "lm_head": 4}
 
 
 def bits_of(model):
@@ -47,6 +52,8 @@ def test_each_format_stays_narrow_and_gives_the_logits_of_its_weights(case, tmp_
     assert not caplog.messages
     if case == "compressed-mixed":
         assert bits_of(model) == MIXED
+    elif case == "modelopt-mixed":  # whose up_proj has FP4 in one layer and FP8 in the other
+        assert bits_of(model) == MODELOPT_MIXED
     else:
         count = {"mxfp4": 3, "gptq-gpt2": 6}.get(case, 7)
         assert list(bits_of(model).values()) == [8 if case.startswith(EIGHT_BITS) else 4] * count
@@ -80,29 +87,130 @@ def test_they_are_split_as_they_are(case, mesh, tmp_path, caplog):
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), outline, model)))
 
 
-def test_gathered_groups_cannot_be_split_and_it_says_so_once(tmp_path, caplog):
-    expected, model = write("gptq-desc-act", tmp_path), jspec.load_model(tmp_path, mesh={"tensor": 2})
-    assert perplexity(model, [TOKENS], [1]) == pytest.approx(perplexity_of(expected), rel=0.01)
-    [message] = caplog.messages
-    assert "and 3 more to 8 bits" in message
-    assert {name for name, bits in bits_of(model).items() if bits == 8} == {"o_proj", "down_proj"}
+def assert_holds_stored_values(model, folder):
+    stored = canonical_tensors(Checkpoint(folder), model.config)
+    held = canonical_values(model, Transformer(model.config, model.dtype, model.placement))
+    for name, value in held.items():
+        np.testing.assert_array_equal(value.astype(np.float32), stored[name].whole().astype(np.float32), name)
 
 
-def test_a_plain_layer_in_a_quantised_stack_is_rounded_and_the_others_are_kept(tmp_path, caplog):
-    write("awq", tmp_path)
-    module = "model.layers.{}.mlp.up_proj.".format
-    weights = np.stack([open_tensors(Checkpoint(tmp_path))[module(layer) + "weight"].whole() for layer in (0, 1)])
+def make_plain(folder, module):
+    weight = open_tensors(Checkpoint(folder))[f"{module}.weight"].whole()
 
-    def make_plain(tensors):
+    def change(tensors):
         for part in ("qweight", "qzeros", "scales"):
-            del tensors[module(1) + part]
-        tensors[module(1) + "weight"] = weights[1]
+            del tensors[f"{module}.{part}"]
+        tensors[f"{module}.weight"] = weight
 
-    held = jspec.load_model(rewrite(tmp_path, make_plain)).layers.mlp.up_proj.weight[...].dequantized()
+    return rewrite(folder, change)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gathered_groups_that_a_mesh_splits_keep_their_values_in_float32(dtype, tmp_path, caplog):
+    expected = write("gptq-desc-act", tmp_path)
+    model = jspec.load_model(tmp_path, mesh={"tensor": 2}, dtype=dtype)
+    assert_holds_stored_values(model, tmp_path)
+    assert bits_of(model) == dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 4)
+    tolerance = {"float32": 2e-4, "bfloat16": 0.02}[dtype]
+    assert perplexity(model, [TOKENS], [1]) == pytest.approx(perplexity_of(expected), rel=tolerance)
+    assert not caplog.messages
+
+
+def test_groups_that_a_mesh_cuts_below_16_keep_their_values(tmp_path):
+    write("modelopt-nvfp4", tmp_path)
+    model = jspec.load_model(tmp_path, mesh={"tensor": 4})  # each device has 8 of an expert's 32 channels
+    assert "down_proj" not in bits_of(model)
+    assert_holds_stored_values(model, tmp_path)
+
+
+def test_a_plain_layer_in_a_quantised_stack_is_not_rounded(tmp_path, caplog):
+    write("awq", tmp_path)
+    model = jspec.load_model(make_plain(tmp_path, "model.layers.1.mlp.up_proj"), dtype="bfloat16")
+    assert_holds_stored_values(model, tmp_path)
+    assert len(bits_of(model)) == 6
+    assert not caplog.messages
+
+
+def test_quantize_rounds_the_plain_layer_of_a_stack_and_keeps_the_others(tmp_path):
+    write("awq", tmp_path)
+    stored = open_tensors(Checkpoint(tmp_path))
+    weights = [stored[f"model.layers.{layer}.mlp.up_proj.weight"].whole() for layer in (0, 1)]
+    model = jspec.LLM(make_plain(tmp_path, "model.layers.1.mlp.up_proj"), quantize="int8").target
+    held = model.layers.mlp.up_proj.weight[...].dequantized()
     np.testing.assert_array_equal(held[0], weights[0])
     np.testing.assert_allclose(held[1], weights[1], atol=np.abs(weights).max() / 100)
-    [message] = caplog.messages
-    assert message.startswith("Rounding layers.1.mlp.up_proj.weight to 8 bits")
+
+
+def test_integers_and_floats_in_one_stack_keep_their_values(tmp_path):
+    write("compressed-mixed", tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    empty = model_to_read(checkpoint, "bfloat16", None, "xla")
+    tensors = canonical_tensors(checkpoint, empty.config)
+    tensors["layers.1.mlp.up_proj.weight"] = tensors["layers.1.mlp.down_proj.weight"]  # FP8, over a layer of int4
+    held = fill(empty, tensors, "it").layers.mlp.up_proj.weight[...]
+    np.testing.assert_array_equal(held, [tensors[f"layers.{layer}.mlp.up_proj.weight"].whole() for layer in (0, 1)])
+
+
+def test_a_quantised_embedding_is_not_rounded_to_bfloat16(tmp_path):
+    write("compressed-mixed", tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    empty = model_to_read(checkpoint, "bfloat16", None, "xla")
+    tensors = canonical_tensors(checkpoint, empty.config)
+    table = tensors["embed_tokens.weight"] = tensors["lm_head.weight"]
+    np.testing.assert_array_equal(fill(empty, tensors, "it").embed_tokens.weight[...], table.whole())
+
+
+def state_apart(folder, **quantization):
+    """As older versions of ModelOpt do."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    stated = {"producer": {"name": "modelopt", "version": "0.23.0"}, "quantization": quantization}
+    (folder / "hf_quant_config.json").write_text(json.dumps(stated))
+
+
+def assert_same_tensors(folder, other):
+    ours, theirs = (open_tensors(Checkpoint(x)) for x in (folder, other))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        np.testing.assert_array_equal(tensor.whole(), theirs[name].whole())
+
+
+@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
+def test_modelopt_may_state_its_settings_only_in_a_file_of_its_own(algorithm, tmp_path):
+    for name in ("inside", "apart"):
+        write(f"modelopt-{algorithm.lower()}", tmp_path / name)
+    state_apart(tmp_path / "apart", quant_algo=algorithm, kv_cache_quant_algo="FP8", exclude_modules=["lm_head"])
+    assert_same_tensors(tmp_path / "apart", tmp_path / "inside")
+    assert len(bits_of(jspec.load_model(tmp_path / "apart"))) == 7
+
+
+def test_modelopts_own_file_is_refused_before_any_weights(tmp_path):
+    write("modelopt-fp8", tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    state_apart(tmp_path, has_zero_point=False, pre_quant_scale=True, quant_algo="W4A16_AWQ")
+    with pytest.raises(ValueError, match="quant_algo='W4A16_AWQ' is not implemented"):
+        jspec.load_model(tmp_path)
+
+
+AUTO_ROUND = {"provider": "auto-round", "autoround_version": "0.4.5", "iters": 200, "act_bits": 16, "lr": 0.005}
+AUTO_ROUND |= {"data_type": "int", "act_data_type": "int", "nsamples": 128, "enable_minmax_tuning": True, "amp": True}
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("awq", {"zero_point": False}),
+        ("awq", AUTO_ROUND),
+        ("awq", AUTO_ROUND | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}),
+        ("gptq-8", AUTO_ROUND),
+        ("modelopt-fp8", {"quant_method": None}),
+    ],
+)
+def test_settings_that_leave_the_weights_as_they_are_are_accepted(case, changes, tmp_path):
+    write(case, tmp_path / "usual")
+    write(case, tmp_path / "changed", **changes)
+    assert_same_tensors(tmp_path / "changed", tmp_path / "usual")
 
 
 def test_old_compressed_tensors_may_give_each_input_a_group(tmp_path):
@@ -188,7 +296,10 @@ def scheme(**weights):
     [
         ("awq", {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not implemented"),
         ("awq", {"version": "GEMV"}, "version='GEMV'"),
-        ("awq", {"zero_point": False}, "zero_point=False"),
+        ("auto-round", {"packing_format": "auto_round:llm_compressor"}, "packing_format='auto_round:llm_compressor'"),
+        ("auto-round", {"data_type": "mx_fp"}, "data_type='mx_fp'"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo='NVFP4_AWQ'"),
+        ("modelopt-mixed", {"quantized_layers": {"lm_head": {"quant_algo": "W8A16"}}}, "lm_head.quant_algo='W8A16'"),
         ("gptq-2", {"bits": 3}, "bits=3"),
         ("gptq-2", {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq-2", {"rotation": "hadamard"}, "rotation is unknown"),

@@ -20,21 +20,29 @@ from jspec.checkpoints.quantized.coded import (
 from jspec.checkpoints.stored import Stored
 
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of its eight outputs
-AWQ_CHOICES = {"bits": (4,), "zero_point": (True,)} | dict.fromkeys(
-    ("version", "format", "checkpoint_format"), ("gemm",)
-)
+# Without a `zero_point` the zeros are stored all the same, each in the middle of the levels.
+AWQ_CHOICES: dict[str, tuple] = {"bits": (4,), "zero_point": (True, False)}
+AWQ_CHOICES |= dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",))
 GPTQ_CHOICES: dict[str, tuple] = {"bits": (2, 4, 8), "is_marlin_format": (False,)}
 GPTQ_CHOICES |= dict.fromkeys(("format", "checkpoint_format"), ("gptq", "gptq_v2"))
+SHARED_CHOICES: dict[str, tuple] = {"pack_dtype": ("int32",), "data_type": ("int", "int_sym", "int_asym")}
 # What the tensors themselves show, how they were calibrated, and which kernels the library should use.
 HARMLESS = """group_size desc_act sym lm_head dynamic static_groups modules_to_not_convert modules_in_block_to_quantize
     method meta dataset tokenizer batch_size model_seqlen pad_token_id damp_percent damp_auto_increment true_sequential
     act_group_aware block_name_to_quantize module_name_preceding_first_block cache_block_outputs model_name_or_path
     model_file_base_name backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse
     fuse_max_seq_len modules_to_fuse""".split()  # noqa: SIM905
+# AutoRound writes either format, and adds how it tuned the rounding, and how activations might be rounded too.
+HARMLESS += """provider autoround_version iters lr minmax_lr lr_scheduler nsamples n_samples nblocks n_blocks seqlen
+    seed amp train_bs gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning
+    enable_quanted_input use_quant_input enable_alg_ext enable_torch_compile scale_dtype quant_block_list
+    to_quant_block_names supported_types extra_config regex_config act_bits act_data_type act_dynamic act_group_size
+    act_sym static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity
+    """.split()  # noqa: SIM905
 
 
 def awq(settings: Settings) -> Take:
-    check_settings(settings, AWQ_CHOICES | {"pack_dtype": ("int32",)}, HARMLESS)
+    check_settings(settings, AWQ_CHOICES | SHARED_CHOICES, HARMLESS)
 
     def one(module: str, tensors: Tensors) -> Stored:
         scales = _matrix(tensors, f"{module}.scales")
@@ -47,7 +55,7 @@ def awq(settings: Settings) -> Take:
 
 
 def gptq(settings: Settings) -> Take:
-    check_settings(settings, GPTQ_CHOICES | {"pack_dtype": ("int32",)}, HARMLESS)
+    check_settings(settings, GPTQ_CHOICES | SHARED_CHOICES, HARMLESS)
     first_version = (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq"
 
     def one(module: str, tensors: Tensors) -> Stored:
@@ -67,6 +75,14 @@ def gptq(settings: Settings) -> Take:
         return coded(fields, scales_of(scales), block, bits, zeros=zeros, groups=groups)
 
     return _each_module(one)
+
+
+def auto_round(settings: Settings) -> Take:
+    """AutoRound's own method is GPTQ's first version or AWQ, as its `packing_format` says."""
+    readers = {"auto_round:auto_gptq": gptq, "auto_round:auto_awq": awq}
+    packing = settings.get("packing_format") or settings.get("backend") or "unstated"
+    check_settings({"packing_format": packing}, {"packing_format": tuple(readers)}, ())
+    return readers[packing.lower()]({key: value for key, value in settings.items() if key != "packing_format"})
 
 
 def group_indices(tensors: Tensors, name: str, fields: Stored, scales: Stored) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jspec.checkpoints.quantized.coded import FLOAT_LEVELS, FP8
 from jspec.checkpoints.stored import Coding, Index, Stored
 from pallas_kernels.backend import round_up
 from pallas_kernels.matmul import Quantized, quantize
@@ -16,11 +17,13 @@ from pallas_kernels.matmul.quantized import GROUP, LARGEST_GROUP, SMALLEST_GROUP
 
 WEIGHTS_AT_ONCE = 1 << 22  # for each thread that reads
 
+FP4_AS_FP8 = FLOAT_LEVELS[4].astype(FP8).view(np.int8)  # the field of 8 bits that has the same level
+
 _rounded = jax.jit(quantize, static_argnames=("bits", "panel", "group"))
 
 
 class Form(NamedTuple):
-    """How all of a stack is held. Some of its tensors are `kept` as they are, and the others are rounded to it."""
+    """How all of a stack is held. Its tensors are `kept` as they are, unless `quantize` has them rounded to it."""
 
     bits: int
     kept: frozenset[str] = frozenset()
@@ -31,17 +34,22 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, tensors: dict[str, Stored], inputs: int, most_bits: int | None) -> "Form | None":
-        """For devices that each hold so many `inputs`. None if the stack is not to be quantised."""
+        """For devices that each hold so many `inputs`. `most_bits` is what `quantize` asks for, if anything.
+
+        None if the stack is to be plain: nothing asks for rounding, and no one form holds all its tensors exactly.
+        """
         codings = {name: tensor.coding for name, tensor in tensors.items() if tensor.coding}
-        if not codings and not most_bits:
-            return None
         groups = {name: _group(coding, inputs, tensors[name].shape[-1]) for name, coding in codings.items()}
         kept = {name: x for name, x in codings.items() if groups[name] >= SMALLEST_GROUP and x.bits <= (most_bits or 8)}
-        if len(kept) < len(tensors) or len({(x.bits, x.floating) for x in kept.values()}) > 1:
-            kept = {name: x for name, x in kept.items() if not x.floating}  # only integers mix
-        bits, group = max((x.bits for x in kept.values()), default=0), math.gcd(*(groups[name] for name in kept))
-        if len(kept) < len(tensors):
-            bits, group = most_bits or 8, math.gcd(group, GROUP)
+        if len(kept) == len(tensors) and len({x.floating for x in kept.values()}) == 1:
+            bits = max(x.bits for x in kept.values())
+            group = math.gcd(*groups.values())
+        elif most_bits:
+            kept = {name: x for name, x in kept.items() if not x.floating}  # rounding gives integers
+            bits = most_bits
+            group = math.gcd(GROUP, *(groups[name] for name in kept))
+        else:
+            return None
         wide = any(x.parts["scales"].dtype == np.float32 for x in kept.values())
         extras = frozenset(part for x in kept.values() for part in x.parts if part in ("zeros", "order"))
         floating = any(x.floating for x in kept.values())
@@ -107,6 +115,8 @@ def _packed(coding: Coding, index: Index, like: Quantized) -> dict[str, Any]:
         return np.pad(x, missing) if np.any(missing) else x
 
     piece, fields = {}, read("fields")
+    if coding.floating and coding.bits < like.bits:
+        fields = FP4_AS_FP8[fields]
     if "order" in coding.parts:
         piece["order"] = read("order")[0]
         fields = fields.take(piece["order"], axis=1)
