@@ -29,6 +29,8 @@ class Backend:
     def pallas(cls, device: jax.Device) -> Self:
         """The Pallas kernels for this device. A CPU interprets the TPU's."""
         if device.platform == "gpu":
+            if not device.compute_capability[:1].isdigit():  # AMD's is a name, such as gfx942
+                raise ValueError(f"the Pallas kernels need an NVIDIA GPU, and this is a {device.device_kind}")
             return cls("gpu", capability=float(device.compute_capability))
         return cls("tpu", interpret=device.platform == "cpu")
 

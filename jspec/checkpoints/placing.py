@@ -1,15 +1,21 @@
 """Settles where and how a model will run: its mesh, its kernels and the type of its weights."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
+from jspec.checkpoints.stored import Stored
 from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.transformer import Transformer
+from jspec.models.weights import Net, map_weights, named_weights, tensor_names
 from jspec.parallel.fit import check_mesh
 from jspec.parallel.kernels import choose_backend, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
@@ -33,13 +39,89 @@ def place(layer: LayerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh, kernels
     return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=jnp.dtype(dtype)))
 
 
-def choose_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) -> np.dtype:
+def choose_dtype(
+    requested: DTypeLike, raw: dict[str, Any], device: jax.Device, tensors: Mapping[str, Stored] | None = None
+) -> np.dtype:
+    """Returns the type that a model runs in. "auto" keeps the checkpoint's values, but for float16 on a TPU.
+
+    The `tensors` are believed over the config, unless that asks for float32, which holds any of them.
+    """
+    if (name := _requested_name(requested)) != "auto":
+        return jnp.dtype(name)
+    stored = _stated_name(raw)
+    if tensors and stored != "float32":
+        stored = _commonest_name(tensors)
+    chosen = _runs_in(stored or "float32", device)
+    if stored == "bfloat16" and chosen == jnp.float32:
+        log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
+    if stored == "float16" and chosen == jnp.bfloat16:
+        log.warning("Using bfloat16, which drops three bits: a TPU has no float16. dtype='float32' keeps them.")
+    return chosen
+
+
+def expected_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device) -> np.dtype:
+    """Returns what `choose_dtype` should give once the tensors are there: the narrower type, if nothing says."""
+    if (name := _requested_name(requested)) != "auto":
+        return jnp.dtype(name)
+    return _runs_in(_stated_name(raw) or "bfloat16", device)
+
+
+def model_for(
+    config: TransformerConfig,
+    tensors: Mapping[str, Stored],
+    raw: dict[str, Any],
+    requested: DTypeLike,
+    mesh: jax.sharding.Mesh,
+    kernels: str,
+) -> Transformer:
+    """Returns the empty model for these tensors.
+
+    With "auto", a weight that is stored more precisely than most, as some norms and routers are, is float32.
+    """
+    dtype = choose_dtype(requested, raw, mesh.devices.flat[0], tensors)
+    model = Transformer(config, dtype, place(config.layer, dtype, mesh, kernels))
+    if _requested_name(requested) != "auto" or dtype == jnp.float32:
+        return model
+    usual = ("bfloat16", _commonest_name(tensors))
+    precise = {name for name, tensor in tensors.items() if not tensor.coding and tensor.dtype.name not in usual}
+
+    def typed(name: str, weight: nnx.Variable) -> jax.ShapeDtypeStruct:
+        is_precise = not precise.isdisjoint(tensor_names(name, weight))
+        return jax.ShapeDtypeStruct(weight.shape, jnp.float32 if is_precise else weight.dtype)
+
+    return map_weights(typed, model)
+
+
+def typed_like(empty: Net, loaded: Net) -> Net:
+    """Returns an empty network whose weights have the types of a loaded one's, which `model_for` may have widened."""
+    held = named_weights(loaded)
+    return map_weights(lambda name, weight: jax.ShapeDtypeStruct(weight.shape, held.get(name, weight).dtype), empty)
+
+
+def _requested_name(requested: DTypeLike) -> str:
     name = requested if isinstance(requested, str) else jnp.dtype(requested).name
     check_choice("dtype", name, ("auto", "float32", "bfloat16"))
-    if name == "auto":
-        stated = (level.get(key) for level in (raw, raw.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
-        name = "float32" if next(filter(None, stated), "float32") == "float32" else "bfloat16"
-        if name == "bfloat16" and predates_ampere(device):
-            log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
-            name = "float32"
-    return jnp.dtype(name)
+    return name
+
+
+def _stated_name(raw: dict[str, Any]) -> str | None:
+    stated = (level.get(key) for level in (raw, raw.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
+    return next((name for name in stated if name in ("float32", "float16", "bfloat16")), None)
+
+
+def _commonest_name(tensors: Mapping[str, Stored]) -> str:
+    """Returns the type of most of the numbers that are not quantised."""
+    counts: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if not tensor.coding:
+            counts[tensor.dtype.name] += math.prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default="float32")
+
+
+def _runs_in(stored: str, device: jax.Device) -> np.dtype:
+    """float16 is held in float32, since activations can overflow it and no kernel of ours takes it."""
+    if stored == "bfloat16" and not predates_ampere(device):
+        return jnp.dtype(jnp.bfloat16)
+    if stored == "float16" and device.platform == "tpu":
+        return jnp.dtype(jnp.bfloat16)
+    return jnp.dtype(jnp.float32)

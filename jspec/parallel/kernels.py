@@ -22,9 +22,18 @@ from pallas_kernels.native import library
 log = logging.getLogger("jspec")
 
 
+def cuda_capability(device: jax.Device) -> float | None:
+    """None for anything but an NVIDIA GPU. AMD's give the name of an architecture instead, such as gfx942."""
+    try:
+        return float(device.compute_capability) if device.platform == "gpu" else None
+    except (AttributeError, ValueError):
+        return None
+
+
 def predates_ampere(device: jax.Device) -> bool:
     """Such a GPU (a T4, say) has neither bfloat16 nor asynchronous copies."""
-    return device.platform == "gpu" and float(getattr(device, "compute_capability", 0)) < 8
+    capability = cuda_capability(device)
+    return capability is not None and capability < 8
 
 
 @functools.cache
@@ -58,20 +67,25 @@ def describe(placement: Placement) -> str:
     return f"{count} x " * (count > 1) + f"{placement.device.device_kind}, {kernels}"
 
 
+def check_kernels(kernels: str, device: jax.Device) -> None:
+    """Refuses kernels that this device could run for no model."""
+    if kernels not in ("auto", "xla", "pallas"):
+        raise ValueError(f"kernels={kernels!r} is unknown: use 'auto', 'xla' or 'pallas'")
+    if kernels == "pallas" and (reason := objection(device)):
+        raise ValueError(f"{reason}: use kernels='xla'")
+
+
 @functools.cache
 def choose_backend(
     kernels: str, device: jax.Device, *, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
 ) -> Backend:
     """`pallas` never falls back. `auto` takes each kernel that is right and no slower here, else says why, once."""
-    if kernels not in ("auto", "xla", "pallas"):
-        raise ValueError(f"kernels={kernels!r} is unknown: use 'auto', 'xla' or 'pallas'")
+    check_kernels(kernels, device)
     if kernels == "xla":
         return XLA
     if kernels == "auto" and device.platform == "cpu":
         return native_backend(device)
     if reason := objection(device):
-        if kernels == "pallas":
-            raise ValueError(f"{reason}: use kernels='xla'")
         log.warning("Using XLA: %s.", reason)
         return XLA
     backend, shape = Backend.pallas(device), selfcheck.Shape(heads, kv_heads, head_dim, jnp.dtype(dtype))
@@ -89,7 +103,7 @@ def choose_backend(
 
 def objection(device: jax.Device) -> str | None:
     """Why no Pallas kernel can be built for this device."""
-    if predates_ampere(device):
+    if device.platform == "gpu" and (cuda_capability(device) is None or predates_ampere(device)):
         return f"the Pallas kernels need an NVIDIA GPU from Ampere on, and this is a {device.device_kind}"
     if device.platform == "gpu" and jax.__version_info__ < OLDEST_JAX_FOR_GPU:
         oldest = ".".join(map(str, OLDEST_JAX_FOR_GPU))

@@ -2,16 +2,17 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
-import jspec
 from jspec.checkpoints.config import text_model, transformer_config
 from jspec.checkpoints.families import FAMILIES, TEXT_MODELS
 from jspec.checkpoints.names import canonical_names
+from jspec.checkpoints.placing import choose_dtype
 from jspec.checkpoints.stored import in_memory
 from jspec.checkpoints.writing import with_layers, write_model
-from tests.helpers import read_checkpoint, write_checkpoint
+from tests.helpers import read_checkpoint
 from tests.parity import make
 
 SIZES = {"vocab_size": 256_000, "hidden_size": 2048, "intermediate_size": 64, "num_hidden_layers": 13}
@@ -55,10 +56,10 @@ def test_either_level_of_a_multimodal_config_ties_the_head(outer, inner):
     assert transformer_config({"model_type": "qwen3_5", "tie_word_embeddings": outer, "text_config": text}).tied
 
 
-def test_a_multimodal_config_may_name_its_type_of_weights_only_inside(tmp_path):
-    raw, tensors, _ = make.load("qwen3_5-moe")
+def test_a_multimodal_config_may_name_its_type_of_weights_only_inside():
+    raw, _, _ = make.load("qwen3_5-moe")
     raw |= {"dtype": None, "text_config": raw["text_config"] | {"dtype": "bfloat16"}}
-    assert jspec.load_model(write_checkpoint(tmp_path, raw, tensors)).dtype == "bfloat16"
+    assert choose_dtype("auto", raw, jax.devices()[0]) == "bfloat16"
 
 
 @pytest.mark.parametrize(
