@@ -5,7 +5,7 @@ import pytest
 from jspec import generate
 from jspec.methods.known import known_drafter
 from jspec.runtime import host_memory
-from jspec.suggestions import largest, suggest
+from jspec.suggestions import suggest
 from tests.parallel.test_kernels import Device
 
 
@@ -35,7 +35,8 @@ def test_each_device_gets_a_model_that_it_can_hold(device, size):
 )
 def test_the_largest_model_follows_the_memory(device, gigabytes, model, quantize, monkeypatch):
     monkeypatch.setattr(host_memory, "total_bytes", lambda: gigabytes * 1e9)
-    choice = largest(SimpleNamespace(**vars(device), memory_stats=lambda: {"bytes_limit": gigabytes * 1e9}))
+    device = SimpleNamespace(**vars(device), memory_stats=lambda: {"bytes_limit": gigabytes * 1e9})
+    choice = suggest(device, largest=True)
     assert (choice.model.split("/")[1], choice.settings.get("quantize")) == (model, quantize)
     assert known_drafter(choice.model) or "360M" in model
 

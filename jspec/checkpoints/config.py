@@ -3,11 +3,8 @@
 import dataclasses
 
 from jspec.checkpoints.families import TEXT_MODELS, family_of
-from jspec.checkpoints.keys import Raw, refuse_other_values, rotary_config, size, windows
+from jspec.checkpoints.keys import Raw, refuse_other_values
 from jspec.models.config import LayerConfig, TransformerConfig
-
-__all__ = ["Raw", "layer_config", "refuse_other_values", "rotary_config", "size", "transformer_config", "windows"]
-__all__ += ["text_model", "with_defaults"]
 
 # The one value of each key that is implemented, unless a family says otherwise. Null counts as absent.
 _UNSET = ["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]

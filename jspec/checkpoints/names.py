@@ -6,8 +6,6 @@ from jspec.checkpoints.families import family_of
 from jspec.checkpoints.families.family import Tensors, Values
 from jspec.models.config import TransformerConfig
 
-__all__ = ["Tensors", "canonical_names", "published_names"]
-
 
 def canonical_names(tensors: Tensors, model_type: str, config: TransformerConfig) -> Tensors:
     """Any `layers.N.…` are renamed, so a drafter that is made of the family's layers can be read this way too."""
