@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.files import write_whole
+from jspec.checkpoints.folders import model_files, staged
 from jspec.checkpoints.writing import write_model
 from jspec.decoding.decode import decode
 from jspec.decoding.drafter import Drafter
@@ -38,9 +40,11 @@ def write_teacher(folder: Path, prompts: int = 2048) -> Path:
     values = {name: random_weight(name, weight.shape, random) for name, weight in shapes.items()}
     values["embed_tokens.weight"] = np.eye(VOCAB, WIDTH) * WIDTH**0.5
     values["lm_head.weight"] = np.log(TRANSITIONS).T @ np.eye(VOCAB, WIDTH) / WIDTH**0.5
-    folder.mkdir(parents=True, exist_ok=True)
-    write_model(folder, raw, config, values, np.float32)
-    (folder / "prompts.jsonl").write_text("".join(f"[{index % VOCAB}]\n" for index in range(prompts)))
+    with staged(folder) as staging:  # over the same teacher, this changes nothing
+        write_model(staging, raw, config, values, np.float32)
+        write_whole(staging / "prompts.jsonl", "".join(f"[{index % VOCAB}]\n" for index in range(prompts)).encode())
+        if others := [name for name in model_files(folder) if not (staging / name).exists()]:
+            raise FileExistsError(f"{folder} holds another model's {others[0]}: name another folder")
     return folder
 
 

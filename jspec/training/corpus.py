@@ -3,13 +3,16 @@
 JSON Lines: a header, a record for each sequence, and an end mark once it is complete.
 """
 
+import contextlib
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jspec.checkpoints.folders import naming
 from jspec.learning.batches import Document
 
 FORMAT, VERSION = "jspec-data", 1
@@ -26,6 +29,11 @@ class Corpus:
     complete: bool = False
     writes: bool = True  # of several processes, only one does
     size: int = 0  # of the file, as this run has left it
+
+    @property
+    def unanswered(self) -> int:
+        """How many prompts were too long to be answered. A file may not say."""
+        return self.header.get("unanswered", 0)
 
     @classmethod
     def create(cls, path: Path, header: dict[str, Any], *, writes: bool = True) -> "Corpus":
@@ -67,12 +75,21 @@ class Corpus:
         self.complete = True
 
     def _write(self, record: dict[str, Any]) -> None:
-        if self.writes:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") as file:
-                if file.tell() != self.size:
-                    raise OSError(f"another run is making {self.path}: start this one again once that file is complete")
-                self.size += file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+        if not self.writes:
+            return
+        line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size != self.size:
+            raise OSError(f"another run is making {self.path}: start this one again once that file is complete")
+        try:
+            with naming(self.path), self.path.open("ab") as file:
+                file.write(line)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(self.path, self.size)  # half a header would make it look like a stranger's file
+            raise
+        self.size += len(line)
 
     def _take(self, record: Any) -> None:
         if record is None:

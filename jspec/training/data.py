@@ -19,6 +19,7 @@ from jspec.runtime import progress
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.text.prompt_files import Entry
 from jspec.training.corpus import Corpus
+from jspec.training.lengths import Overflow
 from jspec.training.recipe import DataRecipe
 from jspec.training.sources import Source, own_prompts, tokenize
 
@@ -38,11 +39,13 @@ def load_corpus(
     *,
     unwarped: bool = False,
     notices: Sequence[str] = (),
+    resuming: bool = False,
 ) -> Corpus:
     """A complete file that is named with no sources beside it is taken as it is. Otherwise it must match them.
 
     `unwarped` answers are sampled without the filters and penalties of the model's `generation_config.json`.
     The `notices` are logged once nothing is left to refuse, and before the work begins.
+    Data that mostly does not fit in `length` is refused, except to a run that is `resuming` with it.
     """
     names = ("samples", "max_new_tokens", "chat_template_kwargs")
     header: dict[str, Any] = {**identity, "vocab": target.config.vocab, "prompts": _digest([x.prompt for x in entries])}
@@ -63,20 +66,26 @@ def load_corpus(
                 other = "another target" if name in identity else f"other {name} ({corpus.header.get(name)})"
                 raise ValueError(f"{path} was made with {other}: delete it, or name another file with --data")
         if corpus.complete:
+            if not resuming:
+                Overflow.of(corpus.documents, length, corpus.unanswered).refuse_if_most()
             _warn(notices)
             return corpus
 
     rows = recipe.data_batch_size or 32 * target.placement.row_shards
     llm = LLM(target, batch_size=rows, max_length=length, generation_config=WITHOUT_UNSUPPORTED)
-    sources = tokenize(entries, llm.tokenizer, target.config.vocab, length, recipe.chat_template_kwargs or {})
-    if too_long := sum(isinstance(source, list) and not _has_room(source, llm) for source in sources):
-        log.warning("%d prompts leave no room for an answer within length=%d, and are left out.", too_long, length)
+    with progress.step("Tokenizing the data"):
+        sources = tokenize(entries, llm.tokenizer, target.config.vocab, length, recipe.chat_template_kwargs or {})
     # Shuffled, so that a limit on samples or on time leaves every part of the file represented.
     sources = [sources[index] for index in np.random.default_rng(0).permutation(len(sources))][: recipe.samples]
     if not sources and not getattr(llm.tokenizer, "chat_template", None):
         raise ValueError("only a chat model can write its own prompts: give --prompts or --text")
+    documents = [source for source in sources if isinstance(source, Document)]
+    waiting = sum(isinstance(source, list) and _has_room(source, llm) for source in sources)
+    unanswered = len(sources) - len(documents) - waiting
+    if not resuming:
+        Overflow.of(documents, length, unanswered, waiting).refuse_if_most()
     _warn(notices)
-    corpus = corpus or Corpus.create(path, header, writes=writes)
+    corpus = corpus or Corpus.create(path, header | {"unanswered": unanswered}, writes=writes)
     sampling = {"max_new_tokens": recipe.max_new_tokens, "temperature": header["temperature"]}
     _fill(corpus, llm, sources, recipe, sampling | (UNWARPED if unwarped else {}))
     return corpus

@@ -13,6 +13,7 @@ from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.training.corpus import Corpus
+from jspec.training.lengths import is_usable
 
 NEW_TOKENS = 96
 
@@ -28,7 +29,7 @@ class HeldBack(NamedTuple):
 
 def split(corpus: Corpus, held_back: int, length: int) -> tuple[list[HeldBack], Rows]:
     """The held-back sequences, at most a fifth, and the packed rows of all that is no copy of one."""
-    usable = [x for x in corpus.documents if any(start + 2 <= min(end, length) for start, end in x.answers[:1])]
+    usable = [document for document in corpus.documents if is_usable(document, length)]
     count = min(held_back, max(1, len(usable) // 5))
     kept_out = {document.tokens.tobytes() for document in usable[:count]}
     rest = [document for document in usable if document.tokens.tobytes() not in kept_out]

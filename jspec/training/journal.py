@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jspec.checkpoints.files import write_whole
+from jspec.checkpoints.folders import naming
 
 HELD_BACK = {"tokens_per_round": "Tokens per round on held-back prompts", "perplexity": "Perplexity of held-back text"}
 
@@ -27,15 +28,16 @@ class Journal:
         record = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in record.items()}
         self.records.append(record)
         if self.writes:
-            with (self.out / "log.jsonl").open("a") as file:
+            path = self.out / "log.jsonl"
+            with naming(path), path.open("a") as file:
                 file.write(json.dumps(record) + "\n")
 
-    def plot(self) -> None:
+    def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
         draw(figure := Figure(figsize=(9, 3.2), layout="constrained"), self.records)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        write_whole(self.out / "log.png", picture.getvalue())
+        write_whole(path, picture.getvalue())
 
 
 def read(out: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
@@ -55,8 +57,10 @@ def draw(figure: Any, records: list[dict[str, Any]]) -> None:
     left.plot(steps, losses, color="C0", alpha=0.3, linewidth=0.7)
     if window := len(steps) // 30:
         left.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), color="C0")
-    left.set(xlabel="update", title="Training loss")
+    left.set(xlabel="update", ylabel="loss", title="Training loss")
     name = max(HELD_BACK, key=lambda name: series(name).size)
     steps, values = series(name)
     right.plot(steps, values, "o-", color="C1")
-    right.set(xlabel="update", title=HELD_BACK[name], ylim=(1, 1.1 * max(values, default=1)))
+    right.set(
+        xlabel="update", ylabel=name.replace("_", " "), title=HELD_BACK[name], ylim=(1, 1.1 * max(values, default=1))
+    )

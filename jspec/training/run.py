@@ -21,12 +21,12 @@ from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import disk_cache, progress
-from jspec.training import checkpoints, held_back
+from jspec.training import checkpoints, held_back, lengths, published
 from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
-from jspec.training.identity import alone_in, claim, fingerprints
+from jspec.training.identity import TARGET_CONFIG, WRITTEN, alone_in, claim, fingerprints
 from jspec.training.journal import Journal
 from jspec.training.new_model import starting_point
 from jspec.training.recipe import DataRecipe, Recipe
@@ -58,13 +58,19 @@ def train(
     folder, data = Path(out).expanduser(), data or DataRecipe()
     method, temperature = method_named(recipe.method), recipe.temperature_for(data.temperature)
     data, entries = replace(data, temperature=temperature), read_entries(data)
+    data_path = Path(data.data or folder / "data.jsonl").expanduser()
+    if data_path.resolve() in [(folder / name).resolve() for name in WRITTEN]:
+        raise ValueError(f"data={data.data!r} is one of the files that the run writes: name another")
     with starting_point(model, recipe, entries) as (checkpoint, recipe), alone_in(folder):
-        stages, identity = remaining_stages(folder, recipe), fingerprints(checkpoint)
+        stages = remaining_stages(folder, recipe)
+        with progress.step(f"Fingerprinting {checkpoint.name}"):
+            identity = fingerprints(checkpoint)
         for stage in reversed(stages):  # a folder that is not ours should not have to wait for its stage
             fixed = {name: value for name, value in asdict(stage.recipe).items() if name not in ADJUSTABLE}
             del fixed["batch_size"]  # claimed once the mesh has settled it
             taped = {"temperature": temperature} if method.taped else {}
-            claim(stage.out, identity | fixed | taped)
+            published.check_folder(stage.out)
+            claim(stage.out, identity | {TARGET_CONFIG: checkpoint.config} | fixed | taped)
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
@@ -75,9 +81,21 @@ def train(
             raise ValueError(f"batch_size={recipe.batch_size} must be a multiple of the mesh's {shards} data shards")
         # A mistake in the drafter's shape should not have to wait for the data.
         outline = method.student(stages[0].start, checkpoint, target, pack([], length), temperature).network
-        path = Path(data.data or folder / "data.jsonl").expanduser()
         notices = _obstacles(recipe, outline, target)
-        corpus = load_corpus(path, target, identity, entries, data, length, unwarped=method.taped, notices=notices)
+        resuming = bool(checkpoints.saved(stages[0].out))
+        corpus = load_corpus(
+            data_path,
+            target,
+            identity,
+            entries,
+            data,
+            length,
+            unwarped=method.taped,
+            notices=notices,
+            resuming=resuming,
+        )
+        if overflow := lengths.describe(corpus.documents, length, corpus.unanswered):
+            log.warning("%s", overflow)
         return [Run(stage, checkpoint, target, corpus, length, temperature).finish() for stage in stages][-1]
 
 
@@ -98,13 +116,15 @@ class Run:
     ) -> None:
         self.out, self.recipe, self.checkpoint, self.target = stage.out, stage.recipe, checkpoint, target
         self.held_back, rows = held_back.split(corpus, self.recipe.held_back, length)
+        self.overflow = lengths.describe(corpus.documents, length, corpus.unanswered)
         begun = claim(self.out, {}).get("rows_at_once") if checkpoints.saved(self.out) else None
         size = self.recipe.batch_size or _rows_at_once(self.recipe.length // length, target, begun)
         digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in rows)).hexdigest()[:16]
         recorded = claim(self.out, {"data": digest, "rows_at_once": size})
 
         self.method = method_named(self.recipe.method)
-        self.student = self.method.student(stage.start, checkpoint, target, rows, temperature)
+        with progress.step("Preparing the first weights"):
+            self.student = self.method.student(stage.start, checkpoint, target, rows, temperature)
         if recorded.get("scaled_embedding") and isinstance(network := self.student.network, DraftNetwork):
             config = replace(network.config, embedding_scale=target.config.embedding_scale)
             self.student = self.student._replace(network=network.replace(config=config))
@@ -125,7 +145,8 @@ class Run:
         return max(position.step / steps, position.seconds / 60 / (recipe.minutes or math.inf))
 
     def finish(self) -> dict[str, Any]:
-        state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
+        with progress.step(f"Starting {self.out.name}"):
+            state, position = checkpoints.restore(self.out, self.trainer.start(self._gains()))
         journal, first = Journal(self.out, position.step), position.step
         failures, pace, save_at = 0, 0.0, position.seconds + SAVE_SECONDS
         with progress.bar(title := f"Training {self.out.name}", 1) as show:
@@ -151,7 +172,8 @@ class Run:
                     save_at = position.seconds + float(wait)
                 if evaluating:
                     self._publish(state, position, journal, last=False)
-        return self._publish(state, position, journal, last=True)
+        with progress.step(f"Evaluating {self.out.name}"):
+            return self._publish(state, position, journal, last=True)
 
     def _updates(
         self, state: State, start: Position, pace: float, save_at: float
@@ -209,10 +231,11 @@ class Run:
 
         values = hosts.to_host(self.trainer.values(state))
         if jax.process_index() == 0:
-            method.write(self.out, student, values, self.checkpoint, record)
-            journal.plot()
             facts = {"depth": student.draft_tokens, "temperature": self.temperature, "new_tokens": held_back.NEW_TOKENS}
             facts |= {"held_back": len(self.held_back), "tokens": int(self.batches.rows.supervised.sum())}
             facts |= {"obstacles": " ".join(_obstacles(self.recipe, student.network, self.target))}
-            write_card(self.out, self.checkpoint, self.recipe, record, **facts)
+            with published.publishing(self.out) as staging:
+                method.write(staging, student, values, self.checkpoint, record)
+                journal.plot(staging / published.PLOT)
+                write_card(staging, self.checkpoint, self.recipe, record, overflow=self.overflow, **facts)
         return record
