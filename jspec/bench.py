@@ -21,6 +21,7 @@ from typing import Any
 
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags
+from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
 from jspec.serving import options
 from jspec.text.prompt_files import Entry
@@ -87,8 +88,16 @@ def _plan(values: command.Values) -> None:
         each = [options.per_prompt(given | {"temperature": x}, {}, 1)[0] for x in values.get("temperature", [0])]
         results = audit.audits(values["audit"], options=each, **settings)
     show = report.print_plan if "plan" in values else report.print_audit
-    for figures in results:
-        _print_json([figures]) if values.get("json") else show(figures)
+    remaining = iter(results)
+    while True:
+        with progress.step("Compiling for the slice"):
+            figures = next(remaining, None)
+        if figures is None:
+            return
+        if values.get("json"):
+            _print_json([figures])
+        else:
+            show(figures)
 
 
 def _measure(values: command.Values) -> None:
@@ -99,17 +108,18 @@ def _measure(values: command.Values) -> None:
     for temperature in values.get("temperature", [0]):
         options.per_prompt(settings | {"temperature": temperature}, {}, 1)
     picture = Path(values["plot"]).expanduser() if "plot" in values else None
-    if picture and (picture.suffix.lower() not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
-        raise ValueError(f"--plot {picture} must be a .png, .svg or .pdf file in a folder that exists")
 
     from jspec.benchmark import plot, quality, report, sweep
     from jspec.checkpoints.model import load_model
     from jspec.llm import LLM
 
+    if picture:
+        plot.check_destination(picture)
     with command.joined(values) as first:
         loading = flags.pick(values, flags.LOADING)
         target = load_model(values["model"], **loading)
-        judge = load_model(values["judge"], **loading) if "judge" in values else target
+        placing = flags.pick(loading, ("dtype", "mesh", "kernels"))  # a judge is a model of its own
+        judge = load_model(values["judge"], **placing) if "judge" in values else target
         cases = sweep.build_cases(target, **flags.pick(values, (*SWEPT, *options.SIZING)))
         others = flags.pick(values, flags.MODEL.keys() - {"model", *loading, *SWEPT, *options.SIZING})
         plain, prompts = LLM(target, **others), [entry.prompt for entry in entries]
@@ -123,7 +133,7 @@ def _measure(values: command.Values) -> None:
         rows = sweep.measure(target, cases, prompts, length, settings, **others)
         (_print_json if values.get("json") else report.print_sweep)(rows)
         if picture and first:
-            plot.plot(rows).savefig(picture, dpi=120)
+            plot.save(rows, picture)
 
 
 def _print_json(rows: Sequence[dict[str, Any]]) -> None:

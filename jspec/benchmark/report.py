@@ -1,5 +1,7 @@
 """Shows a benchmark's figures."""
 
+import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from jspec.benchmark import cases
 from jspec.text.colours import printable
 
 COLUMNS = {
@@ -23,7 +26,10 @@ COLUMNS = {
     "first_token_seconds": ("first token", "{:.2f} s"),
     "compile_seconds": ("compile", "{:.0f} s"),
 }
-CASE = {key: COLUMNS[key] for key in ("drafter", "draft_tokens", "verify", "batch_size", "temperature")}
+CASE = {"number": ("case", "{}")}
+SPEEDS = {"label": ("case", "{}")} | {key: COLUMNS[key] for key in ("tokens_per_second", "speedup")}
+SPEEDS |= {"spread": ("middle half", "{}")}
+SPEEDS |= {key: COLUMNS[key] for key in ("tokens_per_round", "first_token_seconds", "compile_seconds")}
 PROFILE = CASE | {
     "acceptance": ("accepted by position, %", "{}"),
     "wasted": ("wasted", "{:.0%}"),
@@ -31,48 +37,96 @@ PROFILE = CASE | {
     "bandwidth_share": ("bandwidth", "{:.0%}"),
     "memory": ("memory (drafter)", "{}"),
 }
-QUALITY = {
+QUALITY = CASE | {
     "perplexity": ("perplexity", "{:.2f}"),
     "distinct_pairs": ("distinct pairs", "{:.1%}"),
     "entropy": ("entropy", "{:.2f}"),
 }
+PAGE_WIDTH = 80  # of a sweep that is not printed on a terminal
+FIGURE_WIDTH = 12  # a cell up to this wide is never wrapped, and only a longer word is broken
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> Table:
     """`columns` gives each key's title and format."""
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    cells = [[_cell(row.get(key), form) for key, (_, form) in columns.items()] for row in rows]
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     for index, (title, _) in enumerate(columns.values()):
-        made.add_column(Text(title), justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        cells = ("" if row.get(key) is None else form.format(row[key]) for key, (_, form) in columns.items())
-        made.add_row(*(Text(printable(cell)) for cell in cells))
+        widest = max((len(line) for row in cells for line in row[index].splitlines()), default=0)
+        # rich narrows the columns that have no width of their own. Those of figures only wrap their titles.
+        width = max(widest, *map(len, title.split()), 1) if index and widest <= FIGURE_WIDTH else None
+        made.add_column(Text(title), justify="right" if index else "left", overflow="fold", width=width)
+    for row in cells:
+        made.add_row(*map(Text, row))
     return made
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> None:
+def _cell(value: Any, form: str) -> str:
+    return "" if value is None else printable(form.format(value))
+
+
+def _console(width_in_a_file: int) -> Console:
     console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(table(rows, columns))
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = width_in_a_file
+    return console
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> None:
+    _console(200).print(table(rows, columns))
 
 
 def print_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
-    """The speeds, and where the time and the memory go."""
-    print_table(rows, COLUMNS | (QUALITY if "perplexity" in rows[0] else {}))
-    print()
-    print_table([{**row, **_in_words(row)} for row in rows], PROFILE)
-    print(f"Verifying takes the time that drafting leaves. The device reads {decimal(int(rows[0]['bandwidth']))}/s.")
+    """For each batch size, the speeds and where the time and the memory go. Then the best flags for each."""
+    console = _console(PAGE_WIDTH)
+    groups = cases.groups(rows)
+    for title, group in groups.items():
+        worded = []
+        for number, row in enumerate(group, 1):
+            label = cases.label(row, rows).replace("+", " + ")  # where a line may break
+            worded.append({**row, **_in_words(row), "number": number, "label": f"{number}. {label}"})
+        print(f"{title}\n")
+        for columns in (SPEEDS, PROFILE, QUALITY) if "perplexity" in rows[0] else (SPEEDS, PROFILE):
+            console.print(table(worded, columns))
+            print()
+
+    print(textwrap.fill(" ".join(_notes(rows)), console.width))
+    print("\nThe best flags, with any others as they were given:")
+    for title, group in groups.items():
+        best = cases.best(group)
+        print(textwrap.fill(f"{title}: {_verdict(best)}", console.width))
+        print(f"  {printable(cases.flags(best))}")  # on one line however long, so that it can be copied
+
+
+def _notes(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    notes = ["The middle half is that of the answers' own speeds, each against plain decoding's on the same prompt."]
+    notes.append("Verifying takes the time that drafting leaves.")
+    notes.append(f"The device reads {decimal(int(rows[0]['bandwidth']))}/s.")
     if any(row["draft_tokens"] == "auto" for row in rows):
-        print("At depth auto, the share of drafting is reckoned from the measured cost curve.")
+        notes.append("At depth auto, the share of drafting is reckoned from the measured cost curve.")
     if any(row["lossy"] for row in rows):
-        print("With verify none a student generates alone, which is lossy.")
+        notes.append("With verify none a student generates alone, which is lossy, and so is never called the best.")
+    return notes
+
+
+def _verdict(best: Mapping[str, Any]) -> str:
+    speed = f"{best['tokens_per_second']:.1f} tokens/s"
+    if best["drafter"] == "none":
+        return f"plain decoding, at {speed}"
+    verdict = f"{speed}, {best['speedup']:.2f}x plain decoding"
+    quartiles = best.get("speedup_quartiles")
+    if quartiles and quartiles[0] <= 1:
+        verdict += ", though plain decoding is within its spread"
+    return verdict
 
 
 def _in_words(row: Mapping[str, Any]) -> dict[str, str]:
-    return {
+    words = {
         "acceptance": " ".join(f"{100 * share:.0f}" for share in row["acceptance_by_position"]),
         "memory": f"{decimal(row['peak_bytes'])} ({row['drafter_bytes'] / row['peak_bytes']:.0%})",
     }
+    if row["drafter"] != "none" and (quartiles := row.get("speedup_quartiles")):
+        words["spread"] = "{:.2f}-{:.2f}x".format(*quartiles)
+    return words
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:

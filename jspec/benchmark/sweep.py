@@ -51,26 +51,34 @@ def build_cases(
     loaded = {name: load_drafter(name, target).resized(**sizing) for name in drafter if name != "none"}
     learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
     temperatures, cases = temperature or sorted(learned) or [0.0], dict[Case, Drafter]()
+    depths = {name: _depths_for(name, chosen, draft_tokens) for name, chosen in loaded.items()}
     for rows in batch_size:
         cases |= {Case("none", 0, "auto", check_integer("batch_size", rows, 1), x): Drafter() for x in temperatures}
         for (name, chosen), depth, rule in itertools.product(loaded.items(), draft_tokens, verify):
             # Alone, a student has one temperature, and another drafter none. Asked for nothing else, that is an error.
             possible = [x for x in temperatures if rule != "none" or x == chosen.tape_temperature]
-            if (possible or len(verify) == 1) and (len(draft_tokens) == 1 or _reaches(name, chosen, depth)):
+            if (possible or len(verify) == 1) and depth in depths[name]:
                 if is_scheduled(chosen, depth, rule):
                     chosen = for_scheduling(chosen, rule)  # as `LLM` does for a drafter that it loads itself
                 cases |= {Case(name, depth, rule, rows, x): chosen for x in possible or temperatures}
     return cases
 
 
-def _reaches(name: str, drafter: Drafter, depth: int | str) -> bool:
-    """In a sweep of depths, one that a drafter was not trained for is left out."""
-    try:
-        drafter.resized(draft_tokens=None if depth == "auto" else depth)
-    except ValueError as error:
-        log.warning("Leaving out %s: %s.", name, error)
-        return False
-    return True
+def _depths_for(name: str, drafter: Drafter, depths: Sequence[int | str]) -> list[int | str]:
+    """A sweep over several drafters may go deeper than one of them can. One that can run at no depth is refused."""
+    reached = []
+    causes = []
+    for depth in depths:
+        try:
+            drafter.resized(draft_tokens=None if depth == "auto" else depth)
+            reached.append(depth)
+        except ValueError as error:
+            causes.append(str(error))
+    if not reached:
+        raise ValueError(f"{name}: {causes[0]}")
+    for cause in causes:
+        log.warning("Leaving out %s: %s.", name, cause)
+    return reached
 
 
 def by_one_law(drafters: Iterable[Drafter], options: Mapping[str, Any]) -> Row:
@@ -89,6 +97,8 @@ def measure(
 ) -> list[Row]:
     """Each case answers all the prompts, in rows of up to `length` tokens. Too few for a batch are repeated."""
 
+    answer_speeds: dict[Case, list[float]] = {}
+
     def make(case: Case, drafter: Drafter) -> LLM:
         own = {"draft_tokens": case.draft_tokens or "auto", "verify": case.verify}
         return profile.contender(target, drafter, case.batch_size, length, **settings | own)
@@ -102,8 +112,9 @@ def measure(
             sampling["seed"] = [(seed + index) % 2**64 for index in range(len(enough))]
         for case in waiting:
             llm = llms[case] = make(case, cases[case])
-            llm.warm_up(enough, **sampling)
-            size = plan.peak_bytes(llm) - profile.device_bytes((llm.target, llm.drafter))
+            with progress.step(f"Compiling {case.drafter} at batch {rows}"):
+                llm.warm_up(enough, **sampling)
+                size = plan.peak_bytes(llm) - profile.device_bytes((llm.target, llm.drafter))
             if (room := room - size) < size:
                 break
         with progress.step(f"Measuring at batch {rows}"):
@@ -111,6 +122,7 @@ def measure(
             found = {case: _figures(case, llm, answers[case]) for case, llm in llms.items()}
             for case, llm in llms.items():
                 found[case] |= {"drafting_share": _drafting(case, llm, sampling, make)} | judge(answers[case])
+                answer_speeds[case] = [_speed(result) for result in answers[case]]
         return found
 
     found: dict[Case, Row] = {}
@@ -120,7 +132,20 @@ def measure(
             found |= as_many_as_fit(waiting)
         for case in alike:
             found[case]["speedup"] = found[case]["tokens_per_second"] / max(found[plain]["tokens_per_second"], 1e-9)
+            found[case]["speedup_quartiles"] = speedup_quartiles(answer_speeds[case], answer_speeds[plain])
     return [found[case] for case in cases]
+
+
+def _speed(result: Result) -> float:
+    return result.decoded / max(result.stats.decode_seconds, 1e-9)
+
+
+def speedup_quartiles(speeds: Sequence[float], plain_speeds: Sequence[float]) -> list[float] | None:
+    """The first and third, of each answer's speed over plain decoding's on the same prompt. One answer has none."""
+    ratios = [speed / plain for speed, plain in zip(speeds, plain_speeds, strict=True) if speed and plain]
+    if len(ratios) < 2:
+        return None
+    return np.quantile(ratios, [0.25, 0.75]).tolist()
 
 
 def _figures(case: Case, llm: LLM, results: Sequence[Result]) -> Row:
