@@ -52,8 +52,11 @@ def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, st
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     for index, (title, _) in enumerate(columns.values()):
         widest = max((len(line) for row in cells for line in row[index].splitlines()), default=0)
-        # rich narrows the columns that have no width of their own. Those of figures only wrap their titles.
-        width = max(widest, *map(len, title.split()), 1) if index and widest <= FIGURE_WIDTH else None
+        # rich narrows the columns that have no width of their own. Those of figures only wrap a short title.
+        words = title.split()
+        width = None
+        if index and widest <= FIGURE_WIDTH and len(words) <= 2:
+            width = max(widest, *map(len, words), 1)
         made.add_column(Text(title), justify="right" if index else "left", overflow="fold", width=width)
     for row in cells:
         made.add_row(*map(Text, row))

@@ -43,7 +43,7 @@ class Learner:
         self._drafter = _without_lookup(drafter).map_networks(precision.outline_of)
         self._origin = origin
         self._saver = Saver(self.method, origin)
-        self._empty: Any = precision.outline_of(network)
+        self._empty = precision.outline_of(network)
         config = self._empty.config
         bits = precision.fewest_bits(network)
         self._quantize = f"int{bits}" if bits else None

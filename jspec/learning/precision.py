@@ -1,6 +1,7 @@
 """Weights as exact as their source holds them, where the devices hold them rounded or quantised."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,13 +35,13 @@ def fewest_bits(network: Network) -> int | None:
     return min((matrix.bits for matrix in matrices if isinstance(matrix, QuantizedWeight)), default=None)
 
 
-def outline_of(network: Network) -> Network:
+def outline_of(network: Any) -> Any:
     """The shapes of the weights that it has, in the canonical layout."""
-    config = network.config  # type: ignore[attr-defined]
+    config = network.config
     if isinstance(network, DraftNetwork):  # loading drops what is a copy of the target's
         own_embedding = network.embed_tokens is not None
         config = dataclasses.replace(config, own_embedding=own_embedding, own_head=network.lm_head is not None)
-    return type(network)(config, network.dtype, network.placement)  # type: ignore[attr-defined, call-arg]
+    return type(network)(config, network.dtype, network.placement)
 
 
 def values_of(network: Network) -> Values:
