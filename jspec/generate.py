@@ -10,18 +10,27 @@ import contextlib
 import gc
 import json
 import sys
-import time
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from jspec.cli import command, flags
-from jspec.cli.bulk import Bulk
-from jspec.result import Result, imbalance
+from jspec.cli.bulk import Bulk, Counts
+from jspec.cli.output import reporting
+from jspec.cli.questions import Question, Questioner, read_questions, requests_for
+from jspec.cli.result_lines import Layout
+from jspec.cli.totals import Totals
+from jspec.result import Result
+from jspec.runtime import progress
 from jspec.serving import options
 from jspec.text.colours import LEGEND, as_ansi, printable
-from jspec.text.prompt_files import Entry
+from jspec.text.prompt_files import Record
+from jspec.text.prompts import PromptError
+
+if TYPE_CHECKING:
+    from jspec.llm import LLM
+
+SOME_RECORDS_FAILED = 1  # an exit status. That of a mistake which ends the run is 2
 
 
 def parser() -> command.Parser:
@@ -31,6 +40,13 @@ def parser() -> command.Parser:
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
     parser.add_argument("--out", metavar="FILE", help="JSON Lines, for the results of --prompts; a run resumes there")
     parser.add_argument("--encoding", **flags.ENCODING)
+    parser.add_argument(
+        "--data-fields",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="fields of the records that only share an option's name, such as choices, and are not to be applied",
+    )
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
     flags.add(parser, "model and drafter", flags.MODEL)
@@ -39,7 +55,8 @@ def parser() -> command.Parser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
     values = parser().values(arguments)
     if ("prompt" in values) == ("prompts" in values):
         raise ValueError('give either a prompt, as in `python -m jspec.generate "Hello"`, or --prompts FILE')
@@ -47,106 +64,150 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise ValueError("--json has no colours: leave out one of --json and --color")
     if values.get("prompt") == "":
         raise ValueError("the prompt is empty")
+    generation = flags.pick(values, flags.GENERATION)
     # A setting out of range should not have to wait for the model to load.
-    options.per_prompt(flags.pick(values, flags.GENERATION), {}, 1)
+    options.per_prompt(generation, {}, 1)
+    questioner = Questioner(generation, values.get("data_fields", ()))
     if "out" in values:
-        return _in_bulk(values)
-    entries = command.entries(values) or [Entry("the prompt", values["prompt"])]
-    with command.joined(values) as first:
-        totals = _answer(entries, values)
-        if first:
-            print(*[as_ansi(LEGEND)] * bool(values.get("color")), totals, sep="\n", file=sys.stderr)
+        return _to_file(values, questioner)
+    _to_stdout(values, questioner)
+    return 0
 
 
-def _in_bulk(values: command.Values) -> None:
+def _to_file(values: command.Values, questioner: Questioner) -> int:
     if "prompt" in values or values.get("color"):
         raise ValueError("--out is for --prompts FILE, and has no colours")
-    settings = flags.pick(values, flags.GENERATION)
-    shaping = flags.pick(values, ("model", "dtype", "quantize", "max_length", "generation_config"))
-    shaping |= {"lossy": values.get("drafter")} if values.get("verify") == "none" else {}
-    bulk = Bulk(values["prompts"], values.get("encoding"), values["out"], settings | shaping, settings.get("n", 1))
-    with command.joined(values) as first, bulk.resumed() if first else contextlib.nullcontext():
+    bulk = Bulk(values["prompts"], values.get("encoding"), values["out"], questioner)
+    counts = bulk.counts
+    with command.joined(values) as first, bulk.file.locked() if first else contextlib.nullcontext():
+        from jspec.cli.model_files import ModelFiles
         from jspec.llm import LLM
-        from jspec.parallel import hosts
-        from jspec.parallel.kernels import describe
 
-        lines = int(hosts.agree(np.int32(bulk.lines)))
-        if not first:
-            bulk.follow(lines)
-        elif lines and not bulk.finished:
-            print(f"Resuming with {bulk.status}", file=sys.stderr)
-        if not bulk.finished:
-            llm = LLM(**flags.pick(values, flags.MODEL))
-            totals = Totals(describe(llm.target.placement), bulk.n)
-            bulk.run(llm, settings, totals.add, writes=first)
-            if first and totals.results:
-                print(totals, file=sys.stderr)
+        model = ModelFiles(flags.pick(values, flags.MODEL))
         if first:
-            print(bulk.status, file=sys.stderr)
+            bulk.resume(Layout(model, questioner.flags))
+        bulk.share()
+        figures = []
+        announced: set[str] = set()
+        if bulk.has_work():
+            if first:
+                _say(_resuming(counts))
+                _say_applied(questioner, announced)
+            with model.unchanged() if first else contextlib.nullcontext():
+                llm = LLM(**model.settings)
+            totals = Totals(llm)
+            with _progress(counts, first) as on_progress:
+                bulk.run(llm, totals, on_progress)
+            figures = totals.lines()
+        if first:
+            _say_applied(questioner, announced)  # those of a pipe are known only now
+            _say([*_shortfalls(counts), *figures, str(counts)])
+    return SOME_RECORDS_FAILED if counts.errors else 0
 
 
-def _answer(entries: Sequence[Entry], values: command.Values) -> "Totals":
-    from jspec.llm import LLM
-    from jspec.parallel.kernels import describe
-
-    settings = flags.pick(values, flags.GENERATION)
-    llm = LLM(**flags.pick(values, flags.MODEL))
-    shown = printable if sys.stdout.isatty() else str
-    n = settings.get("n", 1)
-    totals = Totals(describe(llm.target.placement), n)
-    with command.locating(entries):
-        if "prompt" in values and n == 1 and not (values.get("json") or values.get("color")):
-            stream = llm.stream(values["prompt"], **settings)
-            for piece in stream:
-                print(shown(piece), end="", flush=True)
-            print(flush=True)
-            assert stream.result is not None
-            totals.add(stream.result)
-        else:
-            for result in llm.results([entry.prompt for entry in entries], **settings):
-                if values.get("json"):
-                    print(json.dumps(result.to_dict()), flush=True)
-                else:
-                    if n > 1:  # stdout is for results alone
-                        prompt, sample = divmod(totals.results, n)
-                        print(f"--- prompt {prompt + 1}, sample {sample + 1} of {n}", file=sys.stderr, flush=True)
-                    text = result.text if llm.tokenizer else " ".join(map(str, result.tokens))
-                    print(result.coloured() if values.get("color") else shown(text), flush=True)
-                totals.add(result)
-    return totals
+@contextlib.contextmanager
+def _progress(counts: Counts, first: bool) -> Iterator[Callable[[], None]]:
+    """Yields a function to call when the counts have changed."""
+    if progress.is_watched():
+        with progress.bar(str(counts), counts.total) as show:
+            yield lambda: show(completed=counts.done, description=str(counts))
+    else:
+        with reporting(lambda: str(counts)) if first else contextlib.nullcontext():
+            yield lambda: None
 
 
-class Totals:
-    """The line of figures. One prompt's speed leaves out its prefill; that of several is over the whole run."""
+def _resuming(counts: Counts) -> Iterator[str]:
+    if counts.done:
+        yield f"Resuming with {counts}"
+    if counts.version_1:
+        yield f"{counts.version_1:,} results are from an older jspec, which recorded only the name of their model"
+    if counts.unapplied:
+        yield f"It did not apply their records' {', '.join(counts.unapplied)}. Another --out answers them again"
 
-    def __init__(self, device: str, n: int) -> None:
-        self.device, self.n, self.began = device, n, time.perf_counter()
-        self.results = self.tokens = self.rounds = self.accepted = 0
-        self.expert_load: Any = 0
 
-    def add(self, result: Result) -> None:
-        self.last, self.decoded = result.stats, result.decoded
-        self.results += 1
-        self.tokens += len(result.tokens)
-        self.rounds += len(result.stats.accepted)
-        self.accepted += sum(result.stats.accepted)
-        self.expert_load += np.array(result.stats.expert_load or 0)
+def _shortfalls(counts: Counts) -> Iterator[str]:
+    if counts.errors:
+        yield f"The same command tries the error lines again. The first: {counts.first_error}"
+    if counts.cut_earlier:
+        yield f"Answers of earlier runs that were cut short at --max-new-tokens or the context: {counts.cut_earlier:,}"
 
-    def __str__(self) -> str:
-        if self.results == 1:
-            speed = self.decoded / max(self.last.decode_seconds, 1e-9)
-            also = f"prefill {self.last.prefill_seconds:.1f} s"
-        else:
-            speed = self.tokens / (time.perf_counter() - self.began - self.last.compile_seconds)
-            also = f"{self.results} {'samples' if self.n > 1 else 'prompts'}"
-        if np.ndim(self.expert_load):
-            also += f", busiest expert {imbalance(self.expert_load):.1f}x the mean"
-        also += ", lossy" * self.last.lossy
-        per_round = 1 + self.accepted / max(1, self.rounds)
-        return (
-            f"{self.tokens} tokens, {speed:.1f} tokens/s, {per_round:.2f} tokens per round"
-            f" ({also}, compiling {self.last.compile_seconds:.1f} s) on {self.device}"
-        )
+
+def _say_applied(questioner: Questioner, announced: set[str]) -> None:
+    """Names the fields that are not yet among those `announced`, and adds them."""
+    if names := [name for name in questioner.applied if name not in announced]:
+        _say([f"Fields taken as options: {', '.join(names)}. --data-fields names any that are only data"])
+        announced.update(names)
+
+
+def _to_stdout(values: command.Values, questioner: Questioner) -> None:
+    if "prompts" in values:
+        questions = read_questions(values["prompts"], values.get("encoding"), questioner)
+    else:
+        questions = [questioner.question(0, Record("the prompt", {}, values["prompt"]))]
+    with command.joined(values) as first:
+        from jspec.llm import LLM
+
+        if first:
+            _say_applied(questioner, set())
+        llm = LLM(**flags.pick(values, flags.MODEL))
+        totals = Totals(llm)
+        answers = sum(question.samples for question in questions)
+        streams = "prompt" in values and answers == 1 and not (values.get("json") or values.get("color"))
+        status = reporting(lambda: f"{totals.results:,} of {answers:,} answers done")
+        with status if first and not sys.stdout.isatty() else contextlib.nullcontext():
+            if streams:
+                _stream(llm, questions[0], totals)
+            else:
+                _print_answers(llm, questions, values, totals)
+        if first:
+            if values.get("color"):
+                print(as_ansi(LEGEND), file=sys.stderr)
+            _say(totals.lines())
+
+
+def _stream(llm: "LLM", question: Question, totals: Totals) -> None:
+    try:
+        stream = llm.stream(question.record.prompt, **question.options)
+    except PromptError as error:
+        raise ValueError(f"{question.record.where}: {error.cause}") from error
+    for piece in stream:
+        print(_shown(piece), end="", flush=True)
+    print(flush=True)
+    assert stream.result is not None
+    totals.add(stream.result, question.record.where)
+
+
+def _print_answers(llm: "LLM", questions: Sequence[Question], values: command.Values, totals: Totals) -> None:
+    # Every prompt is checked before the first is answered. A request is freed once its answer is printed.
+    requests = deque(requests_for(llm, questions))
+    llm.engine.submit([request.job for request in requests])
+    has_samples = any(question.samples > 1 for question in questions)
+    for question in questions:
+        for sample in range(question.samples):
+            result = requests.popleft().result()
+            if has_samples and not values.get("json"):  # stdout is for results alone
+                _say([f"--- prompt {question.index + 1}, sample {sample + 1} of {question.samples}"])
+            print(_formatted(result, llm, values), flush=True)
+            totals.add(result, question.record.where, question.samples)
+
+
+def _formatted(result: Result, llm: "LLM", values: command.Values) -> str:
+    if values.get("json"):
+        return json.dumps(result.to_dict())
+    if values.get("color"):
+        return result.coloured()
+    if llm.tokenizer is None:
+        return " ".join(map(str, result.tokens))
+    return _shown(result.text)
+
+
+def _shown(text: str) -> str:
+    return printable(text) if sys.stdout.isatty() else text
+
+
+def _say(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,174 +1,224 @@
-"""`--prompts FILE --out FILE`: a line for each result, in the order of the prompts, and resumed after a kill."""
+"""`--prompts FILE --out FILE`: a line for each sample, in the order of the prompts, and resumed after a kill."""
 
 import contextlib
-import hashlib
 import itertools
-import json
-import os
-import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from filelock import FileLock, Timeout
+import numpy as np
 
+from jspec.cli.questions import Question, Questioner, RecordError, requests_for
+from jspec.cli.result_lines import Layout, changed
+from jspec.cli.results_file import Line, ResultsFile, Span
+from jspec.cli.totals import Totals
 from jspec.result import Result
-from jspec.runtime import progress
-from jspec.text.prompt_files import Record, read_records
+from jspec.serving.options import Options
 from jspec.text.prompts import PromptError
 
 if TYPE_CHECKING:
     from jspec.llm import LLM
     from jspec.serving.requests import Request
 
-MARK, VERSION = "jspec", 1  # the first key of every line
-OURS = (MARK, "error", "text", "tokens", "finish_reason", "logprobs", "top_logprobs", "prompt_token_ids")
 BATCHES_AHEAD = 8  # so that rows stay busy while a long answer holds up the file
-LOG_SECONDS = 30
 
 
-class Place(NamedTuple):
-    """Of the next line to write."""
+class Task(NamedTuple):
+    """The samples of one record that have no result yet."""
 
-    record: int = 0
-    sample: int = 0
+    question: Question
+    samples: list[int]
+    replaces: Span | None = None  # the record's lines, unless the new ones only follow them
+
+
+class Pending(NamedTuple):
+    task: Task
+    sample: int
+    request: "Request | str"  # a string is an error
+
+
+@dataclass
+class Counts:
+    """Of the whole file, with what earlier runs wrote."""
+
+    total: int | None  # of the records, which a pipe does not tell
+    done: int = 0
+    errors: int = 0  # lines
+    first_error: str = ""
+    cut_earlier: int = 0
+    version_1: int = 0  # results
+    unapplied: dict[str, None] = field(default_factory=dict)  # the options that those were written without
+
+    def add_error(self, error: str) -> None:
+        self.errors += 1
+        self.first_error = self.first_error or error
+
+    def __str__(self) -> str:
+        total = "" if self.total is None else f" of {self.total:,}"
+        errors = f", error lines: {self.errors:,}" if self.errors else ""
+        return f"{self.done:,}{total} prompts done{errors}"
 
 
 class Bulk:
-    def __init__(self, prompts: str, encoding: str | None, out: str, settings: Mapping[str, Any], n: int) -> None:
-        """`settings` are those that shape the answers."""
-        self.prompts, self.out, self.n = prompts, Path(out).expanduser(), n
-        self._settings, self._records = _digest(settings), read_records(prompts, encoding=encoding)
-        self.place, self.errors = Place(), 0
-        self._begun: Record | None = None  # has some of its lines
-        if prompts != "-" and self.out.exists() and self.out.samefile(Path(prompts).expanduser()):
-            raise ValueError(f"--out would overwrite the prompts in {prompts}: name another file")
-        # A pipe can be read only once. In a file, this also finds a fault that would end the run, before it starts.
-        in_file = prompts != "-" and Path(prompts).expanduser().is_file()
-        self.total = sum(1 for _ in read_records(prompts, encoding=encoding)) if in_file else None
+    """Every process makes one and does the same work. Only the one that calls `resume` reads and writes the file."""
 
-    @contextlib.contextmanager
-    def resumed(self) -> Iterator[None]:
-        """Keeps other runs out, and passes over the records that have their lines."""
-        self.out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.out.with_name(f".{self.out.name}.lock"), blocking=False).acquire()
-        except Timeout:
-            raise ValueError(f"another run is writing to {self.out}: wait for it, or name another file") from None
-        with lock, self.out.open("a+b") as self._file:
-            self._file.seek(end := 0)
-            for number, line in enumerate(self._file, 1):
-                if not line.endswith(b"\n") and f'{{"{MARK}": '.encode().startswith(line[: len(MARK) + 5]):
-                    self._file.truncate(end)  # a kill cut it short
-                    break
-                self._pass_over(line, f"{self.out}, line {number}")
-                end += len(line)
-            self._file.seek(end)
-            yield
+    def __init__(self, prompts: str, encoding: str | None, out: str, questioner: Questioner) -> None:
+        self.file = ResultsFile(out)
+        self._prompts = prompts
+        self._questioner = questioner
+        self._flags_checked = False
+        prompts_path = Path(prompts).expanduser()
+        total = None
+        if prompts != "-" and prompts_path.is_file():  # a pipe can be read only once
+            if self.file.path.exists() and self.file.path.samefile(prompts_path):
+                raise ValueError(f"--out would overwrite the prompts in {prompts}: name another file")
+            # This also finds the fields that are options, and a fault that would end the run, before it starts.
+            total = sum(1 for _ in questioner.read(prompts, encoding))
+        self.counts = Counts(total)
+        self._questions = questioner.read(prompts, encoding)
+        self._unfinished: list[Task] = []  # of records that have lines
+        self._layout: Layout | None = None
 
-    @property
-    def finished(self) -> bool:
-        return self.place.record == self.total
+    def resume(self, layout: Layout) -> None:
+        """Checks the lines that are there, and finds those that are missing or hold an error."""
+        self._layout = layout
+        for _, group in itertools.groupby(self.file.lines(), lambda line: line.mark.get("record")):
+            lines = list(group)
+            question = next(self._questions, None)
+            if question is None:
+                raise changed(lines[0], f"for any prompt of {self._prompts}")
+            for sample, line in enumerate(lines):
+                layout.check(line, question, sample)
+            self._take_stock(question, lines, layout)
+        self.file.drop_cut_line()
 
-    @property
-    def lines(self) -> int:
-        return self.place.record * self.n + self.place.sample
+    def share(self) -> None:
+        """Tells the other processes what the first has found in the file."""
+        from jspec.parallel import hosts  # it imports jax
 
-    def follow(self, lines: int) -> None:
-        """For a process that does not write, but must do the same work."""
-        self.place = Place(*divmod(lines, self.n))
-        self._records = itertools.islice(self._records, self.place.record, None)
+        wanted = [(task.question.index, sample) for task in self._unfinished for sample in task.samples]
+        figures = np.array([self.counts.done, self.counts.errors, len(self._unfinished), len(wanted)], np.int32)
+        done, errors, unfinished, count = hosts.agree(figures).tolist()
+        if count:
+            wanted = hosts.agree(np.array(wanted or [(0, 0)] * count, np.int32)).tolist()
+        if self._layout is not None:
+            return
+        self.counts.done = done
+        self.counts.errors = errors
+        samples: dict[int, list[int]] = {}
+        for index, sample in wanted:
+            samples.setdefault(index, []).append(sample)
+        for question in itertools.islice(self._questions, done + unfinished):
+            if question.index in samples:
+                self._unfinished.append(Task(question, samples[question.index]))
 
-    def run(self, llm: "LLM", options: Any, seen: Callable[[Result], None], writes: bool) -> None:
-        with contextlib.suppress(PromptError):  # a mistake that is every record's should end the run
-            llm.requests([[0]], options)
-        coming, ahead, logged = self._requests(llm, options), deque[tuple](), time.monotonic()
-        with progress.bar(self.status, self.total) as show:
-            while True:
-                new = list(itertools.islice(coming, BATCHES_AHEAD * llm.batch_size - len(ahead)))
-                llm.engine.submit([work.job for _, work in new if not isinstance(work, str)], last=True)
-                ahead += new
-                if not ahead:
-                    return
-                record, work = ahead.popleft()
-                outcome = work if isinstance(work, str) else _outcome(work, record)
-                if isinstance(outcome, Result):
-                    seen(outcome)
-                if writes:
-                    self._file.write(self._line(record, outcome))
-                    self._file.flush()
-                self._advance(failed=isinstance(outcome, str))
-                show(completed=self.place.record, description=self.status)
-                if writes and time.monotonic() - logged > LOG_SECONDS:
-                    logged = time.monotonic()
-                    os.fsync(self._file.fileno())
-                    if not progress.is_watched():
-                        print(self.status, file=sys.stderr, flush=True)
+    def has_work(self) -> bool:
+        upcoming = list(itertools.islice(self._questions, 1))
+        self._questions = itertools.chain(upcoming, self._questions)
+        return bool(self._unfinished or upcoming)
 
-    @property
-    def status(self) -> str:
-        total = "" if self.total is None else f" of {self.total:,}"
-        return f"{self.place.record:,}{total} prompts done" + f", error lines: {self.errors:,}" * bool(self.errors)
+    def run(self, llm: "LLM", totals: Totals, on_progress: Callable[[], None]) -> None:
+        fresh = (Task(question, list(range(question.samples))) for question in self._questions)
+        for tasks in (self._unfinished, fresh):
+            self._answer(llm, tasks, totals, on_progress)
+            if self._layout is not None:
+                self.file.merge()
 
-    def _requests(self, llm: "LLM", options: Any) -> Iterator[tuple[Record, "Request | str"]]:
-        """`n` for every record, so that a line's number says whose it is. A string is an error."""
-        skip, records = self.place.sample, itertools.chain([self._begun] if self._begun else [], self._records)
-        for index, record in enumerate(records, self.place.record):
+    def _take_stock(self, question: Question, lines: list[Line], layout: Layout) -> None:
+        answered = [line for line in lines if "error" not in line.values]
+        self.counts.cut_earlier += sum(line.values.get("finish_reason") == "length" for line in answered)
+        version_1 = sum(line.mark["version"] == 1 for line in answered)
+        self.counts.version_1 += version_1
+        if version_1:
+            self.counts.unapplied |= dict.fromkeys(question.option_fields.values())
+
+        answered_samples = {line.mark["sample"] for line in answered}
+        missing = [sample for sample in range(question.samples) if sample not in answered_samples]
+        if not missing or version_1 == self._questioner.flags.get("n", 1):  # version 1 took `n` from the flags alone
+            self.counts.done += 1
+            return
+        if question.error:
+            again = [layout.line(question, sample, question.error) for sample in range(question.samples)]
+            if again == [line.content for line in lines]:  # so no model has to be loaded for it
+                self.counts.done += 1
+                for _ in lines:
+                    self.counts.add_error(question.error)
+                return
+        # Replacing costs a copy of the whole file, so the record that a kill broke off has its lines appended.
+        span = Span.of(lines)
+        only_appends = len(answered) == len(lines) and self.file.ends_with(span)
+        self._unfinished.append(Task(question, missing, None if only_appends else span))
+
+    def _answer(self, llm: "LLM", tasks: Iterable[Task], totals: Totals, on_progress: Callable[[], None]) -> None:
+        outcomes: dict[int, Result | str] = {}  # of the task under way
+        for task, sample, request in self._submitted(llm, tasks):
+            question = task.question
+            outcome = outcomes[sample] = _outcome(request, question)
+            if isinstance(outcome, str):
+                self.counts.add_error(outcome)
+            else:
+                totals.add(outcome, question.record.where, question.samples)
+            if self._layout is not None and task.replaces is None:
+                self.file.append(self._layout.line(question, sample, outcome))
+            if sample == task.samples[-1]:
+                if self._layout is not None and task.replaces is not None:
+                    self._replace(task.replaces, question, outcomes, self._layout)
+                outcomes.clear()
+                self.counts.done += 1
+                on_progress()
+
+    def _replace(self, span: Span, question: Question, outcomes: dict[int, Result | str], layout: Layout) -> None:
+        """The record's results stay as they are."""
+        old = self.file.read(span)
+        lines = [
+            layout.line(question, sample, outcomes[sample]) if sample in outcomes else old[sample]
+            for sample in range(question.samples)
+        ]
+        self.file.replace(span, lines)
+
+    def _submitted(self, llm: "LLM", tasks: Iterable[Task]) -> Iterator[Pending]:
+        """In order. The engine already has some batches of those that follow."""
+        coming = (pending for task in tasks for pending in self._pending(llm, task))
+        ahead = deque[Pending]()
+        while True:
+            new = list(itertools.islice(coming, BATCHES_AHEAD * llm.batch_size - len(ahead)))
+            jobs = [pending.request.job for pending in new if not isinstance(pending.request, str)]
+            llm.engine.submit(jobs, last=True)
+            ahead += new
+            if not ahead:
+                return
+            yield ahead.popleft()
+
+    def _pending(self, llm: "LLM", task: Task) -> list[Pending]:
+        question = task.question
+        failure = question.error
+        if failure is None:
+            self._check_flags(llm)
             try:
-                each: list = [record.error] * self.n if record.error else llm.requests([record.prompt], options, index)
+                requests = list(requests_for(llm, [question]))
+                return [Pending(task, sample, requests[sample]) for sample in task.samples]
+            except RecordError as error:
+                failure = str(error)
             except ValueError as error:
-                each = [f"{record.where}: {error.cause if isinstance(error, PromptError) else error}"] * self.n
-            yield from ((record, work) for work in each[skip:])
-            skip = 0
+                failure = f"{question.record.where}: {error}"
+        return [Pending(task, sample, failure) for sample in task.samples]
 
-    def _advance(self, failed: bool) -> None:
-        self.place, self.errors = Place(*divmod(self.lines + 1, self.n)), self.errors + failed
-
-    def _mark(self, record: Record) -> dict[str, Any]:
-        return {"version": VERSION, **self.place._asdict(), "settings": self._settings, "input": _digest(record.fields)}
-
-    def _line(self, record: Record, outcome: Result | str) -> bytes:
-        fields = {}
-        for name, value in record.fields.items():
-            while name in OURS or name in fields:
-                name = f"input_{name}"
-            fields[name] = value
-        if isinstance(outcome, str):
-            own: dict[str, Any] = {"error": outcome}
-        else:
-            wanted = OURS[2:] if outcome.logprobs is not None else OURS[2:5]
-            own = {name: value for name in wanted if (value := getattr(outcome, name)) is not None}
-        return (json.dumps({MARK: self._mark(record), **fields, **own}) + "\n").encode()
-
-    def _pass_over(self, line: bytes, where: str) -> None:
-        try:
-            mark = dict((written := json.loads(line))[MARK])
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise ValueError(f"{where}: this is no result of jspec's: name another --out") from None
-        if mark.get("version") != VERSION:
-            raise ValueError(f"{where}: this has version {mark.get('version')!r}, and this jspec writes {VERSION}")
-        if mark.get("settings") != self._settings:
-            raise ValueError(
-                f"{where}: this is from another model or other settings: repeat those, or name another --out"
-            )
-        record = self._begun if self.place.sample else next(self._records, None)
-        if record is None or mark != self._mark(record):
-            now = f"the next line for {record.where}" if record else f"for any prompt of {self.prompts}"
-            raise ValueError(f"{where}: this is not {now}, so one of the files has changed: name another --out")
-        self._advance(failed="error" in written)
-        self._begun = record if self.place.sample else None
+    def _check_flags(self, llm: "LLM") -> None:
+        """A mistake that is every record's ends the run. Where records have options, those may mend the flags."""
+        if not self._flags_checked and not self._questioner.applied:
+            self._flags_checked = True
+            with contextlib.suppress(PromptError):
+                llm.requests([[0]], cast(Options, self._questioner.flags))
 
 
-def _outcome(request: "Request", record: Record) -> Result | str:
+def _outcome(request: "Request | str", question: Question) -> Result | str:
+    if isinstance(request, str):
+        return request
     try:
         return request.result()
     except ValueError as error:
         if request.job.error:  # the engine's, and not this prompt's
             raise
-        return f"{record.where}: {error}"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+        return f"{question.record.where}: {error}"

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jspec.cli import flags
+from jspec.cli.output import NamedStdout
 from jspec.cli.presets import read_preset
 from jspec.runtime.validation import did_you_mean, first_line
 from jspec.text.colours import printable
@@ -25,6 +26,7 @@ class Parser(argparse.ArgumentParser):
     """Flags that are not given are left out, so that defaults live in the library alone."""
 
     def __init__(self, command: str, description: str | None, default_preset: str | None = "default") -> None:
+        self.arguments: list[argparse.Action] = []  # argparse keeps its own list private
         super().__init__(
             prog=f"python -m jspec.{command}",
             usage="%(prog)s [options]",
@@ -37,23 +39,29 @@ class Parser(argparse.ArgumentParser):
         self.unread: Collection[str] = ()  # settings of other commands that a preset may hold
         self.add_argument("--config", metavar="NAME|FILE", help="a YAML preset, which flags override")
 
+    def add_argument(self, *names: str, **form: Any) -> argparse.Action:
+        action = super().add_argument(*names, **form)
+        self.arguments.append(action)
+        return action
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
     def values(self, arguments: Sequence[str] | None) -> Values:
         """Without `--model` or `--config`, the preset is the default one."""
         words = list(sys.argv[1:] if arguments is None else arguments)
+        known_flags = {flag for action in self.arguments for flag in action.option_strings}
         for at in reversed(range(1, len(words))):  # a switch takes its own word, and leaves any other for the prompt
-            if (joined := "=".join(words[at - 1 : at + 1])) in self._option_string_actions:
+            if (joined := "=".join(words[at - 1 : at + 1])) in known_flags:
                 words[at - 1 : at + 1] = [joined]
         namespace, unknown = self.parse_known_args(words)
         if word := next((word for word in unknown if word.startswith("-")), None):
-            raise ValueError(f"{word} is not a flag: {did_you_mean(word.split('=')[0], self._option_string_actions)}")
+            raise ValueError(f"{word} is not a flag: {did_you_mean(word.split('=')[0], known_flags)}")
         if unknown:
             raise ValueError(f"did not expect {unknown[0]!r}: put several words in quotes, and a value after its flag")
         given = vars(namespace)
         name = given.pop("config", None if "model" in given else self.default_preset)
-        values = ({} if name is None else read_preset(name, self._actions, self.unread)) | given
+        values = ({} if name is None else read_preset(name, self.arguments, self.unread)) | given
         if values.get("model") is None and self.default_preset:
             raise ValueError(f"the preset {name} names no model: add --model")
         return values
@@ -94,18 +102,18 @@ def logging_at(level: int) -> Iterator[None]:
         logger.propagate, logger.handlers = before[1:]
 
 
-def run(main: Callable[[], None]) -> None:
+def run(main: Callable[[], int | None]) -> None:
+    """`main` may return an exit status."""
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a character that the locale lacks should not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        main()
-        sys.stdout.flush()
+        with contextlib.redirect_stdout(NamedStdout(sys.stdout)):
+            status = main()
+            sys.stdout.flush()
     except BrokenPipeError:
-        # Python flushes stdout once more on exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
@@ -117,6 +125,8 @@ def run(main: Callable[[], None]) -> None:
             raise
         report(str(error))
         sys.exit(2)
+    if status:
+        sys.exit(status)
 
 
 def report(error: str) -> None:
@@ -137,8 +147,9 @@ def joined(values: Values) -> Iterator[bool]:
     results = os.fdopen(os.dup(1), "w") if jax.process_index() == 0 else open(os.devnull, "w")  # noqa: SIM115
     os.dup2(2, 1)  # the library behind the CPU's collectives announces itself on stdout
     try:
-        with results, contextlib.redirect_stdout(results):
+        with results, contextlib.redirect_stdout(NamedStdout(results)):
             yield jax.process_index() == 0
+            sys.stdout.flush()
     except BrokenPipeError:
         os._exit(141)
     except (ValueError, OSError, jax.errors.JaxRuntimeError, KeyboardInterrupt) as error:

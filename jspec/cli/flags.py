@@ -2,10 +2,13 @@
 
 import argparse
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jspec.runtime.option import Option
 from jspec.serving import options
+
+if TYPE_CHECKING:
+    from jspec.cli.command import Parser
 
 MODEL = {
     "model": Option("the target: a Hugging Face id or a folder", "ID|DIR"),
@@ -28,7 +31,7 @@ def switch(description: str) -> dict[str, Any]:
     return {"action": argparse.BooleanOptionalAction, "help": description}
 
 
-def add(parser: argparse.ArgumentParser, title: str, flags: Mapping[str, Option], swept: Collection[str] = ()) -> None:
+def add(parser: "Parser", title: str, flags: Mapping[str, Option], swept: Collection[str] = ()) -> None:
     """Those that are `swept` take several values, though their option takes one."""
     group = parser.add_argument_group(title)
     for name, option in flags.items():
@@ -38,10 +41,13 @@ def add(parser: argparse.ArgumentParser, title: str, flags: Mapping[str, Option]
             form |= {"nargs": "+", "action": "extend" if option.many else "store"}
         flag = "--" + name.replace("_", "-")
         if option.word:
-            group.add_argument(
+            with_word = group.add_argument(
                 f"{flag}={option.word}", dest=name, action="store_const", const=option.word, help=argparse.SUPPRESS
             )
-        group.add_argument(flag, **form).const = option.word
+            parser.arguments.append(with_word)
+        action = group.add_argument(flag, **form)
+        action.const = option.word
+        parser.arguments.append(action)
 
 
 def pick(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

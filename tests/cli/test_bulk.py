@@ -74,6 +74,17 @@ def test_bad_records_get_error_lines_and_a_run_resumes_from_any_byte(flags, tmp_
     assert (out.read_bytes(), (tmp_path / "notes").read_text()) == (whole, "mine")
 
 
+@pytest.mark.slow
+def test_a_prompt_that_did_not_fit_the_cache_is_answered_by_a_run_with_a_larger_one(flags, tmp_path):
+    (tmp_path / "in.txt").write_text("Hi\n" + "x" * 80 + "\nHo\n")
+    with pytest.raises(ValueError, match="over cache_tokens=8"):
+        generate.main(flags("in.txt", "out.jsonl", "--cache-tokens", 8))
+    assert generate.main(flags("in.txt", "out.jsonl", "--cache-tokens", 64)) == 1
+    assert ["error" in line for line in lines_of(tmp_path / "out.jsonl")[::2]] == [False, True, False]
+    assert generate.main(flags("in.txt", "out.jsonl")) == generate.main(flags("in.txt", "whole.jsonl")) == 0
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
 def test_a_table_keeps_its_columns_and_goes_on_past_a_bad_row(tmp_path):
     (tmp_path / "a.csv").write_text('ID,Prompt\n1,"a\nb"\n2,"never closed\n3,\n4,c,d\n5,e\n', "utf-16")
     records = list(read_records(str(tmp_path / "a.csv")))

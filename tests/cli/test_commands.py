@@ -25,7 +25,8 @@ def run(module, capsys, *arguments):
 def test_generate_streams_the_answer_and_one_line_of_figures(chat_model, capsys):
     status, out, err = run(generate, capsys, "Hi", "--model", chat_model, "--max-new-tokens", 9)
     assert (status, out) == (0, jspec.LLM(chat_model).generate("Hi", max_new_tokens=9)[0].text + "\n")
-    [figures] = err.splitlines()
+    cut, figures = err.splitlines()
+    assert cut == "The answer was cut short at the limit of new tokens: raise --max-new-tokens"
     assert figures.startswith("9 tokens")
     assert "1.00 tokens per round" in figures, "--model alone is plain decoding"
 
