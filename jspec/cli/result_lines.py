@@ -33,7 +33,7 @@ class Layout:
         if isinstance(outcome, str):
             ours: dict[str, Any] = {"error": outcome}
         else:
-            mark |= {"model": self._model.digest, "settings": self._settings_digest(question)}
+            mark |= {"model": self._model.digest(), "settings": self._settings_digest(question)}
             keys = ANSWER_KEYS if outcome.logprobs is None else ANSWER_KEYS + LOGPROB_KEYS
             ours = {key: getattr(outcome, key) for key in keys if getattr(outcome, key) is not None}
         mark["input"] = _digest(question.record.fields)
@@ -59,7 +59,7 @@ class Layout:
             raise ValueError(
                 f"{line.where}: this is from another model or other settings: repeat those, or name another --out"
             )
-        if version > 1 and mark.get("model") != self._model.digest:
+        if version != 1 and mark.get("model") != self._model.digest():
             raise ValueError(
                 f"{line.where}: this is from another model than {self._model.settings['model']} is now, by its "
                 "weights, adapter, config, tokenizer or chat template: name that model or its --revision, or "

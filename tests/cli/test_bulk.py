@@ -10,6 +10,7 @@ import jspec
 from jspec import generate
 from jspec.text import json_records, prompt_files
 from jspec.text.prompt_files import read_prompts, read_records
+from tests.parallel.test_hosts import two_processes
 
 
 @pytest.fixture
@@ -82,6 +83,18 @@ def test_a_prompt_that_did_not_fit_the_cache_is_answered_by_a_run_with_a_larger_
     assert generate.main(flags("in.txt", "out.jsonl", "--cache-tokens", 64)) == 1
     assert ["error" in line for line in lines_of(tmp_path / "out.jsonl")[::2]] == [False, True, False]
     assert generate.main(flags("in.txt", "out.jsonl")) == generate.main(flags("in.txt", "whole.jsonl")) == 0
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+@pytest.mark.slow
+def test_two_processes_try_an_error_line_again_and_go_on(flags, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"Hi"\n{"id": 1}\n"Ho"\n{"id": 3}\n')
+    assert generate.main(flags("in.jsonl", "out.jsonl")) == 1
+    (tmp_path / "in.jsonl").write_text('"Hi"\n"Ha"\n"Ho"\n{"id": 3}\n"Hu"\n')
+    with two_processes(*flags("in.jsonl", "out.jsonl", "--mesh", "data=2"), JSPEC_CACHE=str(tmp_path)) as both:
+        outputs = [process.communicate() for process in both]
+    assert [process.returncode for process in both] == [1, 1], outputs
+    generate.main(flags("in.jsonl", "whole.jsonl"))
     assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 
 

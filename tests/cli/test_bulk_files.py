@@ -1,6 +1,7 @@
 """What a bulk run does with its files. A stand-in answers in the model's place, so nothing is compiled."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -133,6 +134,35 @@ def test_a_model_that_has_changed_at_the_same_path_is_refused(llm, change, monke
     assert (Path("out.jsonl").read_bytes(), llm.loads) == (before, 1)
 
 
+@pytest.mark.parametrize("change", ["weights", "config", "template", "left out"])
+def test_another_adapter_is_refused_and_a_moved_one_resumes(llm, change):
+    write_adapter("lora")
+    half_done(llm, "--adapter", "lora")
+    shutil.copytree("lora", "moved")
+    file = {"weights": "adapter_model.safetensors", "config": "adapter_config.json"}.get(change, "chat_template.jinja")
+    Path("lora", file).write_text('{"peft_type": "LORA", "r": 2}')
+    with pytest.raises(ValueError, match="another model"):
+        bulk(*[] if change == "left out" else ["--adapter", "lora"])
+    assert bulk("--adapter", "moved") == 0
+
+
+def test_a_hub_model_is_known_by_what_its_revision_holds(llm, monkeypatch):
+    snapshots = {None: shutil.copytree("model", "first"), "v1": "first"}
+    change_one_number()
+    snapshots["v2"] = "model"
+
+    def snapshot(name, revision, *_):
+        return Path(snapshots[revision]), set(os.listdir(snapshots[revision]))
+
+    monkeypatch.setattr("jspec.checkpoints.hub.snapshot", snapshot)
+    half_done(llm, "--model", "owner/name")
+    snapshots[None] = snapshots["v2"]
+    for revision in ([], ["--revision", "v2"]):
+        with pytest.raises(ValueError, match="another model than owner/name is now"):
+            bulk("--model", "owner/name", *revision)
+    assert bulk("--model", "owner/name", "--revision", "v1") == 0
+
+
 def test_a_copy_of_the_model_elsewhere_resumes(llm):
     half_done(llm)
     shutil.copytree("model", "moved")
@@ -146,6 +176,20 @@ def test_resuming_does_not_read_unchanged_weights_again(llm, monkeypatch):
     half_done(llm)
     monkeypatch.delattr(model_files.hashlib, "file_digest")
     assert bulk() == 0
+
+
+def test_a_file_from_the_hub_is_not_read_unless_it_was_written_to_since(llm, monkeypatch):
+    Path("blobs").mkdir()
+    blob = Path("blobs", hashlib.sha256(b"weights").hexdigest())
+    blob.write_bytes(b"weights")
+    link = Path("model.safetensors")
+    link.symlink_to(blob)
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert model_files.file_digest(link) == blob.name
+    link.write_bytes(b"changed")
+    os.utime(blob, (time.time() + 1,) * 2)  # past the tick in which the link was made
+    assert model_files.file_digest(link) == hashlib.sha256(b"changed").hexdigest()
 
 
 def test_a_model_that_changes_while_it_loads_is_refused(llm, monkeypatch):
