@@ -14,7 +14,6 @@ import jax
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from jspec.checkpoints.updating import updated
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.scoring import scores
 from jspec.models.transformer import Transformer
@@ -38,8 +37,10 @@ from jspec.serving.options import (
     Settings,
     as_list,
 )
+from jspec.serving.origin import DrafterOrigin
 from jspec.serving.preparation import is_scheduled, prepare
 from jspec.serving.requests import Call, Request, Stream, results
+from jspec.serving.updates import Updater
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, PromptError, as_prompts
 
@@ -67,10 +68,13 @@ class LLM:
         verifier, draft_tokens = settings["verify"], settings["draft_tokens"]
         changes = settings["generation_config"] or {}
         self.lossy = verifier == "none"
-        source = model.config.source if isinstance(model, Transformer) else model
+        if isinstance(model, Transformer):
+            checkpoint = None if model.config.source is None else Checkpoint(model.config.source)
+        else:
+            checkpoint = Checkpoint(model, settings["revision"], settings["adapter"])
         # Before the weights are read. A student alone samples as it has learned to, whatever the file says.
         generation = GenerationConfig.of(
-            None if source is None else Checkpoint(source),
+            checkpoint,
             {**WITHOUT_UNSUPPORTED, **changes} if self.lossy else changes,
         )
         disk_cache.keep_compilations()
@@ -93,8 +97,12 @@ class LLM:
         given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
         sizing = {name: given[name] for name in SIZING}
         weights = {name: given[name] for name in (*LOADING, "quantize", "drafter_quantize", "drafter_vocab")}
-        self.target, self.drafter, self._drafter_checkpoint = prepare(
+        weights["drafter_revision"] = settings["drafter_revision"]
+        self.target, self.drafter, self._drafter_origin = prepare(
             model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
+        )
+        self._updater = Updater(
+            self.target, not isinstance(model, Transformer), self._drafter_origin.checkpoint, settings
         )
         config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
@@ -182,13 +190,27 @@ class LLM:
         each = scores(self.target, [ids + more for ids, more in pairs], temperature)
         return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
 
-    def update_weights(self, model: Transformer | Mapping[str, Any] | Source) -> None:
+    def update_weights(
+        self,
+        model: Transformer | Mapping[str, Any] | Source,
+        *,
+        revision: str | None = None,
+        adapter_config: Any = None,
+    ) -> None:
         """Copies in new values for the target: a model, a mapping from its checkpoint's names to arrays, or a folder.
 
+        A LoRA, as a folder or a mapping with its `adapter_config`, is merged onto the last full weights.
         They may have any type and sharding. Cached prefixes are dropped, and requests under way go on with these.
         """
         self._needs_target("update_weights")
-        self._swap(target=updated(self.target, model, self.settings["quantize"]))
+        with self._learning:
+            update = self._updater.update(model, self.drafter, revision, adapter_config)
+            if update.unrounded is None:
+                self._swap(target=update.target)
+                return
+            self._learner = None  # it holds the old head
+            self._drafter_origin = DrafterOrigin.of(update.unrounded, None)
+            self._swap(target=update.target, drafter=update.drafter)
 
     def learn(
         self,
@@ -223,10 +245,10 @@ class LLM:
             return lesson
 
     def save_drafter(self, folder: Source) -> None:
-        """Writes the drafter as it now is, as `python -m jspec.train` would."""
+        """Writes the drafter as it now is, as `python -m jspec.train` would. It overwrites no other model."""
         self._needs_target("save_drafter")
         with self._learning:
-            self._own_learner().save(Path(folder).expanduser(), self._drafter_checkpoint)
+            self._own_learner().save(Path(folder).expanduser())
 
     @property
     def batch_size(self) -> int:
@@ -286,5 +308,5 @@ class LLM:
 
         if self.settings["drafter_vocab"] is not None:
             raise ValueError("a drafter whose head was cut can neither learn nor be saved: leave out drafter_vocab")
-        self._learner = self._learner or Learner(self.target, self.drafter)
+        self._learner = self._learner or Learner(self.target, self.drafter, self._drafter_origin)
         return self._learner

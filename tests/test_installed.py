@@ -99,7 +99,11 @@ def test_a_notebook_keeps_small_labelled_outputs_and_calls_only_the_library(path
 
 
 @installs
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.smoke] if "parallelism" in path.stem else []) for path in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs(path, wheel, chat_model, tmp_path, monkeypatch):
     import nbformat
     from nbclient import NotebookClient

@@ -20,7 +20,7 @@ from jspec.benchmark import kernels as kernel_cases
 from jspec.benchmark import profile, shapes, transformers_worker
 from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, Row, measure
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.placing import choose_dtype
 from jspec.methods import published
 from jspec.parallel.mesh import Placement, make_mesh

@@ -76,8 +76,9 @@ def cases(
     if settings.get("cache_tokens"):
         raise ValueError("a plan's pool holds --max-length tokens for each row: leave out --cache-tokens")
     check_choice("kernels", kernels, ("auto", "xla", "pallas"))
-    checkpoint, devices = Checkpoint(model), absent_devices(topology)
-    if settings_of(checkpoint.config):
+    checkpoint = Checkpoint(model, settings.get("revision"), settings.get("adapter"))
+    devices = absent_devices(topology)
+    if settings_of(checkpoint):
         cause = "which do not say which matrices are quantised"
         raise ValueError(
             f"a plan reads only configs, {cause}: plan the model that {model} was made from, with --quantize"

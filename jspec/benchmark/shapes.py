@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import transformer_config
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.placing import choose_dtype, place
 from jspec.models.transformer import Transformer
 from jspec.models.weights import initialise

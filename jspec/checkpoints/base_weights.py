@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint, Origin
 from jspec.checkpoints.model import read_config
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import open_tensors
 
 

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jspec.checkpoints.families import family_of
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import ADAPTER_CONFIG, ADAPTER_FILES, Repository
 from jspec.checkpoints.lora_config import MERGE_FIRST, LoraConfig
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.pickles import open_pickle
 from jspec.checkpoints.stored import Index, Stored, in_memory
 

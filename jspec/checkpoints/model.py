@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -13,13 +14,15 @@ from jspec.checkpoints import lora
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.layout import abstract
+from jspec.checkpoints.memory import check_config_fits
 from jspec.checkpoints.names import canonical_names
-from jspec.checkpoints.placing import choose_dtype, mesh_for, place
-from jspec.checkpoints.quantized import decoder_for
+from jspec.checkpoints.placing import choose_dtype, expected_dtype, mesh_for, model_for, place
+from jspec.checkpoints.quantized import decoder_for, fewest_bits
 from jspec.checkpoints.stored import Index, Stored
 from jspec.checkpoints.tensors import blaming, check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
+from jspec.parallel.kernels import check_kernels
 
 
 def load_model(
@@ -33,7 +36,7 @@ def load_model(
 ) -> Transformer:
     """Loads a hub id or a folder as a pytree, in the canonical and differentiable layout.
 
-    `dtype="auto"` keeps a float32 checkpoint in float32, and holds any other in bfloat16. The matrices of
+    `dtype="auto"` keeps the checkpoint's values, so float16 is held in float32, except on a TPU. The matrices of
     a quantised checkpoint stay quantised, and have no gradient.
 
     `revision` is a branch, a tag or a commit on the hub. `adapter` is a LoRA that peft saved, which is merged into
@@ -44,10 +47,18 @@ def load_model(
 
 
 def model_to_read(
-    checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str
+    checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str, quantize: str | None = None
 ) -> Transformer:
-    empty = empty_model(checkpoint, dtype, mesh, kernels)  # a mistake here should not have to wait for a download
-    return Transformer(stored_config(checkpoint), empty.dtype, empty.placement)
+    """Returns the empty model for a checkpoint's tensors. A mistake does not have to wait for their download."""
+    device = jax.devices()[0]
+    check_kernels(kernels, device)
+    expected = empty_model(checkpoint, expected_dtype(dtype, checkpoint.config, device), mesh, "xla")
+    check_config_fits(expected, checkpoint.name, quantize, fewest_bits(checkpoint))
+    config = stored_config(checkpoint)
+    stored = open_tensors(checkpoint)
+    with blaming(checkpoint):
+        tensors = renamed(stored, checkpoint.config["model_type"], config)
+    return model_for(config, tensors, checkpoint.config, dtype, expected.placement.mesh, kernels)
 
 
 def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int] | None, kernels: str) -> Transformer:
@@ -64,7 +75,7 @@ def empty_model(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mapping[str, int
 
 def read_config(checkpoint: Checkpoint) -> TransformerConfig:
     with blaming(checkpoint):
-        decoder_for(checkpoint.config)
+        decoder_for(checkpoint)
         return transformer_config(checkpoint.config, checkpoint.origin)
 
 

@@ -13,11 +13,13 @@ import numpy as np
 from jspec.checkpoints import lora
 from jspec.checkpoints.base_weights import Base, HeldBase, StoredBase
 from jspec.checkpoints.differences import config_difference
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint, Origin, Repository, Source, chat_template, checked_adapter
 from jspec.checkpoints.layout import from_layout, kv_heads_of
 from jspec.checkpoints.lora_config import LoraConfig
 from jspec.checkpoints.model import has_own_head, merged_tensors, stored_config
-from jspec.checkpoints.names import Tensors, canonical_names, published_names
+from jspec.checkpoints.names import canonical_names, published_names
+from jspec.checkpoints.placing import typed_like
 from jspec.checkpoints.stored import Stored, in_memory
 from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.tokenizer import vocabulary_difference
@@ -183,7 +185,7 @@ class Version:
 
 
 def refilled(old: Net, empty: Net, tensors: dict[str, Stored], quantize: str | None) -> Net:
-    return with_values_of(fill(empty, tensors, OWNER, quantize), old)
+    return with_values_of(fill(typed_like(empty, old), tensors, OWNER, quantize), old)
 
 
 def with_values_of(new: Net, old: Net) -> Net:

@@ -8,11 +8,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors.numpy import save
 
-from jspec.checkpoints.config import Raw, text_model, transformer_config, with_defaults
+from jspec.checkpoints.config import text_model, transformer_config, with_defaults
 from jspec.checkpoints.families import family_of
 from jspec.checkpoints.families.family import Values
-from jspec.checkpoints.files import SMALL_FILES, write_whole
-from jspec.checkpoints.keys import FULL, SLIDING
+from jspec.checkpoints.files import small_files, write_whole
+from jspec.checkpoints.keys import FULL, SLIDING, Raw
 from jspec.checkpoints.names import published_names
 from jspec.models.config import TransformerConfig
 
@@ -22,8 +22,8 @@ def write_model(
 ) -> None:
     """With the tokenizer of the checkpoint that the model came from. `verbatim` tensors keep their names and types."""
     raw = {key: x for key, x in text_model(raw).items() if key != "quantization_config"}  # the values are plain
-    for name in SMALL_FILES:
-        if name != "config.json" and config.source and (file := Path(config.source) / name).is_file():
+    for name, file in small_files(config.source).items() if config.source else ():
+        if name != "config.json":
             write_whole(folder / name, file.read_bytes())
     write_checkpoint(folder, raw, published_names(values, raw["model_type"], config), dtype, verbatim)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jspec.methods.shared.anchors import Batch, Rows
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.parallel.mapping import shard_map
 from jspec.runtime import host_memory
 
 OPEN_ROWS = 64  # how many rows packing tries to fill at once
@@ -60,7 +61,7 @@ def with_features(target: Transformer, rows: Rows, layers: tuple[int, ...]) -> B
         return Batch(rows, out.features.astype(target.dtype), out.hidden.astype(target.dtype))
 
     mesh, by_row = target.placement.mesh, target.placement.spec(("rows",))
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(target.specs(), by_row), out_specs=by_row, check_vma=False)
+    mapped = shard_map(on_device, mesh, (target.specs(), by_row), by_row)
     return mapped(target, rows)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jspec.checkpoints.config import Raw
 from jspec.checkpoints.files import CALIBRATION, Checkpoint, write_whole
 from jspec.checkpoints.folders import CONFIG, WEIGHTS, is_in_hub_cache, is_of_weights, model_files, staged
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.writing import write_json
 from jspec.learning.precision import networks_of

@@ -24,6 +24,7 @@ from jspec.methods.shared.student import Student
 from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
+from jspec.parallel.mapping import shard_map
 
 Arrays = dict[str, Array]
 
@@ -118,9 +119,7 @@ class Trainer:
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 
         specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2, PartitionSpec()
-        mapped = jax.shard_map(
-            on_device, mesh=placement.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-        )
+        mapped = shard_map(on_device, placement.mesh, specs, PartitionSpec())
 
         def loss(weights: Arrays) -> tuple[Array, Arrays]:
             sums = mapped(self._network(state._replace(weights=weights)), target, batch, keys, temperature)

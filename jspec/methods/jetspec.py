@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.keys import Raw
 from jspec.decoding.context import Context, argmax
 from jspec.decoding.draft import Draft
 from jspec.methods.dflash import DFlashMethod

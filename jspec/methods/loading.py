@@ -7,8 +7,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
-from jspec.checkpoints.config import Raw, with_defaults
+from jspec.checkpoints.config import with_defaults
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import blaming
 from jspec.checkpoints.tensors import open_tensors
@@ -131,7 +132,13 @@ class DrafterSource:
             return recognise(self.checkpoint, ["fc.weight"] * (self.checkpoint.config.get("num_hidden_layers") == 1))
         self.check_config(target)
         check_same_tokenizer(target.config.source, self.checkpoint.folder, self.checkpoint.name)
-        return recognise(self.checkpoint, open_tensors(self.checkpoint))
+        method = recognise(self.checkpoint, open_tensors(self.checkpoint))
+        if self.checkpoint.adapter and method.name != "vanilla":
+            raise ValueError(
+                f"{self.checkpoint.name} holds an adapter, which is merged only into a whole model: "
+                f"merge it into the weights of this {method.name} drafter first"
+            )
+        return method
 
     def check_config(self, target: Transformer) -> None:
         """Refuses a config that is not implemented, or does not fit. It needs the weights of neither model."""
@@ -178,7 +185,7 @@ class DrafterSource:
 
 def _open(name: Source, revision: str | None) -> Checkpoint:
     """Refuses a method that is not implemented, which needs no target."""
-    checkpoint = Checkpoint(name) if revision is None else Checkpoint(name, revision=revision)
+    checkpoint = Checkpoint(name, revision=revision)
     recognise(checkpoint, ())
     return checkpoint
 

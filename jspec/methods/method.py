@@ -4,10 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.model import blaming, read_model, stored_config
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.writing import Values, write_model
 from jspec.decoding.drafter import Drafter
 from jspec.methods.recipe import Recipe

@@ -15,10 +15,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jspec.checkpoints.config import Raw, refuse_other_values, text_model, transformer_config
+from jspec.checkpoints.config import text_model, transformer_config
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw, refuse_other_values
 from jspec.checkpoints.model import blaming
-from jspec.checkpoints.names import Tensors, canonical_names, published_names
+from jspec.checkpoints.names import canonical_names, published_names
 from jspec.checkpoints.writing import Values, write_checkpoint
 from jspec.decoding.drafter import Drafter
 from jspec.methods.eagle import losses

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.keys import Raw
 from jspec.decoding.drafter import Drafter
 from jspec.methods import method_named
 from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig

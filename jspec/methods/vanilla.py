@@ -10,8 +10,9 @@ from jax import lax, nn
 from jaxtyping import Array, Float, Int
 from optax import softmax_cross_entropy
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.layout import as_drafter
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft

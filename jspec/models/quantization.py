@@ -15,6 +15,7 @@ from jspec.models.experts import Experts
 from jspec.models.linear import Linear, Matrix, Precise, QuantizedWeight, Table
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Module, Net, Network, is_weight
+from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
 from pallas_kernels.matmul import Quantized, panel_for, quantize
 
@@ -96,7 +97,7 @@ def widened(matrix: QuantizedWeight, placement: Placement) -> jax.Array:
         return lax.map(on_device, share) if len(share.shape) > 2 else share.dequantized(jnp.float32)
 
     spec = placement.spec(matrix.dims)
-    mapped = jax.shard_map(on_device, mesh=placement.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    mapped = shard_map(on_device, placement.mesh, spec, spec)
     return jax.jit(mapped)(matrix[...])
 
 
@@ -118,4 +119,4 @@ def _each_share(matrix: jax.Array | Quantized, bits: int, panel: int, mesh: Mesh
             return quantize(share, bits, panel)
         return lax.map(on_device, share) if len(share.shape) > 2 else on_device(share.dequantized())
 
-    return jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(matrix)
+    return shard_map(on_device, mesh, spec, spec)(matrix)

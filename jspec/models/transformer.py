@@ -74,8 +74,8 @@ class Transformer(Network):
         """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
 
         Vectors may stand in for the tokens' embeddings. Feature l is the stream that enters layer l, and feature
-        `num_layers` is `hidden`, as in `hidden_states` of Hugging Face. Logits are a separate step, so that they are
-        computed only where they are needed.
+        `num_layers` is `hidden`, as in `hidden_states` of Hugging Face. Feature -1 is the stream that enters the final
+        norm. Logits are a separate step, so that they are computed only where they are needed.
         """
         x = tokens if tokens.ndim == 3 else self.embed(self._own(tokens, block))
         placement, num_layers, side = self.placement, self.config.num_layers, None
@@ -86,7 +86,7 @@ class Transformer(Network):
         if self.embed_positions is not None:
             x += self.embed_positions.lookup(self._positions(block))
 
-        wanted = sorted({*feature_layers, num_layers})
+        wanted = sorted({*feature_layers, num_layers} - {-1})
         run = partial(self._run_stage, side=side, wanted=wanted, placement=placement)
         pipelined = placement.size("pipeline") > 1
         out = through_stages(run, x, block, cache, placement) if pipelined else run(x, block, cache, scratch)
@@ -95,7 +95,9 @@ class Transformer(Network):
             streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
 
         hidden = self.norm(streams[:, :, -1], Scope(placement))
-        features = [hidden if layer == num_layers else streams[:, :, wanted.index(layer)] for layer in feature_layers]
+        by_layer = {layer: streams[:, :, index] for index, layer in enumerate(wanted)}
+        by_layer |= {-1: streams[:, :, -1], num_layers: hidden}
+        features = [by_layer[layer] for layer in feature_layers]
         return Pass(hidden, jnp.concatenate([hidden[..., :0], *features], axis=-1), routes, out.entries)
 
     def _run_stage(

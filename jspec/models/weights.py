@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Dims, Placement, Tree
 from pallas_kernels.backend import layer_of
 
@@ -165,4 +166,4 @@ def initialise(network: Net, key: jax.Array) -> Net:
 def on_devices(function: Callable, models: tuple[Any, ...], specs: tuple, out_specs: Any) -> Callable:
     """Runs `function(*models, ...)` on each device's share."""
     mesh, in_specs = models[0].placement.mesh, (*weight_specs(models), *specs)
-    return partial(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False), *models)
+    return partial(shard_map(function, mesh, in_specs, out_specs), *models)

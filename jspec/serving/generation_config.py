@@ -60,7 +60,7 @@ class GenerationConfig:
         if checkpoint is None:
             return cls(changes, changes)
         config = checkpoint.config
-        if (checkpoint.folder / FILE).is_file():
+        if checkpoint.has(FILE):
             stated = checkpoint.json(FILE)
         else:  # older folders keep these keys in config.json, with the 20 that stood for no limit of their own
             stated = {key: x for key, x in config.items() if key != "seed" and (key, x) != ("max_length", 20)}

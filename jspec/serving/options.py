@@ -5,6 +5,7 @@ The commands import this before they parse their flags, so it leaves jax alone.
 
 import contextlib
 import math
+import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,8 @@ def _check_text(name: str, value: Any) -> str:
 class Loading(TypedDict, total=False):
     """`load_model` takes these too, and checks them against the model and the devices."""
 
+    revision: Annotated[str | None, Option("the model's branch, tag or commit on the hub", "NAME")]
+    adapter: Annotated[str | os.PathLike[str] | None, Option("a LoRA from peft, to merge into the model", "ID|DIR")]
     dtype: Annotated[str | type | np.dtype, Option("float32 or bfloat16; auto follows the checkpoint", default="auto")]
     mesh: Annotated[Mapping[str, int] | None, Option("its axes' sizes, such as data=2,tensor=4", "AXES", _parse_mesh)]
     kernels: Annotated[str, Option("pallas, xla, or auto for the tuned ones where they pass a check", default="auto")]
@@ -92,6 +95,7 @@ class Settings(Sizing, Loading, total=False):
     drafter_quantize: Annotated[
         str | None, choice(_LOSSLESS, "auto", "int8", "int4", "none", default="auto", off="none")
     ]
+    drafter_revision: Annotated[str | None, Option("the drafter's branch, tag or commit on the hub", "NAME")]
     drafter_vocab: Annotated[int | None, whole(f"cuts the drafter's head to this many frequent tokens; {_LOSSLESS}")]
     max_length: Annotated[int | None, whole("a limit on prompt and output together, below the model's own")]
     batch_size: Annotated[int | None, whole("rows decoded at once; by default, from the free memory")]

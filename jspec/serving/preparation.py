@@ -20,6 +20,7 @@ from jspec.models.quantization import BITS, quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
 from jspec.runtime import progress
+from jspec.serving.origin import DrafterOrigin
 
 
 def prepare(
@@ -38,8 +39,8 @@ def prepare(
     verifier: str = "auto",
     drafter_vocab: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
-) -> tuple[Transformer, Drafter, Checkpoint | None]:
-    """Also returns the drafter's checkpoint.
+) -> tuple[Transformer, Drafter, DrafterOrigin]:
+    """Also returns where the drafter came from.
 
     The target is quantised as it is read, and a drafter afterwards. The caller's own weights are left as they are.
 
@@ -51,8 +52,12 @@ def prepare(
     if verifier == "none" and source and stored and (source.lookup or not recognise(stored, ()).taped):
         raise ValueError(NEEDS_STUDENT)
 
+    origin = DrafterOrigin()
+
     def with_drafter(target: Transformer) -> tuple[Transformer, Drafter]:
+        nonlocal origin
         ready = _drafter_for(target, source or drafter, sizing, verifier)
+        origin = DrafterOrigin.of(ready, source.checkpoint if source else None)
         ready = with_short_head(ready, target, drafter_vocab)
         target = as_verified_by(verifier, target, ready)
         kind = drafter_quantization(target, drafter_quantize)
@@ -66,7 +71,9 @@ def prepare(
         target, ready = with_drafter(empty_model(Checkpoint(model, revision, adapter), dtype, mesh, kernels))
     else:
         checkpoint = Checkpoint(model, revision, adapter)
-        empty = model_to_read(checkpoint, dtype, mesh, kernels)
+        if source:  # a drafter that does not fit should not have to wait for the target's download
+            source.check_config(empty_model(checkpoint, dtype, mesh, kernels))
+        empty = model_to_read(checkpoint, dtype, mesh, kernels, quantize)
         # A user's function gets plain arrays, if the checkpoint has them.
         with reading(checkpoint, empty, None if source and source.is_function else quantize) as (outline, read):
             needed = source is not None and source.reads_target(empty)
@@ -77,7 +84,7 @@ def prepare(
             target = read.result()
     shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):
-        return quantized(target, quantize, consume=not shared), ready, source.checkpoint if source else None
+        return quantized(target, quantize, consume=not shared), ready, origin
 
 
 def with_short_head(drafter: Drafter, target: Transformer, drafter_vocab: int | None) -> Drafter:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jspec.checkpoints.base_weights import StoredBase
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.updating import NewWeights, Version, with_values_of
 from jspec.decoding.drafter import Drafter
 from jspec.methods import method_named

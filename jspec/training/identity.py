@@ -13,9 +13,10 @@ import filelock
 import jax
 import numpy as np
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, write_whole
 from jspec.checkpoints.folders import model_files
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.model import stored_config
 from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.tensors import open_tensors
@@ -26,14 +27,13 @@ FORMAT, VERSION = "jspec-run", 3  # covers the checkpoints beside run.json too
 OF_THE_TARGET = ("target", "target_digest")
 TARGET_CONFIG = "target_config"  # the whole of its config.json, which is compared as this release reads it
 WRITTEN = ("run.json", "config.json", "model.safetensors", "README.md", "checkpoints", "log.jsonl", "log.png")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 
 
 def fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
     """Tell a model from any other, wherever it is kept. Runs and data store them, so neither may ever change.
 
     The first covers a corner of each tensor, and is all that the oldest files have. The second covers every number,
-    and the settings that change the maths without changing a shape. Both cover an adapter in the model's folder.
+    and the settings that change the maths without changing a shape. Both cover an adapter.
     """
     config, tensors = stored_config(checkpoint), sorted(open_tensors(checkpoint).items())
     corners = hashlib.sha256()
@@ -45,12 +45,11 @@ def fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
     maths: list[Any] = [layer.heads, layer.norm_eps, layer.activation, layer.attention_scale, config.windows]
     maths += [layer.experts_per_token, layer.renormalise_routes]
     maths += [[x.base, x.scaling, x.factor, x.original_positions, x.turns, x.round_ramp, x.magnitude] for x in rotaries]
-    for name in ADAPTER_FILES:
-        if (checkpoint.folder / name).is_file():
-            with (checkpoint.folder / name).open("rb") as file:
-                adapter_digest = hashlib.file_digest(file, "sha256").hexdigest()
-            corners.update(adapter_digest.encode())
-            maths.append(adapter_digest)
+    for path in checkpoint.adapter_files():  # merged values could differ in their last bit from machine to machine
+        with path.open("rb") as file:
+            adapter_digest = hashlib.file_digest(file, "sha256").hexdigest()
+        corners.update(adapter_digest.encode())
+        maths.append(adapter_digest)
     with ThreadPoolExecutor(8) as pool:
         whole = json.dumps([maths, *pool.map(_digest, (tensor for _, tensor in tensors))])
     digests = corners.hexdigest()[:16], hashlib.sha256(whole.encode()).hexdigest()[:16]

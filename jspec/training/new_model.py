@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint, Source
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.writing import write_model
 from jspec.methods import method_named
 from jspec.models.transformer import Transformer
@@ -25,7 +26,11 @@ DEFAULT_WIDTH, DEFAULT_LAYERS, BYTES = 256, 4, 256
 
 @contextlib.contextmanager
 def starting_point(
-    model: Source | None, recipe: Recipe, entries: Sequence[Entry]
+    model: Source | None,
+    recipe: Recipe,
+    entries: Sequence[Entry],
+    revision: str | None = None,
+    adapter: Source | None = None,
 ) -> Iterator[tuple[Checkpoint, Recipe]]:
     """The model that was named, or the outline of a new one, whose recipe then has a width."""
     drafts = method_named(recipe.method).drafter is not None
@@ -34,9 +39,9 @@ def starting_point(
     if model is not None:
         if recipe.width or recipe.vocab:
             raise ValueError("width and vocab are for a new model: leave out either them or --model")
-        yield Checkpoint(model), recipe
+        yield Checkpoint(model, revision, adapter), recipe
         return
-    if drafts:
+    if drafts or revision or adapter:
         raise ValueError("name a model, with --model")
     with tempfile.TemporaryDirectory() as folder:
         _write_outline(Path(folder), recipe, entries)

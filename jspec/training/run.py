@@ -47,6 +47,8 @@ def train(
     recipe: Recipe,
     data: DataRecipe | None = None,
     *,
+    revision: str | None = None,
+    adapter: Source | None = None,
     dtype: str = "auto",
     mesh: Mapping[str, int] | None = None,
     kernels: str = "auto",
@@ -61,7 +63,7 @@ def train(
     data_path = Path(data.data or folder / "data.jsonl").expanduser()
     if data_path.resolve() in [(folder / name).resolve() for name in WRITTEN]:
         raise ValueError(f"data={data.data!r} is one of the files that the run writes: name another")
-    with starting_point(model, recipe, entries) as (checkpoint, recipe), alone_in(folder):
+    with starting_point(model, recipe, entries, revision, adapter) as (checkpoint, recipe), alone_in(folder):
         stages = remaining_stages(folder, recipe)
         with progress.step(f"Fingerprinting {checkpoint.name}"):
             identity = fingerprints(checkpoint)
@@ -74,7 +76,7 @@ def train(
         disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
-        target = load_model(checkpoint.name, dtype=dtype, mesh=mesh, kernels=kernels)
+        target = load_model(checkpoint.origin, dtype=dtype, mesh=mesh, kernels=kernels)
 
         shards, length = target.placement.row_shards, min(recipe.length, target.config.max_positions)
         if (recipe.batch_size or shards) % shards:

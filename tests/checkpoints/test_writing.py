@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.checkpoints.config import rotary_config, transformer_config
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
+from jspec.checkpoints.keys import rotary_config
 from jspec.checkpoints.writing import with_layers, write_model
 from jspec.methods.loading import DrafterSource
 from jspec.methods.shared.formats import _scaling

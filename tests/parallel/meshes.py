@@ -14,6 +14,7 @@ from jspec.methods.ngram import NGram
 from jspec.methods.published import random_drafter
 from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import weight_specs
+from jspec.parallel.mapping import shard_map
 from jspec.serving.jobs import Job, Sizes
 from jspec.serving.preparation import prepare
 from tests.helpers import TINY, random_model, random_prompts
@@ -98,7 +99,7 @@ def recorded(target, method, tree, kernels="auto", **mesh):
 
     by_row = target.placement.spec(("rows",))
     specs = (*weight_specs((target, drafter)), by_row)
-    mapped = jax.shard_map(on_device, mesh=target.placement.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
+    mapped = shard_map(on_device, target.placement.mesh, specs, by_row)
     return jax.tree.map(np.asarray, jax.jit(mapped)(target, drafter, Sizes(len(jobs), 512, 1).prompts(jobs)))
 
 

@@ -1,6 +1,7 @@
 """Remakes tiny quantised checkpoints, each packed and dequantised by its own library, and transformers' logits.
 
-pip install ".[peers]" compressed-tensors accelerate && pip install --no-deps autoawq auto-gptq
+pip install ".[peers]" compressed-tensors accelerate && pip install --no-deps autoawq auto-gptq auto-round
+pip install nvidia-modelopt
 python -m tests.parity.make_quantized [CASE ...]
 """
 
@@ -169,6 +170,49 @@ def mxfp4(weights):
     yield Mxfp4Config().to_dict()
 
 
+def modelopt(weights, *groups):
+    """A group is a pattern of names and a `quant_algo`. The scales have the shapes that ModelOpt's export gives."""
+    import torch
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    layers = {}
+    for pattern, algorithm in groups:
+        for name in [name for name in weights if re.search(pattern, name)]:
+            layers[name.removesuffix(".weight")] = {"quant_algo": algorithm}
+            if algorithm.endswith("NVFP4"):
+                packed, scale, second = NVFP4QTensor.quantize(weights[name], 16)
+                plain = packed.dequantize(torch.float32, scale=scale, double_scale=second, block_sizes={-1: 16})
+                tensors = {"weight_scale": scale, "weight_scale_2": second}
+            else:
+                by_channel = algorithm == "FP8_PER_CHANNEL_PER_TOKEN"
+                blocks = {-1: 128, -2: 128} if algorithm == "FP8_PB_WO" else None
+                packed, scale = FP8QTensor.quantize(weights[name], axis=0 if by_channel else None, block_sizes=blocks)
+                plain = packed.dequantize(torch.float32, scale=scale, block_sizes=blocks)
+                tensors = {"weight_scale": scale[:, None, :, None] if blocks else scale.squeeze()}
+            tensors |= {"weight": packed._quantized_data, "input_scale": torch.tensor(0.5)}
+            if "k_proj" in name:
+                tensors |= {"k_scale": torch.tensor(0.25), "k_bias": torch.ones(16)}
+            yield name, tensors, plain
+    stated = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers} if groups[1:] else {"quant_algo": algorithm}
+    stated |= {"kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    yield convert_hf_quant_config_format({"producer": {"name": "modelopt"}, "quantization": stated})
+
+
+def auto_round(weights):
+    import torch
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    for name in [name for name in weights if re.search(LAYERS, name)]:
+        outputs, inputs = weights[name].shape
+        linear, scales, zeros = grid(weights[name], 4, torch.arange(inputs) // 32)
+        packed = QuantLinear(4, 32, inputs, outputs, bias=False)
+        packed.device = "cpu"
+        packed.pack(linear, scales, zeros, device="cpu")
+        yield name, packed.state_dict(), linear.weight.data
+    yield {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4, "group_size": 32}
+
+
 def one_scheme(form, **arguments):
     return lambda weights: compressed(weights, (LAYERS, f"{form}-quantized", arguments))
 
@@ -180,7 +224,14 @@ MIXED = (
     (r"1\.mlp\.up_proj|lm_head", "pack-quantized", {"num_bits": 8, "strategy": "channel"}),
     ("down_proj", "float-quantized", {"type": "float", "strategy": "channel"}),
 )
+MODELOPT_MIXED = (
+    (r"[qk]_proj|1\.mlp\.up_proj", "FP8"),
+    ("[vo]_proj", "FP8_PER_CHANNEL_PER_TOKEN"),
+    ("gate_proj", "FP8_PB_WO"),
+    (r"0\.mlp\.up_proj|down_proj|lm_head", "W4A16_NVFP4"),
+)
 CASES = {
+    "auto-round": ({}, auto_round),
     "awq": (TWO, awq),
     "gptq-2": ({}, partial(gptq, bits=2)),
     "gptq-8": ({}, partial(gptq, bits=8, group=-1)),
@@ -204,6 +255,9 @@ CASES = {
     "compressed-mxfp4": ({}, one_scheme("mxfp4-pack", num_bits=4, **MX)),
     "compressed-mxfp8": ({}, one_scheme("mxfp8", **MX)),
     "compressed-mixed": (TWO, lambda weights: compressed(weights, *MIXED)),
+    "modelopt-fp8": ({}, lambda weights: modelopt(weights, (LAYERS, "FP8"))),
+    "modelopt-nvfp4": (MOE, lambda weights: modelopt(weights, (LAYERS, "NVFP4"))),
+    "modelopt-mixed": (TWO | {"intermediate_size": 160}, lambda weights: modelopt(weights, *MODELOPT_MIXED)),
 }
 
 

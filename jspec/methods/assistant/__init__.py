@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, refuse_other_values, size, windows, with_defaults
+from jspec.checkpoints.config import with_defaults
 from jspec.checkpoints.families import gemma4
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.keys import FULL, SLIDING
+from jspec.checkpoints.keys import FULL, SLIDING, Raw, refuse_other_values, size, windows
 from jspec.checkpoints.model import blaming, canonical_tensors
-from jspec.checkpoints.names import Tensors, canonical_names, published_names
+from jspec.checkpoints.names import canonical_names, published_names
 from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.writing import Values, write_checkpoint
 from jspec.decoding.drafter import Drafter

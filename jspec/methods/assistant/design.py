@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, with_defaults
-from jspec.checkpoints.keys import FULL, SLIDING
+from jspec.checkpoints.config import with_defaults
+from jspec.checkpoints.keys import FULL, SLIDING, Raw
 from jspec.checkpoints.writing import Values
 from jspec.methods.recipe import Recipe
 from jspec.methods.shared.student import projected

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, size, windows
-from jspec.checkpoints.keys import SLIDING
+from jspec.checkpoints.keys import SLIDING, Raw, size, windows
 from jspec.methods.dflash import losses
 from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
 from jspec.methods.recipe import Recipe

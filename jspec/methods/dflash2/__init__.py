@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, size
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.names import Tensors
+from jspec.checkpoints.keys import Raw, size
 from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
 from jspec.methods.dflash import DFlashMethod

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
-from jspec.checkpoints.names import Tensors
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.writing import Values, write_json
 from jspec.decoding.drafter import Drafter
 from jspec.methods.dflash import DFlashMethod

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, windows
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
-from jspec.checkpoints.names import Tensors
+from jspec.checkpoints.keys import Raw, windows
 from jspec.decoding.drafter import Drafter
 from jspec.methods.eagle import losses
 from jspec.methods.eagle.drafter import Eagle, Eagle1Network, Eagle3Network, EagleConfig

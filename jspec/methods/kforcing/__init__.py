@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, transformer_config
+from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.layout import as_drafter
 from jspec.checkpoints.model import blaming, canonical_tensors
 from jspec.checkpoints.tensors import check_tensors, fill

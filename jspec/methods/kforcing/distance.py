@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jspec.checkpoints.config import Raw
+from jspec.checkpoints.keys import Raw
 from jspec.decoding.decode import decode
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import Sampling

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jspec.checkpoints.config import Raw, size, with_defaults
+from jspec.checkpoints.config import with_defaults
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw, size
 from jspec.checkpoints.layout import as_drafter, from_layout
 from jspec.checkpoints.model import blaming, canonical_tensors, stored_config
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.writing import Values, write_checkpoint
 from jspec.decoding.drafter import Drafter
 from jspec.methods.loading import load_drafter

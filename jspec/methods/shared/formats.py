@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jspec.checkpoints.config import Raw, layer_config, refuse_other_values, rotary_config, size, windows
+from jspec.checkpoints.config import layer_config
+from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
+from jspec.checkpoints.keys import Raw, refuse_other_values, rotary_config, size, windows
 from jspec.checkpoints.model import read_config
-from jspec.checkpoints.names import Tensors
 from jspec.checkpoints.tensors import fill
 from jspec.methods.shared.network import BEFORE_FINAL_NORM
 from jspec.methods.shared.writers import PLAIN_TYPES

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from jspec.checkpoints.config import Raw, with_defaults
-from jspec.checkpoints.keys import SLIDING
+from jspec.checkpoints.config import with_defaults
+from jspec.checkpoints.keys import SLIDING, Raw
 
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 # The words of an architecture's name that say nothing of the method.
