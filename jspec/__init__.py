@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import jspec.runtime  # noqa: F401 (it notes the time)
+
 if TYPE_CHECKING:
     from jspec.checkpoints.model import load_model
     from jspec.decoding.decode import decode

@@ -21,9 +21,9 @@ from typing import Any
 
 from jspec.benchmark.prompts import PROMPTS
 from jspec.cli import command, flags
+from jspec.interface import options
 from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
-from jspec.serving import options
 from jspec.text.prompt_files import Entry
 from jspec.text.prompts import encode
 

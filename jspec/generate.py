@@ -20,9 +20,9 @@ from jspec.cli.output import reporting
 from jspec.cli.questions import Question, Questioner, read_questions, requests_for
 from jspec.cli.result_lines import Layout
 from jspec.cli.totals import Totals
+from jspec.interface import options
 from jspec.result import Result
 from jspec.runtime import progress
-from jspec.serving import options
 from jspec.text.colours import LEGEND, as_ansi, printable
 from jspec.text.prompt_files import Record
 from jspec.text.prompts import PromptError
@@ -180,7 +180,7 @@ def _stream(llm: "LLM", question: Question, totals: Totals) -> None:
 def _print_answers(llm: "LLM", questions: Sequence[Question], values: command.Values, totals: Totals) -> None:
     # Every prompt is checked before the first is answered. A request is freed once its answer is printed.
     requests = deque(requests_for(llm, questions))
-    llm.engine.submit([request.job for request in requests])
+    llm.engine.submit([request.sequence for request in requests])
     has_samples = any(question.samples > 1 for question in questions)
     for question in questions:
         for sample in range(question.samples):

@@ -6,7 +6,8 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -16,18 +17,15 @@ from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.scoring import scores
-from jspec.models.transformer import Transformer
-from jspec.result import Lesson, Result, Usage
-from jspec.runtime import disk_cache
-from jspec.runtime.option import checked, taking
-from jspec.runtime.validation import check_integer, check_number
-from jspec.serving.capacity import Capacity
-from jspec.serving.compiled import Compiled
-from jspec.serving.engine import Engine
-from jspec.serving.generation_config import WITHOUT_UNSUPPORTED, GenerationConfig
-from jspec.serving.intake import Intake, rounds_by_size
-from jspec.serving.jobs import Job
-from jspec.serving.options import (
+from jspec.engine.capacity import Capacity
+from jspec.engine.compiler import Compiler
+from jspec.engine.engine import Engine
+from jspec.engine.runner import Runner, blueprint_of
+from jspec.engine.sequence import Sequence, demand_of
+from jspec.engine.sizes import Demand
+from jspec.interface.generation_config import WITHOUT_UNSUPPORTED, GenerationConfig
+from jspec.interface.intake import Intake, rounds_by_size
+from jspec.interface.options import (
     DEFAULT_NEW_TOKENS,
     LOADING,
     OPTIONS,
@@ -37,10 +35,14 @@ from jspec.serving.options import (
     Settings,
     as_list,
 )
-from jspec.serving.origin import DrafterOrigin
-from jspec.serving.preparation import is_scheduled, prepare
-from jspec.serving.requests import Call, Request, Stream, results
-from jspec.serving.updates import Updater
+from jspec.interface.origin import DrafterOrigin
+from jspec.interface.preparation import is_scheduled, prepare
+from jspec.interface.requests import Call, Request, Stream, results
+from jspec.interface.updates import Updater
+from jspec.models.transformer import Transformer
+from jspec.result import Lesson, Result, Usage
+from jspec.runtime.option import checked, taking
+from jspec.runtime.validation import check_integer, check_number
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, PromptError, as_prompts
 
@@ -77,22 +79,30 @@ class LLM:
             checkpoint,
             {**WITHOUT_UNSUPPORTED, **changes} if self.lossy else changes,
         )
-        disk_cache.keep_compilations()
         tokenizer_of = functools.cache(lambda source: load_tokenizer(source) if has_tokenizer(source) else None)
 
-        def engine_for(target: Transformer, drafter: Drafter) -> Engine:
-            compiled = Compiled(target, drafter, verifier, is_scheduled(drafter, draft_tokens, verifier))
-            return Engine(compiled, Capacity(target, drafter, settings["batch_size"], settings["cache_tokens"]))
+        compilers: list[Compiler] = []
+
+        def compiler_for(target: Transformer, drafter: Drafter) -> Compiler:
+            """The one that began while the weights were read, if they have the shapes that were expected."""
+            blueprint = blueprint_of(target, drafter, verifier, is_scheduled(drafter, draft_tokens, verifier))
+            if not compilers or jax.tree.flatten(compilers[-1].blueprint) != jax.tree.flatten(blueprint):
+                compilers.append(Compiler(blueprint))
+            return compilers[-1]
+
+        def capacity_for(compiler: Compiler) -> Capacity:
+            target, drafter = compiler.blueprint.target, compiler.blueprint.drafter
+            return Capacity(target, drafter, settings["batch_size"], settings["cache_tokens"])
 
         def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
             tokenizer_of(target.config.source)
             yield
-            # jax keeps the trace, which a single prompt will need. Only a CPU's pool is the same after loading, and
-            # processes would have to agree on it.
+            # The programs of a single prompt. Only a CPU's pool is the same after loading, and several processes
+            # would have to agree on it.
             if settings["quantize"] is None and target.placement.backend.is_native and jax.process_count() == 1:
-                engine = engine_for(target, drafter)
+                compiler = compiler_for(target, drafter)
                 with contextlib.suppress(ValueError):  # `generate` will raise it
-                    engine.compiled.lower(engine.capacity.sizes([Job([0], DEFAULT_NEW_TOKENS + 1)]), "advance")
+                    compiler.start(capacity_for(compiler).sizes(Demand(length=DEFAULT_NEW_TOKENS + 1), 1))
 
         given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
         sizing = {name: given[name] for name in SIZING}
@@ -106,7 +116,9 @@ class LLM:
         )
         config, max_length = self.target.config, settings["max_length"]
         self.max_length = check_integer("max_length", max_length or config.max_positions, 1, config.max_positions)
-        self.engine = engine_for(self.target, self.drafter)
+        compiler = compiler_for(self.target, self.drafter)
+        self.runner = Runner(compiler, capacity_for(compiler), self.target, self.drafter)
+        self.engine = Engine(self.runner)
         self._private_salts = None if settings["prefix_cache"] else itertools.count()
         self._learner: Learner | None = None
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
@@ -156,24 +168,28 @@ class LLM:
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Starts on one prompt in the background, with the options of `generate`, and returns at once."""
         request = self._one_request("submit", prompt, options)
-        self.engine.submit([request.job])
+        self.engine.submit([request.sequence])
         self.engine.work_in_background()
         return request
 
     def warm_up(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> None:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
-        if jobs := self._jobs(as_prompts(prompts), options):
-            self.engine.compiled.get(self.engine.capacity.sizes(jobs, refuse=True))
+        if sequences := self._sequences(as_prompts(prompts), options):
+            sizes = self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
+            if sizes not in self.runner.ready():
+                self.runner.compiler.forget_failures()
+                with self.engine.waiting_for_the_compiler():
+                    self.runner.compiler.start(sizes).result()
 
     def score(
         self,
         prompts: Prompt | Iterable[Prompt],
-        completions: str | Sequence[int] | Iterable[str | Sequence[int]],
+        completions: str | abc.Sequence[int] | Iterable[str | abc.Sequence[int]],
         *,
         temperature: float = 1.0,
         raw: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Any] | None = None,
+        tools: abc.Sequence[Any] | None = None,
     ) -> list[list[float]]:
         """The log-probability of each token of each completion, which is text or ids. One prompt may serve them all."""
         self._needs_target("score")
@@ -252,7 +268,7 @@ class LLM:
 
     @property
     def batch_size(self) -> int:
-        return self.engine.capacity.most_rows * self.target.placement.row_shards
+        return self.runner.capacity.most_rows * self.target.placement.row_shards
 
     @property
     def usage(self) -> Usage:
@@ -260,12 +276,15 @@ class LLM:
 
     def requests(self, prompts: list[Any], options: Options, first: int = 0) -> list[Request]:
         """They have yet to be given to the engine. `first` is the place of the first prompt among all of a seed's."""
-        if jobs := self._jobs(prompts, options, first):
-            self.engine.capacity.sizes(jobs, refuse=True)
+        if sequences := self._sequences(prompts, options, first):
+            self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
         call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
-        return [Request(call, job, first + index // (options.get("n") or 1)) for index, job in enumerate(jobs)]
+        return [
+            Request(call, sequence, first + index // (options.get("n") or 1))
+            for index, sequence in enumerate(sequences)
+        ]
 
     def _one_request(self, method: str, prompt: Prompt, options: Options) -> Request:
         if len(prompts := as_prompts(prompt)) != 1:
@@ -273,11 +292,11 @@ class LLM:
         if options.get("n") not in (None, 1):
             raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use generate for several")
         [request] = self.requests(prompts, options)
-        request.job.streamed = True
+        request.sequence.streamed = True
         return request
 
-    def _jobs(self, prompts: list[Any], options: Options, first: int = 0) -> list[Job]:
-        return self._intake.jobs(prompts, options, first)
+    def _sequences(self, prompts: list[Any], options: Options, first: int = 0) -> list[Sequence]:
+        return self._intake.sequences(prompts, options, first)
 
     @property
     def _intake(self) -> Intake:
@@ -298,8 +317,9 @@ class LLM:
             raise ValueError(f"verify='none' has no {method}, because the model is not loaded: use verify='auto'")
 
     def _swap(self, **new: Any) -> None:
-        self.engine.swap(**new)
-        vars(self).update(new)
+        with self.engine.changing_weights(of_target="target" in new):
+            vars(self).update(new)
+            self.runner.set_weights(self.target, self.drafter)
         if self._learner is not None:
             self._learner.follow(self.target)
 

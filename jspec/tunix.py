@@ -18,12 +18,12 @@ from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.tunix_weights import checkpoint_names, host_values, is_factor, lora_scales, with_lora
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import UNWARPED
+from jspec.engine.sizes import bucket
+from jspec.interface.generation_config import WITHOUT_UNSUPPORTED
+from jspec.interface.options import LOADING
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
-from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
-from jspec.serving.jobs import bucket
-from jspec.serving.options import LOADING
 
 # Tunix's config alone decides how to sample, so nothing is left for generation_config.json to decide.
 NEUTRAL_OPTIONS = UNWARPED | {"presence_penalty": 0.0, "frequency_penalty": 0.0, "min_new_tokens": 0, "stop": []}

@@ -7,17 +7,17 @@ from importlib.util import find_spec
 import jax
 import jax.numpy as jnp
 import pytest
+from jspec.engine.compiled import Compiled, compiler_options
+from jspec.engine.jobs import Sizes
 
 from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
+from jspec.engine.capacity import Capacity
 from jspec.methods import published
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import GPUS, absent_devices
-from jspec.serving.capacity import Capacity
-from jspec.serving.compiled import Compiled, compiler_options
-from jspec.serving.jobs import Sizes
 from pallas_kernels.backend import Backend
 
 KERNELS = ("tree_attention", "block_verify_normalise", "block_verify_residual")

@@ -6,7 +6,7 @@ import numpy as np
 
 import jspec
 from jspec.decoding.scheduler import Costs
-from jspec.serving.costs import CostCurve
+from jspec.engine.costs import CostCurve
 
 
 def curve(ladder, depth, token=0.15, level=0.02):

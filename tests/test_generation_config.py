@@ -10,7 +10,7 @@ import pytest
 import sentencepiece
 
 import jspec
-from jspec.serving.generation_config import UNSUPPORTED, UNSUPPORTED_FILTERS
+from jspec.interface.generation_config import UNSUPPORTED, UNSUPPORTED_FILTERS
 from tests.helpers import read_checkpoint, write_chat_model, write_checkpoint, write_model
 
 A, B, C, D, OTHER = (ord(letter) - ord("!") + 2 for letter in "ABCDz")

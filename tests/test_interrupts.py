@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import jspec
-from jspec.serving import batch, engine
+from jspec.engine import batch, engine
 from tests.helpers import assert_greedy, random_model, random_prompts
 
 

@@ -254,7 +254,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(chat_model, monkeypatch):
     llm = jspec.LLM(chat_model, max_length=64)
-    monkeypatch.delattr("jspec.serving.intake.encode")
+    monkeypatch.delattr("jspec.interface.intake.encode")
     for prompt in (
         "a" * 10_000,
         [{"role": "user", "content": "a" * 10_000}],

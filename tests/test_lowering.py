@@ -8,12 +8,12 @@ import pytest
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
+from jspec.engine import programs
 from jspec.methods.vanilla import Vanilla
 from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import CHIP_BYTES
-from jspec.serving import programs
 from pallas_kernels.backend import Backend
 from tests.compiling import KERNELS, QWEN3_06B, QWEN3_8B, abstract_model, lower_program, published_drafters
 

@@ -22,11 +22,11 @@ from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, Row, measure
 from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.placing import choose_dtype
+from jspec.engine import capacity
 from jspec.methods import published
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.runtime import disk_cache, progress
+from jspec.runtime import progress
 from jspec.runtime.validation import first_line
-from jspec.serving import capacity
 from pallas_kernels.timing import Stopwatch, race
 
 # Seconds from the start, of 480 in all: when transformers is given up, when compiling is, and the latest start of
@@ -54,7 +54,6 @@ def run(
     if workload is not shapes.QWEN3_8B:
         peer = transformers_step(workload) if workload is shapes.TOY else None
     peer = peer or {"skipped": "it needs a GPU that holds Qwen3-8B"}
-    disk_cache.keep_compilations()
 
     def part(section: str, rows: Callable[[], Iterable[Row]]) -> list[Row]:
         label = {"section": section, "device": device.device_kind}

@@ -9,10 +9,17 @@ import jax
 from jspec.benchmark.hlo import Program, kind_of
 from jspec.benchmark.plan import cases, sizes_for
 from jspec.benchmark.work import work_of_a_round
-from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.needs import Needs
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.unverified import NoTarget
+from jspec.engine.compiler import Compiler
+from jspec.engine.programs import Blueprint, Programs
+from jspec.engine.runner import blueprint_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
+from jspec.interface.intake import is_coupled
+from jspec.interface.preparation import for_scheduling, is_scheduled
 from jspec.models.cache import caches
 from jspec.models.experts import Experts
 from jspec.models.linear import Table
@@ -20,9 +27,7 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import is_network
 from jspec.parallel.fit import describe
 from jspec.parallel.topology import BANDWIDTH
-from jspec.serving.compiled import Compiled
-from jspec.serving.jobs import Job, Sizes, is_coupled
-from jspec.serving.preparation import for_scheduling, is_scheduled
+from jspec.runtime import progress
 
 
 def audits(topology: str, model: str, options: list[dict[str, Any]], **settings: Any) -> Iterator[dict[str, Any]]:
@@ -31,14 +36,14 @@ def audits(topology: str, model: str, options: list[dict[str, Any]], **settings:
     for case in cases(topology, model, **settings):
         scheduled = is_scheduled(case.drafter, case.draft_tokens, case.verify)
         case = case._replace(drafter=for_scheduling(case.drafter, case.verify)) if scheduled else case
-        compiled, alone = Compiled(case.verifying, case.drafter, case.verify, scheduled), Drafter()
+        blueprint, alone = blueprint_of(case.verifying, case.drafter, case.verify, scheduled), Drafter()
         for given in options:
-            sampling = Sampling(**{name: given[name] for name in vars(Sampling()) if name in given})
-            kind = Job([], 0, sampling, coupled=is_coupled(case.verify, given.get("seed"))).needs
-            figures = audit(compiled, sizes_for(case, kind))
+            sampling = {name: given[name] for name in vars(Sampling()) if name in given}
+            kind = Sequence([], 0, sampling, coupled=is_coupled(case.verify, given.get("seed"))).needs
+            figures = audit(blueprint, sizes_for(case, kind))
             if case.drafter.draft_tokens and (case.rows, kind) not in plain:
                 sizes = sizes_for(case._replace(drafter=alone, verify="auto"), kind)
-                plain[case.rows, kind] = audit(Compiled(case.target, alone, "auto"), sizes)["bytes"]
+                plain[case.rows, kind] = audit(blueprint_of(case.target, alone, "auto"), sizes)["bytes"]
             plain.setdefault((case.rows, kind), figures["bytes"])
             yield {"topology": topology, "drafter": case.name, "verify": case.verify, **figures} | {
                 "max_length": case.length,
@@ -48,19 +53,20 @@ def audits(topology: str, model: str, options: list[dict[str, Any]], **settings:
             }
 
 
-def audit(compiled: Compiled, sizes: Sizes) -> dict[str, Any]:
+def audit(blueprint: Blueprint, sizes: Sizes) -> dict[str, Any]:
     """For one chip, with all pages in use. A scheduled round counts at its deepest and widest."""
-    target, drafter, scheduled = compiled.target, compiled.drafter, compiled.scheduled
+    target, drafter, scheduled = blueprint.target, blueprint.drafter, blueprint.limits.scheduled
     placement, began = target.placement, time.monotonic()
-    [loop] = compiled.get(sizes, ["advance"])
+    with progress.step("Compiling"):
+        loop = Compiler(blueprint).compile(sizes, "rounds")
     seconds = time.monotonic() - began
 
-    places = compiled.ladder(sizes).sizes[-1] if scheduled else sizes.rows // placement.row_shards * drafter.nodes
+    places = blueprint.ladder(sizes).sizes[-1] if scheduled else sizes.rows // placement.row_shards * drafter.nodes
     networks = [x for x in jax.tree.leaves((target, drafter), is_leaf=is_network) if is_network(x)]
     reads = [read for network in networks if not isinstance(network, NoTarget) for read in _weights(network, places)]
     if any(getattr(x, "lm_head", x) is None for x in networks[1:] if not isinstance(x, Transformer)):
         reads += [(x, 1, 1) for x in _own(target.head)]  # a borrowed head is read again, in the drafter's pass
-    state, pools = (compiled.lower(sizes, name).out_info for name in ("allocate", "reserve"))
+    state, pools = Programs(blueprint, sizes).outline
     for cache, pool in zip(caches(state), pools, strict=True):
         layers = max(1, len(cache.kinds) // cache.placement.size("pipeline"))
         reads += [(jax.ShapeDtypeStruct((x.size // placement.mesh.size,), x.dtype), 1, layers) for x in pool]

@@ -10,8 +10,8 @@ import numpy as np
 
 from jspec.benchmark.shapes import Workload
 from jspec.checkpoints.config import transformer_config
+from jspec.engine.capacity import PAGE
 from jspec.runtime.validation import first_line
-from jspec.serving.capacity import PAGE
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
 from pallas_kernels.block_verify import block_verify

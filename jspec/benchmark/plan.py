@@ -13,10 +13,15 @@ from jspec.checkpoints.layout import abstract
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.placing import choose_dtype, mesh_for
 from jspec.checkpoints.quantized import settings_of
-from jspec.decoding.control import Needs
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.needs import Needs
 from jspec.decoding.prefill import spare_slots
 from jspec.decoding.unverified import as_verified_by
+from jspec.engine.capacity import Capacity
+from jspec.engine.compiler import Compiler
+from jspec.engine.runner import blueprint_of
+from jspec.engine.sizes import DoesNotFit, Sizes
+from jspec.interface.options import SIZING
 from jspec.llm import LLM
 from jspec.methods.loading import DrafterSource
 from jspec.models.quantization import quantized
@@ -24,15 +29,11 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
 from jspec.parallel.mesh import Placement
 from jspec.parallel.topology import CHIP_BYTES, absent_devices
+from jspec.runtime import progress
 from jspec.runtime.validation import check_choice, check_integer
-from jspec.serving.capacity import Capacity, DoesNotFit
-from jspec.serving.compiled import Compiled
-from jspec.serving.jobs import Sizes
-from jspec.serving.options import SIZING
 from pallas_kernels.backend import XLA, Backend
 
 DEFAULT_LENGTH = 4096
-LARGEST = ("prefill", "advance")  # of the programs
 
 
 class Case(NamedTuple):
@@ -124,7 +125,9 @@ def plan(case: Case) -> dict[str, Any]:
         "drafter_bytes": device_bytes(drafter),
     }
     try:
-        prefill, loop = Compiled(target, drafter, case.verify).get(sizes, LARGEST)
+        compiler = Compiler(blueprint_of(target, drafter, case.verify))
+        with progress.step("Compiling"):
+            prefill, loop = (compiler.compile(sizes, name) for name in ("prefill", "rounds"))
     except DoesNotFit as error:
         return figures | {"refusal": str(error)}
     counts, sent = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
@@ -143,8 +146,8 @@ def plan(case: Case) -> dict[str, Any]:
 
 def peak_bytes(llm: LLM) -> int:
     """On one device, for what it has compiled, with the whole pool. The compiler's figures have no public call."""
-    compiled = llm.engine.compiled
-    return max(_peak(*compiled.get(sizes, LARGEST)) for sizes in compiled.ready())
+    compiler = llm.runner.compiler
+    return max(_peak(*compiler.start(sizes).result()) for sizes in compiler.ready())
 
 
 def _peak(*programs: Any) -> int:

@@ -15,10 +15,10 @@ from flax import struct
 from numpy.typing import ArrayLike
 
 from jspec import LLM, Draft, Drafter, Result
+from jspec.engine import capacity
 from jspec.models.linear import Table
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
-from jspec.serving import capacity
 from pallas_kernels.matmul import matmul
 from pallas_kernels.timing import Stopwatch, race, stopwatch
 

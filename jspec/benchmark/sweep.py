@@ -12,12 +12,12 @@ from jspec import LLM, Drafter, Result, load_drafter
 from jspec.benchmark import plan, profile
 from jspec.decoding.drafter import check_sizing
 from jspec.decoding.sampling import UNWARPED
+from jspec.engine import capacity
+from jspec.interface.preparation import for_scheduling, is_scheduled
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
-from jspec.serving import capacity
-from jspec.serving.preparation import for_scheduling, is_scheduled
 from pallas_kernels.timing import race, take_turns
 
 log = logging.getLogger("jspec")

@@ -14,13 +14,13 @@ from jspec.cli.questions import Question, Questioner, RecordError, requests_for
 from jspec.cli.result_lines import Layout, changed
 from jspec.cli.results_file import Line, ResultsFile, Span
 from jspec.cli.totals import Totals
+from jspec.interface.options import Options
 from jspec.result import Result
-from jspec.serving.options import Options
 from jspec.text.prompts import PromptError
 
 if TYPE_CHECKING:
+    from jspec.interface.requests import Request
     from jspec.llm import LLM
-    from jspec.serving.requests import Request
 
 BATCHES_AHEAD = 8  # so that rows stay busy while a long answer holds up the file
 
@@ -184,8 +184,8 @@ class Bulk:
         ahead = deque[Pending]()
         while True:
             new = list(itertools.islice(coming, BATCHES_AHEAD * llm.batch_size - len(ahead)))
-            jobs = [pending.request.job for pending in new if not isinstance(pending.request, str)]
-            llm.engine.submit(jobs, last=True)
+            sequences = [pending.request.sequence for pending in new if not isinstance(pending.request, str)]
+            llm.engine.submit(sequences, last=True)
             ahead += new
             if not ahead:
                 return
@@ -219,6 +219,6 @@ def _outcome(request: "Request | str", question: Question) -> Result | str:
     try:
         return request.result()
     except ValueError as error:
-        if request.job.error:  # the engine's, and not this prompt's
+        if request.sequence.error:  # the engine's, and not this prompt's
             raise
         return f"{question.record.where}: {error}"

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jspec.interface import options
 from jspec.runtime.option import Option
-from jspec.serving import options
 
 if TYPE_CHECKING:
     from jspec.cli.command import Parser

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from jspec.interface.options import SETTINGS
 from jspec.runtime.shipped import folder
 from jspec.runtime.validation import MAX_NESTING, did_you_mean, too_deep
-from jspec.serving.options import SETTINGS
 from jspec.text.textfile import read_text
 
 VERSION = 1

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from jspec.interface.options import OPTIONS, PER_PROMPT, Options, per_prompt
 from jspec.runtime.validation import check_integer, did_you_mean
-from jspec.serving.options import OPTIONS, PER_PROMPT, Options, per_prompt
 from jspec.text import textfile
 from jspec.text.constraints import CONSTRAINTS
 from jspec.text.prompt_files import Record, read_records
 from jspec.text.prompts import PromptError
 
 if TYPE_CHECKING:
+    from jspec.interface.requests import Request
     from jspec.llm import LLM
-    from jspec.serving.requests import Request
 
 MOST_SAMPLES = 4096  # that a record may ask for. A larger `n` is likelier a column of data, and would fill the memory
 

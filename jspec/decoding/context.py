@@ -14,12 +14,10 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.confidence import EarlyStop
-from jspec.decoding.control import Needs
+from jspec.decoding.needs import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels.backend import XLA, Backend
-
-LEAD = 4  # of a prompt's tokens go before another answer to it, so that its start can be matched
 
 
 class Purpose(enum.IntEnum):
@@ -36,6 +34,14 @@ class Group(NamedTuple):
 
     name: Int[Array, " rows"]  # the same for rows with the same prompt. 0 is no group's
     earlier: Int[Array, "rows recalls"]  # answers to it, with -1 between and after them
+
+
+class Reporting(struct.PyTreeNode):
+    """Which rows want the `top` likeliest tokens at each position, and whether after their settings."""
+
+    wanted: Bool[Array, " rows"]
+    sampled: Bool[Array, " rows"]
+    top: int = struct.field(pytree_node=False)
 
 
 class Context(struct.PyTreeNode):
@@ -59,8 +65,7 @@ class Context(struct.PyTreeNode):
     group: Group | None = None
     states: Int[Array, " rows"] | None = None  # in the `automata`, after the committed tokens
     automata: Automata | None = None  # alone of these arrays, they have no axis of rows
-    reports_sampled: Bool[Array, " rows"] | None = None  # if `Odds` are wanted, whether of the processed logits
-    top: int = struct.field(default=0, pytree_node=False)
+    reporting: Reporting | None = None
     needs: Needs = struct.field(default=Needs(), pytree_node=False)
     branching: bool = struct.field(default=True, pytree_node=False)
     backend: Backend = struct.field(default=XLA, pytree_node=False)
@@ -95,8 +100,7 @@ class Context(struct.PyTreeNode):
             depths = 0 if paths is None else (paths >= 0).sum(-1)
             logits = self.bias(logits, (self.lengths - self.prompt_lengths)[:, None] + depths)
         if self.automata is not None and self.states is not None:
-            at_root = jnp.where(jnp.arange(logits.shape[1]) == 0, self.states[:, None], FREE)
-            logits = self.automata.mask(logits, at_root if paths is None else self.automata.walk(self.states, paths))
+            logits = self._constrained(logits, paths, self.automata, self.states)
 
         def penalised() -> Array:
             slot, vocab = jnp.arange(self.tokens.shape[1]), logits.shape[-1]
@@ -115,6 +119,14 @@ class Context(struct.PyTreeNode):
         sampling, needs = self.sampling, self.needs
         wanted = sampling.sampled | sampling.penalised
         return self.if_any(needs.sampling or needs.penalties, wanted, processed, lambda: logits)
+
+    def _constrained(self, logits: Array, paths: Array | None, automata: Automata, states: Array) -> Array:
+        def masked() -> Array:
+            if paths is not None:
+                return automata.mask(logits, automata.walk(states, paths))
+            return automata.mask(logits, jnp.where(jnp.arange(logits.shape[1]) == 0, states[:, None], FREE))
+
+        return self.if_any(True, states != FREE, masked, lambda: logits)
 
     def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> Array:
         """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""

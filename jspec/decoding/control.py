@@ -5,7 +5,7 @@ the host has read the condition. There a round uses masks, and leaves out only w
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,6 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jspec.parallel.mesh import Tree
-
-
-class Needs(NamedTuple):
-    """What some row of a program may ask for."""
-
-    sampling: bool = True
-    filters: bool = True  # top-k and top-p
-    penalties: bool = True
-    rejection: bool = True  # without it, a verifier reads only the tokens of a draft
-
-    def covers(self, other: "Needs") -> bool:
-        return all(own or not theirs for own, theirs in zip(self, other, strict=True))
-
-
-GREEDY = Needs(False, False, False, False)
 
 
 def when(wanted: Bool[Array, ""], step: Callable[[Tree], Tree], carry: Tree) -> Tree:

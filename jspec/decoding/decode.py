@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.arguments import check_range, is_known
 from jspec.decoding.context import Context
-from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.loop import run
+from jspec.decoding.needs import GREEDY, Needs
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
-from jspec.decoding.state import Prompts
+from jspec.decoding.state import Prompts, State
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
@@ -109,18 +109,19 @@ def decode_and_report(
     prompts = Prompts(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
     def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any) -> tuple[Decoded, Any]:
-        state = prefill(target, drafter, prompts, width)
+        state = prefill(target, drafter, State.empty(target, drafter, prompts, max(1, max_new_tokens)), width)
         state, _ = run(target, drafter, state, verifier, max_new_tokens, scheduler=scheduler)
         context, record = state.context, state.record
-        count = context.lengths - context.prompt_lengths
-        step = jnp.arange(max_new_tokens)
-
-        def new(buffer: Array) -> Array:
-            generated = jnp.take_along_axis(buffer, context.prompt_lengths[:, None] + step, axis=1)
-            return jnp.where(step < count[:, None], generated, 0)
-
-        output = new(context.tokens), count, new(record.logprobs), record.accepted[:, :max_new_tokens]
-        decoded = Decoded(*output, record.rounds, record.stopped, record.target_nan)
+        is_new = jnp.arange(max_new_tokens) < record.tokens[:, None]
+        decoded = Decoded(
+            tokens=jnp.where(is_new, context.read(context.prompt_lengths, max_new_tokens), 0),
+            lengths=record.tokens,
+            logprobs=record.logprobs[:, :max_new_tokens],
+            accepted=record.accepted[:, :max_new_tokens],
+            rounds=record.rounds,
+            stopped=record.stopped,
+            failed=record.target_nan,
+        )
         return decoded, report and report(state.memory)
 
     by_row = target.placement.spec(("rows",))

@@ -1,7 +1,8 @@
-"""Reads the prompts a chunk at a time, and samples each row's first token."""
+"""Reads prompts a chunk at a time, end to end in one pass, and samples each row's first token."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,24 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.odds import Odds
+from jspec.decoding.likeliest import Likeliest
 from jspec.decoding.sampling import log_probability
-from jspec.decoding.state import Prompts, State
+from jspec.decoding.state import State
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block, owners
 from jspec.models.cache import map_rows, with_length
-from jspec.models.transformer import Transformer
+from jspec.models.transformer import Pass, Transformer
+from jspec.models.unlike import Cache
 from pallas_kernels.backend import round_up
+
+
+class ChunksRead(NamedTuple):
+    """A pass of the target over chunks that lie end to end."""
+
+    output: Pass
+    cache: Cache  # with the chunks
+    offsets: Int[Array, " rows+1"]  # the place at which each row's chunk begins
 
 
 def chunk_size(target: Transformer) -> int:
@@ -29,93 +39,140 @@ def chunk_size(target: Transformer) -> int:
     return on_one_device * placement.size("context") * min(placement.size("pipeline"), 4)
 
 
+def most_lanes(target: Transformer) -> int:
+    """How many prompts may share a pass."""
+    return 8 if target.placement.device.platform == "cpu" else 16
+
+
 def spare_slots(target: Transformer, drafter: Drafter) -> int:
     """How far past a row's limit a chunk or a draft may write."""
     return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
-@jax.named_scope("prefill")
-def prefill(target: Transformer, drafter: Drafter, prompts: Prompts, longest: int) -> State:
-    """All rows side by side, for `decode`. No prompt is longer than `longest`."""
+def pass_over_chunks(
+    target: Transformer,
+    tokens: Int[Array, "rows slots"],
+    cache: Cache,
+    counts: Int[Array, " rows"],
+    width: int,
+    feature_layers: tuple[int, ...] = (),
+) -> ChunksRead:
+    """Runs the target on the next `counts` tokens of each row, which together fit `width` places."""
     placement = target.placement
-    width = min(chunk_size(target), round_up(longest, placement.size("context")))
-
-    def read_chunk(_: Any, state: State) -> State:
-        start, features = state.cache.length, jnp.zeros((len(state.max_lengths), width, 0))
-        count = jnp.minimum(prompts.context.lengths - start, width)
-        if not isinstance(target, NoTarget):
-            block = Block.causal(start, width, count).replace(prefill=True)
-            out = target(state.context.read(start, width), block, state.cache, feature_layers=drafter.feature_layers)
-            last = jnp.take_along_axis(out.hidden, count[:, None, None] - 1, axis=1, mode="clip")
-            cache = state.cache.append(out.entries, count, striped=block.is_striped(placement))
-            record = state.record.count_routes(out.routes, jnp.arange(width) < count[:, None])
-            state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, count)
-            features = out.features
-        memory = drafter.observe(target, state.memory, _chunk(state.context, start, count, features))
-        return state.replace(cache=with_length(state.cache, start + count), memory=memory)
-
-    return lax.fori_loop(0, -(-longest // width), read_chunk, State.empty(target, drafter, prompts))
+    block = Block.packed(cache.length, counts, width, placement.size("context"))
+    offsets: Any = block.offsets
+    row, _ = owners(offsets, jnp.arange(width))
+    output = target(tokens.at[row, block.positions].get(mode="clip"), block, cache, feature_layers=feature_layers)
+    cache = cache.append(output.entries, counts, striped=block.is_striped(placement), offsets=offsets)
+    return ChunksRead(output, cache, offsets)
 
 
 @jax.named_scope("prefill")
-def read_packed(
-    target: Transformer, drafter: Drafter, state: State, count: Int[Array, " rows"], cached: Bool[Array, " rows"]
+def read_chunks(
+    target: Transformer,
+    drafter: Drafter,
+    state: State,
+    counts: Int[Array, " rows"],
+    drafter_only: Bool[Array, " rows"],
+    *,
+    chunk: int | None = None,
 ) -> State:
-    """The next `count` tokens of each row, end to end in one pass. Only the drafter reads those that are `cached`."""
-    placement, width, start = target.placement, chunk_size(target), state.cache.length
-    fresh = jnp.where(cached, 0, count)
-    block, features = Block.packed(start, fresh, width, placement.size("context")), jnp.zeros((1, width, 0))
-    offsets: Any = block.offsets
-    if not isinstance(target, NoTarget):  # which leaves the first token to the drafter's first round
-        row, step = owners(offsets, jnp.arange(width))
-        tokens = state.context.tokens.at[row, block.positions].get(mode="clip")
-        out = target(tokens, block, state.cache, feature_layers=drafter.feature_layers)
-        last = out.hidden.at[0, offsets[:-1, None] + fresh[:, None] - 1].get(mode="clip")
-        cache = state.cache.append(out.entries, fresh, striped=block.is_striped(placement), offsets=offsets)
-        record = state.record.count_routes(out.routes, (row == jnp.arange(len(count))[:, None]) & (step < fresh[row]))
-        state = _first_token(target, drafter, state.replace(cache=cache, record=record), last, fresh)
-        features = out.features
+    """One pass of prefill, over the next `counts` tokens of each row. The target skips rows that are `drafter_only`.
 
-    def observe(row: Array, memory: Any) -> Any:
-        """A drafter takes chunks by row, and one row at a time spares it the padding of the others."""
-        own = partial(lax.dynamic_slice_in_dim, start_index=row, slice_size=1)
-        chunk = _chunk(state.context.map_rows(own), own(start), own(count), jnp.roll(features, -offsets[row], axis=1))
-        new = drafter.observe(target, map_rows(own, memory), chunk)
+    The rows share `chunk_size` places, unless `chunk` gives each that many of its own.
+    """
+    rows = len(counts)
+    width = chunk_size(target) if chunk is None else rows * chunk
+    start = state.cache.length
+    fresh = jnp.where(drafter_only, 0, counts)
+    if isinstance(target, NoTarget):  # which leaves the first token to the drafter's first round
+        features = jnp.zeros((width, 0))
+        offsets = jnp.zeros(rows + 1, jnp.int32)
+    else:
+        output, cache, offsets = pass_over_chunks(
+            target, state.context.tokens, state.cache, fresh, width, drafter.feature_layers
+        )
+        row, step = owners(offsets, jnp.arange(width))
+        own_places = (row == jnp.arange(rows)[:, None]) & (step < fresh[row])
+        state = state.replace(cache=cache, record=state.record.count_routes(output.routes, own_places))
+        last = output.hidden.at[0, offsets[:-1, None] + fresh[:, None] - 1].get(mode="clip")
+        state = _first_token(target, drafter, state, last, fresh)
+        features = output.features[0]
+
+    def observe(memory: Any, own: Callable[[Array], Array], size: int) -> Any:
+        """`own` picks the rows."""
+        context = state.context.map_rows(own)
+        places = own(offsets[:-1])[:, None] + jnp.arange(size)
+        read = Chunk(
+            tokens=context.read(own(start), size),
+            next_tokens=context.read(own(start) + 1, size),
+            features=features.at[places].get(mode="clip"),
+            start=own(start),
+            count=own(counts),
+            prefill=True,
+        )
+        return drafter.observe(target, map_rows(own, memory), read)
+
+    def observe_row(row: Array, memory: Any) -> Any:
+        new = observe(memory, partial(lax.dynamic_slice_in_dim, start_index=row, slice_size=1), width)
         return map_rows(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, row, 0), memory, new)
 
-    memory = lax.fori_loop(0, _rows_in_use(target, count), observe, state.memory)
-    return state.replace(cache=with_length(state.cache, start + count), memory=memory)
+    if chunk is None and rows > 1:  # any row may fill the pass, and one at a time spares the padding of the others
+        memory = lax.fori_loop(0, _rows_in_use(target, counts), observe_row, state.memory)
+    else:
+        memory = observe(state.memory, lambda x: x, width // rows)
+    return state.replace(cache=with_length(state.cache, start + counts), memory=memory)
 
 
-def _rows_in_use(target: Transformer, count: Int[Array, " rows"]) -> Int[Array, ""]:
+def prefill(target: Transformer, drafter: Drafter, state: State, longest: int) -> State:
+    """Reads all rows of an empty state, none of which is longer than `longest`, with no host to plan the passes."""
+    rows = len(state.max_lengths)
+    chunk = min(chunk_size(target), round_up(longest, target.placement.size("context")))
+    groups = -(-rows // most_lanes(target))
+    lanes = -(-rows // groups)
+
+    def read_next_chunks(_: Array, some: State) -> State:
+        counts = (some.context.prompt_lengths - some.cache.length).clip(0, chunk)
+        return read_chunks(target, drafter, some, counts, jnp.zeros(lanes, bool), chunk=chunk)
+
+    def read_prompts(some: State) -> State:
+        return lax.fori_loop(0, -(-longest // chunk), read_next_chunks, some)
+
+    def read_group(group: Array, whole: State) -> State:
+        # The last group may overlap the one before. The rows that they share have nothing left to read.
+        first = jnp.minimum(group * lanes, rows - lanes)
+        some = read_prompts(map_rows(lambda x: lax.dynamic_slice_in_dim(x, first, lanes), whole))
+        return map_rows(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0), whole, some)
+
+    if groups == 1:
+        return read_prompts(state)
+    return lax.fori_loop(0, groups, read_group, state)
+
+
+def _rows_in_use(target: Transformer, counts: Int[Array, " rows"]) -> Int[Array, ""]:
     """One past the last that has a count on any device. All must take the same turns, as there are collectives."""
-    return jnp.where(target.placement.over_rows(count) > 0, jnp.arange(1, len(count) + 1), 0).max()
-
-
-def _chunk(context: Context, start: Array, count: Array, features: Float[Array, "rows width features"]) -> Chunk:
-    tokens, next_tokens = (context.read(start + ahead, features.shape[1]) for ahead in (0, 1))
-    return Chunk(tokens, next_tokens, features, start, count, prefill=True)
+    return jnp.where(target.placement.over_rows(counts) > 0, jnp.arange(1, len(counts) + 1), 0).max()
 
 
 def _first_token(
-    target: Transformer, drafter: Drafter, state: State, hidden: Float[Array, "rows 1 width"], count: Array
+    target: Transformer, drafter: Drafter, state: State, hidden: Float[Array, "rows 1 width"], counts: Array
 ) -> State:
-    """For the rows whose chunk of `count` tokens has reached the end of their text."""
-    context, rows = state.context, len(count)
+    """For the rows whose chunk of `counts` tokens has reached the end of their text."""
     backend = target.placement.backend
-    ending = ((count > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
+    context: Context = state.context.on(target.placement)
+    rows = len(counts)
+    ending = ((counts > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
     in_use = _rows_in_use(target, ending)
 
-    def sample() -> tuple[Array, Array, Odds | None]:
+    def sample() -> tuple[Array, Array, Likeliest | None]:
         logits = target.logits(hidden, in_use if backend.is_native else None)
         nothing = Draft.chain(context.root, context.tokens[:, :0])
         if drafter.tape_temperature is not None:
             nothing = nothing.replace(origin="taped")
         verdict, processed = verify(nothing, logits, context, "coupled", backend)
         token = verdict.token[:, None]
-        return token, log_probability(logits, token, backend), Odds.of(context, logits, processed, token, backend)
+        return token, log_probability(logits, token, backend), Likeliest.of(context, lambda: (logits, processed), token)
 
-    no_odds = jax.tree.map(lambda x: x[:, :1], state.record.odds)
-    unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32), no_odds
-    token, logprob, odds = lax.cond(in_use > 0, sample, lambda: unused)
-    return state.commit(token, logprob, ending, odds)
+    unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32), Likeliest.empty(context, 1)
+    token, logprob, likeliest = lax.cond(in_use > 0, sample, lambda: unused)
+    return state.commit(token, logprob, ending, likeliest)

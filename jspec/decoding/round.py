@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
-from jspec.decoding.odds import Odds
+from jspec.decoding.likeliest import Likeliest
 from jspec.decoding.sampling import log_total
 from jspec.decoding.state import State
 from jspec.decoding.verify import verify
@@ -67,12 +67,14 @@ def score_and_commit(
         places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
         totals = reduce_filled(partial(log_total, backend=context.backend), logits, packing, context.backend)
         logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
-        odds = Odds.of(context, by_place[places], processed.reshape(by_place.shape)[places], emitted, context.backend)
+        likeliest = Likeliest.of(
+            context, lambda: (by_place[places], processed.reshape(by_place.shape)[places]), emitted
+        )
 
         corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
         record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])
         record = record.count_round(accepted=accepted, verified=draft.valid.sum(1) - 1, corrected=corrected)
-        state = state.replace(record=record).commit(emitted, logprobs, accepted + 1, odds)
+        state = state.replace(record=record).commit(emitted, logprobs, accepted + 1, likeliest)
         count = state.context.lengths - context.lengths
         cache = cache.append(out.entries, count, path)
 

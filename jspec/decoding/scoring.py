@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.arguments import check_range
+from jspec.decoding.prefill import chunk_size, pass_over_chunks
 from jspec.decoding.sampling import log_probability
 from jspec.models.block import Block
 from jspec.models.transformer import Transformer
+from jspec.models.unlike import Cache
 from jspec.models.weights import on_devices
 from jspec.parallel import hosts
 from pallas_kernels.backend import pad_axis, round_up
 
-TOKENS_AT_ONCE = 1024  # on each data shard
+FEWEST_SLOTS = 1024  # of the cache that a sequence is scored in. Each doubling is a compilation
 STEP = 32  # the tokens whose logits are held at once
 
 
@@ -31,25 +32,28 @@ def token_logprobs(
     if len(shape) != 2 or not 0 < shape[1] <= model.config.max_positions:
         raise ValueError(f"tokens must be [rows, width], at most {model.config.max_positions} wide, not {shape}")
     check_range("tokens", tokens, 0, model.config.vocab - 1)
-    return _logprobs(model, tokens, temperature, native=False)
+    return _in_one_pass(model, tokens, temperature)
 
 
 def scores(model: Transformer, sequences: Sequence[Sequence[int]], temperature: float = 1.0) -> list[np.ndarray]:
-    """As `token_logprobs`, for sequences of any lengths, on the kernels that decoding uses."""
+    """As `token_logprobs`, for sequences of any lengths. They go through the cache in chunks, as prompts do."""
+    placement = model.placement
+    by_width = defaultdict(list)
+    for index, sequence in enumerate(sequences):
+        by_width[max(FEWEST_SLOTS, 1 << (len(sequence) - 1).bit_length())].append(index)
+
     found: dict[int, np.ndarray] = {}
-    by_width, placement = defaultdict(list), model.placement
-    for index, sequence in enumerate(sequences):  # four widths for each doubling, so that few are compiled
-        by_width[round_up(max(1, len(sequence)), max(STEP, 1 << len(sequence).bit_length() >> 3))].append(index)
     for width, members in by_width.items():
-        enough = 1 << ((len(members) - 1) // placement.row_shards).bit_length()
-        rows = placement.row_shards * max(1, min(enough, TOKENS_AT_ONCE // width))
-        for start in range(0, len(members), rows):
-            tokens, chosen = np.zeros((rows, width), np.int32), members[start : start + rows]
+        for start in range(0, len(members), placement.row_shards):
+            chosen = members[start : start + placement.row_shards]
+            tokens = np.zeros((placement.row_shards, width), np.int32)
+            lengths = np.zeros(placement.row_shards, np.int32)
             for row, index in enumerate(chosen):
-                tokens[row, : len(sequences[index])] = sequences[index]
-            given = hosts.to_devices(tokens, placement.sharding(("rows",)))
-            batch = hosts.to_host(_logprobs(model, given, np.float32(temperature), placement.backend.is_native))
-            found |= dict(zip(chosen, batch, strict=False))
+                lengths[row] = len(sequences[index])
+                tokens[row, : lengths[row]] = sequences[index]
+            given = hosts.to_devices((tokens, lengths), placement.sharding(("rows",)))
+            logprobs = hosts.to_host(_in_chunks(model, *given, np.float32(temperature)))
+            found |= dict(zip(chosen, logprobs, strict=False))
     return [found[index][: max(0, len(sequence) - 1)] for index, sequence in enumerate(sequences)]
 
 
@@ -60,16 +64,42 @@ def perplexity(model: Transformer, sequences: Sequence[Sequence[int]], starts: S
     return float(np.exp(-counted.mean(dtype=np.float64))) if counted.size else float("nan")
 
 
-@partial(jax.jit, static_argnames="native")
-def _logprobs(model: Transformer, tokens: Array, temperature: Array, native: bool) -> Array:
+@jax.jit
+def _in_chunks(model: Transformer, tokens: Array, lengths: Array, temperature: Array) -> Array:
+    """One row on each shard. Its memory is the cache and one chunk's pass, so it is linear in the length."""
+    chunk = chunk_size(model)
+
+    def on_device(model: Transformer, tokens: Array, lengths: Array, temperature: Array) -> Array:
+        placement = model.placement
+        slots = round_up(tokens.shape[1], chunk)
+        following = pad_axis(tokens[0, 1:], 0, slots)
+
+        def unread(carry: tuple[Cache, Array]) -> Array:
+            return placement.over_rows((lengths - carry[0].length).sum()) > 0
+
+        def read(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+            cache, logprobs = carry
+            places = cache.length[0] + jnp.arange(chunk)
+            counts = jnp.minimum(lengths - cache.length, chunk)
+            output, cache, _ = pass_over_chunks(model, tokens, cache, counts, chunk)
+            logits = model.logits(output.hidden[0], counts[0] if placement.backend.is_native else None) / temperature
+            new = log_probability(logits, following.at[places].get(mode="clip"), placement.backend)
+            return cache, logprobs.at[places].set(new, mode="drop")
+
+        return lax.while_loop(unread, read, (model.empty_cache(1, slots), jnp.zeros(slots, jnp.float32)))[1][None]
+
+    by_row = model.placement.spec(("rows",))
+    return on_devices(on_device, (model,), (by_row, by_row, jax.P()), by_row)(tokens, lengths, temperature)
+
+
+@jax.jit
+def _in_one_pass(model: Transformer, tokens: Array, temperature: Array) -> Array:
     def on_device(model: Transformer, tokens: Array, temperature: Array) -> Array:
         @jax.checkpoint
         def of_step(pair: tuple[Array, Array]) -> Array:
             return log_probability(model.logits(pair[0]) / temperature, pair[1])
 
-        # Only a pass with a cache uses the native kernels, which round otherwise than the definition.
-        cache = model.empty_cache(len(tokens), 0) if native else None
-        hidden = model(tokens, Block.causal(jnp.zeros(len(tokens), jnp.int32), tokens.shape[1]), cache).hidden
+        hidden = model(tokens, Block.causal(jnp.zeros(len(tokens), jnp.int32), tokens.shape[1])).hidden
         flat = (pad_axis(lax.collapse(x, 0, 2), 0, STEP) for x in (hidden, jnp.roll(tokens, -1, 1)))
         logprobs = lax.map(of_step, tuple(x.reshape(-1, STEP, *x.shape[1:]) for x in flat))
         return logprobs.reshape(-1)[: tokens.size].reshape(tokens.shape)[:, :-1]

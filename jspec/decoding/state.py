@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.odds import Odds
+from jspec.decoding.likeliest import Likeliest
 from jspec.models.transformer import Transformer
 from jspec.models.unlike import Cache
 
@@ -26,20 +26,25 @@ class Prompts(struct.PyTreeNode):
 
 
 class Record(struct.PyTreeNode):
-    """How each row has fared."""
+    """How each row has fared since the record was last cleared."""
 
-    logprobs: Float[Array, "rows slots"]  # beside `Context.tokens`
-    accepted: Int[Array, "rows slots"]  # in each of the row's `rounds`, before a stop or a limit cut them
-    verified: Int[Array, "rows slots"]  # the draft nodes that the target scored in each
-    corrected: Bool[Array, "rows slots"]  # whether the target's own token took the place of one
+    tokens: Int[Array, " rows"]  # how many it has gained
+    logprobs: Float[Array, "rows width"]  # of each of those
     rounds: Int[Array, " rows"]
+    accepted: Int[Array, "rows width"]  # in each of those, before a stop or a limit cut them
+    verified: Int[Array, "rows width"]  # the draft nodes that the target scored in each
+    corrected: Bool[Array, "rows width"]  # whether the target's own token took the place of one
     verdicts: Float[Array, "rows 2"]  # fading counts of the nodes that were right, and of those that were judged
     done: Bool[Array, " rows"]
     stopped: Bool[Array, " rows"]  # by a stop token
     target_nan: Bool[Array, " rows"]
     drafter_nan: Bool[Array, " rows"]
     expert_load: Int[Array, "rows layers experts"] | None
-    odds: Odds | None = None  # beside `Context.tokens`
+    likeliest: Likeliest | None = None
+
+    def cleared(self) -> "Record":
+        counts = {"tokens": self.tokens, "rounds": self.rounds, "expert_load": self.expert_load}
+        return self.replace(**jax.tree.map(jnp.zeros_like, counts))
 
     def count_round(self, **figures: Array) -> "Record":
         where, active = self.rounds[:, None], ~self.done[:, None]
@@ -70,14 +75,16 @@ class State(Prompts):
     draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
 
     @classmethod
-    def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts) -> "State":
+    def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts, width: int) -> "State":
+        """Its record has room for `width` new tokens."""
         rows, slots = prompts.context.tokens.shape
         no, experts = jnp.zeros(rows, bool), target.config.layer.experts
         record = Record(
-            logprobs=jnp.zeros((rows, slots), jnp.float32),
-            accepted=jnp.zeros((rows, slots), jnp.int32),
-            verified=jnp.zeros((rows, slots), jnp.int32),
-            corrected=jnp.zeros((rows, slots), bool),
+            tokens=jnp.zeros(rows, jnp.int32),
+            logprobs=jnp.zeros((rows, width), jnp.float32),
+            accepted=jnp.zeros((rows, width), jnp.int32),
+            verified=jnp.zeros((rows, width), jnp.int32),
+            corrected=jnp.zeros((rows, width), bool),
             rounds=jnp.zeros(rows, jnp.int32),
             verdicts=jnp.zeros((rows, 2), jnp.float32),
             done=prompts.context.lengths >= prompts.max_lengths,
@@ -85,7 +92,7 @@ class State(Prompts):
             target_nan=no,
             drafter_nan=no,
             expert_load=jnp.zeros((rows, target.config.num_layers, experts), jnp.int32) if experts else None,
-            odds=Odds.empty(prompts.context),
+            likeliest=Likeliest.empty(prompts.context, width),
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
         return cls(prompts.context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
@@ -95,7 +102,7 @@ class State(Prompts):
         tokens: Int[Array, "rows width"],
         logprobs: Float[Array, "rows width"],
         count: Int[Array, " rows"],
-        odds: Odds | None = None,
+        likeliest: Likeliest | None = None,
     ) -> "State":
         """Appends each row's first `count` tokens, up to its limit and through its first stop token."""
         lengths, record, step = self.context.lengths, self.record, jnp.arange(tokens.shape[1])
@@ -105,7 +112,10 @@ class State(Prompts):
 
         stopped = record.stopped | (kept & stops).any(1)
         target_nan = record.target_nan | (kept & jnp.isnan(logprobs)).any(1)
-        slots, lengths = lengths[:, None] + step, lengths + kept.sum(1)
+        slots = lengths[:, None] + step
+        places = record.tokens[:, None] + step
+        gained = kept.sum(1)
+        lengths = lengths + gained
         context = self.context.replace(tokens=put(self.context.tokens, slots, tokens, kept), lengths=lengths)
         if context.automata is not None and context.states is not None:
             path = jnp.where(kept, tokens, -1)[:, None]
@@ -113,8 +123,9 @@ class State(Prompts):
         return self.replace(
             context=context,
             record=record.replace(
-                logprobs=put(record.logprobs, slots, logprobs, kept),
-                odds=jax.tree.map(lambda old, new: put(old, slots, new, kept), record.odds, odds),
+                tokens=record.tokens + gained,
+                logprobs=put(record.logprobs, places, logprobs, kept),
+                likeliest=jax.tree.map(lambda old, new: put(old, places, new, kept), record.likeliest, likeliest),
                 done=record.done | stopped | target_nan | (lengths >= self.max_lengths),
                 stopped=stopped,
                 target_nan=target_nan,

@@ -13,13 +13,13 @@ from jspec.checkpoints.model import load_model
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import UNWARPED
 from jspec.diagnosis.suspects import Trial, suspects
+from jspec.interface.generation_config import WITHOUT_UNSUPPORTED
 from jspec.llm import LLM
 from jspec.methods.loading import DrafterSource
 from jspec.models.transformer import Transformer
 from jspec.result import Result, acceptance
 from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
-from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.text.prompts import as_prompts
 
 SOUND = 0.7  # the agreement that published drafters reach

@@ -14,6 +14,8 @@ from jspec.checkpoints.stored import in_memory
 from jspec.checkpoints.updating import refilled
 from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
+from jspec.engine.sizes import bucket
+from jspec.interface.origin import DrafterOrigin
 from jspec.learning import precision
 from jspec.learning.batches import Batches, Document, feature_gains, pack
 from jspec.learning.saving import Saver
@@ -26,8 +28,6 @@ from jspec.methods.shared.student import Student, blank
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.result import Lesson, Result
-from jspec.serving.jobs import bucket
-from jspec.serving.origin import DrafterOrigin
 
 SHORTEST_ROW, LONGEST_ROW = 256, 2048
 CONTEXT = 512  # tokens that a row repeats from the one before, where a result takes several

@@ -13,13 +13,13 @@ from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.updating import canonical_values
 from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
+from jspec.interface.origin import DrafterOrigin
 from jspec.methods.method import Method
 from jspec.methods.shared.network import DraftNetwork
 from jspec.models.linear import QuantizedWeight
 from jspec.models.quantization import named_matrices
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network, is_network
-from jspec.serving.origin import DrafterOrigin
 
 FLOAT32 = np.dtype(np.float32)
 HEAD_BITS = 8  # whatever the rest of a model is quantised to

@@ -9,7 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from jspec.decoding.context import LEAD, Context, argmax
+from jspec.decoding.context import Context, argmax
+from jspec.decoding.needs import LEAD
 from jspec.methods.ngram import LONGEST_MATCH, Found, NGram, match_lengths
 
 EARLIER, SIBLINGS, TAIL = 2048, 15, 512  # tokens of earlier answers; other rows, and the last tokens of each

@@ -1,4 +1,4 @@
-"""What is kept between runs: compiled programs and measurements of this machine. All of it can be deleted."""
+"""What is kept between runs: compiled programs, quantised drafters and measurements. All of it can be deleted."""
 
 import contextlib
 import functools
@@ -6,22 +6,109 @@ import hashlib
 import json
 import os
 import platform
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
-from jspec.runtime import host_caches
-
-VERSION = 4
+VERSION = 5
+DEFAULT_GIGABYTES = 4.0
+DIGEST_BYTES = 32
 Value = TypeVar("Value")
 
 
 def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
-    return Path(os.environ.get("JSPEC_CACHE") or default)
+    if chosen := os.environ.get("JSPEC_CACHE"):
+        return Path(chosen)
+    beside_jax = jax.config.jax_compilation_cache_dir
+    if beside_jax and "://" not in beside_jax:
+        return Path(beside_jax) / "jspec"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
+
+
+def load(what: str) -> Any:
+    """None if there is no entry, or a damaged one."""
+    content = load_bytes(what)
+    return None if content is None else json.loads(bytes(content))
+
+
+def store(what: str, value: Any) -> None:
+    """The value must be JSON."""
+    store_bytes(what, json.dumps(value).encode())
+
+
+def measured(what: str, measure: Callable[[], Value]) -> Value:
+    if (value := load(what)) is None:
+        value = measure()
+        store(what, value)
+    return value
+
+
+def load_bytes(what: str) -> memoryview | None:
+    """None unless the entry is whole, and was stored under this very key."""
+    path = _path(what)
+    try:
+        stored = memoryview(path.read_bytes())
+    except OSError:
+        return None
+    content = stored[DIGEST_BYTES:]
+    if stored[:DIGEST_BYTES] != _checksum(path, content):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # it is now the last to be evicted
+    return content
+
+
+def store_bytes(what: str, content: bytes) -> None:
+    """A disk that is full or read-only only costs time."""
+    path = _path(what)
+    limit = _limit()
+    if len(content) > limit:
+        return
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # With the suffix of an entry, what a kill leaves behind is evicted in its turn.
+        descriptor, partial = tempfile.mkstemp(path.suffix, dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_checksum(path, content), content])
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        if len(content) > limit / 100_000:  # a measurement is not worth listing the folder for
+            _evict(limit)
+
+
+def _limit() -> float:
+    text = os.environ.get("JSPEC_CACHE_GB")
+    try:
+        return 1e9 * float(text or DEFAULT_GIGABYTES)
+    except ValueError:
+        raise ValueError(f"JSPEC_CACHE_GB={text!r} must be a number of gigabytes") from None
+
+
+def _evict(limit: float) -> None:
+    """Deletes the entries that were used longest ago, of any machine, until the rest fit."""
+    statuses = {path: path.stat() for path in folder().glob("*/entries/*.jspec")}
+    total = sum(status.st_size for status in statuses.values())
+    for path in sorted(statuses, key=lambda path: statuses[path].st_mtime_ns):
+        if total <= limit:
+            return
+        path.unlink(missing_ok=True)
+        total -= statuses[path].st_size
+
+
+def _checksum(path: Path, content: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
+    digest.update(content)
+    return digest.digest()
+
+
+def _path(what: str) -> Path:
+    key = f"{VERSION}, jax {jax.__version__}, {os.cpu_count()} cores: {what}"
+    return folder() / _machine() / "entries" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.jspec"
 
 
 @functools.cache
@@ -32,74 +119,3 @@ def _machine() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         description += "".join(sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))}))
     return hashlib.sha256(description.encode()).hexdigest()[:12]
-
-
-def keep_compilations() -> None:
-    """Turns on jax's persistent cache, in the user's place for it if there is one. Every process must call it."""
-    chosen = jax.config.jax_compilation_cache_dir
-    several = jax.process_count() > 1
-    own_part = "compiled"
-    if several:
-        own_part += f"-{jax.process_index()}-of-{jax.process_count()}"
-    # jax alone would write on the first process only. On a CPU, that one's next run would then deadlock.
-    if chosen is not None and (not several or jax.default_backend() != "cpu" or Path(chosen).name == own_part):
-        return
-    path = Path(chosen or folder()) / _machine() / own_part
-    usable = False
-    with contextlib.suppress(OSError):
-        path.mkdir(parents=True, exist_ok=True)
-        _remove_damaged(path)
-        usable = True
-    if several:
-        usable = host_caches.reconcile(path, usable)
-    jax.config.update("jax_compilation_cache_dir", str(path) if usable else None)
-    compilation_cache.reset_cache()
-    if not usable:
-        return
-    if several:  # whether a program is kept must not depend on one host's clock
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        host_caches.write_on_every_process()
-    elif "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a start has many small programs
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
-def _remove_damaged(programs: Path) -> None:
-    """A kill or a full disk cuts a file short, and jax never replaces one. Each is checked when it changes."""
-    from jax._src.compilation_cache import decompress_executable
-
-    sound, stamps = load(f"sound programs in {programs.name}") or {}, {}
-    for file in programs.glob("*-cache"):
-        try:
-            if sound.get(file.name) != (stamp := [file.stat().st_size, file.stat().st_mtime_ns]):
-                decompress_executable(file.read_bytes())
-            stamps[file.name] = stamp
-        except Exception:  # each compression library has its own
-            with contextlib.suppress(OSError):
-                file.unlink()
-    if stamps != sound:
-        store(f"sound programs in {programs.name}", stamps)
-
-
-def _path(what: str) -> Path:
-    key = f"{VERSION}, jax {jax.__version__}, {os.cpu_count()} cores: {what}"
-    return folder() / _machine() / "measured" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
-
-
-def load(what: str) -> Any:
-    """None if there is no entry, or a damaged one."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(_path(what).read_text())["value"]
-    return None
-
-
-def store(what: str, value: Any) -> None:
-    """The value must be JSON. A read-only disk only costs time."""
-    with contextlib.suppress(OSError):
-        _path(what).parent.mkdir(parents=True, exist_ok=True)
-        _path(what).write_text(json.dumps({"key": what, "value": value}))
-
-
-def measured(what: str, measure: Callable[[], Value]) -> Value:
-    if (value := load(what)) is None:
-        store(what, value := measure())
-    return value

@@ -11,12 +11,14 @@ from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.round import propose
-from jspec.decoding.state import Prompts
+from jspec.decoding.state import Prompts, State
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
 from jspec.parallel import hosts
-from jspec.serving.jobs import Job, Sizes
 from jspec.show.picture import Picture
 from jspec.text.colours import COLOURS
 from jspec.text.prompts import Prompt, encode
@@ -29,9 +31,11 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
     ids = encode(prompt, llm.tokenizer, chat_template_kwargs=chat_template_kwargs)
     length = after + 1 + llm.drafter.draft_tokens
     [answer] = llm.generate(ids, max_new_tokens=length, temperature=0, repetition_penalty=1, ignore_eos=True)
-    job, rows = Job(ids + answer.tokens[:after], len(ids) + length), llm.target.placement.row_shards
-    prompts = Sizes(rows, job.max_length + 1 + spare_slots(llm.target, llm.drafter), 1).prompts([job] * rows)
-    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, prompts, len(job.prompt)))
+    sequence = Sequence(ids + answer.tokens[:after], len(ids) + length)
+    rows = llm.target.placement.row_shards
+    sizes = Sizes(rows, sequence.max_length + 1 + spare_slots(llm.target, llm.drafter), 1)
+    prompts = prompts_of(sizes, [sequence] * rows)
+    proposed = hosts.to_host(_first_draft(llm.target, llm.drafter, prompts, sequence.prompt_length))
     shown = jax.tree.map(lambda x: jnp.asarray(x[:1]), proposed)
     shown = shown.narrowed(int(shown.valid.sum()))
 
@@ -49,7 +53,7 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
 @partial(jax.jit, static_argnames="length")
 def _first_draft(target: Transformer, drafter: Drafter, prompts: Prompts, length: int) -> Draft:
     def on_device(target: Transformer, drafter: Drafter, prompts: Prompts) -> Draft:
-        state = prefill(target, drafter, prompts, length)
+        state = prefill(target, drafter, State.empty(target, drafter, prompts, 1), length)
         return propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))[1].replace(logits=None)
 
     by_row = target.placement.spec(("rows",))

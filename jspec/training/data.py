@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from jspec.decoding.sampling import UNWARPED
+from jspec.interface.generation_config import WITHOUT_UNSUPPORTED
 from jspec.learning.batches import Document
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import progress
-from jspec.serving.generation_config import WITHOUT_UNSUPPORTED
 from jspec.text.prompt_files import Entry
 from jspec.training.corpus import Corpus
 from jspec.training.lengths import Overflow

@@ -20,7 +20,7 @@ from jspec.methods import method_named
 from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
-from jspec.runtime import disk_cache, progress
+from jspec.runtime import progress
 from jspec.training import checkpoints, held_back, lengths, published
 from jspec.training.card import write_card
 from jspec.training.checkpoints import Position
@@ -73,7 +73,6 @@ def train(
             taped = {"temperature": temperature} if method.taped else {}
             published.check_folder(stage.out)
             claim(stage.out, identity | {TARGET_CONFIG: checkpoint.config} | fixed | taped)
-        disk_cache.keep_compilations()
         if dtype == "auto" and jax.default_backend() == "cpu":
             dtype = "float32"  # a CPU multiplies long bfloat16 passes more slowly
         target = load_model(checkpoint.origin, dtype=dtype, mesh=mesh, kernels=kernels)

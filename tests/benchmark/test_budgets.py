@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jspec.engine.compiled import GPU_OPTIONS, Compiled, compiler_options
 
 from jspec.benchmark.audit import audit
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.plan import Case, sizes_for
 from jspec.benchmark.report import print_audit
 from jspec.benchmark.work import work_of_a_round
-from jspec.decoding.control import GREEDY, Needs
-from jspec.serving.compiled import GPU_OPTIONS, Compiled, compiler_options
-from jspec.serving.preparation import for_scheduling
+from jspec.decoding.needs import GREEDY, Needs
+from jspec.interface.preparation import for_scheduling
 from tests import compiling
 from tests.compiling import QWEN3_06B, abstract_model
 

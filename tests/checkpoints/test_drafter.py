@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jspec.engine.jobs import Job, Sizes
 
 import jspec
 from jspec.checkpoints.pickles import open_pickle
@@ -17,7 +18,6 @@ from jspec.decoding.drafter import Chunk
 from jspec.methods.dflash import spread_layers
 from jspec.models.block import Block
 from jspec.models.weights import named_weights
-from jspec.serving.jobs import Job, Sizes
 from tests.fixtures import drafter_folder, drafter_of, expected_of, target_folder, target_of
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 

@@ -10,8 +10,8 @@ import pytest
 import jspec
 from jspec import generate
 from jspec.decoding.verify import VERIFIERS
+from jspec.interface.options import LOADING, OPTIONS, SETTINGS, per_prompt
 from jspec.runtime.option import checked
-from jspec.serving.options import LOADING, OPTIONS, SETTINGS, per_prompt
 
 EVERY = SETTINGS | OPTIONS
 EXAMPLES = {"N": 3, "ID": 3, "N|auto": 3, "N|static": "static", "X": 0.5, "AXES": {"data": 2}, "JSON": {"7": 1}}

@@ -6,8 +6,8 @@ import pytest
 
 import jspec
 from jspec import Sampling, decode
-from jspec.decoding.control import GREEDY, Needs
 from jspec.decoding.drafter import CATCH_UP_WIDTH
+from jspec.decoding.needs import GREEDY, Needs
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.vanilla import Vanilla
 from jspec.parallel.mesh import Placement

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jspec.engine.compiled import Compiled
+from jspec.engine.jobs import Job
 
 import jspec
+from jspec.engine.capacity import Capacity
 from jspec.methods.vanilla import Vanilla
 from jspec.models.block import Block
 from jspec.models.quantization import quantized
 from jspec.parallel import kernels
-from jspec.serving.capacity import Capacity
-from jspec.serving.compiled import Compiled
-from jspec.serving.jobs import Job
 from pallas_kernels.backend import XLA
 from pallas_kernels.native import library
 from tests.compiling import lower_program

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from jspec.engine.jobs import Job, Sizes
 
 import jspec
 from jspec.methods.lookup_first import GOOD_MATCH, LookupFirst
 from jspec.methods.ngram import look_up
 from jspec.methods.vanilla import Vanilla
-from jspec.serving.jobs import Job, Sizes
 from tests.fixtures import drafter_folder, drafter_of, expected_of, target_of
 from tests.helpers import Spy, assert_greedy, full_logits, perturbed, random_model
 from tests.scheduling import fixed

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from jspec.engine.jobs import Job, Sizes
 
 from jspec.methods.ngram import look_up
-from jspec.serving.jobs import Job, Sizes
 
 
 @pytest.mark.parametrize(

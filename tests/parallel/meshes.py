@@ -5,18 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jspec.engine.jobs import Job, Sizes
 
 from jspec import Drafter, Sampling
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
 from jspec.decoding.state import put
+from jspec.interface.preparation import prepare
 from jspec.methods.ngram import NGram
 from jspec.methods.published import random_drafter
 from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import weight_specs
 from jspec.parallel.mapping import shard_map
-from jspec.serving.jobs import Job, Sizes
-from jspec.serving.preparation import prepare
 from tests.helpers import TINY, random_model, random_prompts
 
 # So few tokens that an untrained drafter is often right, and a number that no axis divides.

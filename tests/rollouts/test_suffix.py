@@ -1,15 +1,15 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jspec.engine.jobs import Job, Sizes
 
 import jspec
 from jspec import Sampling, testing
+from jspec.engine.answers import Answers
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.suffix import EARLIER, Suffix
 from jspec.methods.vanilla import Vanilla
 from jspec.result import acceptance
-from jspec.serving.answers import Answers
-from jspec.serving.jobs import Job, Sizes
 from tests.helpers import perturbed, random_model
 
 

@@ -1,0 +1,159 @@
+"""Compiles the programs of each size in the background, or finds them on the disk, and frees those that fall idle."""
+
+import functools
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.sharding import NamedSharding
+from jax.stages import Compiled, Lowered
+
+from jspec.engine.programs import POOLS, Blueprint, Programs, lowering_for
+from jspec.engine.sizes import DoesNotFit, Sizes
+from jspec.parallel import hosts
+from jspec.parallel.mapping import shard_map
+from jspec.parallel.mesh import Placement
+from jspec.runtime import fingerprint, host_memory, program_cache
+from jspec.runtime.validation import first_line
+from pallas_kernels.native import library
+
+MOST_SIZES = 6  # whose programs are held: the few numbers of rows, each with and without extras
+GPU_OPTIONS = {
+    # What goes into CUDA graphs: XLA's own list, which this replaces, and loops and branches.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
+    # To merge two products of one input, XLA would copy their weights side by side in every round.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
+_TRACING = threading.Lock()  # it holds Python's lock anyway, and a running stream should have only one rival for that
+Value = TypeVar("Value")
+
+
+class Executables(NamedTuple):
+    prefill: Compiled
+    rounds: Compiled
+
+
+class Compiler:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.fingerprint = fingerprint.of_value(jax.tree.flatten(blueprint._replace(limits=None, verifier=None)))  # type: ignore[arg-type]
+        self._placement = blueprint.placement
+        self._lock = threading.Lock()
+        self._executables = OrderedDict[Sizes, Future[Executables]]()  # the last used at the end
+
+    def start(self, sizes: Sizes) -> Future[Executables]:
+        """Returns at once, unless several processes must compile in step."""
+        with self._lock:
+            if sizes not in self._executables:
+                self._free_idle()
+                self._executables[sizes] = self._run(functools.partial(self._build, sizes))
+            self._executables.move_to_end(sizes)
+            return self._executables[sizes]
+
+    def ready(self) -> list[Sizes]:
+        """Returns the sizes whose programs are already compiled."""
+        with self._lock:
+            return [sizes for sizes, future in self._executables.items() if future.done() and not future.exception()]
+
+    def failure(self, sizes: Sizes) -> Any:
+        future = self._executables.get(sizes)
+        return future.exception() if future is not None and future.done() else None
+
+    def forget_failures(self) -> None:
+        with self._lock:
+            for sizes in [sizes for sizes in self._executables if self.failure(sizes)]:
+                del self._executables[sizes]
+
+    def compile(self, sizes: Sizes, name: str) -> Compiled:
+        """One program afresh, for devices that need not be there."""
+        return self._compile(None, Programs(self.blueprint, sizes).lower(name))
+
+    def empty_pools(self, shapes: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+        """On the native kernels, a page takes memory only once it is written."""
+        placement = self._placement
+        shares = [x.update(shape=(x.shape[0] // placement.mesh.size, *x.shape[1:]), sharding=None) for x in shapes]
+
+        def reserve() -> list[jax.Array]:
+            if placement.backend.is_native:
+                return list(library.reserve(placement.backend, *shares))
+            return [jax.numpy.zeros(share.shape, share.dtype) for share in shares]
+
+        def lower() -> Lowered:
+            sharding = NamedSharding(placement.mesh, POOLS)
+            with lowering_for(placement):
+                return jax.jit(shard_map(reserve, placement.mesh, (), POOLS), out_shardings=sharding).lower()
+
+        return self._obtain(fingerprint.of_value(("pools", placement, shares)), lower)()
+
+    def _free_idle(self) -> None:
+        finished = [sizes for sizes, future in self._executables.items() if future.done()]
+        for sizes in finished[: max(0, len(self._executables) + 1 - MOST_SIZES)]:
+            del self._executables[sizes]
+
+    def _run(self, work: Callable[[], Value]) -> Future[Value]:
+        pool = ThreadPoolExecutor(1, "jspec-compiler")
+        future = pool.submit(work)
+        pool.shutdown(wait=not self.blueprint.limits.alone)  # Ctrl-C should not have to wait for the compiler
+        return future
+
+    def _build(self, sizes: Sizes) -> Executables:
+        """The larger program goes first, so that the other is traced while it compiles."""
+        programs = Programs(self.blueprint, sizes)
+
+        def build(name: str) -> Compiled:
+            description = self.fingerprint, self.blueprint.verifier, self.blueprint.limits, sizes, name
+            key = self.fingerprint and fingerprint.of_value(description)
+            return self._obtain(key, functools.partial(programs.lower, name))
+
+        rounds = self._run(functools.partial(build, "rounds"))
+        prefill = self._run(functools.partial(build, "prefill"))
+        executables = Executables(prefill.result(), rounds.result())
+        host_memory.release()
+        return executables
+
+    def _obtain(self, key: str | None, lower: Callable[[], Lowered]) -> Compiled:
+        """Without a key, the program is traced, and then known by its text."""
+        lowered = None
+        if key is None:
+            with _TRACING:
+                lowered = lower()
+            key = fingerprint.of_text(f"{self._placement.mesh.device_ids.tolist()} {lowered.as_text()}")
+        program = program_cache.load(key, self._placement.mesh)
+        # A process that had loaded a program would wait for ever for one that had compiled it.
+        if not hosts.anywhere(program is None):
+            return program  # type: ignore[return-value]
+        if lowered is None:
+            with _TRACING:
+                lowered = lower()
+        return self._compile(key, lowered)
+
+    def _compile(self, key: str | None, lowered: Lowered) -> Compiled:
+        options = compiler_options(lowered, self._placement)
+        host_memory.release()
+        try:
+            if key is None:
+                return lowered.compile(options)
+            return program_cache.compile_and_store(key, lowered, options)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise DoesNotFit(
+                "the loop does not fit in the device's memory: lower batch_size or cache_tokens, or use a mesh that "
+                f"splits the model further. The compiler says: {first_line(error)}"
+            ) from error
+
+
+def compiler_options(program: Lowered, placement: Placement) -> dict[str, Any]:
+    if placement.device.platform == "gpu":  # an option here would override the user's own flag
+        return {name: value for name, value in GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    # Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that.
+    widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
+    if widens and not re.search("(dot_general|convolution).*bf16", program.as_text()):
+        return {"xla_disable_hlo_passes": "float-normalization-bf16"}
+    return {}

@@ -1,0 +1,379 @@
+"""The engine: submit, cancel and step. Any thread may call them, and whoever waits does the stepping for all."""
+
+import contextlib
+import threading
+import time
+from collections import Counter, abc, deque
+from typing import NamedTuple
+
+import numpy as np
+
+from jspec.engine.admission import Admission
+from jspec.engine.choice import choose
+from jspec.engine.device import Device, PendingStep
+from jspec.engine.pages import PageTable
+from jspec.engine.sequence import Sequence, Status, demand_of
+from jspec.engine.turns import Turns
+from jspec.result import Usage
+from jspec.runtime import progress
+
+# How long a step runs before the host looks again. Two are on the device at once, and together they are the delay of a
+# stop string, of a cancellation and of a new request.
+STREAM_SECONDS = 0.03
+BATCH_SECONDS = 0.25
+PASSES_BETWEEN_ROUNDS = 8  # of prefill. While a stream runs, it is one
+
+
+class Share(NamedTuple):
+    """One sequence's part in a step."""
+
+    sequence: Sequence
+    place: int  # in the step's results
+    pages: PageTable | None  # if the sequence has others when the step is read, it has lost its row meanwhile
+    most_tokens: int
+    chunk_end: int | None = None  # in a pass of prefill
+
+
+class Step(NamedTuple):
+    """Work that has been dispatched, and not yet read."""
+
+    shares: list[Share]
+    wait: PendingStep
+    prefill_tokens: int | None  # None for rounds
+
+
+class Engine:
+    """The next step is dispatched before the last is read, so the device does not wait for the host."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.awaited: set[object] = set()  # by asyncio tasks, for which the worker outlives the main thread
+
+        # All that other threads touch while one is stepping.
+        self._turns = Turns()
+        self._submitted = deque[Sequence]()
+        self._cancelled = deque[Sequence]()
+        self._news = threading.Event()  # a sequence has arrived or been cancelled, or a program has compiled
+        self._has_worker = False
+        self._serving_ticket = 0
+        self._last_ticket = 0
+
+        self.admission = Admission(device)
+        self.sequences: dict[Sequence, float] = {}  # the unfinished, with the total of compile_seconds before each
+        self._in_flight: Step | None = None
+        self._must_choose = True
+        self._rounds = 1  # in the next step of decoding
+        self._passes = 0  # of prefill, since the last round
+        self._totals = Counter[str]()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._submitted or self.sequences)
+
+    def submit(self, sequences: abc.Iterable[Sequence], *, last: bool = False) -> None:
+        """Unless they go `last`, calls take turns at the front, so a short one does not wait for all of a long one."""
+        sequences = list(sequences)
+        if not sequences:
+            return
+        demand = demand_of(sequences)
+        with self._turns.changed:
+            ticket = self._last_ticket if last else self._serving_ticket
+            for sequence in sequences:
+                ticket += 1
+                sequence.ticket = ticket
+                sequence.demand = demand
+            self._last_ticket = max(ticket, self._last_ticket)
+            self._submitted += sequences
+        self._news.set()
+
+    def cancel(self, sequences: abc.Iterable[Sequence]) -> None:
+        """Each ends with the tokens that it has, in the next step."""
+        for sequence in sequences:
+            if not sequence.finished:
+                sequence.cancelled = True
+                self._cancelled.append(sequence)
+                self._news.set()
+
+    def step(self, unless: abc.Callable[[], bool] = lambda: False) -> None:
+        """Dispatches one step, and reads the one before. It waits for its turn, `unless` that becomes needless."""
+        with self._turns.take(unless) as has_turn:
+            if has_turn:
+                with self._recovering():
+                    self._step()
+
+    def wait(self, ready: abc.Callable[[], bool]) -> None:
+        while not ready():
+            self.step(unless=ready)
+
+    def work_in_background(self) -> bool:
+        """Steps until nothing is left, or the program ends. Several processes cannot, as they must step alike."""
+        with self._turns.changed:
+            if not self._has_worker and self.device.limits.alone:
+                threading.Thread(target=self._work, name="jspec").start()
+                self._has_worker = True
+            return self._has_worker
+
+    @contextlib.contextmanager
+    def changing_weights(self, *, of_target: bool) -> abc.Iterator[None]:
+        """Holds the engine still and drops the cache. Unfinished sequences then read their text again, and go on."""
+        with self._turns.take_first():
+            with self._recovering():
+                self._read_in_flight()
+            self._drop_cache()
+            yield
+            if of_target:
+                for sequence in self.sequences:
+                    sequence.weights_changed_at.append(sequence.answer_length)
+
+    def usage(self) -> Usage:
+        pages = self.admission.sizes.paging.pages
+        target, drafter = self.device.page_bytes() @ pages if pages else (0, 0)
+        share = float(drafter / max(1, target + drafter))
+        return Usage(pool_bytes=int(target + drafter), drafter_cache_share=share, **self._totals)
+
+    @contextlib.contextmanager
+    def waiting_for_the_compiler(self) -> abc.Iterator[None]:
+        began = time.perf_counter()
+        try:
+            with progress.step("Compiling"):
+                yield
+        finally:
+            self._totals["compile_seconds"] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def _work(self) -> None:
+        while True:
+            with self._turns.changed:
+                is_wanted = threading.main_thread().is_alive() or bool(self.awaited)
+                self._has_worker = self.busy and is_wanted
+                if not self._has_worker:
+                    return
+            self.step()
+
+    def _step(self) -> None:
+        if self._news.is_set():
+            self._news.clear()
+            self._take_orders()
+            self._must_choose = True
+        if not self.sequences:
+            return
+        if self._must_choose and not self._choose_program():
+            return
+        previous = self._in_flight
+        step = self._dispatch()
+        self._in_flight = step
+        if previous is not None:
+            self._read(previous)
+        elif step is None:  # the rest need another program
+            self._must_choose = True
+
+    def _take_orders(self) -> None:
+        with self._turns.changed:
+            arrived = list(self._submitted)
+            if arrived and not self.sequences:
+                self._start_afresh()
+            self.sequences |= dict.fromkeys(arrived, self._totals["compile_seconds"])
+            self._submitted.clear()
+            cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
+        if arrived:
+            queue = sorted([*self.admission.waiting, *arrived], key=lambda sequence: sequence.ticket)
+            self.admission.waiting = deque(queue)
+        needless = [x for x in arrived if x.finished or x.cancelled or len(x.tokens) >= x.max_length]
+        if needless or cancelled:
+            self._end([*needless, *cancelled])
+
+    def _start_afresh(self) -> None:
+        self._in_flight = None  # it can only hold sequences that have ended
+        self._rounds = 1
+        self._passes = 0
+        self.device.restart()
+
+    def _choose_program(self) -> bool:
+        """Returns whether any sequence can run. If none can, it first waits for news."""
+        admission = self.admission
+        running = admission.sizes if admission.running else None
+        if self.device.limits.alone:
+            choice = choose(self.device, self.sequences, running, self._news.set)
+        else:
+            with self.waiting_for_the_compiler():  # as several processes compile in step
+                choice = choose(self.device, self.sequences, running, self._news.set)
+        if choice.failures:
+            failed = [sequence for sequence in self.sequences if sequence.demand in choice.failures]
+            for sequence in failed:
+                sequence.error = choice.failures[sequence.demand]
+            self._end(failed)
+            return False
+        if choice.sizes is None:
+            self._read_in_flight()
+            with self.waiting_for_the_compiler():
+                self._news.wait()
+            return False
+        if choice.sizes != admission.sizes:
+            self._read_in_flight()
+            admission.resize(choice.sizes)
+            self.device.use(choice.sizes)
+        admission.overtaking = choice.overtaking
+        self._must_choose = False
+        return True
+
+    def _dispatch(self) -> Step | None:
+        """A pass of prefill or some rounds, or None if the next step depends on the one that is on the device."""
+        in_flight = self._in_flight
+        decoding = self.admission.decoding()
+        if in_flight is not None and self._must_read_first(in_flight, decoding):
+            return None
+        if self._is_round_due(decoding):
+            return self._dispatch_rounds(1)
+        if step := self._dispatch_prefill():
+            return step
+        if in_flight is not None and in_flight.prefill_tokens is not None and self._may_prefill_more():
+            return None  # a prompt may be waiting for the prefix that is being read
+        return self._dispatch_rounds(1 if self._must_watch_for_stops(decoding) else self._rounds)
+
+    def _must_read_first(self, in_flight: Step, decoding: list[Sequence]) -> bool:
+        # A recurrent state can be copied only while the host knows how far it has got.
+        keeps_states = in_flight.prefill_tokens is None and self.admission.sizes.paging.snapshots > 0
+        return keeps_states or self._must_watch_for_stops(decoding)
+
+    def _may_prefill_more(self) -> bool:
+        admission = self.admission
+        if any(sequence.status is Status.PREFILLING for sequence in admission.running.values()):
+            return True
+        return len(admission.running) < admission.sizes.rows and admission.next_waiting() is not None
+
+    def _is_round_due(self, decoding: list[Sequence]) -> bool:
+        """Whether the running rows have waited long enough for others' prefill."""
+        if not decoding or not self._may_prefill_more():
+            return False
+        if any(sequence.streamed for sequence in decoding):
+            return self._passes >= 1
+        if any(sequence.repeatable for sequence in decoding):
+            return False  # the number of passes follows what is cached, and must not decide who shares a round
+        return self._passes >= PASSES_BETWEEN_ROUNDS
+
+    def _must_watch_for_stops(self, decoding: list[Sequence]) -> bool:
+        """Whether a row that ran on past its stop string would change another's tokens, through the scheduler."""
+        if len(self.sequences) == 1 or not self.device.limits.scheduled:
+            return False
+        return any(x.repeatable for x in decoding) and any(x.has_stop_strings for x in decoding)
+
+    def _dispatch_prefill(self) -> Step | None:
+        chunks = self.admission.plan_prefill(may_preempt=self._in_flight is None)
+        if not chunks:
+            return None
+        wait = self.device.prefill(chunks)
+        self.admission.note_prefill(chunks)
+        self._passes += 1
+        shares = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            end = chunk.start + chunk.count
+            first_token = int(end == len(sequence.tokens))
+            sequence.unread += first_token
+            shares.append(Share(sequence, chunk.lane, sequence.pages, first_token, end))
+        return Step(shares, wait, sum(chunk.count for chunk in chunks if not chunk.drafter_only))
+
+    def _dispatch_rounds(self, rounds: int) -> Step | None:
+        rounds = self.admission.plan_rounds(rounds, may_preempt=self._in_flight is None)
+        decoding = self.admission.decoding()
+        if not rounds or not decoding:
+            return None
+        # While prompts wait, the loop returns as soon as a row is free.
+        min_active = 1 if self.admission.next_waiting() is None else len(decoding)
+        wait = self.device.decode(decoding, rounds, min_active)
+        self._passes = 0
+        most_tokens = rounds * self.device.limits.round_tokens
+        for sequence in decoding:
+            sequence.unread += most_tokens
+        return Step([Share(sequence, sequence.row, sequence.pages, most_tokens) for sequence in decoding], wait, None)
+
+    def _read_in_flight(self) -> None:
+        step = self._in_flight
+        self._in_flight = None
+        if step is not None:
+            self._read(step)
+
+    def _read(self, step: Step) -> None:
+        gained, seconds, draft_seconds = step.wait()
+        shares = [share for share in step.shares if share.sequence.pages is share.pages]
+        for sequence, place, _, most_tokens, chunk_end in shares:
+            sequence.extend(gained, place)
+            sequence.unread -= most_tokens
+            self._totals["tokens"] += int(gained.tokens[place])
+            drafter_length = int(gained.drafter_length[place])
+            if chunk_end is not None:
+                sequence.prefill_seconds += seconds
+                self.admission.note_cached(sequence, chunk_end, drafter_length)
+            else:
+                sequence.decode_seconds += seconds
+                self.admission.note_cached(sequence, len(sequence.tokens) - 1, drafter_length)
+                self.admission.keep_state_if_useful(sequence, drafter_length)
+
+        advanced = [share.sequence for share in shares]
+        if step.prefill_tokens is not None:
+            self._totals.update({"prefill_seconds": seconds, "prefilled": step.prefill_tokens})  # type: ignore[dict-item]
+        else:
+            rounds = int(gained.rounds.max())
+            self._totals.update({"decode_seconds": seconds, "draft_seconds": draft_seconds, "rounds": rounds})  # type: ignore[dict-item]
+            self._pace(rounds, seconds, streamed=any(sequence.streamed for sequence in advanced))
+        self._serving_ticket = max([self._serving_ticket, *(sequence.ticket for sequence in advanced)])
+        self._tell(advanced)
+
+    def _pace(self, rounds: int, seconds: float, streamed: bool) -> None:
+        """Goes by the rounds that ran. The loop may have returned early, so its limit says nothing of its pace."""
+        if rounds:
+            affordable = rounds * (STREAM_SECONDS if streamed else BATCH_SECONDS) / seconds
+            self._rounds = int(np.clip(affordable, 1, min(2 * self._rounds, 1024)))
+
+    def _end(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.finish()
+        self.admission.waiting = deque(sequence for sequence in self.admission.waiting if not sequence.finished)
+        self._tell([sequence for sequence in dict.fromkeys(sequences) if sequence in self.sequences])
+
+    def _tell(self, sequences: list[Sequence]) -> None:
+        """Calls their listeners, and then frees the rows of those that are finished."""
+        self._count_pages()
+        for sequence in sequences:
+            sequence.compile_seconds = self._totals["compile_seconds"] - self.sequences[sequence]
+            sequence.listener()
+            if sequence.finished:
+                del self.sequences[sequence]
+                if sequence.pages is not None:
+                    self.admission.release(sequence)
+        self._count_pages()
+        if not self.sequences:
+            self.device.rest()
+
+    def _count_pages(self) -> None:
+        held = [[len(pool.users) for pool in pools] for pools in self.admission.pools]
+        size = int((held @ self.device.page_bytes().sum(0)).max()) if held else 0
+        self._totals["cache_bytes"] = size
+        self._totals["peak_cache_bytes"] = max(self._totals["peak_cache_bytes"], size)
+
+    def _drop_cache(self) -> None:
+        """Every unfinished sequence waits again. It trusts nothing that an interruption may have left half done."""
+        self._in_flight = None
+        self.device.clear()
+        self.admission.clear()
+        for sequence in self.sequences:
+            sequence.pages = None
+            if not sequence.finished:
+                sequence.status = Status.WAITING
+        self.admission.waiting = deque(sorted(self.sequences, key=lambda sequence: sequence.ticket))
+        self._must_choose = True
+
+    @contextlib.contextmanager
+    def _recovering(self) -> abc.Iterator[None]:
+        """A step that is cut short may have consumed the arrays. An error fails every sequence, and Ctrl-C none."""
+        try:
+            yield
+        except Exception as error:
+            self._drop_cache()
+            for sequence in self.sequences:
+                sequence.error = error
+            self._end(list(self.sequences))
+        except BaseException:
+            self._drop_cache()
+            self._cancelled += [sequence for sequence in self.sequences if sequence.finished or sequence.cancelled]
+            self._news.set()
+            raise

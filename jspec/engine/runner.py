@@ -1,0 +1,218 @@
+"""Owns the programs and the arrays, and does on the devices what the host has decided."""
+
+import time
+from collections import abc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Bool
+
+from jspec.decoding.drafter import Drafter
+from jspec.decoding.prefill import chunk_size, most_lanes
+from jspec.engine.capacity import Capacity, drafter_resumes
+from jspec.engine.compiler import Compiler, Executables
+from jspec.engine.costs import Schedules
+from jspec.engine.device import Limits, Outcome, PendingStep, PromptChunk, RecurrentState
+from jspec.engine.inputs import prefill_inputs, rounds_inputs, stacked_automata
+from jspec.engine.messages import Message
+from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Demand, Sizes
+from jspec.models.transformer import Transformer
+from jspec.parallel import hosts
+from jspec.parallel.mapping import shard_map
+from jspec.parallel.mesh import Placement
+from jspec.text.constraints import Automaton
+
+
+class Fetched(NamedTuple):
+    words: np.ndarray
+    seconds: float
+
+
+def blueprint_of(target: Transformer, drafter: Drafter, verifier: str = "auto", scheduled: bool = False) -> Blueprint:
+    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(leaf)
+        sharding = getattr(leaf, "sharding", None)
+        on_mesh = sharding if isinstance(sharding, NamedSharding) else None
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=on_mesh, weak_type=kind.weak_type)
+
+    target, drafter = jax.tree.map(abstract, (target, drafter))
+    placement = target.placement
+    limits = Limits(
+        shards=placement.row_shards,
+        lanes=most_lanes(target),
+        pass_tokens=chunk_size(target),
+        multiple=placement.size("context"),
+        round_tokens=drafter.draft_tokens + 1,
+        drafter_resumes=drafter_resumes(target, drafter),
+        drafter_reads_features=bool(drafter.feature_layers),
+        recalls=drafter.recalls,
+        scheduled=scheduled,
+        alone=jax.process_count() == 1,
+    )
+    return Blueprint(target, drafter, verifier, limits)
+
+
+class Runner:
+    """The `Device` of an engine. A step uploads one array and fetches one."""
+
+    def __init__(self, compiler: Compiler, capacity: Capacity, target: Transformer, drafter: Drafter) -> None:
+        self.compiler = compiler
+        self.capacity = capacity
+        self.limits = compiler.blueprint.limits
+        self.schedules = Schedules(compiler.blueprint)
+        self.arrays: Arrays | None = None
+        self._placement = target.placement
+        self._sizes = Sizes(0, 0, 0)
+        self._automata: list[Array] = []
+        # A thread waits for each step, so that its time is known however late the host comes to read it.
+        self._fetcher = ThreadPoolExecutor(1, "jspec-fetcher")
+        self._idle_since = 0.0
+        self.set_weights(target, drafter)
+
+    def set_weights(self, target: Transformer, drafter: Drafter) -> None:
+        """Flattens them once. Walking their modules at every step would cost more than a round."""
+        self._weights = jax.tree.leaves((target, drafter))
+
+    def sizes_for(self, demand: Demand, sequences: int) -> Sizes:
+        return self.capacity.sizes(demand, sequences)
+
+    def prepare(self, sizes: Sizes, when_done: abc.Callable[[], None]) -> None:
+        future = self.compiler.start(sizes)
+        if not future.done():
+            future.add_done_callback(lambda _: when_done())
+
+    def ready(self) -> list[Sizes]:
+        return self.compiler.ready()
+
+    def failure(self, sizes: Sizes) -> Exception | None:
+        return self.compiler.failure(sizes)
+
+    def use(self, sizes: Sizes) -> None:
+        self._executables: Executables = self.compiler.start(sizes).result()
+        self._messages = Messages(self.compiler.blueprint, sizes)
+        [[_, described, *_], _] = self._executables.rounds.args_info
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), described)
+        pools = self.arrays.pools if self.arrays and sizes.paging == self._sizes.paging else None
+        self.arrays = None  # the old ones go before the new ones come
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes._replace(pools=[]))
+        self.arrays = self._by_row(zeros)._replace(pools=pools or self.compiler.empty_pools(shapes.pools))
+        self._sizes = sizes
+        self.set_automata([])
+
+    def clear(self) -> None:
+        self.arrays = None
+
+    def restart(self) -> None:
+        self.compiler.forget_failures()
+        self.schedules.restart()
+
+    def rest(self) -> None:
+        self.schedules.store()
+
+    def set_automata(self, automata: abc.Sequence[Automaton]) -> None:
+        tables = jax.tree.leaves(stacked_automata(self._sizes.tables, automata))
+        self._automata = hosts.to_devices(tables, self._placement.sharding(()))
+
+    def prefill(self, chunks: abc.Sequence[PromptChunk]) -> PendingStep:
+        began = time.perf_counter()
+        for chunk in chunks:
+            if chunk.beginning is not None and chunk.beginning.recurrent_state is not None:
+                self._restore_state(chunk.sequence.row, chunk.beginning.recurrent_state)
+        assert self.arrays is not None
+        messages = self._messages
+        message = self._upload(messages.to_prefill, prefill_inputs(self._sizes, self.limits, chunks))
+        arrays, reply = self._executables.prefill(
+            self._weights, self.arrays._replace(draft=[]), message, self._automata
+        )
+        self.arrays = arrays._replace(draft=self.arrays.draft)
+        fetched = self._fetcher.submit(self._fetch, reply, began)
+
+        def wait() -> Outcome:
+            words, seconds = fetched.result()
+            return Outcome(messages.from_prefill.unpack_on_host(words), self._agreed(seconds))
+
+        return wait
+
+    def decode(self, sequences: abc.Sequence[Sequence], rounds: int, min_active: int) -> PendingStep:
+        began = time.perf_counter()
+        messages = self._messages
+        turn = self.schedules.next_turn(self._sizes, sequences) if self.limits.scheduled else None
+        if turn is not None and turn.is_survey:
+            rounds = 1
+        inputs = rounds_inputs(self._sizes, self.limits, sequences, rounds, min_active, turn and turn.schedule)
+        message = self._upload(messages.to_rounds, inputs)
+        scheduler = [] if turn is None else self.schedules.schedulers[turn.key]
+        self.arrays, reply, scheduler = self._executables.rounds(
+            self._weights, self.arrays, message, self._automata, scheduler
+        )
+        if turn is not None:
+            self.schedules.schedulers[turn.key] = scheduler
+        fetched = self._fetcher.submit(self._fetch, reply, began)
+
+        def wait() -> Outcome:
+            words, seconds = fetched.result()
+            seconds = self._agreed(seconds)
+            progress, tally = messages.from_rounds.unpack_on_host(words)
+            if turn is None:
+                return Outcome(progress, seconds)
+            first_shards = jax.tree.map(lambda counts: counts[0], tally)
+            return Outcome(progress, seconds, seconds * turn.learn(first_shards, seconds))
+
+        return wait
+
+    def copy_state(self, row: int) -> RecurrentState:
+        assert self.arrays is not None
+        return _copied_row(self.arrays.cache, self._only(row), self._placement)
+
+    def page_bytes(self) -> np.ndarray:
+        return self.capacity.page_bytes
+
+    def _restore_state(self, row: int, state: RecurrentState) -> None:
+        assert self.arrays is not None
+        self.arrays = self.arrays._replace(cache=_with_row(self.arrays.cache, self._only(row), state, self._placement))
+
+    def _only(self, row: int) -> Array:
+        return self._by_row(np.arange(self._sizes.rows) == row)
+
+    def _by_row(self, tree: Any) -> Any:
+        return hosts.to_devices(tree, self._placement.sharding(("rows",)))
+
+    def _upload(self, layout: Message, inputs: Any) -> Array:
+        return self._by_row(layout.pack_on_host(inputs))
+
+    def _fetch(self, reply: Array, began: float) -> Fetched:
+        words = np.asarray(reply.addressable_data(0))
+        now = time.perf_counter()
+        seconds = now - max(began, self._idle_since)  # it could not start before the last had ended
+        self._idle_since = now
+        return Fetched(words, seconds)
+
+    def _agreed(self, seconds: float) -> float:
+        return float(hosts.agree(np.float32(seconds)))
+
+
+@partial(jax.jit, static_argnames="placement")
+def _copied_row(arrays: list[Array], chosen: Bool[Array, " rows"], placement: Placement) -> list[Array]:
+    """Each device keeps its own share. On the other shards of the rows, that is of no use."""
+
+    def on_device(arrays: list[Array], chosen: Array) -> list[Array]:
+        return [array[chosen.argmax(), None] for array in arrays]
+
+    return shard_map(on_device, placement.mesh, placement.spec(("rows",)), POOLS)(arrays, chosen)
+
+
+@partial(jax.jit, static_argnames="placement", donate_argnames="arrays")
+def _with_row(arrays: list[Array], chosen: Bool[Array, " rows"], copies: Any, placement: Placement) -> list[Array]:
+    def on_device(arrays: list[Array], chosen: Array, copies: list[Array]) -> list[Array]:
+        row = jnp.where(chosen.any(), chosen.argmax(), len(chosen))
+        return [array.at[row].set(copy[0], mode="drop") for array, copy in zip(arrays, copies, strict=True)]
+
+    by_row = placement.spec(("rows",))
+    return shard_map(on_device, placement.mesh, (by_row, by_row, POOLS), by_row)(arrays, chosen, copies)

@@ -1,0 +1,68 @@
+"""Rows are refilled, and memory follows the batch and not the prompts."""
+
+import gc
+
+import pytest
+from jspec.engine.jobs import Job
+
+import jspec
+from jspec.runtime import host_memory
+from pallas_kernels.native import library
+from tests.helpers import assert_greedy, compilations, random_model, random_prompts
+
+PROMPTS = random_prompts(*[3, 40, 9] * 10)
+
+
+@pytest.fixture(scope="module")
+def target():
+    return random_model(max_position_embeddings=1 << 20)
+
+
+def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts(target):
+    llm, limits = jspec.LLM(target, batch_size=2), [20, 2, 7] * 10
+    llm.generate(PROMPTS[:2], max_new_tokens=2)
+    with compilations() as events:
+        results = llm.results(PROMPTS, max_new_tokens=limits)
+        first = [next(results) for _ in range(15)]
+        assert sum(isinstance(x, Job) and bool(x.tokens) for x in gc.get_objects()) <= 3
+        everything = first + list(results)
+    assert events == []
+    assert [len(result.tokens) for result in everything] == limits
+    for prompt, result in zip(PROMPTS, everything, strict=True):
+        assert_greedy(target, prompt, result.tokens)
+
+
+def test_a_short_call_does_not_wait_for_all_of_a_long_one(target):
+    llm = jspec.LLM(target, batch_size=2)
+    next(many := llm.results(PROMPTS, max_new_tokens=7))
+    assert_greedy(target, [1], llm.generate([1], max_new_tokens=7)[0].tokens)
+    assert (llm.engine.batch.sizes.rows, len(llm.engine.jobs) > 20) == (2, True)
+    assert len(list(many)) == 29
+
+
+def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
+    target, chosen = random_model(vocab_size=1 << 14, max_position_embeddings=8192), []  # 0.4 MB a row, 256 B a token
+    for megabytes in (4096, 12, 6):
+        for name in ("free_bytes", "total_bytes"):
+            monkeypatch.setattr(host_memory, name, lambda megabytes=megabytes: megabytes << 20)
+        llm = jspec.LLM(target)
+        sizes = llm.engine.capacity.sizes(llm._jobs(PROMPTS, {}))
+        chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
+    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 1024)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "message"),
+    [
+        ({"batch_size": 300}, 4000, r"300 rows takes 4\d\.\d MB .* 15\.7 MB is free: lower batch_size to 111"),
+        ({}, 500_000, r"500040 tokens takes 128\.\d MB .* lower max_new_tokens"),
+        ({"cache_tokens": 100_000}, 9, r"100000 tokens takes 25\.\d MB .* lower cache_tokens"),
+        ({"cache_tokens": 100}, 61, "may take 101 tokens, over cache_tokens=100"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_anything_is_compiled(target, settings, tokens, message, monkeypatch):
+    llm = jspec.LLM(target, **settings)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 16 << 20)
+    with compilations() as events, pytest.raises(ValueError, match=message):
+        llm.results(PROMPTS * 10, max_new_tokens=tokens)
+    assert events == []

@@ -1,0 +1,113 @@
+"""The shape of the traced program, and what does and does not compile it again."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+from jspec.engine.compiled import Compiled
+
+import jspec
+from jspec.methods.lookup_first import LookupFirst
+from jspec.methods.vanilla import Vanilla
+from tests.compiling import pool_shapes, sizes_for
+from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
+from tests.parallel.meshes import drafter_for
+from tests.scheduling import fixed
+from tests.students import random_student
+
+TOKENS, LENGTHS = np.array(random_prompts(40, 40)), np.array([40, 3])
+
+
+def primitives(jaxpr, enter):
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        if enter(equation.primitive.name):
+            for inner in jaxprs_in_params(equation.params):
+                yield from primitives(inner, enter)
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_decoding_is_one_while_with_no_callback_and_no_sort(drafting):
+    target = random_model()
+    arguments = target, Vanilla(target) if drafting else None, TOKENS, LENGTHS, jax.random.key(0), jspec.Sampling()
+    jaxpr = jax.make_jaxpr(partial(jspec.decode, max_new_tokens=8))(*arguments).jaxpr
+    assert list(primitives(jaxpr, lambda name: name not in ("while", "scan", "cond"))).count("while") == 1
+    everything = set(primitives(jaxpr, lambda name: True))
+    assert {"dot_general", "ffi_call"} & everything
+    assert not [name for name in everything if re.search("callback|debug|infeed|outfeed|sort|top_k", name)]
+
+
+def test_decode_runs_inside_a_users_jit():
+    target = random_model()
+
+    @jax.jit
+    def rollout(target, drafter, key):
+        return jspec.decode(target, drafter, TOKENS, LENGTHS, key, jspec.Sampling(), max_new_tokens=9)
+
+    out = rollout(target, Vanilla(perturbed(target)), jax.random.key(0))
+    assert out.lengths.tolist() == [9, 9]
+    for row in range(2):
+        assert_greedy(target, TOKENS[row, : LENGTHS[row]], out.tokens[row].tolist())
+
+
+def test_new_settings_lengths_and_weights_compile_nothing():
+    first, second = random_model(0), random_model(1)
+    with compilations() as events:
+        llm = fixed(first, Vanilla(first))
+        llm.generate([1, 2, 3], max_new_tokens=4)
+        assert events, "the listener must be able to see a compilation"
+        events.clear()
+        llm.generate(random_prompts(100), max_new_tokens=30, temperature=0.7, top_p=0.9, stop_token_ids=[5, 6])
+        llm.generate([4], max_new_tokens=9, temperature=1.2, seed=3, top_k=4, repetition_penalty=1.2, logprobs=True)
+        [result] = fixed(second, Vanilla(second)).generate([1, 2, 3], max_new_tokens=4)
+        assert events == []
+    assert_greedy(second, [1, 2, 3], result.tokens)
+
+
+@pytest.mark.parametrize(
+    ("method", "kernels"),
+    [
+        pytest.param("ngram+vanilla", "auto", marks=pytest.mark.smoke),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("eagle3", "auto"), ("vanilla", "xla")]),
+        *(pytest.param(name, "auto", marks=pytest.mark.exhaustive) for name in ("dspark", "kforcing")),
+    ],
+)
+def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(method, kernels):
+    dtype = jnp.bfloat16 if "+" in method else jnp.float32
+    target, slots = random_model(dtype=dtype, kernels=kernels, vocab_size=5, max_position_embeddings=1 << 16), 16384
+    drafter = random_student(target) if method == "kforcing" else drafter_for(target, method.removeprefix("ngram+"))
+    if "+" in method:  # its pools are searched too, so they have the target's type
+        drafter = LookupFirst.around(Vanilla(random_model(1, dtype, vocab_size=5, num_hidden_layers=1)))
+    drafter = drafter.resized(draft_tokens=2)
+    compiled, sizes = Compiled(target, drafter, "auto", kernels == "auto"), sizes_for(target, drafter, 2, slots)
+    programs = compiled.get(sizes, ["prefill", "begin", "advance"])
+    assert programs[0].memory_analysis().temp_size_in_bytes < 4 * 32 * slots * 4  # heads, tokens, slots, float32
+    pools = {math.prod(shape) for shape in pool_shapes(target, drafter, 2, slots)}
+    for program in programs:
+        made = re.findall(r"= (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", program.as_text())
+        large = {(kind, op) for kind, shape, op in made if math.prod(map(int, shape.split(","))) in pools}
+        assert large
+        assert "copy" not in {op for _, op in large}
+        assert dtype == jnp.float32 or {kind for kind, _ in large} == {"bf16"}
+        assert max(math.prod(x.shape) for x in jax.tree.leaves(program.out_info[2:]) or [np.zeros(0)]) <= 2 * 256
+
+
+def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):
+    script = f"""
+import jax, jspec
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+jspec.LLM({str(chat_model)!r}).generate([3], max_new_tokens=2)
+"""
+    environment = os.environ | {"JSPEC_CACHE": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    first, second = (subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12")
+    assert "cache_misses" in first
+    assert "cache_hits" in second
+    assert "cache_misses" not in second
