@@ -7,13 +7,15 @@ from importlib.util import find_spec
 import jax
 import jax.numpy as jnp
 import pytest
-from jspec.engine.compiled import Compiled, compiler_options
-from jspec.engine.jobs import Sizes
 
 from jspec.benchmark.shapes import qwen3
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
 from jspec.engine.capacity import Capacity
+from jspec.engine.compiler import compiler_options
+from jspec.engine.programs import Programs
+from jspec.engine.runner import blueprint_of
+from jspec.engine.sizes import Sizes
 from jspec.methods import published
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
@@ -64,8 +66,12 @@ def sizes_for(target, drafter, rows, slots):
     return Sizes(rows, slots, 16, 0, Capacity(target, drafter).paging(rows // target.placement.row_shards * slots))
 
 
-def lower_program(name, target, drafter, rows, slots, scheduled=False):
-    return Compiled(target, drafter, "auto", scheduled).lower(sizes_for(target, drafter, rows, slots), name)
+def programs_for(target, drafter, rows, slots, scheduled=False):
+    return Programs(blueprint_of(target, drafter, "auto", scheduled), sizes_for(target, drafter, rows, slots))
+
+
+def lower_program(name, *arguments, **options):
+    return programs_for(*arguments, **options).lower(name)
 
 
 def compile_program(name, target, *arguments, **options):
@@ -75,7 +81,7 @@ def compile_program(name, target, *arguments, **options):
 
 def pool_shapes(target, drafter, rows, slots):
     """What a device holds of each cache, and one layer's part of it."""
-    pools = jax.tree.leaves(lower_program("reserve", target, drafter, rows, slots).out_info)
+    pools = jax.tree.leaves(programs_for(target, drafter, rows, slots).outline[1])
     pages = sizes_for(target, drafter, rows, slots).paging.pages
     return [(count, *x.shape[1:]) for x in pools for count in (x.shape[0] // target.placement.mesh.size, *pages)]
 

@@ -24,9 +24,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses in
 
 @pytest.fixture(autouse=True, scope="session")
 def _keep_compilations():
-    from jspec.runtime import disk_cache
+    """jspec keeps its engine's programs itself. This is for all the others, such as `decode` and training."""
+    import jax
 
-    disk_cache.keep_compilations()
+    jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["JSPEC_CACHE"], "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True, scope="module")

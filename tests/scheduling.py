@@ -32,10 +32,10 @@ class Priced(CostCurve):
 
 def priced(llm, **prices):
     """Forgets what the scheduler has learned. The curve is an argument of the loop, so this compiles nothing."""
-    assert llm.engine.compiled.scheduled
+    assert llm.runner.limits.scheduled
     of_ladder = functools.cache(lambda ladder: Priced(ladder, llm.drafter.draft_tokens, **prices))
-    llm.engine.curves.curve = lambda sizes, _: of_ladder(llm.engine.compiled.ladder(sizes))
-    llm.engine.curves.schedulers.clear()
+    llm.runner.schedules.curve = lambda sizes, _: of_ladder(llm.runner.compiler.blueprint.ladder(sizes))
+    llm.runner.schedules.schedulers.clear()
     return llm
 
 

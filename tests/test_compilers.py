@@ -51,7 +51,7 @@ def fitting(name, target, drafter, topology, rows, slots):
 
 
 def check_loop(target, drafter, topology, rows, slots, attention_calls, verifications=1):
-    program = fitting("advance", target, drafter, topology, rows, slots)
+    program = fitting("rounds", target, drafter, topology, rows, slots)
     instructions = [instruction for instruction, *_ in program.round()]
     kernels = compiling.kernels_in(instructions)
     calls = sum(
@@ -100,7 +100,7 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
 def test_the_scheduled_loop_has_kernels_for_each_size_and_copies_nothing_large(topology):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 2}, topology)
     drafter = Vanilla(abstract_model(QWEN3_06B | {"num_hidden_layers": 1}, topology))
-    program = Program(compile_program("advance", target, drafter, 2, 4352, scheduled=True).as_text())
+    program = Program(compile_program("rounds", target, drafter, 2, 4352, scheduled=True).as_text())
     instructions = [instruction for instruction, *_ in program.round()]
     assert compiling.kernels_in(instructions)["tree_attention"] >= 4 + 3
     large = [*compiling.matrices(target, drafter), *compiling.pool_shapes(target, drafter, 2, 4352)]
@@ -146,7 +146,7 @@ def test_each_method_at_its_published_width(method, topology):
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", pytest.param("h100:1", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", ["prefill", "advance"])
+@pytest.mark.parametrize("name", ["prefill", "rounds"])
 def test_qwen3_8b_in_4_bits_with_dflash_takes_under_16_gb(name, topology, record_property):
     target = abstract_model(QWEN3_8B, topology)
     drafter = compiling.published_drafters(target, QWEN3_8B)["DFlash"]
@@ -281,7 +281,7 @@ def test_a_student_decodes_with_the_attention_kernel(verify, topology):
     target = abstract_model(QWEN3_06B | {"num_hidden_layers": 2}, topology)
     network = PushForward(PushForwardConfig(**vars(target.config), k=4), target.dtype, target.placement)
     student = KForcing(abstract(as_drafter(network)), draft_tokens=4)
-    program = Program(compile_program("advance", as_verified_by(verify, target, student), student, 4, 4352).as_text())
+    program = Program(compile_program("rounds", as_verified_by(verify, target, student), student, 4, 4352).as_text())
     calls = sum(
         times * compiling.kernels_in([instruction])["tree_attention"] for instruction, _, times in program.round()
     )

@@ -8,20 +8,21 @@ import sys
 import pytest
 
 import jspec
-from jspec.engine import batch, engine
+from jspec.engine import engine
+from jspec.engine.messages import Message
 from tests.helpers import assert_greedy, random_model, random_prompts
 
 
 def interrupt(monkeypatch, call):
     """While the host waits for the device, which by then has consumed the state."""
-    calls, to_host = iter(range(call - 1, -1, -1)), batch.hosts.to_host
+    calls, unpack = iter(range(call - 1, -1, -1)), Message.unpack_on_host
 
-    def interrupted(tree):
+    def interrupted(*arguments):
         if not next(calls, True):
             raise KeyboardInterrupt
-        return to_host(tree)
+        return unpack(*arguments)
 
-    monkeypatch.setattr(batch.hosts, "to_host", interrupted)
+    monkeypatch.setattr(Message, "unpack_on_host", interrupted)
 
 
 def test_an_interrupt_leaves_the_llm_usable_and_the_work_of_others_whole(monkeypatch):
@@ -45,19 +46,6 @@ def test_an_interrupt_in_a_long_prompt_leaves_no_more_of_it_to_read(monkeypatch)
         llm.generate([prompt], max_new_tokens=4)
     assert_greedy(llm.target, [1], llm.generate([1], max_new_tokens=4)[0].tokens)
     assert (llm.usage.prefilled, llm.engine.busy) == (32 + 1, False)
-
-
-def test_rows_that_finish_early_do_not_lengthen_the_wait_for_the_host(monkeypatch):
-    """The host will wait for two and a half rounds, and every call ends after one."""
-    llm, limits, decode = jspec.LLM(random_model(), batch_size=2), [], batch.Batch.decode
-
-    def timed(self, rounds, curves):
-        limits.append(rounds)
-        return *decode(self, rounds, curves)[:2], engine.BATCH_SECONDS / 2.5
-
-    monkeypatch.setattr(batch.Batch, "decode", timed)
-    llm.generate([[1]] * 20, max_new_tokens=2)
-    assert limits == [1] + [2] * 9
 
 
 @pytest.mark.slow

@@ -1,9 +1,7 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +24,7 @@ def llm(chat_model):
 @pytest.fixture(scope="module")
 def cannot_compile(chat_model):
     llm = jspec.LLM(chat_model)
-    llm.engine.compiled.lower = lambda *_: 1 / 0
+    llm.runner.prepare = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):  # so a mistake that were noticed later would raise this
         llm.generate("Hi")
     return llm
@@ -210,26 +208,6 @@ def test_a_rejected_token_whose_embedding_is_nan_changes_nothing(kernels):
         for model in (sound, damaged)
     )
     assert [(x.tokens, len(x.tokens)) for x in results] == [(x.tokens, 9) for x in expected]
-
-
-def test_programs_that_were_cut_short_are_compiled_once_more(tmp_path):
-    script = """
-import jax
-from jspec.runtime import disk_cache
-disk_cache.keep_compilations()
-jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
-jax.jit(lambda x: x + 1)(1)
-"""
-    settings = os.environ | {"JSPEC_CACHE": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-
-    def run():
-        done = subprocess.run([sys.executable, "-c", script], env=settings, capture_output=True, text=True, check=True)
-        return done.stdout, done.stderr
-
-    assert [run(), run()] == [("", ""), ("hit\n", "")]
-    for file in filter(Path.is_file, tmp_path.rglob("*")):
-        os.truncate(file, file.stat().st_size // 2)
-    assert [run(), run()] == [("", ""), ("hit\n", "")]
 
 
 def test_a_model_without_a_tokenizer_asks_for_ids():

@@ -24,7 +24,7 @@ def test_the_default_path_gives_the_tokens_of_plain_decoding(quantize):
     target = jspec.load_model(MODEL)
     plain = jspec.LLM(target, quantize=quantize, batch_size=1).generate(PROMPTS, max_new_tokens=64)
     llm = jspec.LLM(target, f"ngram+{MODEL}", quantize=quantize)
-    assert (llm.engine.compiled.scheduled, target.dtype, target.placement.backend.is_native) == (True, "bfloat16", True)
+    assert (llm.runner.limits.scheduled, target.dtype, target.placement.backend.is_native) == (True, "bfloat16", True)
     assert llm.drafter.inner.model.head.weight.values.dtype == "int8"
     # By the clock, a drafter of the target's own size would soon be switched off.
     results = priced(llm, token=0.3).generate(PROMPTS, max_new_tokens=64)

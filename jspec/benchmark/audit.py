@@ -54,13 +54,19 @@ def audits(topology: str, model: str, options: list[dict[str, Any]], **settings:
 
 
 def audit(blueprint: Blueprint, sizes: Sizes) -> dict[str, Any]:
-    """For one chip, with all pages in use. A scheduled round counts at its deepest and widest."""
-    target, drafter, scheduled = blueprint.target, blueprint.drafter, blueprint.limits.scheduled
-    placement, began = target.placement, time.monotonic()
+    """Compiles the rounds, and returns their figures."""
+    began = time.monotonic()
     with progress.step("Compiling"):
         loop = Compiler(blueprint).compile(sizes, "rounds")
     seconds = time.monotonic() - began
+    return figures_of(Program(loop.as_text() or ""), blueprint, sizes) | {"compile_seconds": seconds}
 
+
+def figures_of(loop: Program, blueprint: Blueprint, sizes: Sizes) -> dict[str, Any]:
+    """For one chip, with all pages in use. A scheduled round counts at its deepest and widest."""
+    target, drafter = blueprint.target, blueprint.drafter
+    placement = target.placement
+    scheduled = blueprint.limits.scheduled
     places = blueprint.ladder(sizes).sizes[-1] if scheduled else sizes.rows // placement.row_shards * drafter.nodes
     networks = [x for x in jax.tree.leaves((target, drafter), is_leaf=is_network) if is_network(x)]
     reads = [read for network in networks if not isinstance(network, NoTarget) for read in _weights(network, places)]
@@ -72,7 +78,7 @@ def audit(blueprint: Blueprint, sizes: Sizes) -> dict[str, Any]:
         reads += [(jax.ShapeDtypeStruct((x.size // placement.mesh.size,), x.dtype), 1, layers) for x in pool]
 
     shares = {(kind_of(x.dtype), x.size, x.shape[-2:-1]): share / calls for x, share, calls in reads}
-    work = work_of_a_round(Program(loop.as_text() or ""), shares)
+    work = work_of_a_round(loop, shares)
     return {
         "mesh": describe(placement.mesh.shape),
         "rows": sizes.rows,
@@ -81,7 +87,6 @@ def audit(blueprint: Blueprint, sizes: Sizes) -> dict[str, Any]:
         "waits": 0 if placement.branching else work["waits"],
         **{name: work[name] for name in ("launches", "collectives", "bytes")},
         "needed_bytes": round(sum(x.size * x.dtype.itemsize * share for x, share, _ in reads)),
-        "compile_seconds": seconds,
     }
 
 

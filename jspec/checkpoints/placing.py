@@ -16,6 +16,7 @@ from jspec.checkpoints.stored import Stored
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net, map_weights, named_weights, tensor_names
+from jspec.parallel import hosts
 from jspec.parallel.fit import check_mesh
 from jspec.parallel.kernels import choose_backend, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
@@ -30,6 +31,7 @@ def mesh_for(
     """With several processes and no sizes, each device takes its own rows."""
     devices, several = devices or jax.devices(), jax.process_count() > 1
     sizes = {"data": len(devices)} if sizes is None and several else sizes
+    hosts.check_compilation_cache()
     check_mesh(sizes, config.objection, len(devices), use_all=several)
     return make_mesh(sizes, devices)
 

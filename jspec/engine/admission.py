@@ -203,7 +203,7 @@ class Admission:
         return min(len(sequence.tokens) - 1 + gained, sequence.max_length)
 
     def _reserve(self, sequence: Sequence, end: int, may_preempt: bool) -> bool:
-        """Gives a sequence pages up to `end`. To preempt, it takes those of its shard's youngest, which may be itself."""
+        """Gives a sequence pages up to `end`. To preempt, it takes those of its shard's youngest, even itself."""
         while not _pages(sequence).cover(sequence.settled, end, sequence.prefill_end):
             if not may_preempt:
                 return False
@@ -318,7 +318,7 @@ class Admission:
         return shared - cached >= least
 
     def _pauses(self, sequence: Sequence, in_pages: int, limit: int) -> frozenset[int]:
-        """Where other prompts are likely to diverge from this one: as an earlier one did, the next one, or a next turn."""
+        """Where other prompts may diverge from this one: as an earlier one did, the next one, or a next turn."""
         if not self._snapshots.most:
             return frozenset()
         forks = [in_pages]

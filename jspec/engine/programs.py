@@ -178,7 +178,7 @@ class Programs:
         automata: list[Array],
         scheduler_leaves: list[Array],
     ) -> tuple[Arrays, Array, list[Array]]:
-        """To the loop, rows that are not live look finished and empty. They stay as they were, as some are in prefill."""
+        """To the loop, rows that are not live look finished. They stay as they were, since some are in prefill."""
         inputs = self.messages.to_rounds.unpack_on_device(message)
         before, pools = self._unflattened(arrays)
         live = inputs.live

@@ -28,7 +28,7 @@ class Status(enum.Enum):
 
 
 class Progress(NamedTuple):
-    """What one step has added to each row: the first `tokens` of each list by token, and the first `rounds` by round."""
+    """What one step has added to each row. `tokens` and `rounds` say how much of the other arrays is filled."""
 
     tokens: np.ndarray
     token_ids: np.ndarray

@@ -1,4 +1,4 @@
-"""From a caller's prompts and options to sequences. Everything is checked, so that a mistake is reported before any work."""
+"""From a caller's prompts and options to sequences. All is checked, so that a mistake is reported before any work."""
 
 import hashlib
 import math

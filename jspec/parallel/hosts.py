@@ -35,6 +35,16 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
     )
 
 
+def check_compilation_cache() -> None:
+    """jax's own cache is written by process 0 alone. On a CPU, that process would wait for ever in the next run."""
+    is_on = jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache
+    if is_on and jax.process_count() > 1 and jax.default_backend() == "cpu":
+        raise ValueError(
+            "several CPU processes would deadlock on jax's compilation cache: unset JAX_COMPILATION_CACHE_DIR, "
+            "and give JSPEC_CACHE to choose where jspec keeps its programs"
+        )
+
+
 def to_devices(tree: Any, sharding: Sharding) -> Any:
     """Host arrays, of which every process has the same, as arrays on the mesh."""
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)

@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jspec.engine.compiled import GPU_OPTIONS, Compiled, compiler_options
 
-from jspec.benchmark.audit import audit
+from jspec.benchmark.audit import figures_of
 from jspec.benchmark.hlo import Program
 from jspec.benchmark.plan import Case, sizes_for
 from jspec.benchmark.report import print_audit
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.needs import GREEDY, Needs
+from jspec.engine.compiler import GPU_OPTIONS, Compiler, compiler_options
+from jspec.engine.programs import Programs
+from jspec.engine.runner import blueprint_of
 from jspec.interface.preparation import for_scheduling
 from tests import compiling
 from tests.compiling import QWEN3_06B, abstract_model
@@ -48,15 +50,14 @@ def audited(model, method, scheduled, needs, record_property):
     """Also checks that no weight or cache is copied."""
     target, drafters = models(model)
     drafter = for_scheduling(drafters[method], "auto") if scheduled else drafters[method]
-    compiled, sizes = (
-        Compiled(target, drafter, "auto", scheduled),
-        sizes_for(Case(target, drafter, "auto", 1, 4096), needs),
-    )
-    figures = audit(compiled, sizes)
+    blueprint = blueprint_of(target, drafter, "auto", scheduled)
+    sizes = sizes_for(Case(target, drafter, "auto", 1, 4096), needs)
+    loop = Program(Compiler(blueprint).compile(sizes, "rounds").as_text())
+    figures = figures_of(loop, blueprint, sizes)
     record_property("audit", json.dumps(figures))
-    instructions = [instruction for instruction, *_ in Program(compiled.get(sizes, ["advance"])[0].as_text()).round()]
+    instructions = [instruction for instruction, *_ in loop.round()]
     assert [x.attributes for x in instructions if x.opcode == "async-start"] == [], "it would split the CUDA graph"
-    pools = [x.shape for x in jax.tree.leaves(compiled.lower(sizes, "reserve").out_info)]
+    pools = [x.shape for x in jax.tree.leaves(Programs(blueprint, sizes).outline[1])]
     assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), *pools]) == []
     return figures, compiling.kernels_in(instructions)
 

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jspec.engine.jobs import Job, Sizes
 
 import jspec
 from jspec.checkpoints.pickles import open_pickle
 from jspec.decoding.drafter import Chunk
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.methods.dflash import spread_layers
 from jspec.models.block import Block
 from jspec.models.weights import named_weights
@@ -37,7 +39,7 @@ def _first_draft(target, drafter, context):
 
 
 def first_draft(name, folder):
-    context = Sizes(1, 32, 1).prompts([Job(expected_of(name)["tokens"][:12].tolist(), 32)]).context
+    context = prompts_of(Sizes(1, 32, 1), [Sequence(expected_of(name)["tokens"][:12].tolist(), 32)]).context
     return _first_draft(target_of(name), jspec.load_drafter(folder, target_of(name), draft_tokens=5), context)
 
 

@@ -34,7 +34,7 @@ class Echo:
 
     batch_size, max_length, tokenizer = 1, 100, object()
     target = SimpleNamespace(placement=None, config=SimpleNamespace(max_positions=200))
-    engine = SimpleNamespace(submit=lambda jobs, last=False: None)
+    engine = SimpleNamespace(submit=lambda sequences, last=False: None)
 
     def __init__(self):
         self.outcomes = {}  # for an answer's text, an exception or the number of tokens at which it is cut
@@ -50,7 +50,7 @@ class Echo:
     def requests(self, prompts, options, first=0):
         self.options |= {str(prompt): dict(options) for prompt in prompts}
         texts = [f"{prompt}{sample}" for prompt in prompts for sample in range(options.get("n", 1))]
-        return [SimpleNamespace(job=SimpleNamespace(error=None), result=lambda x=x: self.answer(x)) for x in texts]
+        return [SimpleNamespace(sequence=SimpleNamespace(error=None), result=lambda x=x: self.answer(x)) for x in texts]
 
     def answer(self, text):
         time.sleep(self.seconds)

@@ -8,6 +8,7 @@ import jspec
 from jspec import Sampling, decode
 from jspec.decoding.drafter import CATCH_UP_WIDTH
 from jspec.decoding.needs import GREEDY, Needs
+from jspec.engine.programs import Programs
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.vanilla import Vanilla
 from jspec.parallel.mesh import Placement
@@ -61,13 +62,13 @@ def test_a_program_holds_only_what_its_rows_need_and_grows_for_a_newcomer():
     target = random_model()
     llm = priced(jspec.LLM(masked(target), LookupFirst.around(Vanilla(perturbed(target)))), token=0.02)
     greedy = llm.submit(PROMPTS[1], max_new_tokens=200)
-    while not greedy.job.accepted:
+    while not greedy.sequence.accepted:
         llm.engine.step()
-    assert llm.engine.batch.sizes.needs == GREEDY
-    assert llm.engine.batch._state.draft.logits is None
+    assert llm.engine.admission.sizes.needs == GREEDY
+    assert Programs(llm.runner.compiler.blueprint, llm.engine.admission.sizes).outline[0].draft.logits is None
     assert not greedy.done()
     results = llm.generate(PROMPTS, max_new_tokens=20, **MIXED)
-    assert llm.engine.batch.sizes.needs == Needs(rejection=False)
+    assert llm.engine.admission.sizes.needs == Needs(rejection=False)
     assert [r.tokens for r in results] == [
         r.tokens for r in jspec.LLM(target).generate(PROMPTS, max_new_tokens=20, **MIXED)
     ]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jspec.engine.compiled import Compiled
-from jspec.engine.jobs import Job
 
 import jspec
 from jspec.engine.capacity import Capacity
+from jspec.engine.compiler import Compiler
+from jspec.engine.sizes import Demand
 from jspec.methods.vanilla import Vanilla
 from jspec.models.block import Block
 from jspec.models.quantization import quantized
@@ -57,7 +57,7 @@ def test_logits_have_the_same_bits_token_by_token_and_in_a_batch_of_blocks(famil
 def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
     def products(layers, depth):
         models = random_model(num_hidden_layers=layers), jspec.load_drafter("ngram", None, draft_tokens=depth)
-        return lower_program("advance", *models, 4, 300, scheduled=True).as_text().count("@jspec_matmul")
+        return lower_program("rounds", *models, 4, 300, scheduled=True).as_text().count("@jspec_matmul")
 
     assert products(2, 1) == products(5, 9) == 7 + 1
 
@@ -71,16 +71,16 @@ def test_a_longer_prompt_compiles_nothing_and_more_prompts_do_not_wait(monkeypat
         llm.generate(random_prompts(3000), max_new_tokens=4)
     assert events == []
 
-    compile_now, allowed, prompts = Compiled._compile, threading.Event(), random_prompts(3, 9, 40, 5, 7)
-    monkeypatch.setattr(Compiled, "_compile", lambda *x: allowed.wait(300) and compile_now(*x))
+    compile_now, allowed, prompts = Compiler._build, threading.Event(), random_prompts(3, 9, 40, 5, 7)
+    monkeypatch.setattr(Compiler, "_build", lambda *x: allowed.wait(300) and compile_now(*x))
     results = llm.results(prompts, max_new_tokens=9)
     early = [next(results), next(results)]
-    assert llm.engine.batch.sizes.rows == 1
+    assert llm.engine.admission.sizes.rows == 1
     allowed.set()
     llm.warm_up(prompts, max_new_tokens=9)
     for prompt, result in zip(prompts, [*early, *results], strict=True):
         assert_greedy(target, prompt, result.tokens)
-    assert llm.engine.batch.sizes.rows == 8
+    assert llm.engine.admission.sizes.rows == 8
 
 
 @native
@@ -89,8 +89,11 @@ def test_a_drafter_with_large_arrays_of_its_own_gets_no_more_room_than_it_needs(
         def start(self, target, rows, slots):
             return jnp.zeros((rows, slots, 10_000))
 
-    target, jobs = random_model(max_position_embeddings=1 << 20), [Job([0], 100)]
-    assert [Capacity(target, x).sizes(jobs).slots for x in (Wide(), Vanilla(target))] == [256 + 32, 8192 + 32]
+    target = random_model(max_position_embeddings=1 << 20)
+    assert [Capacity(target, x).sizes(Demand(length=100), 1).slots for x in (Wide(), Vanilla(target))] == [
+        256 + 32,
+        8192 + 32,
+    ]
 
 
 def test_without_them_it_uses_xla_and_says_so_once(monkeypatch, caplog):

@@ -188,7 +188,7 @@ def oracle(request):
         llm = priced(jspec.LLM(target, drafter, batch_size=4), **prices)
         results = llm.generate([[0], [1], [2], [3]] + [[0]] * waiting, max_new_tokens=240)[:4]
         assert [result.tokens for result in results] == [text[1:241] for text in texts]
-        return results, llm.engine.curves.curve(llm.engine.batch.sizes, []).drafting
+        return results, llm.runner.schedules.curve(llm.engine.admission.sizes, None).drafting
 
     return run
 

@@ -3,9 +3,9 @@
 import gc
 
 import pytest
-from jspec.engine.jobs import Job
 
 import jspec
+from jspec.engine.sequence import Sequence, demand_of
 from jspec.runtime import host_memory
 from pallas_kernels.native import library
 from tests.helpers import assert_greedy, compilations, random_model, random_prompts
@@ -24,7 +24,7 @@ def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts
     with compilations() as events:
         results = llm.results(PROMPTS, max_new_tokens=limits)
         first = [next(results) for _ in range(15)]
-        assert sum(isinstance(x, Job) and bool(x.tokens) for x in gc.get_objects()) <= 3
+        assert sum(isinstance(x, Sequence) and x.answer_length > 0 for x in gc.get_objects()) <= 3
         everything = first + list(results)
     assert events == []
     assert [len(result.tokens) for result in everything] == limits
@@ -36,7 +36,7 @@ def test_a_short_call_does_not_wait_for_all_of_a_long_one(target):
     llm = jspec.LLM(target, batch_size=2)
     next(many := llm.results(PROMPTS, max_new_tokens=7))
     assert_greedy(target, [1], llm.generate([1], max_new_tokens=7)[0].tokens)
-    assert (llm.engine.batch.sizes.rows, len(llm.engine.jobs) > 20) == (2, True)
+    assert (llm.engine.admission.sizes.rows, len(llm.engine.sequences) > 20) == (2, True)
     assert len(list(many)) == 29
 
 
@@ -46,7 +46,7 @@ def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
         for name in ("free_bytes", "total_bytes"):
             monkeypatch.setattr(host_memory, name, lambda megabytes=megabytes: megabytes << 20)
         llm = jspec.LLM(target)
-        sizes = llm.engine.capacity.sizes(llm._jobs(PROMPTS, {}))
+        sizes = llm.runner.sizes_for(demand_of(llm._sequences(PROMPTS, {})), len(PROMPTS))
         chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
     assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 1024)]
 

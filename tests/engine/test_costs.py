@@ -6,7 +6,7 @@ import pytest
 import jspec
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Tally
-from jspec.engine.costs import CostCurve
+from jspec.engine.costs import CostCurve, Workload
 from jspec.runtime import disk_cache
 from tests.helpers import assert_greedy, random_model
 
@@ -42,9 +42,11 @@ def test_what_was_learned_is_kept_and_a_damaged_record_is_not(monkeypatch, tmp_p
     target = random_model()
     first = jspec.LLM(target, "ngram")
     assert_greedy(target, [1, 2, 3], first.generate([1, 2, 3], max_new_tokens=40)[0].tokens)
-    sizes = first.engine.batch.sizes
-    learned, stored = (llm.engine.curves.curve(sizes, []) for llm in (first, jspec.LLM(target, "ngram")))
+    sizes = first.engine.admission.sizes
+    learned, stored = (
+        llm.runner.schedules.curve(sizes, Workload.of(sizes, [])) for llm in (first, jspec.LLM(target, "ngram"))
+    )
     assert stored.survey == []
     np.testing.assert_array_equal(stored.seconds, learned.seconds)
     disk_cache.store(learned.key, [[1], "x"])
-    assert jspec.LLM(target, "ngram").engine.curves.curve(sizes, []).survey
+    assert jspec.LLM(target, "ngram").runner.schedules.curve(sizes, Workload.of(sizes, [])).survey

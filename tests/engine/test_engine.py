@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import jspec
-from jspec.engine import batch, capacity
+from jspec.engine import capacity
+from jspec.engine.admission import Admission
 from jspec.methods.vanilla import Vanilla
 from tests.engine.test_prefixes import GEMMA
 from tests.helpers import assert_greedy, perturbed, random_model, random_prompts
@@ -38,8 +39,8 @@ def solo(llm):
 
 @pytest.mark.smoke
 def test_threads_that_stream_and_cancel_at_random_get_their_solo_tokens(llm, solo, monkeypatch):
-    together, decode = [], batch.Batch.decode
-    monkeypatch.setattr(batch.Batch, "decode", lambda self, *x: together.append(len(self.rows)) or decode(self, *x))
+    together, decode = [], llm.runner.decode
+    monkeypatch.setattr(llm.runner, "decode", lambda rows, *x: together.append(len(rows)) or decode(rows, *x))
 
     def caller(seed):
         luck, ends = random.Random(seed), Counter()
@@ -88,42 +89,43 @@ def test_tasks_await_iterate_and_cancel(llm, solo):
 def test_a_running_stream_goes_on_between_the_chunks_of_a_long_prompt(llm):
     stream, progress = llm.stream("Hi", **OPTIONS), []
     next(stream)
-    [running] = llm.engine.jobs
-    llm.engine.submit(jobs := llm._jobs(random_prompts(200), {"max_new_tokens": 1}))
-    jobs[0].listener = lambda: progress.append(len(running.tokens))
-    llm.engine.wait(lambda: jobs[0].done)
+    [running] = llm.engine.sequences
+    llm.engine.submit(sequences := llm._sequences(random_prompts(200), {"max_new_tokens": 1}))
+    sequences[0].listener = lambda: progress.append(len(running.tokens))
+    llm.engine.wait(lambda: sequences[0].finished)
     stream.close()
     assert len(set(progress)) == len(progress) == 7
 
 
 def test_a_failure_reaches_every_caller_and_leaves_the_llm_usable(llm, solo, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(batch.Batch, "decode", lambda *_: 1 / 0)
+        patch.setattr(llm.runner, "decode", lambda *_: 1 / 0)
         for request in [llm.submit("Hi", **OPTIONS) for _ in range(3)]:
             with pytest.raises(ZeroDivisionError):
                 request.result()
     assert llm.submit(QUESTIONS[0], seed=0, **OPTIONS).result().tokens == solo[0].tokens
 
 
-@pytest.mark.parametrize("changes", [{}, pytest.param(GEMMA, marks=pytest.mark.slow)], ids=["whole", "windows"])
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, GEMMA], ids=["whole", "windows"])
 def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch):
     monkeypatch.setitem(capacity.PAGE, "cpu", 8)
-    monkeypatch.setattr(capacity, "bucket", lambda size, least: max(4, least, 1 << (size - 1).bit_length()))  # 4 rows
+    monkeypatch.setattr(capacity, "ROW_BUCKETS", (4,))
     target, events, stems = random_model(**changes), Counter(), random_prompts(60, 60)
     llm = fixed(target, Vanilla(perturbed(target), draft_tokens=2), batch_size=4, cache_tokens=112)
-    engine, remove = llm.engine, batch.Batch.remove
+    engine, release = llm.engine, Admission.release
     monkeypatch.setattr("jspec.engine.engine.BATCH_SECONDS", 0)  # one round a step, so that no clock has a say
 
-    def counted(self, index):
-        events["preempted"] += not self.rows[index].job.done
-        remove(self, index)
+    def counted(self, sequence):
+        events["preempted"] += not sequence.finished
+        release(self, sequence)
 
-    monkeypatch.setattr(batch.Batch, "remove", counted)
+    monkeypatch.setattr(Admission, "release", counted)
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.jobs = []
+            self.sequences = []
 
         @rule(
             stem=st.integers(0, 5),
@@ -133,15 +135,15 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
             n=st.integers(1, 3),
         )
         def submit(self, stem, length, ending, count, n):
-            texts = stems + [[*job.prompt, *job.tokens][-60:] for job in self.jobs[-4:]]
+            texts = stems + [sequence.tokens.tolist()[-60:] for sequence in self.sequences[-4:]]
             prompt = texts[stem % len(texts)][:length] + ending
-            engine.submit(jobs := llm._jobs([prompt], {"max_new_tokens": count, "n": n, "temperature": 0}))
-            self.jobs += jobs
+            engine.submit(sequences := llm._sequences([prompt], {"max_new_tokens": count, "n": n, "temperature": 0}))
+            self.sequences += sequences
 
-        @precondition(lambda self: self.jobs)
+        @precondition(lambda self: self.sequences)
         @rule(index=st.integers(0, 99))
         def cancel(self, index):
-            engine.cancel([self.jobs[index % len(self.jobs)]])
+            engine.cancel([self.sequences[index % len(self.sequences)]])
 
         @rule(count=st.integers(1, 12))
         def step(self, count):
@@ -151,11 +153,11 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
 
         @invariant()
         def every_page_is_in_one_place(self):
-            for kind, pool in enumerate(engine.batch.pools[0] if engine.batch else []):
-                tables = [row.lease.table[kind] for row in engine.batch.rows.values()]
+            for kind, pool in enumerate(engine.admission.pools[0] if engine.admission.pools else []):
+                tables = [x.pages.table[kind] for x in engine.admission.running.values()]
                 assert pool.users == Counter(page for table in tables for page in table.tolist() if page >= 0)
                 assert sorted([*pool.free, *pool.kept, *pool.users]) == list(
-                    range(engine.batch.sizes.paging.pages[kind])
+                    range(engine.admission.sizes.paging.pages[kind])
                 )
                 events["shared"] += max(pool.users.values(), default=0) > 1
                 events["evicting"] += not pool.free
@@ -164,11 +166,11 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
             engine.wait(lambda: not engine.busy)
             self.every_page_is_in_one_place()
             assert llm.usage.cache_bytes == 0
-            for job in self.jobs:
-                assert job.error is None
-                assert job.cancelled or len(job.prompt) + len(job.tokens) == job.max_length
-                assert_greedy(target, job.prompt, job.tokens)
-                events.update(cancelled=job.cancelled, reused=job.cached_tokens > 8)
+            for sequence in self.sequences:
+                assert sequence.error is None
+                assert sequence.cancelled or len(sequence.tokens) == sequence.max_length
+                assert_greedy(target, sequence.prompt, sequence.answer)
+                events.update(cancelled=sequence.cancelled, reused=(sequence.cached_tokens or 0) > 8)
 
     chosen = settings(max_examples=25, stateful_step_count=25, derandomize=True, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)

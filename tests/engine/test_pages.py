@@ -1,25 +1,26 @@
 """What one row may reuse of another's pages. None of this needs a device."""
 
 import itertools
+from array import array
 
 import pytest
 
-from jspec.engine.pages import Lease, Paging, Pool, reusable_length
+from jspec.engine.pages import PageTable, Paging, Pool, reusable_length
 
 PAGING = Paging(8, (None,), (12,))
 PROMPT, ANSWER = list(range(100, 120)), list(range(200, 210))
 
 
 def cached(pool, prompt, answer=(), length=None, salt=b""):
-    lease = Lease([pool], PAGING, 8, prompt, answer, salt)
-    assert lease.cover(0, len(lease.tokens))
-    lease.publish(length or len(lease.tokens))
-    lease.release()
+    table = PageTable([pool], PAGING, 8, array("i", [*prompt, *answer]), len(prompt), salt)
+    assert table.cover(0, len(table.tokens))
+    table.publish(length or len(table.tokens))
+    table.release()
     return pool
 
 
 def reused(pool, prompt, salt=b""):
-    return Lease([pool], PAGING, 8, prompt, (), salt).match(len(prompt) - 1, 1)[0]
+    return PageTable([pool], PAGING, 8, array("i", prompt), len(prompt), salt).match(len(prompt) - 1, 1)[0]
 
 
 def test_a_right_guess_reuses_more_than_a_wrong_one_only_at_the_end_of_a_page_or_of_a_text():

@@ -85,11 +85,12 @@ def test_a_cached_prefix_changes_neither_tokens_nor_drafts(method):
 def drafter_entries(llm):
     """The keys that the drafter has for a prompt which leaves the system prompt just where a page ends."""
     prompt = [*SYSTEM[:48], (SYSTEM[48] + 1) % 5, 3, 3, 3]
-    llm.engine.submit(llm._jobs([prompt], {"max_new_tokens": 30, "temperature": 1.0, "seed": 0}))
-    while not any(row.decoding for row in llm.engine.batch.rows.values()):
+    llm.engine.submit(llm._sequences([prompt], {"max_new_tokens": 30, "temperature": 1.0, "seed": 0}))
+    while not llm.engine.admission.decoding():
         llm.engine.step()
-    [row], position = llm.engine.batch.rows.values(), np.arange(len(prompt))
-    return np.asarray(llm.engine.batch._entries[-1].keys)[row.lease.table[0, position // 8], :, position % 8]
+    [sequence], position = llm.engine.admission.decoding(), np.arange(len(prompt))
+    keys = np.asarray(llm.runner.arrays.pools[-2])
+    return keys[sequence.pages.table[0, position // 8], :, position % 8]
 
 
 def test_a_drafter_with_a_memory_of_its_own_still_observes_every_token():
@@ -107,7 +108,7 @@ def test_samples_of_a_prompt_share_one_prefill_and_not_their_noise(kept):
     assert llm.usage.prefilled == 70 + 3 + 2 * 4
     assert len({tuple(result.tokens) for result in results}) == 10
     assert [x.tokens for x in llm.generate(prompts, seed=1, **options)] == [x.tokens for x in results[::5]]
-    assert any(pool.kept for pool in llm.engine.batch.pools[0]) == kept
+    assert any(pool.kept for pool in llm.engine.admission.pools[0]) == kept
 
 
 def test_no_guess_of_another_callers_token_can_be_tested():
@@ -133,11 +134,11 @@ def test_no_guess_of_another_callers_token_can_be_tested():
 
 def test_short_prompts_share_a_pass(monkeypatch):
     llm, prompts = jspec.LLM(target(), prefix_cache=False), random_prompts(*[20] * 16)
-    steps, step = [], llm.engine.step
-    monkeypatch.setattr(llm.engine, "step", lambda **how: steps.append(step(**how)))
+    passes, prefill = [], llm.runner.prefill
+    monkeypatch.setattr(llm.runner, "prefill", lambda chunks: passes.append(chunks) or prefill(chunks))
     for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=1), strict=True):
         assert_greedy(target(), prompt, result.tokens)
-    assert len(steps) == 16 * 20 // 32
+    assert len(passes) == 16 * 20 // 32
 
 
 def test_memory_follows_the_tokens_in_use():
@@ -151,12 +152,12 @@ def test_window_layers_keep_only_their_window(family):
     model = random_model(**GEMMA if family == "gemma" else {"model_type": "mistral", "sliding_window": 12})
     llm, held = jspec.LLM(model, cache_tokens=256 if family == "gemma" else 48, batch_size=1), []
     [prompt] = random_prompts(150)
-    llm.engine.submit(jobs := llm._jobs([prompt], {"max_new_tokens": 50}))
-    jobs[0].listener = lambda: held.append(len(llm.engine.batch.pools[0][-1].users))
+    llm.engine.submit(sequences := llm._sequences([prompt], {"max_new_tokens": 50}))
+    sequences[0].listener = lambda: held.append(len(llm.engine.admission.pools[0][-1].users))
     llm.engine.wait(lambda: not llm.engine.busy)
-    assert_greedy(model, prompt, jobs[0].tokens)
-    assert max(held) <= (12 + 32) // 8 + 2
-    [result] = llm.generate(longer := [*prompt, *jobs[0].tokens, 1], max_new_tokens=9)
+    assert_greedy(model, prompt, sequences[0].answer)
+    assert max(held) <= (12 + 2 * 32) // 8 + 2  # the window, and two chunks that are on the device at once
+    [result] = llm.generate(longer := [*prompt, *sequences[0].answer, 1], max_new_tokens=9)
     assert result.stats.cached_tokens == 199
     assert_greedy(model, longer, result.tokens)
 

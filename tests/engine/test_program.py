@@ -1,10 +1,8 @@
 """The shape of the traced program, and what does and does not compile it again."""
 
 import math
-import os
 import re
-import subprocess
-import sys
+from collections import Counter
 from functools import partial
 
 import jax
@@ -12,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
-from jspec.engine.compiled import Compiled
 
 import jspec
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.vanilla import Vanilla
-from tests.compiling import pool_shapes, sizes_for
+from tests.compiling import compile_program, pool_shapes
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
 from tests.parallel.meshes import drafter_for
 from tests.scheduling import fixed
@@ -87,8 +84,8 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
     if "+" in method:  # its pools are searched too, so they have the target's type
         drafter = LookupFirst.around(Vanilla(random_model(1, dtype, vocab_size=5, num_hidden_layers=1)))
     drafter = drafter.resized(draft_tokens=2)
-    compiled, sizes = Compiled(target, drafter, "auto", kernels == "auto"), sizes_for(target, drafter, 2, slots)
-    programs = compiled.get(sizes, ["prefill", "begin", "advance"])
+    scheduled = kernels == "auto"
+    programs = [compile_program(name, target, drafter, 2, slots, scheduled) for name in ("prefill", "rounds")]
     assert programs[0].memory_analysis().temp_size_in_bytes < 4 * 32 * slots * 4  # heads, tokens, slots, float32
     pools = {math.prod(shape) for shape in pool_shapes(target, drafter, 2, slots)}
     for program in programs:
@@ -97,17 +94,35 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
         assert large
         assert "copy" not in {op for _, op in large}
         assert dtype == jnp.float32 or {kind for kind, _ in large} == {"bf16"}
-        assert max(math.prod(x.shape) for x in jax.tree.leaves(program.out_info[2:]) or [np.zeros(0)]) <= 2 * 256
+        assert program.out_info[1].size <= 2 * 6 * 256  # all that the host fetches
 
 
-def test_a_second_process_finds_the_programs_on_disk(chat_model, tmp_path):
-    script = f"""
-import jax, jspec
-jax.monitoring.register_event_listener(lambda event, **_: print(event))
-jspec.LLM({str(chat_model)!r}).generate([3], max_new_tokens=2)
-"""
-    environment = os.environ | {"JSPEC_CACHE": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    first, second = (subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12")
-    assert "cache_misses" in first
-    assert "cache_hits" in second
-    assert "cache_misses" not in second
+def test_a_step_uploads_one_array_and_fetches_one(monkeypatch):
+    llm = jspec.LLM(random_model(), "ngram")
+    llm.generate([1, 2, 3], max_new_tokens=4)
+    counts = Counter()
+
+    def counting(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: counts.update([name]) or function(*x))
+
+    for owner, name in [(jax, "make_array_from_callback"), *((llm.runner, x) for x in ("prefill", "decode", "_fetch"))]:
+        counting(owner, name)
+    jax.config.update("jax_transfer_guard_host_to_device", "disallow")  # so that no argument goes up by itself
+    try:
+        llm.generate(random_prompts(40), max_new_tokens=30)
+    finally:
+        jax.config.update("jax_transfer_guard_host_to_device", None)
+    llm.runner._fetcher.submit(int).result()
+    assert counts["make_array_from_callback"] == counts["_fetch"] == counts["prefill"] + counts["decode"] > 2
+
+
+@pytest.mark.slow
+def test_few_calls_wait_for_the_compiler_off_the_native_kernels():
+    """In bfloat16, where a call cannot start on another size than its own."""
+    llm = jspec.LLM(random_model(0, jnp.bfloat16, "xla"))
+    llm.generate([1], max_new_tokens=3)
+    calls = [(count, {}) for count in (2, 3, 5, 6)]
+    calls += [(1, {"logit_bias": {3: -5}}), (1, {"top_logprobs": 5}), (1, {"min_new_tokens": 2, "stop_token_ids": 1})]
+    results = [llm.generate([[1]] * count, max_new_tokens=3, **options)[0] for count, options in calls]
+    assert [result.stats.compile_seconds > 0 for result in results] == [True, False, False, False, True, False, False]

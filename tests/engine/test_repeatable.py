@@ -2,13 +2,14 @@
 
 import itertools
 import random
+import threading
 import types
 
 import jax.numpy as jnp
 import pytest
 
 import jspec
-from jspec.engine import batch
+from jspec.engine import runner
 from tests.helpers import random_model, random_prompts
 
 
@@ -20,7 +21,13 @@ def test_a_call_is_repeated_bit_for_bit_whatever_the_clock_and_the_cache_say(mon
     def call(slowest, **options):
         noise = random.Random(slowest)
         clock = itertools.accumulate(slowest * noise.random() ** 3 + 1e-4 for _ in itertools.count())
-        monkeypatch.setattr(batch, "time", types.SimpleNamespace(perf_counter=lambda: next(clock)))
+        lock = threading.Lock()
+
+        def now():
+            with lock:
+                return next(clock)
+
+        monkeypatch.setattr(runner, "time", types.SimpleNamespace(perf_counter=now))
         results = llm.generate(prompts, max_new_tokens=[60, 30, 50, 40], logprobs=True, **options)
         return [(x.tokens, x.logprobs, x.stats.verified) for x in results], results[0].stats.cached_tokens
 

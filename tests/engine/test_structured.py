@@ -59,7 +59,7 @@ def test_more_constraints_than_the_device_holds_share_a_batch_with_free_rows(mod
     llm, options = jspec.LLM(model, "ngram"), {"temperature": 1.0, "seed": 0, "max_new_tokens": 120}
     [free] = llm.generate("Hi", **options)
     requests = [llm.requests(["Hi"], options | {"json_schema": schema, "n": 8}) for schema in SCHEMAS]
-    llm.engine.submit(request.job for each in requests for request in each)
+    llm.engine.submit(request.sequence for each in requests for request in each)
     assert llm.generate("Hi", **options)[0].tokens == free.tokens
     finished = 0
     for schema, each in zip(SCHEMAS, requests, strict=True):
@@ -77,8 +77,8 @@ def test_forced_text_is_drafted_without_a_network_and_survives_a_lost_row(model)
     assert result.logprobs == [0] * 21
 
     [request] = llm.requests(["Hi"], {"json_schema": PERSON, "logprobs": "sampled"})
-    llm.engine.submit([request.job])
-    llm.engine.wait(lambda: len(request.job.tokens) > 2)
+    llm.engine.submit([request.sequence])
+    llm.engine.wait(lambda: len(request.sequence.answer) > 2)
     llm.update_weights(model)
     assert request.result().text == llm.generate("Hi", json_schema=PERSON, logprobs="sampled")[0].text
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from jspec.engine.jobs import Job, Sizes
 
 import jspec
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.methods.lookup_first import GOOD_MATCH, LookupFirst
 from jspec.methods.ngram import look_up
 from jspec.methods.vanilla import Vanilla
@@ -26,7 +28,7 @@ def test_a_good_match_is_looked_up_and_the_rest_is_drafted(tree_nodes):
     kinds = set()
     for (length,), draft in Spy.seen:
         text = (prompt + result.tokens)[:length]
-        tokens, matched = look_up(Sizes(1, 64, 1).prompts([Job(text, 64)]).context, 3)
+        tokens, matched = look_up(prompts_of(Sizes(1, 64, 1), [Sequence(text, 64)]).context, 3)
         kinds.add(found := bool(matched[0] >= GOOD_MATCH))
         if found:
             assert draft.tokens[0, draft.valid[0]][1:].tolist() == tokens[0].tolist()

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from jspec.engine.jobs import Job, Sizes
 
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.methods.ngram import look_up
 
 
@@ -17,6 +19,6 @@ from jspec.methods.ngram import look_up
     ],
 )
 def test_look_up(text, guess, matched):
-    tokens, length = look_up(Sizes(1, 16, 1).prompts([Job(text, 16)]).context, 3)
+    tokens, length = look_up(prompts_of(Sizes(1, 16, 1), [Sequence(text, 16)]).context, 3)
     assert length.item() == matched
     assert guess is None or np.array_equal(tokens[0], guess)

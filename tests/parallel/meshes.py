@@ -5,12 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jspec.engine.jobs import Job, Sizes
 
-from jspec import Drafter, Sampling
+from jspec import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
-from jspec.decoding.state import put
+from jspec.decoding.state import State, put
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.interface.preparation import prepare
 from jspec.methods.ngram import NGram
 from jspec.methods.published import random_drafter
@@ -87,10 +89,14 @@ def recorded(target, method, tree, kernels="auto", **mesh):
     """Greedy rows, and sampled ones to vary the text. Returns what must not depend on the mesh."""
     target, inner = on_mesh(target, drafter_for(target, method), mesh, tree, kernels)
     drafter = type("Deep", (Recorder,), {"num_layers": target.config.num_layers})(inner, draft_tokens=3)
-    jobs = [Job(p, len(p) + 20, Sampling(temperature=i % 2), key=(0, i), coupled=True) for i, p in enumerate(PROMPTS)]
+    sequences = [
+        Sequence(p, len(p) + 20, {"temperature": i % 2}, key=(0, i), coupled=True) for i, p in enumerate(PROMPTS)
+    ]
 
     def on_device(target, drafter, request):
-        state = run(target, drafter, prefill(target, drafter, request, 150), "auto", 20)[0]
+        state = run(
+            target, drafter, prefill(target, drafter, State.empty(target, drafter, request, 20), 150), "auto", 20
+        )[0]
         record, kept = state.record, state.memory[1]
         # A finished row goes on proposing, from a cache that is no longer read, while its shard's other rows run.
         live = jnp.arange(kept["confidences"].shape[1]) < state.context.lengths[:, None]
@@ -100,7 +106,9 @@ def recorded(target, method, tree, kernels="auto", **mesh):
     by_row = target.placement.spec(("rows",))
     specs = (*weight_specs((target, drafter)), by_row)
     mapped = shard_map(on_device, target.placement.mesh, specs, by_row)
-    return jax.tree.map(np.asarray, jax.jit(mapped)(target, drafter, Sizes(len(jobs), 512, 1).prompts(jobs)))
+    return jax.tree.map(
+        np.asarray, jax.jit(mapped)(target, drafter, prompts_of(Sizes(len(sequences), 512, 1), sequences))
+    )
 
 
 def assert_same_as_one_device(target, method, tree, mesh, kernels="auto"):

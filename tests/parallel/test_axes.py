@@ -4,6 +4,7 @@ import pytest
 
 import jspec
 from jspec.checkpoints.model import load_model
+from jspec.engine.sizes import Demand
 from tests.helpers import assert_greedy, random_prompts, write_checkpoint
 from tests.parallel.meshes import ALL_FIVE, PROMPTS, assert_same_as_one_device, drafter_for, moe
 from tests.parity import make
@@ -93,10 +94,11 @@ def test_a_checkpoint_loads_into_its_shards(name, mesh, tmp_path):
     ],
 )
 def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
-    llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels)
-    prompts = PROMPTS[:2] * 2 * llm.target.placement.row_shards
+    rows = 4 * mesh.get("data", 1) * mesh.get("expert", 1)
+    llm = jspec.LLM(moe(), drafter_for(moe(), method), mesh=mesh, kernels=kernels, batch_size=rows)
+    prompts = PROMPTS[:2] * (rows // 2)
     priced(llm)
-    curve = llm.engine.curves.curve(llm.engine.capacity.sizes(llm._jobs(prompts, {"max_new_tokens": 12})), [])
+    curve = llm.runner.schedules.curve(llm.runner.sizes_for(Demand(), len(prompts)), None)
     assert curve.ladder.group_rows == 4 // mesh.get("pipeline", 1)
     curve.survey = [(3, curve.ladder.plain + 2)] * 12  # a size between plain decoding and whole drafts
     results = llm.generate(prompts, max_new_tokens=12)

@@ -18,7 +18,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule
 from jspec.parallel.ring import stripe
-from tests.compiling import compile_program, lower_program
+from tests.compiling import compile_program, lower_program, programs_for
 from tests.helpers import TINY
 from tests.parallel.meshes import MOE, drafter_for, moe, on_mesh
 
@@ -33,8 +33,9 @@ def placed(mesh, **changes):
 
 def held(mesh):
     target = placed(mesh, num_hidden_layers=4)
-    cache = compile_program("reserve", target, NGram(), ROWS, 8 * SLOTS)
-    return np.array([device_bytes(target), cache.memory_analysis().output_size_in_bytes])
+    pools = jax.tree.leaves(programs_for(target, NGram(), ROWS, 8 * SLOTS).outline[1])
+    cache = sum(pool.size * pool.dtype.itemsize for pool in pools) // target.placement.mesh.size
+    return np.array([device_bytes(target), cache])
 
 
 @pytest.mark.parametrize("axis", ["data", "tensor", "pipeline", "expert", "context"])
@@ -67,7 +68,7 @@ ROUND = {
 
 @pytest.mark.parametrize("axis", ROUND)
 def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(axis):
-    program = Program(compile_program("advance", placed({axis: 2}), NGram(), ROWS, SLOTS).as_text())
+    program = Program(compile_program("rounds", placed({axis: 2}), NGram(), ROWS, SLOTS).as_text())
     counts = Counter()
     for collective in program.collectives():
         counts[collective.axis, collective.kind] += collective.times
@@ -76,7 +77,7 @@ def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(ax
 
 
 @pytest.mark.parametrize("experts", [MOE, {}], ids=["experts", "dense"])
-@pytest.mark.parametrize(("name", "collective"), [("advance", "all_reduce"), ("prefill", "collective_permute")])
+@pytest.mark.parametrize(("name", "collective"), [("rounds", "all_reduce"), ("prefill", "collective_permute")])
 def test_the_tensor_axis_sends_the_models_type(name, collective, experts):
     """As lowered, since a CPU's compiler widens them again."""
     target = abstract(

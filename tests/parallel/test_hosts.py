@@ -10,12 +10,10 @@ import subprocess
 import sys
 import threading
 
-import numpy as np
 import pytest
 
 import jspec
 from jspec.parallel import hosts
-from jspec.runtime import host_caches
 
 
 @contextlib.contextmanager
@@ -53,57 +51,42 @@ def test_two_processes_give_the_result_of_one(chat_model, tmp_path, mesh):
     expected = jspec.LLM(chat_model).generate(prompts, max_new_tokens=12, temperature=1, seed=3)
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
     assert nothing == ""
-    assert len(list(tmp_path.glob("cache/*/compiled-*/jit_advance-*-cache"))) == 2
 
 
-TWO_PROGRAMS = """
-import sys, jax, numpy as np
+TWO_CALLS = """
+import sys, jax, jspec
 from jspec.parallel import hosts
-from jspec.runtime import disk_cache
-hosts.connect(sys.argv[2], 2, int(sys.argv[-1]))
-disk_cache.keep_compilations()
-hits = []
-jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and hits.append(event))
-mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
-x = hosts.to_devices(np.array([3, 4]), jax.NamedSharding(mesh, jax.P("x")))
-for function in (jax.numpy.sum, jax.numpy.prod):
-    print("result", jax.jit(function)(x), len(hits))
+hosts.connect(sys.argv[3], 2, int(sys.argv[-1]))
+compiled = []
+def listen(event, seconds, fun_name="", **_):
+    if event.endswith("backend_compile_duration") and fun_name in ("jit(prefill)", "jit(rounds)"):
+        compiled.append(fun_name)
+jax.monitoring.register_event_duration_secs_listener(listen)
+print("result", jspec.LLM(sys.argv[1], mesh={"tensor": 2}).generate([3], max_new_tokens=4)[0].tokens, len(compiled))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variable", ["JSPEC_CACHE", "JAX_COMPILATION_CACHE_DIR"])
-def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(variable, tmp_path):
-    def loaded():
-        with two_processes(program=("-c", TWO_PROGRAMS), **{variable: str(tmp_path)}) as both:
+def test_every_process_keeps_its_programs_and_all_compile_what_one_has_lost(chat_model, tmp_path):
+    [expected] = jspec.LLM(chat_model).generate([3], max_new_tokens=4)
+
+    def compiled():
+        with two_processes(chat_model, program=("-c", TWO_CALLS), JSPEC_CACHE=str(tmp_path)) as both:
             outputs = [process.communicate() for process in both]
-        first, second = (re.findall(r"result (\d+) (\d+)", out) for out, _ in outputs)
+        [first], [second] = (re.findall(r"result (.*) (\d+)", out) for out, _ in outputs)
         assert first == second, outputs
-        assert [result for result, _ in first] == ["7", "12"], outputs
-        return [int(hits) for _, hits in first]
+        assert first[0] == str(expected.tokens)
+        return int(first[1])
 
-    assert [loaded(), loaded()] == [[0, 0], [1, 2]]
-    [program] = tmp_path.glob("*/compiled-1-of-2/jit_sum-*-cache")
-    os.truncate(program, 9)
-    assert loaded() == [0, 1]
+    assert [compiled(), compiled()] == [2, 0]
+    os.truncate(max(tmp_path.rglob("*.jspec"), key=lambda path: path.stat().st_size), 9)
+    assert compiled() == 1
 
 
-@pytest.mark.parametrize(
-    ("history", "usable", "kept"),
-    [(5, True, True), (6, True, False), (5, False, True)],
-    ids=["same", "apart", "broken"],
-)
-def test_a_folder_is_trusted_only_beside_those_that_it_was_filled_with(history, usable, kept, tmp_path, monkeypatch):
-    def with_another(own):
-        return (
-            (np.array([own[0], history]), np.stack([own[1]] * 2)) if isinstance(own, tuple) else np.array([own, usable])
-        )
-
-    monkeypatch.setattr(host_caches.multihost_utils, "process_allgather", with_another)
-    (tmp_path / "history").write_text("5")
-    (program := tmp_path / "jit_sum-0a-cache").touch()
-    assert host_caches.reconcile(tmp_path, True) == usable
-    assert program.exists() == kept == ((tmp_path / "history").read_text() == "5")
+def test_jaxs_own_cache_is_refused_where_it_would_deadlock(monkeypatch):
+    monkeypatch.setattr(hosts.jax, "process_count", lambda: 2)
+    with pytest.raises(ValueError, match="unset JAX_COMPILATION_CACHE_DIR"):
+        hosts.check_compilation_cache()
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jspec.engine.jobs import Job, Sizes
 
 import jspec
 from jspec import Sampling, testing
 from jspec.engine.answers import Answers
+from jspec.engine.inputs import prompts_of
+from jspec.engine.sequence import Sequence
+from jspec.engine.sizes import Sizes
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.suffix import EARLIER, Suffix
 from jspec.methods.vanilla import Vanilla
@@ -13,15 +15,21 @@ from jspec.result import acceptance
 from tests.helpers import perturbed, random_model
 
 
-def context_of(*jobs):
-    return Sizes(len(jobs), 32, 1, recalls=EARLIER).prompts(jobs).context
+def begun(prompt, answer, **settings):
+    sequence = Sequence(prompt, 32, **settings)
+    sequence.tokens.extend(answer)
+    return sequence
+
+
+def context_of(*sequences):
+    return prompts_of(Sizes(len(sequences), 32, 1, recalls=EARLIER), sequences).context
 
 
 def test_a_row_drafts_from_its_siblings_and_earlier_answers_by_their_votes():
     answers = [[5, 6], [5, 6, 7, 8, 9], [5, 6, 7, 3, 4], [5, 6, 7, 3, 2], [5, 6, 1]]
-    jobs = [Job([1, 2], 32, tokens=tokens) for tokens in answers]
-    stranger, recalling = Job([9, 2], 32, tokens=[5, 6]), Job([8, 2], 32, tokens=[5], earlier=[-1, 8, 2, 5, 4, 3])
-    found = Suffix().guess(context_of(*jobs, stranger, recalling), 3, jnp.int32(3), True)
+    sequences = [begun([1, 2], answer=tokens) for tokens in answers]
+    stranger, recalling = begun([9, 2], answer=[5, 6]), begun([8, 2], answer=[5], earlier=[-1, 8, 2, 5, 4, 3])
+    found = Suffix().guess(context_of(*sequences, stranger, recalling), 3, jnp.int32(3), True)
     assert found.tokens[0, :2].tolist() == [7, 3]
     assert found.matched[0].tolist() == [4, 5, 6]
     assert found.matched[5].tolist() == [0, 0, 0]
@@ -29,21 +37,21 @@ def test_a_row_drafts_from_its_siblings_and_earlier_answers_by_their_votes():
 
 
 def test_a_match_in_a_rows_own_text_outvotes_two_as_long_in_others():
-    job = Job([3, 5, 6, 4], 32, tokens=[5], earlier=[-1, 5, 7, -1, 5, 7])
-    assert Suffix().guess(context_of(job), 1, jnp.int32(1), True).tokens.tolist() == [[6]]
+    sequence = begun([3, 5, 6, 4], answer=[5], earlier=[-1, 5, 7, -1, 5, 7])
+    assert Suffix().guess(context_of(sequence), 1, jnp.int32(1), True).tokens.tolist() == [[6]]
 
 
 def test_answers_to_other_prompts_share_the_room_that_a_prompts_own_leave():
     answers = Answers(10)
     for prompt in (1, 2, 3):
-        answers.add(Job([prompt], 32, tokens=[10 * prompt, 10 * prompt + 1]))
-    assert list(answers.to(Job([2], 32))) == [-1, 30, 31, -1, 10, 11, -1, 2, 20, 21]
-    assert not answers.to(Job([2], 32, salt=b"other"))
-    assert not answers.to(Job([2], 32, whole_drafts=True))
+        answers.add(begun([prompt], answer=[10 * prompt, 10 * prompt + 1]))
+    assert list(answers.to(Sequence([2], 32))) == [-1, 30, 31, -1, 10, 11, -1, 2, 20, 21]
+    assert not answers.to(Sequence([2], 32, salt=b"other"))
+    assert not answers.to(Sequence([2], 32, whole_drafts=True))
 
 
 def test_a_vote_is_broken_with_the_targets_own_noise():
-    context = context_of(*(Job([1, 2], 32, Sampling(temperature=1.0), key=(seed, 7)) for seed in range(3)))
+    context = context_of(*(Sequence([1, 2], 32, {"temperature": 1.0}, key=(seed, 7)) for seed in range(3)))
     tokens = np.array([[0, 5, 999]] * 3)
     whole = context.noise(jnp.array([2]), 1000)[:, 0, tokens[0]]
     np.testing.assert_allclose(context.noise_at(jnp.int32(2), tokens), whole, rtol=1e-5)

@@ -72,12 +72,14 @@ def test_the_old_weights_are_freed_and_the_new_may_be_donated():
 def test_a_request_under_way_goes_on_with_the_new_weights():
     llm = jspec.LLM(random_model(0))
     [request] = llm.requests([PROMPTS[1]], {"max_new_tokens": 40})
-    llm.engine.submit([request.job])
-    llm.engine.wait(lambda: len(request.job.tokens) > 1)
-    before = list(request.job.tokens)
+    llm.engine.submit([request.sequence])
+    llm.engine.wait(lambda: len(request.sequence.answer) > 1)
     llm.update_weights(random_model(1))
     tokens = request.result().tokens
-    assert tokens[: len(before)] == before != tokens
+    [change] = request.result().stats.weights_changed_at
+    before = tokens[:change]
+    assert 1 < change < 40
+    assert_greedy(random_model(0), PROMPTS[1], before)
     assert_greedy(random_model(1), PROMPTS[1] + before, tokens[len(before) :])
 
 
@@ -160,7 +162,7 @@ def test_new_mtp_tensors_go_into_the_targets_own_head(tmp_path, settings):
         llm.update_weights(weights)
         expected = jspec.LLM(folder, "mtp", **settings).drafter
         np.testing.assert_equal(*jax.device_get([jax.tree.leaves(x) for x in (llm.drafter, expected)]))
-        assert llm.engine.compiled.drafter is llm.drafter
+        assert llm.runner._weights[-1] is jax.tree.leaves(llm.drafter)[-1]
 
 
 @pytest.mark.parametrize("start", ["folder", "adapter", "model", "model with adapter"])
