@@ -1,4 +1,4 @@
-"""The programs' stand-in, in NumPy. Its model reads every cached position through the page tables, as the real one does."""
+"""A stand-in for the programs, in NumPy. Its model reads the whole cache through the page tables."""
 
 import zlib
 from collections import Counter

@@ -86,7 +86,7 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(device):
         def cancel(self, index):
             self.engine.cancel([self.sequences[index % len(self.sequences)]])
 
-        @precondition(lambda self: len(self.sequences) % 5 == 4)
+        @precondition(lambda self: self.engine.admission.running)
         @rule()
         def change_the_weights(self):
             with self.engine.changing_weights(of_target=True):
