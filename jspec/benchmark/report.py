@@ -1,6 +1,5 @@
 """Shows a benchmark's figures."""
 
-import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,7 +68,7 @@ def _cell(value: Any, form: str) -> str:
 
 def _console(width_in_a_file: int) -> Console:
     console = Console(markup=False, highlight=False)
-    if not console.is_terminal and "COLUMNS" not in os.environ:
+    if not console.is_terminal:
         console.width = width_in_a_file
     return console
 

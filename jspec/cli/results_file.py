@@ -198,8 +198,8 @@ class ResultsFile:
         while self._open:
             self._open.popitem()[1].close()
 
-    def _beside(self, suffix: str) -> Path:
-        return self.path.with_name(f".{self.path.name}.{suffix}")
+    def _beside(self, ending: str) -> Path:
+        return self.path.with_name(f".{self.path.name}.{ending}")
 
     def _check_suffix(self, given: Path) -> None:
         for kind, suffixes in OTHER_FORMATS.items():

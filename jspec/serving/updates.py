@@ -13,7 +13,7 @@ from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.updating import NewWeights, Version, with_values_of
 from jspec.decoding.drafter import Drafter
-from jspec.methods import method_named
+from jspec.methods import INSIDE, method_named
 from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network, is_network
@@ -62,17 +62,22 @@ class Updater:
         return digest == _digest(_head_tensors(tensors))
 
     def _is_own_head(self, drafter: Drafter) -> bool:
-        from jspec.methods.mtp import MTPNetwork  # methods are imported when they are first needed
-
-        return not self._drafter_is_elsewhere and any(isinstance(network, MTPNetwork) for network in _networks(drafter))
+        is_head = any(isinstance(network, _head_method().network) for network in _networks(drafter))
+        return is_head and not self._drafter_is_elsewhere
 
     def _with_head(self, drafter: Drafter, head: Tensors, target: Transformer) -> Update:
         if target.config.source is None:
             raise ValueError("the new weights have mtp.* tensors, but the model has no checkpoint: leave them out")
-        loaded = method_named("mtp").read(Checkpoint(target.config.source), head, target)
+        loaded = _head_method().read(Checkpoint(target.config.source), head, target)
         [network] = _networks(with_short_head(loaded, target, self._settings["drafter_vocab"]))
         network = quantized(network, drafter_quantization(target, self._settings["drafter_quantize"]))
         return Update(target, drafter.map_networks(lambda old: with_values_of(network, old)), loaded)
+
+
+def _head_method() -> Any:
+    """The method whose drafter lies in its target's own checkpoint."""
+    [name] = INSIDE
+    return method_named(name)
 
 
 def _networks(drafter: Drafter) -> list[Network]:
@@ -80,7 +85,7 @@ def _networks(drafter: Drafter) -> list[Network]:
 
 
 def _head_tensors(tensors: Tensors) -> Tensors:
-    method = method_named("mtp")
+    method = _head_method()
     return {name: tensor for name, tensor in tensors.items() if method.is_inside({}, [name])}
 
 

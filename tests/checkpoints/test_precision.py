@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from jspec.checkpoints.placing import choose_dtype
-from jspec.checkpoints.updating import updated
+from jspec.checkpoints.updating import Version
 from jspec.models.weights import to_tensors
 from jspec.parallel.kernels import choose_backend
 from pallas_kernels.backend import XLA, Backend
@@ -85,7 +85,7 @@ def test_float32_norms_and_routers_in_a_bfloat16_file_stay_float32(tmp_path):
     }
     model = jspec.load_model(write_checkpoint(tmp_path, config | {"dtype": "bfloat16"}, tensors))
     assert model.dtype == model.layers.mlp.up_proj.dtype == jnp.bfloat16
-    for held in (model, updated(model, tmp_path, None)):
+    for held in (model, Version.first(model, None, True).updated(tmp_path).target):
         np.testing.assert_array_equal(held.layers.mlp.router[0], tensors["model.layers.0.mlp.gate.weight"])
         np.testing.assert_array_equal(held.norm.weight[...], tensors["model.norm.weight"])
     expected = full_logits(jspec.load_model(tmp_path, dtype="float32"), np.arange(6))

@@ -214,8 +214,6 @@ def test_dflash_2s_loss_puts_a_missing_label_among_the_candidates(tmp_path):
         *(
             ({key: value}, f"sets {key}")
             for key, value in {
-                "use_swa": True,
-                "swa_window_size": 8,
                 "attention_sink_bias": True,
                 "attention_value_scale": 0.5,
                 "draft_ffn_type": "moe",

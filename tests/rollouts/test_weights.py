@@ -78,6 +78,7 @@ def test_a_request_under_way_goes_on_with_the_new_weights():
     llm.update_weights(random_model(1))
     tokens = request.result().tokens
     assert tokens[: len(before)] == before != tokens
+    assert request.result().stats.weights_changed_at == [len(before)]
     assert_greedy(random_model(1), PROMPTS[1] + before, tokens[len(before) :])
 
 
