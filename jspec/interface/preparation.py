@@ -14,6 +14,7 @@ from jspec.checkpoints.model import empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_sizing
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
+from jspec.interface.kept_weights import narrowed_once
 from jspec.interface.origin import DrafterOrigin
 from jspec.methods.loading import DrafterSource, recognise
 from jspec.methods.shared.short_head import shorten_head
@@ -63,7 +64,9 @@ def prepare(
         kind = drafter_quantization(target, drafter_quantize)
         if verifier == "none":  # the student's precision now shapes the text, so it is lowered only on request
             kind = drafter_quantize if drafter_quantize in BITS else quantize
-        return target, ready.map_networks(partial(quantized, kind=kind, consume=stored is not None))
+        if stored is None:  # the caller's own weights
+            return target, ready.map_networks(partial(quantized, kind=kind))
+        return target, ready.map_networks(partial(quantized, kind=kind, consume=True, rounding=narrowed_once))
 
     if isinstance(model, Transformer):
         target, ready = with_drafter(_adopt(model, dtype, mesh, kernels))

@@ -20,6 +20,7 @@ from jspec.parallel.mesh import Placement
 from pallas_kernels.matmul import Quantized, panel_for, quantize
 
 BITS = {"int8": 8, "int4": 4}
+Rounding = Callable[[Matrix, int, Placement], QuantizedWeight]  # as `narrowed`
 
 # Several `LLM`s over one loaded model share its quantised copy.
 _COPIES: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -62,7 +63,7 @@ def is_quantized(network: Network) -> bool:
     return any(isinstance(matrix, QuantizedWeight) for matrix in _matrices(network))
 
 
-def quantized(network: Net, kind: str | None, *, consume: bool = False) -> Net:
+def quantized(network: Net, kind: str | None, *, consume: bool = False, rounding: Rounding | None = None) -> Net:
     """`consume` frees each original as it goes, so memory never holds both. What is as narrow already is kept."""
     if kind not in BITS:
         return network
@@ -72,7 +73,7 @@ def quantized(network: Net, kind: str | None, *, consume: bool = False) -> Net:
         bits = bits_for(network, matrix, kind) or 8
         if isinstance(matrix, QuantizedWeight) and matrix.bits <= bits:
             return matrix
-        result = narrowed(matrix, bits, network.placement)
+        result = (rounding or narrowed)(matrix, bits, network.placement)
         for array in jax.tree.leaves(matrix) if consume else ():
             array.delete()
         return result
