@@ -13,12 +13,8 @@ from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.updating import NewWeights, Version, with_values_of
 from jspec.decoding.drafter import Drafter
-<<<<<<< HEAD:jspec/interface/updates.py
 from jspec.interface.preparation import drafter_quantization, with_short_head
-from jspec.methods import method_named
-=======
 from jspec.methods import INSIDE, method_named
->>>>>>> main:jspec/serving/updates.py
 from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network, is_network
