@@ -6,7 +6,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -19,6 +19,7 @@ from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
 from jspec.runtime import fingerprint, host_memory, program_cache
+from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import first_line
 from pallas_kernels.native import library
 
@@ -97,9 +98,9 @@ class Compiler:
             del self._executables[sizes]
 
     def _run(self, work: Callable[[], Value]) -> Future[Value]:
-        pool = ThreadPoolExecutor(1, "jspec-compiler")
-        future = pool.submit(work)
-        pool.shutdown(wait=not self.blueprint.limits.alone)  # Ctrl-C should not have to wait for the compiler
+        future = in_thread(work, "jspec-compiler")
+        if not self.blueprint.limits.alone:
+            wait([future])
         return future
 
     def _build(self, sizes: Sizes) -> Executables:

@@ -2,7 +2,6 @@
 
 import time
 from collections import abc
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
+from jspec.runtime.threads import Worker
 from jspec.text.constraints import Automaton
 
 
@@ -72,7 +72,7 @@ class Runner:
         self._sizes = Sizes(0, 0, 0)
         self._automata: list[Array] = []
         # A thread waits for each step, so that its time is known however late the host comes to read it.
-        self._fetcher = ThreadPoolExecutor(1, "jspec-fetcher")
+        self._fetcher = Worker("jspec-fetcher")
         self._idle_since = 0.0
         self.set_weights(target, drafter)
 
@@ -132,7 +132,7 @@ class Runner:
             self._weights, self.arrays._replace(draft=[]), message, self._automata
         )
         self.arrays = arrays._replace(draft=self.arrays.draft)
-        fetched = self._fetcher.submit(self._fetch, reply, began)
+        fetched = self._fetcher.submit(partial(self._fetch, reply, began))
 
         def wait() -> Outcome:
             words, seconds = fetched.result()
@@ -154,7 +154,7 @@ class Runner:
         )
         if turn is not None:
             self.schedules.schedulers[turn.key] = scheduler
-        fetched = self._fetcher.submit(self._fetch, reply, began)
+        fetched = self._fetcher.submit(partial(self._fetch, reply, began))
 
         def wait() -> Outcome:
             words, seconds = fetched.result()

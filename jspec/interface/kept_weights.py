@@ -1,4 +1,4 @@
-"""Keeps a quantised drafter on the disk, since rounding it again would take a compilation and a second at each start."""
+"""Keeps a quantised drafter on the disk, since rounding it again would take a compilation at each start."""
 
 import hashlib
 import pickle

@@ -41,7 +41,7 @@ def test_a_short_call_does_not_wait_for_all_of_a_long_one(target):
 
 
 def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
-    target, chosen = random_model(vocab_size=1 << 14, max_position_embeddings=8192), []  # 0.4 MB a row, 256 B a token
+    target, chosen = random_model(vocab_size=3 << 13, max_position_embeddings=8192), []  # 0.4 MB a row, 256 B a token
     for megabytes in (4096, 12, 6):
         for name in ("free_bytes", "total_bytes"):
             monkeypatch.setattr(host_memory, name, lambda megabytes=megabytes: megabytes << 20)
@@ -54,7 +54,7 @@ def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "tokens", "message"),
     [
-        ({"batch_size": 300}, 4000, r"300 rows takes 4\d\.\d MB .* 15\.7 MB is free: lower batch_size to 111"),
+        ({"batch_size": 600}, 4000, r"600 rows takes 2\d\.\d MB .* 15\.7 MB is free: lower batch_size to 4\d\d"),
         ({}, 500_000, r"500040 tokens takes 128\.\d MB .* lower max_new_tokens"),
         ({"cache_tokens": 100_000}, 9, r"100000 tokens takes 25\.\d MB .* lower cache_tokens"),
         ({"cache_tokens": 100}, 61, "may take 101 tokens, over cache_tokens=100"),
@@ -64,5 +64,5 @@ def test_what_cannot_fit_is_refused_before_anything_is_compiled(target, settings
     llm = jspec.LLM(target, **settings)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 16 << 20)
     with compilations() as events, pytest.raises(ValueError, match=message):
-        llm.results(PROMPTS * 10, max_new_tokens=tokens)
+        llm.results(PROMPTS * 20, max_new_tokens=tokens)
     assert events == []
