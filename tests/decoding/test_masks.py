@@ -61,7 +61,8 @@ def test_the_same_tokens_are_drafted_and_accepted(name, options):
 def test_a_program_holds_only_what_its_rows_need_and_grows_for_a_newcomer():
     target = random_model()
     llm = priced(jspec.LLM(masked(target), LookupFirst.around(Vanilla(perturbed(target)))), token=0.02)
-    greedy = llm.submit(PROMPTS[1], max_new_tokens=200)
+    [greedy] = llm.requests([PROMPTS[1]], {"max_new_tokens": 200})
+    llm.engine.submit([greedy.sequence])
     while not greedy.sequence.accepted:
         llm.engine.step()
     assert llm.engine.admission.sizes.needs == GREEDY
