@@ -7,19 +7,32 @@ import sys
 import tempfile
 import time
 
-command = [sys.executable, "-m", "jspec.generate", "Why is the sky blue?", "--max-new-tokens", "8", *sys.argv[1:]]
+COMMAND = [sys.executable, "-m", "jspec.generate", "Why is the sky blue?", "--max-new-tokens", "8", *sys.argv[1:]]
+# What any program must do before its first token.
+IMPORTS = """
+import jax, flax.nnx
+from transformers import AutoTokenizer
+AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", local_files_only=True)
+print("ready", flush=True)
+"""
+
+
+def seconds_to_output(command: list[str]) -> float:
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        assert process.stdout.read(1)
+        seconds = time.perf_counter() - began
+        process.stdout.read()
+    return seconds
+
+
 with tempfile.TemporaryDirectory() as cache:
     os.environ["JSPEC_CACHE"] = cache
-    for run in ("empty cache", "warm", "warm", "warm"):
-        began = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            assert process.stdout is not None
-            process.stdout.read(1)
-            first = time.perf_counter() - began
-            process.stdout.read1()
-            process.stdout.read(1)
-            print(f"{run}: first token after {first:.1f} s, the next after {time.perf_counter() - began:.1f} s")
-            process.stdout.read()
+    for run in ("empty cache", "warm", "warm", "warm", "warm", "warm"):
+        first = seconds_to_output(COMMAND)
+        imports = seconds_to_output([sys.executable, "-c", IMPORTS])
+        print(f"{run}: first token after {first:.1f} s, or {first / imports:.2f} times the imports' {imports:.1f} s")
 
     import jspec
     from jspec.benchmark.profile import device_bytes, metered
