@@ -1,4 +1,4 @@
-"""Gemma 4's assistants against transformers, inside the window and past it."""
+"""Gemma 4's assistants against transformers in float64, inside the window and past it."""
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jspec.models.block import Block
 from jspec.models.unlike import parts_of
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
+from tests.methods.float64 import rounds_in_float64
 from tests.methods.rounds import rounds
 from tests.methods.test_trees import paths_of
 from tests.parity import make, make_assistants
@@ -24,8 +25,8 @@ CLUSTERED, DENSE = make_assistants.CASES
 exhaustive = pytest.mark.exhaustive
 
 
-def pair(name, folder, mesh=None, **sizing):
-    target = jspec.load_model(write_checkpoint(folder / "target", *make.load(name)[:2]), mesh=mesh)
+def pair(name, folder, mesh=None, kernels="auto", **sizing):
+    target = jspec.load_model(write_checkpoint(folder / "target", *make.load(name)[:2]), mesh=mesh, kernels=kernels)
     return target, jspec.load_drafter(
         write_checkpoint(folder / "own", *make_assistants.load(name)[:2]), target, **sizing
     )
@@ -40,14 +41,23 @@ def expected_after(name, text):
 
 @pytest.mark.parametrize("name", [CLUSTERED, pytest.param(DENSE, marks=exhaustive)])
 def test_every_round_of_a_chain(name, tmp_path):
-    for text, _, draft in rounds(*pair(name, tmp_path, draft_tokens=3), make.PROMPTS):
-        assert_close(draft.logits[0, :3], expected_after(name, text))
+    """In float64, because Gemma 4 does not scale its scores, and so a chain magnifies rounding at every step."""
+    for text, _, draft in rounds_in_float64(*pair(name, tmp_path, kernels="xla", draft_tokens=3), make.PROMPTS):
+        assert_close(draft.logits[0, :3], expected_after(name, text), tolerance=1e-5)
+
+
+@pytest.mark.slow
+def test_every_round_of_a_chain_in_the_engine(tmp_path):
+    """In float32, with the engine's pages and the default kernels."""
+    for text, _, draft in rounds(*pair(DENSE, tmp_path, draft_tokens=3), make.PROMPTS):
+        assert_close(draft.logits[0, :3], expected_after(DENSE, text))
 
 
 @exhaustive
 def test_a_trees_likeliest_path_has_the_chains_probabilities(tmp_path):
     deepest = 0
-    for text, _, draft in rounds(*pair(CLUSTERED, tmp_path, draft_tokens=3, tree_nodes=40), make.PROMPTS):
+    target, drafter = pair(CLUSTERED, tmp_path, kernels="xla", draft_tokens=3, tree_nodes=40)
+    for text, _, draft in rounds_in_float64(target, drafter, make.PROMPTS):
         logits, paths = expected_after(CLUSTERED, text), paths_of(draft)
         for step in range(3):
             if (path := tuple(logits[: step + 1].argmax(-1).tolist())) in paths:

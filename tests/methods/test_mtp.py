@@ -16,6 +16,7 @@ from jspec.models.weights import to_tensors
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods import reference
+from tests.methods.float64 import rounds_in_float64
 from tests.methods.rounds import rounds
 from tests.methods.test_trees import best_first, paths_of
 from tests.parity import make
@@ -30,7 +31,6 @@ def files(name):
     config, tensors, _ = make.load(name)
     text = config.get("text_config", config)
     text["mtp_num_hidden_layers"] = 1
-    text["rms_norm_eps"] = 0.25  # or the norm of a head's tiny output magnifies rounding past any tolerance
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
     shapes = {f"mtp.layers.0.{x.split('.layers.2.')[1]}": w.shape for x, w in tensors.items() if ".layers.2." in x}
     shapes |= {f"mtp.{x}.weight": (48,) for x in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
@@ -39,7 +39,11 @@ def files(name):
 
 @pytest.fixture(scope="module")
 def target_of(tmp_path_factory):
-    return functools.cache(lambda name: jspec.load_model(write_checkpoint(tmp_path_factory.mktemp(name), *files(name))))
+    @functools.cache
+    def load(name, kernels="auto"):
+        return jspec.load_model(write_checkpoint(tmp_path_factory.mktemp(name), *files(name)), kernels=kernels)
+
+    return load
 
 
 def in_numpy(name, states, following):
@@ -50,18 +54,34 @@ def in_numpy(name, states, following):
     )
 
 
+def assert_chains_match(name, found, tolerance):
+    for text, states, draft in found:
+        for step in range(3):
+            following = [*text[1:], *draft.tokens[0, 1 : 1 + step]]
+            assert_close(draft.logits[0, step], in_numpy(name, states, following), tolerance)
+
+
 @pytest.mark.parametrize("name", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.exhaustive)])
 def test_every_round_of_a_chain(name, target_of):
-    target = target_of(name)
-    for text, states, draft in rounds(target, jspec.load_drafter("mtp", target, draft_tokens=3), make.PROMPTS, 6):
-        for step in range(3):
-            assert_close(draft.logits[0, step], in_numpy(name, states, [*text[1:], *draft.tokens[0, 1 : 1 + step]]))
+    """In float64, because the norm of a recurrent head's tiny output magnifies the target's rounding."""
+    target = target_of(name, "xla")
+    drafter = jspec.load_drafter("mtp", target, draft_tokens=3)
+    assert_chains_match(name, rounds_in_float64(target, drafter, make.PROMPTS, 6), tolerance=1e-5)
+
+
+@pytest.mark.slow
+def test_every_round_of_a_chain_in_the_engine(target_of):
+    """In float32, with the engine's pages and the default kernels. NumPy is given the features as they were rounded."""
+    target = target_of(EXPERTS)
+    drafter = jspec.load_drafter("mtp", target, draft_tokens=3)
+    assert_chains_match(EXPERTS, rounds(target, drafter, make.PROMPTS, 6), tolerance=1e-4)
 
 
 @pytest.mark.exhaustive
 def test_every_round_of_a_tree(target_of):
-    drafter = jspec.load_drafter("mtp", target_of(DENSE), draft_tokens=3, tree_nodes=8)
-    for text, states, draft in rounds(target_of(DENSE), drafter, make.PROMPTS, 4):
+    target = target_of(DENSE, "xla")
+    drafter = jspec.load_drafter("mtp", target, draft_tokens=3, tree_nodes=8)
+    for text, states, draft in rounds_in_float64(target, drafter, make.PROMPTS, 4):
         log_q = functools.partial(lambda states, text, path: in_numpy(DENSE, states, [*text, *path]), states, text[1:])
         assert set(paths_of(draft)) == best_first(log_q, 7, 3)
 

@@ -1,6 +1,7 @@
 """Remakes the draft logits of transformers' Gemma 4 assistants: `python -m tests.parity.make_assistants`.
 
 The assistant is called directly. transformers' own loop would show it a rejected row, and two more than the window.
+It computes in float64, because a chain magnifies rounding at every step.
 """
 
 import json
@@ -25,10 +26,8 @@ CASES = {
 
 
 def tensors(shapes):
-    """Gemma 4 does not scale its scores. With queries of unit size, a chain would magnify rounding at every step."""
     order = np.random.RandomState(0).permutation(TEXT["vocab_size"])
-    values = {name: x / 4 if "q_norm" in name else x for name, x in make.tensors(shapes).items()}
-    return {name: order if name.endswith("ordering") else x for name, x in values.items()}
+    return {name: order if name.endswith("ordering") else x for name, x in make.tensors(shapes).items()}
 
 
 def main():
@@ -36,9 +35,20 @@ def main():
     from safetensors.numpy import load_file, save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    class InFloat64(torch.overrides.TorchFunctionMode):
+        """Whatever a model's dtype, transformers asks for float32 in its norms, rotations and softmaxes."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            def widened(x):
+                return torch.float64 if x is torch.float32 else x
+
+            if function is torch.Tensor.float:
+                function = torch.Tensor.double
+            return function(*map(widened, args), **{key: widened(x) for key, x in (kwargs or {}).items()})
+
     def opened(kind, folder, values):
         save_file(values, Path(folder) / "model.safetensors", {"format": "pt"})
-        return kind.from_pretrained(folder, attn_implementation="eager").eval()
+        return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float64).eval()
 
     @torch.no_grad()
     def draft(target, assistant, text):
@@ -64,10 +74,11 @@ def main():
             AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
             shapes = {key: x.shape for key, x in load_file(Path(folder) / "model.safetensors").items()}
             assistant = opened(AutoModelForCausalLM, folder, tensors(shapes))
-            logits = [
-                [draft(target, assistant, prompt + answer[: 1 + root]) for root in range(ROOTS)]
-                for prompt, answer in zip(make.PROMPTS, make.answers(name)[0], strict=True)
-            ]
+            with InFloat64():
+                logits = [
+                    [draft(target, assistant, prompt + answer[: 1 + root]) for root in range(ROOTS)]
+                    for prompt, answer in zip(make.PROMPTS, make.answers(name)[0], strict=True)
+                ]
             stored = {"config": (Path(folder) / "config.json").read_text(), "shapes": json.dumps(shapes)}
         np.savez_compressed(make.HERE / f"assistant-{name}.npz", **stored, logits=logits)
 
