@@ -33,6 +33,11 @@ def target():
     return random_model(vocab_size=VOCAB, model_type="mistral", sliding_window=24)
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return jspec.LLM(target(), batch_size=1)
+
+
 token = st.integers(0, VOCAB - 1)
 row = st.fixed_dictionaries(
     {
@@ -47,14 +52,15 @@ row = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_nothing_differs_from_plain_decoding(scheduled, monkeypatch):
-    monkeypatch.setattr("jspec.decoding.ladder.ELASTIC_PLACES", {"cpu": ROWS * NODES})  # so that deep nodes get a place
-    plain, accepted = jspec.LLM(target(), batch_size=1), []
+def test_nothing_differs_from_plain_decoding(scheduled, plain):
     drafter = RandomTrees(draft_tokens=DEPTH)
     llm = (jspec.LLM if scheduled else fixed)(target(), drafter, batch_size=ROWS)
+    llm.warm_up([[0]] * ROWS)  # or the program of one row would serve while this one compiles
+    accepted = []
 
-    @settings(derandomize=True, deadline=None, max_examples=40, database=None)
-    @given(st.lists(row, min_size=ROWS, max_size=12), st.lists(token, max_size=1), st.sampled_from([0, 0.03, 0.1]))
+    # A scheduled pass has few places, so deep nodes get one mostly while some of the rows are empty.
+    @settings(derandomize=True, deadline=None, max_examples=100, database=None)
+    @given(st.lists(row, min_size=2, max_size=12), st.lists(token, max_size=1), st.sampled_from([0, 0.03, 0.1]))
     def check(rows, stops, price):
         options = {name: [row[name] for row in rows] for name in rows[0]}
         prompts, options["stop_token_ids"] = options.pop("prompt"), stops
