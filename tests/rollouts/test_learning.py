@@ -9,7 +9,9 @@ from jspec.training.recipe import Recipe
 from tests.helpers import compilations, random_model, random_prompts, write_model
 from tests.training.setups import documents
 
-PROMPTS = random_prompts(*[4] * 8)
+ROWS = 8
+PROMPTS = random_prompts(*[4] * 96)
+TRAINING, HELD_OUT = PROMPTS[:64], PROMPTS[64:]
 OPTIONS = {"max_new_tokens": 40}
 
 
@@ -36,14 +38,18 @@ def tokens_per_round(results):
     ],
 )
 def test_a_drafter_follows_a_policy_that_has_moved_and_is_saved_as_it_is(name, prefix, settings, tmp_path):
+    assert not any(prompt in TRAINING for prompt in HELD_OUT)
+    settings = settings | {"draft_tokens": 2, "batch_size": ROWS}
     old, new = (write_model(tmp_path / f"policy{seed}", seed) for seed in range(2))
-    llm = jspec.LLM(old, prefix + str(untrained(name, old, tmp_path / "drafter")), draft_tokens=2, **settings)
+    llm = jspec.LLM(old, prefix + str(untrained(name, old, tmp_path / "drafter")), **settings)
     llm.update_weights(new)
-    before = llm.generate(PROMPTS, **OPTIONS)
-    first = llm.learn(before, steps=3, learning_rate=5e-3)
+    llm.warm_up(TRAINING, **OPTIONS)
+    rollouts = llm.generate(TRAINING, **OPTIONS)
+    before = llm.generate(HELD_OUT, **OPTIONS)
+    first = llm.learn(rollouts, steps=3, learning_rate=5e-3)
     with compilations() as compiled:
-        last = llm.learn(before, steps=150, learning_rate=5e-3)
-        after = llm.generate(PROMPTS, **OPTIONS)
+        last = llm.learn(rollouts, steps=150, learning_rate=5e-3)
+        after = llm.generate(HELD_OUT, **OPTIONS)
     assert not compiled
     assert (first.steps, last.steps) == (3, 150)
     assert last.loss < first.loss
@@ -51,9 +57,9 @@ def test_a_drafter_follows_a_policy_that_has_moved_and_is_saved_as_it_is(name, p
     assert tokens_per_round(after) > 1.15 * tokens_per_round(before)
 
     llm.save_drafter(tmp_path / "saved")
-    loaded = jspec.LLM(new, prefix + str(tmp_path / "saved"), draft_tokens=2, **settings).generate(PROMPTS, **OPTIONS)
+    loaded = jspec.LLM(new, prefix + str(tmp_path / "saved"), **settings).generate(HELD_OUT, **OPTIONS)
     assert tokens_per_round(loaded) == pytest.approx(tokens_per_round(after), abs=0.03 * ("quantize" in settings))
-    assert llm.learn(after, seconds=0).steps == 1
+    assert llm.learn(rollouts, seconds=0).steps == 1
 
 
 def test_what_cannot_learn_says_so(chat_model, tmp_path):
