@@ -127,7 +127,8 @@ def plan(case: Case) -> dict[str, Any]:
     try:
         compiler = Compiler(blueprint_of(target, drafter, case.verify))
         with progress.step("Compiling"):
-            prefill, loop = (compiler.compile(sizes, name) for name in ("prefill", "rounds"))
+            prefill = compiler.compile(sizes, "prefill")
+            loop: Any = compiler.compile(sizes, "rounds")
     except DoesNotFit as error:
         return figures | {"refusal": str(error)}
     counts, sent = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()

@@ -131,7 +131,7 @@ class Admission:
         self._refusal = None
         for chunk in chunks:
             sequence = chunk.sequence
-            sequence.prefilled = chunk.start + chunk.count
+            sequence.prefilled = chunk.start + chunk.tokens
             if sequence.prefilled in sequence.pauses:
                 self._take_snapshot(sequence, sequence.prefilled)
             if sequence.prefilled == sequence.prefill_end:

@@ -31,6 +31,8 @@ GPU_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
+CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")
+
 _TRACING = threading.Lock()  # it holds Python's lock anyway, and a running stream should have only one rival for that
 Value = TypeVar("Value")
 
@@ -124,7 +126,10 @@ class Compiler:
         if key is None:
             with _TRACING:
                 lowered = lower()
-            key = fingerprint.of_text(f"{self._placement.mesh.device_ids.tolist()} {lowered.as_text()}")
+            text = lowered.as_text()
+            if CALLBACK.search(text):  # whose Python the text does not hold
+                return self._compile(None, lowered)
+            key = fingerprint.of_text(f"{self._placement.mesh.device_ids.tolist()} {text}")
         program = program_cache.load(key, self._placement.mesh)
         # A process that had loaded a program would wait for ever for one that had compiled it.
         if not hosts.anywhere(program is None):

@@ -40,7 +40,7 @@ class PromptChunk(NamedTuple):
     sequence: Sequence
     lane: int
     start: int
-    count: int
+    tokens: int
     drafter_only: bool  # the target has these positions cached
     beginning: Beginning | None
 

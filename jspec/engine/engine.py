@@ -266,11 +266,11 @@ class Engine:
         shares = []
         for chunk in chunks:
             sequence = chunk.sequence
-            end = chunk.start + chunk.count
+            end = chunk.start + chunk.tokens
             first_token = int(end == len(sequence.tokens))
             sequence.unread += first_token
             shares.append(Share(sequence, chunk.lane, sequence.pages, first_token, end))
-        return Step(shares, wait, sum(chunk.count for chunk in chunks if not chunk.drafter_only))
+        return Step(shares, wait, sum(chunk.tokens for chunk in chunks if not chunk.drafter_only))
 
     def _dispatch_rounds(self, rounds: int) -> Step | None:
         rounds = self.admission.plan_rounds(rounds, may_preempt=self._in_flight is None)

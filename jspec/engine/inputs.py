@@ -69,7 +69,7 @@ def prefill_inputs(sizes: Sizes, limits: Limits, chunks: abc.Iterable[PromptChun
         inputs.rows[chunk.lane] = chunk.sequence.row % rows_per_shard
         inputs.tables[chunk.lane] = chunk.sequence.pages.table
         inputs.start[chunk.lane] = chunk.start
-        inputs.counts[chunk.lane] = chunk.count
+        inputs.counts[chunk.lane] = chunk.tokens
         inputs.drafter_only[chunk.lane] = chunk.drafter_only
         if chunk.beginning is None:
             continue
@@ -159,7 +159,7 @@ def stacked_automata(tables: Tables, automata: abc.Iterable[Automaton] = ()) -> 
 
 
 def _padded(lists: abc.Sequence[abc.Sequence[float]], width: int, fill: int, dtype: type = np.int32) -> Any:
-    table = np.full((len(lists), width), fill, dtype)
+    table: np.ndarray = np.full((len(lists), width), fill, dtype)
     for line, values in zip(table, lists, strict=True):
         line[: len(values)] = values
     return table

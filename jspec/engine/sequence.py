@@ -6,7 +6,7 @@ import zlib
 from array import array
 from collections import abc
 from dataclasses import InitVar, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from jspec.engine.pages import PageTable
 from jspec.engine.sizes import Demand
 from jspec.text.constraints import Automaton
 
+AnyArray = Any  # jax's inside a program, and NumPy's on the host
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
@@ -30,23 +31,23 @@ class Status(enum.Enum):
 class Progress(NamedTuple):
     """What one step has added to each row. `tokens` and `rounds` say how much of the other arrays is filled."""
 
-    tokens: np.ndarray
-    token_ids: np.ndarray
-    logprobs: np.ndarray
-    rounds: np.ndarray
-    accepted: np.ndarray
-    verified: np.ndarray
-    corrected: np.ndarray
-    done: np.ndarray
-    stopped: np.ndarray
-    target_nan: np.ndarray
-    drafter_nan: np.ndarray
-    drafter_length: np.ndarray  # the positions that the drafter's caches hold
-    expert_load: np.ndarray | None = None
+    tokens: AnyArray
+    token_ids: AnyArray
+    logprobs: AnyArray
+    rounds: AnyArray
+    accepted: AnyArray
+    verified: AnyArray
+    corrected: AnyArray
+    done: AnyArray
+    stopped: AnyArray
+    target_nan: AnyArray
+    drafter_nan: AnyArray
+    drafter_length: AnyArray  # the positions that the drafter's caches hold
+    expert_load: AnyArray | None = None
     # These are None in a program that reports no likeliest tokens.
-    sampled_logprobs: np.ndarray | None = None
-    top_logprobs: np.ndarray | None = None
-    top_token_ids: np.ndarray | None = None
+    sampled_logprobs: AnyArray | None = None
+    top_logprobs: AnyArray | None = None
+    top_token_ids: AnyArray | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -24,14 +24,14 @@ def load(key: str, mesh: jax.sharding.Mesh) -> Compiled | None:
         return None
     devices = list(mesh.devices.flat)
     with contextlib.suppress(Exception):  # each back end has its own reasons to refuse one
-        parts = pickle.loads(content)
-        program = serialize_executable.deserialize_and_load(*parts, devices[0].client, devices)
+        executable, inputs, outputs = pickle.loads(content)
+        program = serialize_executable.deserialize_and_load(executable, inputs, outputs, devices[0].client, devices)
         _IN_USE[key] = program
     return program
 
 
 def compile_and_store(key: str, lowered: Lowered, options: Mapping[str, Any]) -> Compiled:
-    """A program that cannot be stored, such as one with a callback, only costs time."""
+    """A program that cannot be stored only costs time."""
     thread = threading.get_ident()
     from_jax_cache = threading.Event()
 
@@ -47,6 +47,6 @@ def compile_and_store(key: str, lowered: Lowered, options: Mapping[str, Any]) ->
 
     _IN_USE[key] = program
     if not from_jax_cache.is_set():  # on a CPU, a program that has been loaded is stored without its machine code
-        with contextlib.suppress(ValueError, TypeError, pickle.PicklingError, jax.errors.JaxRuntimeError):
+        with contextlib.suppress(Exception):  # jax, pickle and each back end have their own reasons
             disk_cache.store_bytes(key, pickle.dumps(serialize_executable.serialize(program)))
     return program

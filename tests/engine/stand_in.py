@@ -102,7 +102,7 @@ class StandIn:
 
     def prefill(self, chunks):
         gains = {}
-        assert sum(chunk.count for chunk in chunks) <= self.limits.pass_tokens * self.limits.shards
+        assert sum(chunk.tokens for chunk in chunks) <= self.limits.pass_tokens * self.limits.shards
         before = self.pools.copy()
         for sequence, _, _, _, _, beginning in chunks:
             if beginning is None:
