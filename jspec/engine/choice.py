@@ -7,6 +7,10 @@ from jspec.engine.device import Device
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Demand, DoesNotFit, Sizes
 
+# A program that would only be faster is compiled once another has stood in for it this long. Compiling takes the cores
+# for far longer than that.
+WORTH_COMPILING_SECONDS = 0.5
+
 
 class Choice(NamedTuple):
     sizes: Sizes | None  # None while every sequence waits for the compiler
@@ -14,52 +18,80 @@ class Choice(NamedTuple):
     overtaking: bool = True  # False if the sequences must take turns, since no one program serves them all
 
 
-def choose(
-    device: Device, sequences: abc.Collection[Sequence], running: Sizes | None, when_compiled: abc.Callable[[], None]
-) -> Choice:
-    """The program for all unfinished sequences, or while that compiles, one that serves some of them.
+class Chooser:
+    def __init__(self, device: Device, when_changed: abc.Callable[[], None]) -> None:
+        """`when_changed` is called, from any thread, when there may be a better choice."""
+        self._device = device
+        self._when_changed = when_changed
+        self._postponed: Sizes | None = None
+        self._stood_in_for = Counter[Sizes]()  # seconds
 
-    `running` is the program in use, if any sequence has a row in it.
-    """
-    demands = Counter(sequence.demand for sequence in sequences)
-    everything = Demand.union(demands)
-    wanted = _request(device, everything, len(sequences), running, when_compiled)
-    if wanted in device.ready():
-        return Choice(wanted, {})  # type: ignore[arg-type]
+    def choose(self, sequences: abc.Collection[Sequence], running: Sizes | None) -> Choice:
+        """The program for all unfinished sequences, or while that is missing, one that serves some of them.
 
-    failures: dict[Demand, Exception] = {}
-    has_failed = isinstance(wanted, Exception)
-    if has_failed:
+        `running` is the program in use, if any sequence has a row in it.
+        """
+        self._postponed = None
+        demands = Counter(sequence.demand for sequence in sequences)
+        everything = Demand.union(demands)
+        try:
+            wanted = self._device.sizes_for(everything, len(sequences))
+        except DoesNotFit:
+            return self._in_turns(sequences, demands, running)
+        if running is not None and running.serves(everything) and running.rows >= wanted.rows:
+            return Choice(running, {})
+
+        stand_in = running or self._best_ready(sequences, demands, exact=True)
+        is_brief = self._stood_in_for[wanted] < WORTH_COMPILING_SECONDS
+        if stand_in is not None and stand_in.serves(everything) and is_brief:
+            self._postponed = wanted
+        else:
+            self._device.prepare(wanted, self._when_changed)
+        if wanted in self._device.ready():
+            self._postponed = None
+            return Choice(wanted, {})
+        if self._device.failure(wanted) is not None:
+            return self._in_turns(sequences, demands, running)
+        return Choice(stand_in, {})
+
+    def note_step(self, seconds: float) -> None:
+        if self._postponed is None:
+            return
+        self._stood_in_for[self._postponed] += seconds  # type: ignore[assignment]
+        if self._stood_in_for[self._postponed] >= WORTH_COMPILING_SECONDS:
+            self._when_changed()
+
+    def _in_turns(self, sequences: abc.Collection[Sequence], demands: Counter[Demand], running: Sizes | None) -> Choice:
+        """No one program fits them all. Those fail whose own program does not fit either."""
+        failures: dict[Demand, Exception] = {}
         for demand, count in demands.items():
-            if not any(sizes.serves(demand) for sizes in device.ready()):
-                own = _request(device, demand, count, None, when_compiled)
-                if isinstance(own, Exception):
-                    failures[demand] = own
-    if running is not None:
-        return Choice(running, failures, overtaking=not has_failed)
+            if any(sizes.serves(demand) for sizes in self._device.ready()):
+                continue
+            try:
+                own = self._device.sizes_for(demand, count)
+            except DoesNotFit as error:
+                failures[demand] = error
+                continue
+            self._device.prepare(own, self._when_changed)
+            if (failure := self._device.failure(own)) is not None:
+                failures[demand] = failure
+        return Choice(running or self._best_ready(sequences, demands, exact=False), failures, overtaking=False)
 
-    repeatable = {sequence.demand for sequence in sequences if sequence.repeatable}
-    for demand in dict.fromkeys(sequence.demand for sequence in sorted(sequences, key=lambda other: other.ticket)):
-        usable = [sizes for sizes in device.ready() if sizes.serves(demand)]
-        if usable and demand in repeatable and not has_failed:  # another program would round differently
-            usable = [sizes for sizes in usable if sizes == device.sizes_for(demand, demands[demand])]
-        if usable:
-            return Choice(_nearest(usable, len(sequences)), failures, overtaking=not has_failed)
-    return Choice(None, failures)
+    def _best_ready(self, sequences: abc.Collection[Sequence], demands: Counter[Demand], exact: bool) -> Sizes | None:
+        """A compiled program for the first sequence in the queue that has one.
 
-
-def _request(
-    device: Device, demand: Demand, count: int, running: Sizes | None, when_compiled: abc.Callable[[], None]
-) -> Sizes | Exception:
-    """Has the program for `count` sequences compiled, and returns its sizes, or why there can be none."""
-    try:
-        sizes = device.sizes_for(demand, count)
-    except DoesNotFit as error:
-        return error
-    if running is not None and running.serves(demand) and running.rows >= sizes.rows:
-        return running
-    device.prepare(sizes, when_compiled)
-    return device.failure(sizes) or sizes
+        If it must be `exact`, a repeatable sequence takes only its own, since another would round differently.
+        """
+        repeatable = {sequence.demand for sequence in sequences if exact and sequence.repeatable}
+        queue = sorted(sequences, key=lambda sequence: sequence.ticket)
+        ready = self._device.ready()
+        for demand in dict.fromkeys(sequence.demand for sequence in queue):
+            usable = [sizes for sizes in ready if sizes.serves(demand)]
+            if usable and demand in repeatable:
+                usable = [sizes for sizes in usable if sizes == self._device.sizes_for(demand, demands[demand])]
+            if usable:
+                return _nearest(usable, len(sequences))
+        return None
 
 
 def _nearest(candidates: list[Sizes], count: int) -> Sizes:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jspec.engine.admission import Admission
-from jspec.engine.choice import choose
+from jspec.engine.choice import Chooser
 from jspec.engine.device import Device, PendingStep
 from jspec.engine.pages import PageTable
 from jspec.engine.sequence import Sequence, Status, demand_of
@@ -60,6 +60,7 @@ class Engine:
 
         self.admission = Admission(device)
         self.sequences: dict[Sequence, float] = {}  # the unfinished, with the total of compile_seconds before each
+        self._chooser = Chooser(device, self._news.set)
         self._in_flight: Step | None = None
         self._must_choose = True
         self._rounds = 1  # in the next step of decoding
@@ -192,10 +193,10 @@ class Engine:
         admission = self.admission
         running = admission.sizes if admission.running else None
         if self.device.limits.alone:
-            choice = choose(self.device, self.sequences, running, self._news.set)
+            choice = self._chooser.choose(self.sequences, running)
         else:
             with self.waiting_for_the_compiler():  # as several processes compile in step
-                choice = choose(self.device, self.sequences, running, self._news.set)
+                choice = self._chooser.choose(self.sequences, running)
         if choice.failures:
             failed = [sequence for sequence in self.sequences if sequence.demand in choice.failures]
             for sequence in failed:
@@ -294,6 +295,7 @@ class Engine:
 
     def _read(self, step: Step) -> None:
         gained, seconds, draft_seconds = step.wait()
+        self._chooser.note_step(seconds)
         shares = [share for share in step.shares if share.sequence.pages is share.pages]
         for sequence, place, _, most_tokens, chunk_end in shares:
             sequence.extend(gained, place)

@@ -171,6 +171,8 @@ def test_a_call_starts_on_any_program_unless_another_would_round_differently(rep
     sequences = submitted(engine, n=3, repeatable=repeatable)
     steps(engine, 3)
     assert device.sizes.rows == (4 if repeatable else 1)
+    assert not device.compiling  # a brief call would not be worth it
+    steps(engine, 9)
     device.finish_compiling()
     finish(engine)
     assert device.sizes.rows == 4
