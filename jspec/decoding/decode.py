@@ -20,7 +20,7 @@ from jspec.decoding.needs import GREEDY, Needs
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler
-from jspec.decoding.state import Prompts, State
+from jspec.decoding.state import LoopState, Prompts
 from jspec.decoding.unverified import as_verified_by, check_alone
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
@@ -109,7 +109,7 @@ def decode_and_report(
     prompts = Prompts(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
     def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any) -> tuple[Decoded, Any]:
-        state = prefill(target, drafter, State.empty(target, drafter, prompts, max(1, max_new_tokens)), width)
+        state = prefill(target, drafter, LoopState.empty(target, drafter, prompts, max(1, max_new_tokens)), width)
         state, _ = run(target, drafter, state, verifier, max_new_tokens, scheduler=scheduler)
         context, record = state.context, state.record
         is_new = jnp.arange(max_new_tokens) < record.tokens[:, None]

@@ -1,14 +1,18 @@
 """The sizes that a scheduler can choose for the target's pass."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
+from jspec.decoding.control import when
 from jspec.decoding.draft import Draft
 from jspec.models.packing import Packing
-from jspec.parallel.mesh import Placement
+from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.pipeline import micro_batches
 
 ELASTIC_SIZES = 32
@@ -65,13 +69,24 @@ class Ladder(NamedTuple):
         added = sizes[self.plain + 1 :] - self.group_rows
         return jnp.full(depth, rows * ((passes[self.plain + 1 :] - passes[self.plain]) / added).min())
 
-    def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing | None]:
-        """Lays out a draft whose valid nodes fit the size. A rigid pass with room for everything needs no packing."""
+    def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing]:
+        """Lays out a draft whose valid nodes fit the size. A rigid pass with room for everything leaves nothing out."""
+        rows = len(active)
+        if not self.elastic and draft.nodes * self.group_rows <= size:
+            return draft, Packing.regular(rows, draft.nodes)
         width = 1 if size == self.group_rows else min(draft.nodes, size)
         draft = draft.narrowed(width)
         if size == 1 or (width * self.group_rows <= size and not self.elastic):
-            return draft, None
-        return draft, Packing(draft.valid.sum(1) * active, width, self.group_rows, size)
+            return draft, Packing.regular(rows, width)
+        return draft, Packing.ragged(draft.valid.sum(1) * active, width, self.group_rows, size)
+
+    def run_at(self, index: ArrayLike, step: Callable[[int, Tree], Tree], carry: Tree) -> Tree:
+        """Runs `step(size, carry)` in a program that holds the size of this index."""
+        if self.elastic or len(self.sizes) == 1:
+            return step(self.sizes[-1], carry)
+        for option, size in enumerate(self.sizes):
+            carry = when(jnp.equal(index, option), partial(step, size), carry)
+        return carry
 
 
 def is_elastic(placement: Placement) -> bool:

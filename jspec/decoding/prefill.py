@@ -14,13 +14,14 @@ from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.likeliest import Likeliest
 from jspec.decoding.sampling import log_probability
-from jspec.decoding.state import State
+from jspec.decoding.state import LoopState
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
-from jspec.models.block import Block, owners
+from jspec.models.block import Block
 from jspec.models.cache import map_rows, with_length
+from jspec.models.model_cache import ModelCache
+from jspec.models.packing import Packing
 from jspec.models.transformer import Pass, Transformer
-from jspec.models.unlike import Cache
 from pallas_kernels.backend import round_up
 
 
@@ -28,8 +29,8 @@ class ChunksRead(NamedTuple):
     """A pass of the target over chunks that lie end to end."""
 
     output: Pass
-    cache: Cache  # with the chunks
-    offsets: Int[Array, " rows+1"]  # the place at which each row's chunk begins
+    cache: ModelCache  # with the chunks
+    packing: Packing
 
 
 def chunk_size(target: Transformer) -> int:
@@ -52,31 +53,30 @@ def spare_slots(target: Transformer, drafter: Drafter) -> int:
 def pass_over_chunks(
     target: Transformer,
     tokens: Int[Array, "rows slots"],
-    cache: Cache,
+    cache: ModelCache,
     counts: Int[Array, " rows"],
     width: int,
     feature_layers: tuple[int, ...] = (),
 ) -> ChunksRead:
     """Runs the target on the next `counts` tokens of each row, which together fit `width` places."""
     placement = target.placement
-    block = Block.packed(cache.length, counts, width, placement.size("context"))
-    offsets: Any = block.offsets
-    row, _ = owners(offsets, jnp.arange(width))
+    block = Block.chunks(cache.length, counts, width, placement.size("context"))
+    row, _ = block.packing.owners(jnp.arange(width)[None])
     output = target(tokens.at[row, block.positions].get(mode="clip"), block, cache, feature_layers=feature_layers)
-    cache = cache.append(output.entries, counts, striped=block.is_striped(placement), offsets=offsets)
-    return ChunksRead(output, cache, offsets)
+    cache = cache.append(output.entries, counts, striped=block.is_striped(placement), packing=block.packing)
+    return ChunksRead(output, cache, block.packing)
 
 
 @jax.named_scope("prefill")
 def read_chunks(
     target: Transformer,
     drafter: Drafter,
-    state: State,
+    state: LoopState,
     counts: Int[Array, " rows"],
     drafter_only: Bool[Array, " rows"],
     *,
     chunk: int | None = None,
-) -> State:
+) -> LoopState:
     """One pass of prefill, over the next `counts` tokens of each row. The target skips rows that are `drafter_only`.
 
     The rows share `chunk_size` places, unless `chunk` gives each that many of its own.
@@ -89,10 +89,11 @@ def read_chunks(
         features = jnp.zeros((width, 0))
         offsets = jnp.zeros(rows + 1, jnp.int32)
     else:
-        output, cache, offsets = pass_over_chunks(
+        output, cache, packing = pass_over_chunks(
             target, state.context.tokens, state.cache, fresh, width, drafter.feature_layers
         )
-        row, step = owners(offsets, jnp.arange(width))
+        offsets = jnp.asarray(packing.offsets[0])
+        row, step = packing.owners(jnp.arange(width)[None])
         own_places = (row == jnp.arange(rows)[:, None]) & (step < fresh[row])
         state = state.replace(cache=cache, record=state.record.count_routes(output.routes, own_places))
         last = output.hidden.at[0, offsets[:-1, None] + fresh[:, None] - 1].get(mode="clip")
@@ -124,21 +125,21 @@ def read_chunks(
     return state.replace(cache=with_length(state.cache, start + counts), memory=memory)
 
 
-def prefill(target: Transformer, drafter: Drafter, state: State, longest: int) -> State:
+def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: int) -> LoopState:
     """Reads all rows of an empty state, none of which is longer than `longest`, with no host to plan the passes."""
     rows = len(state.max_lengths)
     chunk = min(chunk_size(target), round_up(longest, target.placement.size("context")))
     groups = -(-rows // most_lanes(target))
     lanes = -(-rows // groups)
 
-    def read_next_chunks(_: Array, some: State) -> State:
+    def read_next_chunks(_: Array, some: LoopState) -> LoopState:
         counts = (some.context.prompt_lengths - some.cache.length).clip(0, chunk)
         return read_chunks(target, drafter, some, counts, jnp.zeros(lanes, bool), chunk=chunk)
 
-    def read_prompts(some: State) -> State:
+    def read_prompts(some: LoopState) -> LoopState:
         return lax.fori_loop(0, -(-longest // chunk), read_next_chunks, some)
 
-    def read_group(group: Array, whole: State) -> State:
+    def read_group(group: Array, whole: LoopState) -> LoopState:
         # The last group may overlap the one before. The rows that they share have nothing left to read.
         first = jnp.minimum(group * lanes, rows - lanes)
         some = read_prompts(map_rows(lambda x: lax.dynamic_slice_in_dim(x, first, lanes), whole))
@@ -155,8 +156,8 @@ def _rows_in_use(target: Transformer, counts: Int[Array, " rows"]) -> Int[Array,
 
 
 def _first_token(
-    target: Transformer, drafter: Drafter, state: State, hidden: Float[Array, "rows 1 width"], counts: Array
-) -> State:
+    target: Transformer, drafter: Drafter, state: LoopState, hidden: Float[Array, "rows 1 width"], counts: Array
+) -> LoopState:
     """For the rows whose chunk of `counts` tokens has reached the end of their text."""
     backend = target.placement.backend
     context: Context = state.context.on(target.placement)
@@ -169,7 +170,7 @@ def _first_token(
         nothing = Draft.chain(context.root, context.tokens[:, :0])
         if drafter.tape_temperature is not None:
             nothing = nothing.replace(origin="taped")
-        verdict, processed = verify(nothing, logits, context, "coupled", backend)
+        verdict, processed = verify(nothing, logits, context, "coupled", backend, Packing.regular(rows, 1))
         token = verdict.token[:, None]
         return token, log_probability(logits, token, backend), Likeliest.of(context, lambda: (logits, processed), token)
 

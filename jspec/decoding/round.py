@@ -1,28 +1,56 @@
-"""One round: draft, score, verify, commit."""
+"""The one round: plan, draft, score, verify, commit."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.likeliest import Likeliest
+from jspec.decoding.planning import plan_round
 from jspec.decoding.sampling import log_total
-from jspec.decoding.state import State
+from jspec.decoding.scheduler import Scheduler
+from jspec.decoding.state import LoopState
+from jspec.decoding.unverified import NoTarget, commit_unverified
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.cache import with_length
-from jspec.models.packing import Packing, pack, reduce_filled, unpack
+from jspec.models.packing import Packing
 from jspec.models.transformer import Transformer
+
+
+def one_round(
+    target: Transformer,
+    drafter: Drafter,
+    state: LoopState,
+    verifier: str,
+    scheduler: Scheduler | None,
+    draining: ArrayLike,
+) -> tuple[LoopState, Scheduler | None]:
+    """Every unfinished row gains at least one token. `draining` says that no prompts are waiting."""
+    if isinstance(target, NoTarget):  # there is nothing to plan, score or verify with
+        return commit_unverified(target, drafter, state), scheduler
+
+    active = ~state.record.done
+    plan = plan_round(state, scheduler, drafter.draft_tokens, verifier, draining, target.placement)
+    state, scheduler, selection = plan.draft_and_select(partial(propose, target, drafter), state)
+
+    def score_in(size: int, state: LoopState) -> LoopState:
+        draft, packing = selection.ladder.fit(plan.nodes_to_score(selection), active, size)
+        return score_and_commit(target, drafter, state, draft, verifier, packing)
+
+    state = selection.ladder.run_at(selection.size, score_in, state)
+    return plan.learn(state, scheduler, selection)
 
 
 @jax.named_scope("draft")
 def propose(
-    target: Transformer, drafter: Drafter, state: State, context: Context, depth: Int[Array, ""]
-) -> tuple[State, Draft]:
+    target: Transformer, drafter: Drafter, state: LoopState, context: Context, depth: Int[Array, ""]
+) -> tuple[LoopState, Draft]:
     context = context.on(target.placement).replace(target_cache=state.cache)
     try:
         draft, memory = drafter.propose(target, state.memory, context, depth)
@@ -41,46 +69,63 @@ def propose(
 
 
 def score_and_commit(
-    target: Transformer, drafter: Drafter, state: State, draft: Draft, verifier: str, packing: Packing | None = None
-) -> State:
+    target: Transformer, drafter: Drafter, state: LoopState, draft: Draft, verifier: str, packing: Packing
+) -> LoopState:
     """Scores a draft, and commits the part that the target accepts."""
-    context, record = state.context.on(target.placement), state.record
-    start, active = context.lengths - 1, ~record.done
+    context = state.context.on(target.placement)
+    start = context.lengths - 1
+    active = ~state.record.done
     cache = with_length(state.cache, jnp.where(active, start, 0))  # attention skips finished rows
 
     with jax.named_scope("score"):
         depths = draft.depths()
-        block = Block.tree(start[:, None] + depths, draft.ancestors()).replace(packing=packing)
-        out = target(pack(draft.tokens, packing), block, cache, feature_layers=drafter.feature_layers)
-        logits = target.logits(out.hidden, block.live(target.placement))
+        block = Block.tree(start[:, None] + depths, draft.ancestors(), packing)
+        scored = target(packing.pack(draft.tokens), block, cache, feature_layers=drafter.feature_layers)
+        logits = target.logits(scored.hidden, block.live(target.placement))
 
     with jax.named_scope("verify"):
-        (node, token), processed = verify(draft, logits, context, verifier, target.placement.backend, packing)
+        verdict, processed = verify(draft, logits, context, verifier, target.placement.backend, packing)
 
     with jax.named_scope("commit"):
-        row = jnp.arange(len(node))
-        accepted, path = depths[row, node], draft.lineages()[row, node] if draft.branches else None
+        row = jnp.arange(len(active))
+        accepted = depths[row, verdict.node]
+        path = draft.lineages()[row, verdict.node] if draft.branches else None
         consumed = _along(draft.tokens, path)
-        emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(token)
-        # By index, because the logits are too large to unpack.
-        by_place = logits.reshape(-1, logits.shape[-1])
-        places = _along(unpack(jnp.arange(len(by_place)).reshape(logits.shape[:2]), packing), path)
-        totals = reduce_filled(partial(log_total, backend=context.backend), logits, packing, context.backend)
-        logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
-        likeliest = Likeliest.of(
-            context, lambda: (by_place[places], processed.reshape(by_place.shape)[places]), emitted
-        )
+        emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(verdict.token)
+        logprobs, likeliest = _logprobs(emitted, path, logits, processed, packing, context)
 
-        corrected = (draft.valid & (draft.parents == node[:, None]))[:, 1:].any(1)
-        record = record.count_routes(unpack(out.routes, packing), draft.valid & active[:, None])
+        corrected = (draft.valid & (draft.parents == verdict.node[:, None]))[:, 1:].any(1)
+        record = state.record.count_routes(packing.unpack(scored.routes), draft.valid & active[:, None])
         record = record.count_round(accepted=accepted, verified=draft.valid.sum(1) - 1, corrected=corrected)
         state = state.replace(record=record).commit(emitted, logprobs, accepted + 1, likeliest)
         count = state.context.lengths - context.lengths
-        cache = cache.append(out.entries, count, path)
+        cache = cache.append(scored.entries, count, path)
 
     with jax.named_scope("draft"):
-        chunk = Chunk(consumed, emitted, _along(unpack(out.features, packing), path), start, count, prefill=False)
+        features = _along(packing.unpack(scored.features), path)
+        chunk = Chunk(consumed, emitted, features, start, count, prefill=False)
         return state.replace(cache=cache, memory=drafter.observe(target, state.memory, chunk))
+
+
+def _logprobs(
+    emitted: Int[Array, "rows steps"],
+    path: Int[Array, "rows steps"] | None,
+    logits: Float[Array, "runs length vocab"],
+    processed: Float[Array, "runs length vocab"],
+    packing: Packing,
+    context: Context,
+) -> tuple[Float[Array, "rows steps"], Likeliest | None]:
+    """Returns the log-probabilities of the emitted tokens, and the likeliest tokens in their places if wanted."""
+    # By index, because the logits are too large to unpack.
+    by_place = logits.reshape(-1, logits.shape[-1])
+    places = _along(packing.by_mask(jnp.arange(len(by_place))), path)
+    totals = packing.reduce_filled(partial(log_total, backend=context.backend), logits, context.backend)
+    logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
+
+    def logits_on_path() -> tuple[Array, Array]:
+        return by_place[places], processed.reshape(by_place.shape)[places]
+
+    return logprobs, Likeliest.of(context, logits_on_path, emitted)
 
 
 def _along(x: Array, path: Array | None) -> Array:

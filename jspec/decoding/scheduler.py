@@ -21,7 +21,7 @@ from jspec.decoding.depth import FADE, Levels
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import CATCH_UP_WIDTH
 from jspec.decoding.ladder import Ladder
-from jspec.decoding.state import State
+from jspec.decoding.state import LoopState
 from jspec.models.cache import caches
 from jspec.parallel.mesh import Placement
 
@@ -119,7 +119,7 @@ class Scheduler(struct.PyTreeNode):
     def pin(self, depth: int = FREE, size: int = FREE) -> "Scheduler":
         return self.replace(pinned=np.array([depth, size], np.int32))
 
-    def plan(self, state: State, draining: ArrayLike, placement: Placement) -> Plan:
+    def plan(self, state: LoopState, draining: ArrayLike, placement: Placement) -> Plan:
         """Chooses the depth. `draining` says that no prompts are waiting."""
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
         context, running = state.context, ~state.record.done

@@ -14,8 +14,8 @@ from jspec.decoding.arguments import check_range
 from jspec.decoding.prefill import chunk_size, pass_over_chunks
 from jspec.decoding.sampling import log_probability
 from jspec.models.block import Block
+from jspec.models.model_cache import ModelCache
 from jspec.models.transformer import Transformer
-from jspec.models.unlike import Cache
 from jspec.models.weights import on_devices
 from jspec.parallel import hosts
 from pallas_kernels.backend import pad_axis, round_up
@@ -74,10 +74,10 @@ def _in_chunks(model: Transformer, tokens: Array, lengths: Array, temperature: A
         slots = round_up(tokens.shape[1], chunk)
         following = pad_axis(tokens[0, 1:], 0, slots)
 
-        def unread(carry: tuple[Cache, Array]) -> Array:
+        def unread(carry: tuple[ModelCache, Array]) -> Array:
             return placement.over_rows((lengths - carry[0].length).sum()) > 0
 
-        def read(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+        def read(carry: tuple[ModelCache, Array]) -> tuple[ModelCache, Array]:
             cache, logprobs = carry
             places = cache.length[0] + jnp.arange(chunk)
             counts = jnp.minimum(lengths - cache.length, chunk)

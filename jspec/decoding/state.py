@@ -11,8 +11,8 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.likeliest import Likeliest
+from jspec.models.model_cache import ModelCache
 from jspec.models.transformer import Transformer
-from jspec.models.unlike import Cache
 
 VERDICTS_FADE = 0.85
 
@@ -25,7 +25,7 @@ class Prompts(struct.PyTreeNode):
     stop_tokens: Int[Array, "rows stops"]
 
 
-class Record(struct.PyTreeNode):
+class RowRecord(struct.PyTreeNode):
     """How each row has fared since the record was last cleared."""
 
     tokens: Int[Array, " rows"]  # how many it has gained
@@ -42,16 +42,16 @@ class Record(struct.PyTreeNode):
     expert_load: Int[Array, "rows layers experts"] | None
     likeliest: Likeliest | None = None
 
-    def cleared(self) -> "Record":
+    def cleared(self) -> "RowRecord":
         counts = {"tokens": self.tokens, "rounds": self.rounds, "expert_load": self.expert_load}
         return self.replace(**jax.tree.map(jnp.zeros_like, counts))
 
-    def count_round(self, **figures: Array) -> "Record":
+    def count_round(self, **figures: Array) -> "RowRecord":
         where, active = self.rounds[:, None], ~self.done[:, None]
         written = {name: put(getattr(self, name), where, x[:, None], active) for name, x in figures.items()}
         return self.replace(**written, rounds=self.rounds + ~self.done)
 
-    def count_verdicts(self, judged: Bool[Array, "rows nodes"], right: Bool[Array, "rows nodes"]) -> "Record":
+    def count_verdicts(self, judged: Bool[Array, "rows nodes"], right: Bool[Array, "rows nodes"]) -> "RowRecord":
         new = jnp.stack([(judged & right).sum(1), judged.sum(1)], axis=1)
         return self.replace(verdicts=jnp.where(new[:, 1:] > 0, VERDICTS_FADE * self.verdicts + new, self.verdicts))
 
@@ -59,27 +59,27 @@ class Record(struct.PyTreeNode):
         """By Laplace's rule."""
         return (self.verdicts[:, 0] + 1) / (self.verdicts[:, 1] + 2)
 
-    def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "Record":
+    def count_routes(self, routes: Int[Array, "rows tokens layers k"], real: Bool[Array, "rows tokens"]) -> "RowRecord":
         if self.expert_load is None:
             return self
         hits = (routes[..., None] == jnp.arange(self.expert_load.shape[2])) & real[:, :, None, None, None]
         return self.replace(expert_load=self.expert_load + hits.sum((1, 3)))
 
 
-class State(Prompts):
+class LoopState(Prompts):
     """The cache of a row that is not done holds every committed token but the last. A done row's output is frozen."""
 
-    record: Record
-    cache: Cache
+    record: RowRecord
+    cache: ModelCache
     memory: Any
     draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
 
     @classmethod
-    def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts, width: int) -> "State":
+    def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts, width: int) -> "LoopState":
         """Its record has room for `width` new tokens."""
         rows, slots = prompts.context.tokens.shape
         no, experts = jnp.zeros(rows, bool), target.config.layer.experts
-        record = Record(
+        record = RowRecord(
             tokens=jnp.zeros(rows, jnp.int32),
             logprobs=jnp.zeros((rows, width), jnp.float32),
             accepted=jnp.zeros((rows, width), jnp.int32),
@@ -103,7 +103,7 @@ class State(Prompts):
         logprobs: Float[Array, "rows width"],
         count: Int[Array, " rows"],
         likeliest: Likeliest | None = None,
-    ) -> "State":
+    ) -> "LoopState":
         """Appends each row's first `count` tokens, up to its limit and through its first stop token."""
         lengths, record, step = self.context.lengths, self.record, jnp.arange(tokens.shape[1])
         stops = (tokens[..., None] == self.stop_tokens[:, None]).any(-1)

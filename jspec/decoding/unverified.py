@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import NO_FILTERS
+from jspec.decoding.state import LoopState
 from jspec.models.cache import KVCache
 from jspec.models.config import TransformerConfig
+from jspec.models.model_cache import ModelCache
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement
 
@@ -25,9 +28,22 @@ class NoTarget(Transformer):
         self.config = dataclasses.replace(config, layer=dataclasses.replace(config.layer, experts=0))
         self.dtype, self.placement = jnp.dtype(dtype), placement
 
-    def empty_cache(self, rows: int, slots: int) -> KVCache:
+    def empty_cache(self, rows: int, slots: int) -> ModelCache:
         """Only its lengths are used."""
-        return KVCache.empty(self.config.layer, 0, rows, 1, self.dtype, self.placement)
+        no_layers = KVCache.empty(self.config.layer, 0, rows, 1, self.dtype, self.placement)
+        return ModelCache((no_layers,))
+
+
+def commit_unverified(target: NoTarget, drafter: Drafter, state: LoopState) -> LoopState:
+    """Commits a whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
+    with jax.named_scope("draft"):
+        context = state.context.on(target.placement)
+        draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
+
+    with jax.named_scope("commit"):
+        count = jnp.full(len(draft.tokens), draft.depth)
+        state = state.replace(record=state.record.count_round(accepted=count - 1), memory=memory)
+        return state.commit(draft.tokens[:, 1:], jnp.where(draft.not_numbers()[:, 1:], jnp.nan, 0.0), count)
 
 
 def as_verified_by(verifier: str, target: Transformer, drafter: Drafter) -> Transformer:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context, Purpose, argmax, draw_each
 from jspec.decoding.draft import Draft
 from jspec.decoding.sampling import pick
-from jspec.models.packing import Packing, pack, reduce_filled, unpack
+from jspec.models.packing import Packing
 from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
@@ -22,27 +22,27 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    draft: Draft, logits: Array, context: Context, verifier: str, backend: Backend, packing: Packing | None = None
-) -> tuple[Verdict, Float[Array, "rows nodes vocab"]]:
+    draft: Draft, logits: Array, context: Context, verifier: str, backend: Backend, packing: Packing
+) -> tuple[Verdict, Float[Array, "runs length vocab"]]:
     """Rows that face rejection get it. The others are matched. Also returns the logits after the rows' settings.
 
-    With a `packing`, the logits are packed, and each place is treated as a row of one node for as long as possible.
+    The logits are packed, and each run of them is treated as a row of its own for as long as possible.
     """
     _check_pairing(draft, logits.shape[-1], verifier)
-    owners = context if packing is None else context.map_rows(lambda x: x[packing.sources()[0]])
-    logits = owners.process(logits, pack(draft.paths(), packing))
+    owners = context.map_rows(packing.for_runs)
+    logits = owners.process(logits, packing.pack(draft.paths()))
     noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
     choices = context.if_any(
         context.needs.sampling,
         noisy,
-        lambda: sample(draft, logits, pack(draft.depths(), packing), owners, noisy),
-        lambda: reduce_filled(argmax, logits, packing, backend),
+        lambda: sample(draft, logits, packing.pack(draft.depths()), owners, noisy),
+        lambda: packing.reduce_filled(argmax, logits, backend),
     )
-    matched = match(draft, unpack(choices, packing))
+    matched = match(draft, packing.unpack(choices))
     rejecting = faces_rejection(draft, context, verifier)
 
     def mixed() -> Verdict:
-        rejected = reject(draft, unpack(logits, packing), context, "token" if verifier == "token" else "block", backend)
+        rejected = reject(draft, packing.unpack(logits), context, "token" if verifier == "token" else "block", backend)
         return jax.tree.map(lambda a, b: jnp.where(rejecting, a, b), rejected, matched)
 
     return context.if_any(_may_reject(draft, context, verifier), rejecting, mixed, lambda: matched), logits

@@ -32,7 +32,7 @@ from jspec.methods.shared.student import Student
 from jspec.models.attention import View
 from jspec.models.cache import Entries
 from jspec.models.config import TransformerConfig
-from jspec.models.layers import Norm
+from jspec.models.norm import Norm
 from jspec.models.transformer import Layer, Transformer
 from jspec.parallel.mesh import Placement
 

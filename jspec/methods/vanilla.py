@@ -26,16 +26,16 @@ from jspec.methods.shared.growth import GrowingDrafter, last_or
 from jspec.methods.shared.student import Student, pruned
 from jspec.methods.shared.vocabulary import chunked
 from jspec.models.block import Block
-from jspec.models.cache import Entries, with_length
-from jspec.models.packing import Packing, pack, unpack
+from jspec.models.cache import with_length
+from jspec.models.model_cache import ModelCache, ModelEntries
+from jspec.models.packing import Packing
 from jspec.models.transformer import Transformer
-from jspec.models.unlike import Cache
 
 
-class Memory(NamedTuple):
+class VanillaMemory(NamedTuple):
     """From a proposal until its outcome is observed, the cache also holds the tokens that lie `ahead` of the root."""
 
-    cache: Cache
+    cache: ModelCache
     ahead: Int[Array, "rows draft_tokens"]
 
 
@@ -57,10 +57,10 @@ class Vanilla(GrowingDrafter):
     def with_headroom(self) -> Self:
         return self if self.tree_nodes == "static" else self.resized(draft_tokens=SCHEDULED_DEPTH)
 
-    def start(self, target: Transformer, rows: int, slots: int) -> Memory:
-        return Memory(self.model.empty_cache(rows, slots), jnp.zeros((rows, self.draft_tokens), jnp.int32))
+    def start(self, target: Transformer, rows: int, slots: int) -> VanillaMemory:
+        return VanillaMemory(self.model.empty_cache(rows, slots), jnp.zeros((rows, self.draft_tokens), jnp.int32))
 
-    def observe(self, target: Transformer, memory: Memory, chunk: Chunk) -> Memory:
+    def observe(self, target: Transformer, memory: VanillaMemory, chunk: Chunk) -> VanillaMemory:
         if chunk.prefill:
             return memory._replace(cache=self._read(memory.cache, chunk.tokens, chunk.count)[0])
         # It only forgets what was rejected: the next proposal reads what is new in the same pass as its root.
@@ -70,39 +70,41 @@ class Vanilla(GrowingDrafter):
         return memory._replace(cache=with_length(memory.cache, length))
 
     def propose(
-        self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
-    ) -> tuple[Draft, Memory]:
+        self, target: Transformer, memory: VanillaMemory, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, VanillaMemory]:
         cache, hidden = self._catch_up(memory.cache, context)
 
         def guess(hidden: Array) -> Guess:
             return Guess(_fit(self.model.logits(hidden), target.config.vocab))
 
-        def expand(scratch: Entries, frontier: Frontier) -> tuple[Guess, Entries]:
+        def expand(scratch: ModelEntries, frontier: Frontier) -> tuple[Guess, ModelEntries]:
             out = self.model(frontier.tokens, frontier.block(context.lengths - 1), cache, scratch=scratch)
             return guess(out.hidden), out.entries
 
         draft, scratch = self.grow(context, depth, guess(hidden), expand, cache.scratch(self.expanded))
         if self.expanded and self.keeps_drafts:
-            return draft, Memory(cache.append(scratch, draft.valid[:, 2:].sum(1)), draft.tokens[:, 1:])
+            return draft, VanillaMemory(cache.append(scratch, draft.valid[:, 2:].sum(1)), draft.tokens[:, 1:])
         return draft, memory._replace(cache=cache)
 
-    def _read(self, cache: Cache, tokens: Array, count: Array) -> tuple[Cache, Float[Array, "rows tokens width"]]:
-        (rows, width), placement = tokens.shape, self.model.placement
-        # Without branches it always reads as many tokens as it might have to, and most places are empty.
-        packing = None if placement.branching or rows == 1 else Packing(count, width, rows, rows * width)
-        out = self.model(
-            pack(tokens, packing), Block.causal(cache.length, width, count).replace(packing=packing), cache
-        )
-        return cache.append(out.entries, count), unpack(out.hidden, packing)
+    def _read(
+        self, cache: ModelCache, tokens: Array, count: Array
+    ) -> tuple[ModelCache, Float[Array, "rows tokens width"]]:
+        rows, width = tokens.shape
+        if self.model.placement.branching or rows == 1:
+            packing = Packing.regular(rows, width, count)
+        else:  # without branches it always reads as many tokens as it might have to, and most places are empty
+            packing = Packing.ragged(count, width, rows, rows * width)
+        out = self.model(packing.pack(tokens), Block.causal(cache.length, width, packing), cache)
+        return cache.append(out.entries, count), packing.unpack(out.hidden)
 
-    def _catch_up(self, cache: Cache, context: Context) -> tuple[Cache, Float[Array, "rows 1 width"]]:
+    def _catch_up(self, cache: ModelCache, context: Context) -> tuple[ModelCache, Float[Array, "rows 1 width"]]:
         """Reads up to the root, which after a draft of its own takes one pass."""
         width = 2 if self.keeps_drafts and context.branching else self.draft_tokens + 1
 
-        def behind(tokens: int, carry: tuple[Cache, Array]) -> Array:
+        def behind(tokens: int, carry: tuple[ModelCache, Array]) -> Array:
             return (context.lengths - carry[0].length > tokens).any()
 
-        def read(width: int, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+        def read(width: int, carry: tuple[ModelCache, Array]) -> tuple[ModelCache, Array]:
             cache, last = carry
             count = jnp.minimum(context.lengths - cache.length, width)
             cache, hidden = self._read(cache, context.read(cache.length, width), count)

@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 from jspec.models.block import Block
 from jspec.models.cache import Entries, SharedPrefix
 from jspec.models.config import LayerConfig
-from jspec.models.layers import Norm, plain_norm
 from jspec.models.linear import Linear, each, product
-from jspec.models.packing import Packing, unpack
+from jspec.models.norm import Norm, plain_norm
+from jspec.models.packing import Packing
 from jspec.models.rotary import Rotation
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Placement, Tree
@@ -31,7 +31,7 @@ class View(NamedTuple):
 
     block: Block
     rotation: Rotation | None
-    cache: Any  # a `KVCache`, or the `States` of a recurrent layer
+    cache: Any  # a `KVCache`, or the `RecurrentState` of a recurrent layer
     layer: ArrayLike  # in that cache
     scratch: Any = None  # for a layer that borrows, the block's entries
     window: ArrayLike | None = None
@@ -60,7 +60,7 @@ class Attention(Module):
         q, *own = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
         if self.gated:
             q, gate = rearrange(q, "t (h two d) -> two t (h d)", two=2, d=self.head_dim)
-        entries = self._entries(own, view.rotation, len(block.positions), scope, block.packing) if own else view.scratch
+        entries = self._entries(own, view.rotation, block.packing, scope) if own else view.scratch
         if own and view.scratch is not None:
             entries = view.scratch.write(entries, block.scratch_slot)
         attended = self._attend(self._heads(q, self.q_norm, view.rotation, scope), entries, view, scope)
@@ -71,7 +71,8 @@ class Attention(Module):
 
     def entries(self, x: Float[Array, "tokens inputs"], rotation: Rotation | None, rows: int, scope: Scope) -> Entries:
         """Keys and values alone, for inputs that ask nothing."""
-        return self._entries(each(self._for_cache, x, scope), rotation, rows, scope)
+        packing = Packing.regular(rows, len(x) // rows)
+        return self._entries(each(self._for_cache, x, scope), rotation, packing, scope)
 
     @property
     def _for_cache(self) -> list[Linear]:
@@ -86,10 +87,7 @@ class Attention(Module):
             own = prefix._replace(entries=prefix.entries.of(view.layer))
             return self._attend_shared(queries, entries, mask, own, start, cache.length, sinks)
         attend = partial(tree_attention, stride=shards, offset=here, scale=self.scale, **cache.pages_of(view.layer))
-        if view.block.packing is not None:
-            attend = partial(attend, row_offsets=view.block.packing.offsets()[0])
-        elif view.block.offsets is not None:
-            attend = partial(attend, row_offsets=view.block.offsets // shards)
+        attend = partial(attend, row_offsets=view.block.row_offsets(placement))
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
             arrays: Any = queries, *entries, mask, *prefix, cache.length
@@ -120,14 +118,11 @@ class Attention(Module):
         parts = over(own, mask, sinks), over(prefix.entries, visible.reshape(sequences, -1, slots))
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
-    def _entries(
-        self, own: list[Array], rotation: Rotation | None, rows: int, scope: Scope, packing: Packing | None = None
-    ) -> Entries:
+    def _entries(self, projected: list[Array], rotation: Rotation | None, packing: Packing, scope: Scope) -> Entries:
         value_norm = None if self.value_eps is None else partial(plain_norm, eps=self.value_eps)
-        both = self._heads(own[0], self.k_norm, rotation, scope), self._heads(own[-1], value_norm, None, scope)
-        if packing is not None:
-            return Entries(*(unpack(x[:, None], packing).swapaxes(1, 2) for x in both))
-        return Entries(*(rearrange(x, "(r w) k d -> r k w d", r=rows) for x in both))
+        keys = self._heads(projected[0], self.k_norm, rotation, scope)
+        values = self._heads(projected[-1], value_norm, None, scope)
+        return Entries(packing.by_mask(keys).swapaxes(1, 2), packing.by_mask(values).swapaxes(1, 2))
 
     def _heads(
         self, x: Array, norm: Callable[[Array, Scope], Array] | None, rotation: Rotation | None, scope: Scope

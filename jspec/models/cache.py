@@ -12,8 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jspec.models.block import owners
 from jspec.models.config import LayerConfig
+from jspec.models.packing import Packing, owners
 from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels import pages as paged
 from pallas_kernels.native import library
@@ -109,32 +109,31 @@ class KVCache(struct.PyTreeNode):
         path: Int[Array, "rows steps"] | None = None,
         *,
         striped: bool = False,
-        offsets: Int[Array, " rows+1"] | None = None,
+        packing: Packing | None = None,
     ) -> "KVCache":
         """Commits the first `count` of a block's entries, or of those on `path`, which compacts a tree.
 
-        Each context shard takes the positions that are its own, and a block that is `striped` has no others. With
-        `offsets`, the rows share one block.
+        Each context shard takes the positions that are its own, and a block that is `striped` has no others. The
+        `packing` is that of the block's pass. By default each row has entries of its own.
         """
         page = self.entries.keys.shape[2]
         whole_tiles = page % paged.TILE == 0 or page < paged.TILE or self.table.shape[2] == 1
         tiled = self.placement.backend.of("write_tiles").name == "tpu" and block.keys.size and page and whole_tiles
         write = self._with_tiles if tiled else self._with_lines
-        entries = write(block, jnp.asarray(count), path, striped, offsets)
+        packing = packing or Packing.regular(len(self.length), block.keys.shape[3])
+        entries = write(block, jnp.asarray(count), path, striped, packing)
         return self.replace(entries=entries, length=self.length + count)
 
-    def _with_lines(
-        self, block: Entries, count: Array, path: Array | None, striped: bool, offsets: Array | None
-    ) -> Entries:
+    def _with_lines(self, block: Entries, count: Array, path: Array | None, striped: bool, packing: Packing) -> Entries:
         """`append` from the block's side: finds the place of each entry."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         count = jnp.broadcast_to(count, self.length.shape)
         if path is not None:
             block = jax.tree.map(lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], 3, mode="clip"), block)
-        row, step = jnp.arange(len(count))[:, None], jnp.arange(block.keys.shape[3])[None]
-        step = step * shards + here if striped else step
-        if offsets is not None:
-            row, step = owners(offsets, step)
+        block_slots = jnp.arange(block.keys.shape[3])[None]
+        if striped:
+            block_slots = block_slots * shards + here
+        row, step = packing.owners(block_slots)
         slot, owner = jnp.divmod(self.length[row] + step, shards)
         column, slot = jnp.divmod(slot, self.entries.keys.shape[2])
         pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
@@ -142,9 +141,7 @@ class KVCache(struct.PyTreeNode):
         lines, backend = paged.line_numbers(self.entries.keys, pages, slot), self.placement.backend
         return Entries(*(paged.write(pool, lines, x, backend) for pool, x in zip(self.entries, block, strict=True)))
 
-    def _with_tiles(
-        self, block: Entries, count: Array, path: Array | None, striped: bool, offsets: Array | None
-    ) -> Entries:
+    def _with_tiles(self, block: Entries, count: Array, path: Array | None, striped: bool, packing: Packing) -> Entries:
         """`append` from the pool's side: lists the tiles that gain entries, and finds the entry for each slot."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         page, (block_rows, _, width, _) = self.entries.keys.shape[2], block.keys.shape[1:]
@@ -161,8 +158,10 @@ class KVCache(struct.PyTreeNode):
 
         source = slots * shards + here - self.length[row, None]
         source = source if path is None else path.at[row[:, None], source].get(mode="clip")
-        source = source if offsets is None else source + offsets[row, None]
-        source = (source // shards if striped else source) + (width * row[:, None] if offsets is None else 0)
+        block_row, source = packing.locate(row[:, None], source)
+        if striped:
+            source //= shards
+        source += width * block_row
         # With the tokens first, one index fetches a token's entries for all layers and heads.
         by_token = (rearrange(x, "l r h w d -> (r w) l h d").astype(self.entries.keys.dtype) for x in block)
         tiles = [rearrange(jnp.take(x, source, 0, mode="clip"), "n t l h d -> l n h t d") for x in by_token]

@@ -21,15 +21,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.attention import View
-from jspec.models.block import Block, owners
+from jspec.models.block import Block
 from jspec.models.cache import written
 from jspec.models.config import LayerConfig
-from jspec.models.layers import Norm
 from jspec.models.linear import Linear, each, product
-from jspec.models.packing import pack, unpack
-from jspec.models.states import States, Updates, later_sums
+from jspec.models.norm import Norm
+from jspec.models.recurrent import RecurrentState, Updates, later_sums
 from jspec.models.weights import Module, Scope, weight
-from jspec.parallel.ring import stripe, unstripe
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.backend import layer_of
 
@@ -62,25 +60,23 @@ class DeltaNet(Module):
 
         y, z = fan_out(project, x, self.dtype, placement)
         y = jnp.where(jnp.isfinite(y), y, 0)  # a damaged token must not reach its neighbours through a weight of zero
-        y = unpack(y[:, None], block.packing) if block.packing else y.reshape(len(block.positions), -1, y.shape[-1])
         # A recurrence cannot be shared out by position, so each context shard runs all of it.
-        striped = block.is_striped(placement)
-        o, updates = self._mix(unstripe(y, 1, placement) if striped else y, view, scope)
-        o = pack(stripe(o, 1, placement.index("context"), placement) if striped else o, block.packing)
-        gated = self.norm(o.reshape(len(z), *o.shape[2:]), scope).reshape(z.shape) * jax.nn.silu(z)
+        y = block.packing.by_mask(block.join_shares(y, placement))
+        mixed, updates = self._mix(y, view, scope)
+        mixed = block.share_here(block.packing.flatten(mixed), placement)
+        gated = self.norm(mixed, scope).reshape(z.shape) * jax.nn.silu(z)
         return fan_in(lambda y: product(y, self.out_proj.weight, scope), gated, self.dtype, placement), updates
 
     def _mix(
         self, y: Float[Array, "rows width projected"], view: View, scope: Scope
     ) -> tuple[Float[Array, "rows width heads value_dim"], Updates]:
         block, sizes, states = view.block, self.sizes, view.cache
-        (rows, width, _), heads = y.shape, states.matrices.shape[2]
+        width = y.shape[1]
+        heads = states.matrices.shape[2]
         inputs, a, b = jnp.split(y, (-2 * heads + y.shape[-1], -heads + y.shape[-1]), axis=-1)
         g = -jnp.exp(scope.vector(self.A_log[...])) * jax.nn.softplus(a + scope.vector(self.dt_bias[...]))
         g, b = g.swapaxes(1, 2)[..., None], jax.nn.sigmoid(b).swapaxes(1, 2)[..., None]
-        owner = (
-            jnp.arange(rows)[:, None] if block.offsets is None else owners(block.offsets, jnp.arange(width))[0][None]
-        )
+        owner, _ = block.packing.owners(jnp.arange(width)[None])
         own_slot = block.scratch_slot * (scope.placement.size("context") if block.is_striped(scope.placement) else 1)
 
         def among_keys(name: str, own: Array) -> Array:
@@ -115,7 +111,11 @@ class DeltaNet(Module):
 
 
 def _lineages(
-    inputs: Float[Array, "rows keys channels"], block: Block, states: States, layer: Any, owner: Int[Array, "rows _"]
+    inputs: Float[Array, "rows keys channels"],
+    block: Block,
+    states: RecurrentState,
+    layer: Any,
+    owner: Int[Array, "rows _"],
 ) -> Float[Array, "rows width taps channels"]:
     """Each token's input, after those of its nearest ancestors. Its neighbours in the block may be its siblings."""
     held = states.inputs.shape[2]

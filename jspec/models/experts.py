@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.config import LayerConfig
-from jspec.models.layers import ACTIVATIONS
 from jspec.models.linear import Matrix, product
+from jspec.models.mlp import ACTIVATIONS
 from jspec.models.routing import in_tiles, most_tiles
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.experts import dispatch

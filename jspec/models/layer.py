@@ -10,8 +10,9 @@ from jspec.models.attention import Attention, View
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.delta_net import DeltaNet
 from jspec.models.experts import Experts
-from jspec.models.layers import ACTIVATIONS, MLP, Norm
 from jspec.models.linear import Linear, Table, embed
+from jspec.models.mlp import ACTIVATIONS, MLP
+from jspec.models.norm import Norm
 from jspec.models.shared_expert import SHARED_EXPERTS
 from jspec.models.weights import Module, Scope, weight
 
@@ -70,8 +71,8 @@ class SideInputs(Module):
         self.per_layer_projection_norm = Norm(layer, dtype, self.width)
 
     def __call__(
-        self, tokens: Int[Array, "rows tokens"], embedded: Float[Array, "rows tokens width"], scope: Scope
-    ) -> Float[Array, "rows*tokens layers side"]:
+        self, tokens: Int[Array, " tokens"], embedded: Float[Array, "tokens width"], scope: Scope
+    ) -> Float[Array, "tokens layers side"]:
         by_layer = tokens.size, -1, self.width
         projected = self.per_layer_model_projection(embedded, scope) * embedded.shape[-1] ** -0.5
         own = embed(self.embed_tokens_per_layer, tokens, scope.placement) * self.width**0.5

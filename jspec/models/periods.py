@@ -22,8 +22,8 @@ class Period(NamedTuple):
     repeats: int
 
 
-class Turn(NamedTuple):
-    """One layer's."""
+class LayerStep(NamedTuple):
+    """What one layer's step of the scan is given."""
 
     stack: int
     layer: Array  # among all
@@ -45,7 +45,7 @@ def periods(stacks: Sequence[int]) -> list[Period]:
 
 
 def scan_layers(
-    step: Callable[[Tree, Turn], tuple[Tree, Any]],
+    step: Callable[[Tree, LayerStep], tuple[Tree, Any]],
     carry: Tree,
     stacks: Sequence[int],
     inputs: Sequence,
@@ -56,7 +56,7 @@ def scan_layers(
     done = Counter[int]()
 
     def one_run(stack: int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
-        layer = placement.layer(lambda carry, own: step(carry, Turn._make((stack, *own, outputs))))
+        layer = placement.layer(lambda carry, own: step(carry, LayerStep._make((stack, *own, outputs))))
         return lax.scan(layer, carry, each, unroll=GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1)
 
     def one_period(runs: list[tuple[int, int]], carry: Tree, each: list) -> tuple[Tree, list]:
@@ -81,6 +81,14 @@ def scan_layers(
         for (stack, _), new in zip(runs, results, strict=True):
             outputs[stack] = jax.tree.map(partial(jnp.append, axis=0), outputs[stack], new) if stack in outputs else new
     return carry, [outputs[stack] for stack in range(len(inputs))]
+
+
+def in_layer_order(by_stack: Sequence[Array], stacks: Sequence[int]) -> Array:
+    """Joins an output of `scan_layers` along its first axis, in the order of the layers."""
+    joined = jnp.concatenate(by_stack)
+    if list(stacks) == sorted(stacks):
+        return joined
+    return joined[np.argsort(stacks, stable=True).argsort()]
 
 
 def _cut(x: Array, first: int, shape: tuple[int, ...]) -> Array:

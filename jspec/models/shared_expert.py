@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.config import LayerConfig
 from jspec.models.experts import Experts
-from jspec.models.layers import MLP, Norm
 from jspec.models.linear import product
+from jspec.models.mlp import MLP
+from jspec.models.norm import Norm
 from jspec.models.weights import Scope, weight
 
 Routed = tuple[Float[Array, "tokens width"], Int[Array, "tokens k"]]

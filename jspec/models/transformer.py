@@ -7,28 +7,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.models.attention import View, in_order
 from jspec.models.block import Block
-from jspec.models.cache import KVCache
-from jspec.models.config import LayerConfig, TransformerConfig
+from jspec.models.cache import Entries, KVCache
+from jspec.models.config import TransformerConfig
 from jspec.models.layer import Layer as Layer
 from jspec.models.layer import SideInputs
-from jspec.models.layers import Norm
 from jspec.models.linear import Linear, Table, embed, project
-from jspec.models.packing import pack
-from jspec.models.periods import Turn, scan_layers
+from jspec.models.micro_batches import StageOutput, TokenResults, through_stages
+from jspec.models.model_cache import ModelCache, ModelEntries
+from jspec.models.norm import Norm
+from jspec.models.periods import LayerStep, in_layer_order, scan_layers
+from jspec.models.recurrent import RecurrentState, Updates
 from jspec.models.rotary import Rotation
-from jspec.models.stages import Stage, through_stages
-from jspec.models.states import States
-from jspec.models.unlike import Cache, Caches, parts_of
 from jspec.models.weights import Network, Scope, stack
 from jspec.parallel.mesh import Placement
-from jspec.parallel.ring import stripe, unstripe
 from jspec.parallel.tensor import all_tokens, own_tokens
 from pallas_kernels.backend import REFERENCE
 
@@ -36,10 +34,12 @@ NO_WINDOW = 1 << 30
 
 
 class Pass(NamedTuple):
-    hidden: Float[Array, "rows tokens width"]  # after the final norm: what the head reads
-    features: Float[Array, "rows tokens features"]
-    routes: Int[Array, "rows tokens layers k"]  # each token's experts
-    entries: Any  # what the cache's `append` takes
+    """The results for each token, in the shape in which the tokens were given."""
+
+    hidden: Float[Array, "*tokens width"]  # after the final norm: what the head reads
+    features: Float[Array, "*tokens features"]
+    routes: Int[Array, "*tokens layers k"]  # each token's experts
+    entries: ModelEntries  # what the cache's `append` takes
 
 
 class Transformer(Network):
@@ -64,93 +64,120 @@ class Transformer(Network):
 
     def __call__(
         self,
-        tokens: Int[Array, "rows tokens"] | Float[Array, "rows tokens width"],
+        tokens: Int[Array, "*tokens"] | Float[Array, "*tokens width"],
         block: Block,
-        cache: Cache | None = None,
+        cache: ModelCache | None = None,
         *,
-        scratch: Any = None,
+        scratch: ModelEntries | None = None,
         feature_layers: tuple[int, ...] = (),
     ) -> Pass:
-        """Runs a block of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
+        """Runs a list of tokens after the cached prefix, which it leaves as it is. Without a cache it has a gradient.
 
-        Vectors may stand in for the tokens' embeddings. Feature l is the stream that enters layer l, and feature
-        `num_layers` is `hidden`, as in `hidden_states` of Hugging Face. Feature -1 is the stream that enters the final
-        norm. Logits are a separate step, so that they are computed only where they are needed.
+        The tokens may have any shape, and are read in order: the block says which row each belongs to. Vectors may
+        stand in for their embeddings. Feature l is the stream that enters layer l, and feature `num_layers` is
+        `hidden`, as in `hidden_states` of Hugging Face. Feature -1 is the stream that enters the final norm. Logits are
+        a separate step, so that they are computed only where they are needed.
         """
-        x = tokens if tokens.ndim == 3 else self.embed(self._own(tokens, block))
-        placement, num_layers, side = self.placement, self.config.num_layers, None
+        placement = self.placement
+        num_layers = self.config.num_layers
         if cache is None:
-            cache, placement = self.empty_cache(len(x), 0), dataclasses.replace(placement, backend=REFERENCE)
+            cache = self.empty_cache(block.packing.rows, 0)
+            placement = dataclasses.replace(placement, backend=REFERENCE)
+
+        are_vectors = jnp.issubdtype(tokens.dtype, jnp.floating)
+        shape = tokens.shape[:-1] if are_vectors else tokens.shape
+        tokens = block.share_here(lax.collapse(tokens, 0, len(shape)), placement)
+        x = tokens if are_vectors else self.embed(tokens)
+        side = None
         if self.side_inputs is not None:
-            side = self.side_inputs(self._own(tokens, block), x, Scope(placement))
+            side = self.side_inputs(tokens, x, Scope(placement))
         if self.embed_positions is not None:
             x += self.embed_positions.lookup(self._positions(block))
 
         wanted = sorted({*feature_layers, num_layers} - {-1})
         run = partial(self._run_stage, side=side, wanted=wanted, placement=placement)
-        pipelined = placement.size("pipeline") > 1
-        out = through_stages(run, x, block, cache, placement) if pipelined else run(x, block, cache, scratch)
-        streams, routes = out.streams, out.routes
-        if block.is_striped(placement):
-            streams, routes = unstripe(streams, 1, placement), unstripe(routes, 1, placement)
+        if placement.size("pipeline") > 1:
+            results, entries = through_stages(run, x, block, cache, placement)
+        else:
+            results, entries = run(x, block, cache, scratch)
+        streams = block.join_shares(results.streams, placement)
+        routes = block.join_shares(results.routes, placement)
 
-        hidden = self.norm(streams[:, :, -1], Scope(placement))
-        by_layer = {layer: streams[:, :, index] for index, layer in enumerate(wanted)}
-        by_layer |= {-1: streams[:, :, -1], num_layers: hidden}
-        features = [by_layer[layer] for layer in feature_layers]
-        return Pass(hidden, jnp.concatenate([hidden[..., :0], *features], axis=-1), routes, out.entries)
+        last_stream = streams[:, -1]
+        hidden = self.norm(last_stream, Scope(placement))
+        by_layer = {layer: streams[:, index] for index, layer in enumerate(wanted[:-1])}
+        by_layer |= {-1: last_stream, num_layers: hidden}
+        features = jnp.concatenate([hidden[:, :0], *(by_layer[layer] for layer in feature_layers)], axis=-1)
+
+        def as_given(flat: Array) -> Array:
+            return flat.reshape(*shape, *flat.shape[1:])
+
+        return Pass(as_given(hidden), as_given(features), as_given(routes), entries)
 
     def _run_stage(
         self,
-        x: Float[Array, "rows tokens width"],
+        x: Float[Array, "places width"],
         block: Block,
-        cache: Cache,
-        scratch: Any,
+        cache: ModelCache,
+        scratch: ModelEntries | None,
         *,
-        side: Float[Array, "rows*tokens layers side"] | None,
+        side: Float[Array, "places layers side"] | None,
         wanted: list[int],
         placement: Placement,
-    ) -> Stage:
-        """This device's layers. Without a pipeline, that is all of them."""
-        (rows, tokens, width), config, stacks = x.shape, self.config, self.stacks
-        devices, count = placement.size("tensor"), self.layers_here
-        split_tokens = block.prefill and devices > 1 and rows * tokens % devices == 0
+    ) -> StageOutput:
+        """Runs this device's layers. Without a pipeline, that is all of them."""
+        config = self.config
+        stacks = self.stacks
+        places, width = x.shape
+        devices = placement.size("tensor")
+        split_tokens = block.prefill and devices > 1 and places % devices == 0
         placement = dataclasses.replace(placement, split_tokens=split_tokens)
-        before, live, range_of = placement.index("pipeline") * count, block.live(placement), self._ranges(block)
+        first_layer = placement.index("pipeline") * self.layers_here
+        live = block.live(placement)
+        range_of = self._ranges(block)
         # Indexing the whole stack would give each layer a gradient of the whole stack's size.
         sliced = placement.backend.name == "reference"
 
         def keep(kept: Array, x: Array, stream: ArrayLike) -> Array:
             return jnp.where((jnp.array(wanted[:-1], jnp.int32) == stream)[:, None], x[:, None], kept)
 
-        def one_layer(carry: tuple[Array, Array], turn: Turn) -> Any:
-            (x, kept), (own, own_scratch), layer = carry, turn.inputs, stacks[turn.stack]
-            window, rotation = range_of(before + turn.layer, layer.config.head_dim)
-            if (lender := layer.config.borrows_from) is None:
-                view = View(block, rotation, parts_of(cache)[turn.stack], turn.place, own_scratch, window)
-            else:
-                theirs, index = config.place_of(lender)
-                view = View(block, rotation, parts_of(cache)[theirs], index, turn.earlier[theirs][0].of(index), window)
-            layer, scope = (own, Scope(placement)) if sliced else (layer, Scope(placement, turn.place, live))
-            own_side = None if side is None else own_tokens(side[:, turn.layer], placement)
-            x, entries, chosen = layer(x, view, scope, own_side)
-            routes = jnp.zeros((rows * tokens, 0), jnp.int32) if chosen is None else chosen
-            return (x, keep(kept, x, before + turn.layer + 1)), (entries, routes)
+        def view_of(step: LayerStep, layer_scratch: Entries | Updates | None) -> View:
+            kind = stacks[step.stack].config
+            window, rotation = range_of(first_layer + step.layer, kind.head_dim)
+            if kind.borrows_from is None:
+                return View(block, rotation, cache.parts[step.stack], step.place, layer_scratch, window)
+            lender_stack, lender_place = config.place_of(kind.borrows_from)
+            lender_entries, _ = step.earlier[lender_stack]
+            lent = lender_entries.of(lender_place)
+            return View(block, rotation, cache.parts[lender_stack], lender_place, lent, window)
 
-        x = own_tokens(x.reshape(-1, width), placement)
-        kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(before == 0, 0, -1))
-        order = [config.place_of(layer)[0] for layer in range(count)]
-        inputs = [(x if sliced else None, scratch and parts_of(scratch)[i]) for i, x in enumerate(stacks)]
+        def one_layer(carry: tuple[Array, Array], step: LayerStep) -> tuple[tuple[Array, Array], tuple]:
+            x, kept = carry
+            sliced_layer, layer_scratch = step.inputs
+            view = view_of(step, layer_scratch)
+            layer_side = None if side is None else own_tokens(side[:, step.layer], placement)
+            if sliced:
+                x, entries, routes = sliced_layer(x, view, Scope(placement), layer_side)
+            else:
+                x, entries, routes = stacks[step.stack](x, view, Scope(placement, step.place, live), layer_side)
+            if routes is None:
+                routes = jnp.zeros((places, 0), jnp.int32)
+            return (x, keep(kept, x, first_layer + step.layer + 1)), (entries, routes)
+
+        x = own_tokens(x, placement)
+        kept = keep(jnp.zeros((len(x), len(wanted) - 1, width)), x, jnp.where(first_layer == 0, 0, -1))
+        order = [config.place_of(layer)[0] for layer in range(self.layers_here)]
+        unused = (None,) * len(stacks)
+        inputs = list(zip(stacks if sliced else unused, scratch or unused, strict=True))
         (x, kept), outputs = scan_layers(one_layer, (x, kept), order, inputs, placement)
-        entries, by_stack = zip(*outputs, strict=True)
+        entries, routes_by_stack = zip(*outputs, strict=True)
         if any(kind.borrows_from is not None for kind in config.stacks):
             x, entries = in_order(x, entries, placement)
-        routes = jnp.concatenate(by_stack)[np.argsort(order, stable=True).argsort()] if config.unlike else by_stack[0]
-        last = jnp.where(before + count == config.num_layers, x, 0)
-        output, streams = all_tokens(x, placement), jnp.concatenate([kept, last[:, None]], axis=1)
-        flat = output, all_tokens(streams, placement), routes.swapaxes(0, 1)
-        by_row = (y.reshape(rows, tokens, *y.shape[1:]) for y in flat)
-        return Stage._make([*by_row, entries if config.unlike else entries[0]])
+
+        last_stream = jnp.where(first_layer + self.layers_here == config.num_layers, x, 0)
+        streams = jnp.concatenate([kept, last_stream[:, None]], axis=1)
+        routes = in_layer_order(routes_by_stack, order).swapaxes(0, 1)
+        return TokenResults(all_tokens(x, placement), all_tokens(streams, placement), routes), entries
 
     def _ranges(self, block: Block) -> Callable[[ArrayLike, int], tuple[ArrayLike | None, Rotation | None]]:
         """A layer's window and rotation, which it looks up, so that they do not make layers unlike."""
@@ -174,12 +201,8 @@ class Transformer(Network):
 
         return of_layer
 
-    def _positions(self, block: Block) -> Array:
-        return pack(self._own(block.positions, block), block.packing)
-
-    def _own(self, x: Int[Array, "rows tokens"], block: Block) -> Array:
-        placement = self.placement
-        return stripe(x, 1, placement.index("context"), placement) if block.is_striped(placement) else x
+    def _positions(self, block: Block) -> Int[Array, " places"]:
+        return block.share_here(block.packing.flatten(block.positions), self.placement)
 
     def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:
         return embed(self.embed_tokens, tokens, self.placement) * self.config.embedding_scale
@@ -202,12 +225,14 @@ class Transformer(Network):
     def layers_here(self) -> int:
         return self.config.num_layers // self.placement.size("pipeline")
 
-    def empty_cache(self, rows: int, slots: int) -> Any:
-        def part(kind: LayerConfig, layers: int) -> KVCache | States | None:
+    def empty_cache(self, rows: int, slots: int) -> ModelCache:
+        parts: list[KVCache | RecurrentState | None] = []
+        for kind, numbers in self.config.stacks.items():
+            layers = len(numbers) // self.placement.size("pipeline")
             if kind.recurrence:
-                return States.empty(kind.recurrence, layers, rows, self.placement)
-            return KVCache.empty(kind, layers, rows, slots, self.dtype, self.placement) if kind.has_entries else None
-
-        stages = self.placement.size("pipeline")
-        parts = tuple(part(kind, len(numbers) // stages) for kind, numbers in self.config.stacks.items())
-        return Caches(parts) if self.config.unlike else parts[0]
+                parts.append(RecurrentState.empty(kind.recurrence, layers, rows, self.placement))
+            elif kind.has_entries:
+                parts.append(KVCache.empty(kind, layers, rows, slots, self.dtype, self.placement))
+            else:
+                parts.append(None)
+        return ModelCache(tuple(parts))

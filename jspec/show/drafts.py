@@ -11,7 +11,7 @@ from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.prefill import prefill, spare_slots
 from jspec.decoding.round import propose
-from jspec.decoding.state import Prompts, State
+from jspec.decoding.state import LoopState, Prompts
 from jspec.engine.inputs import prompts_of
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Sizes
@@ -53,7 +53,7 @@ def draft(llm: LLM, prompt: Prompt, *, after: int = 0, chat_template_kwargs: dic
 @partial(jax.jit, static_argnames="length")
 def _first_draft(target: Transformer, drafter: Drafter, prompts: Prompts, length: int) -> Draft:
     def on_device(target: Transformer, drafter: Drafter, prompts: Prompts) -> Draft:
-        state = prefill(target, drafter, State.empty(target, drafter, prompts, 1), length)
+        state = prefill(target, drafter, LoopState.empty(target, drafter, prompts, 1), length)
         return propose(target, drafter, state, state.context, jnp.int32(drafter.draft_tokens))[1].replace(logits=None)
 
     by_row = target.placement.spec(("rows",))

@@ -12,17 +12,21 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_kernels.backend import REFERENCE, Backend
 from pallas_kernels.native import library
 
-Pool = Float[Array, "pages kv_heads page head_dim"]
+PagePool = Float[Array, "pages kv_heads page head_dim"]
 TILE = 8  # slots: the fewest that a TPU's pipeline moves
 
 
-def line_numbers(pool: Pool, pages: Int[Array, "*rows n"], slots: Int[Array, "*rows n"]) -> Int[Array, "*rows heads n"]:
+def line_numbers(
+    pool: PagePool, pages: Int[Array, "*rows n"], slots: Int[Array, "*rows n"]
+) -> Int[Array, "*rows heads n"]:
     """Where each head of these slots lies. It is negative if the page is."""
     _, heads, size, _ = pool.shape
     return (pages[..., None, :] * heads + jnp.arange(heads)[:, None]) * size + slots[..., None, :]
 
 
-def write(pool: Pool, lines: Int[Array, "*lines"], vectors: Float[Array, "*lines head_dim"], backend: Backend) -> Pool:
+def write(
+    pool: PagePool, lines: Int[Array, "*lines"], vectors: Float[Array, "*lines head_dim"], backend: Backend
+) -> PagePool:
     """Leaves out the vectors whose line is negative."""
     arguments = pool, lines.reshape(-1).astype(jnp.int32), lax.collapse(vectors, 0, -1).astype(pool.dtype)
     if not backend.is_native:
@@ -32,14 +36,14 @@ def write(pool: Pool, lines: Int[Array, "*lines"], vectors: Float[Array, "*lines
 
 
 def write_tiles(
-    pools: Sequence[Pool],
+    pools: Sequence[PagePool],
     tiles: Sequence[Float[Array, "layers n kv_heads tile head_dim"]],
     pages: Int[Array, "layers n"],
     places: Int[Array, " n"],
     fresh: Bool[Array, "n tile"],
     *,
     backend: Backend = REFERENCE,
-) -> list[Pool]:
+) -> list[PagePool]:
     """Writes the `fresh` slots of each tile to its place among the tiles of its page, unless that is negative.
 
     A TPU runs a scatter one vector after another. This is one call there, for all pools, layers and heads.
@@ -52,7 +56,7 @@ def write_tiles(
     return [write(pool, lines, x, backend) for pool, x in zip(pools, tiles, strict=True)]
 
 
-def copy(pool: Pool, sources: Int[Array, "*n"], destinations: Int[Array, "*n"], backend: Backend) -> Pool:
+def copy(pool: PagePool, sources: Int[Array, "*n"], destinations: Int[Array, "*n"], backend: Backend) -> PagePool:
     """Whole pages, unless the destination is negative."""
     # Fused with the write, the read would need a copy of the pool.
     copies = lax.optimization_barrier(pool.at[sources].get(mode="clip"))
@@ -62,5 +66,5 @@ def copy(pool: Pool, sources: Int[Array, "*n"], destinations: Int[Array, "*n"], 
     return pool.at[destinations].set(copies, mode="drop", wrap_negative_indices=False)
 
 
-def _scatter(pool: Pool, lines: Array, vectors: Array) -> Pool:
+def _scatter(pool: PagePool, lines: Array, vectors: Array) -> PagePool:
     return lax.collapse(pool, 0, 3).at[lines].set(vectors, mode="drop", wrap_negative_indices=False).reshape(pool.shape)

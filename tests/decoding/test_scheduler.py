@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 
 import jspec
 from jspec import Draft, Drafter, Sampling
-from jspec.decoding import loop
+from jspec.decoding import planning
 from jspec.decoding.decode import decode_and_report
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Costs, Scheduler
@@ -83,7 +83,7 @@ def test_the_papers_counterexample(monkeypatch):
     for profits in np.eye(3):
         assert share_of_the_first_symbol(Hindsight(), profits) == pytest.approx(0.7, abs=0.02)
     # A size chosen from the draft at hand gives the paper's biased figure.
-    monkeypatch.setattr(loop, "faces_rejection", lambda *_: jnp.zeros(1, bool))
+    monkeypatch.setattr(planning, "faces_rejection", lambda *_: jnp.zeros(1, bool))
     traced_again = type("Unguarded", (Hindsight,), {})()
     assert share_of_the_first_symbol(traced_again, [1, 0, 0]) == pytest.approx(0.85, abs=0.02)
 

@@ -8,6 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec
 
 from jspec.models.cache import Entries, KVCache
+from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.parallel.topology import absent_devices
 from pallas_kernels import selfcheck
@@ -17,7 +18,8 @@ from tests.helpers import random_model
 
 @pytest.mark.parametrize("kernels", ["auto", "xla", "pallas"])
 def test_only_counted_entries_are_written_and_only_to_the_rows_own_pages(kernels):
-    cache = random_model(kernels=kernels, num_hidden_layers=3).empty_cache(2, 4).with_pool((0, 1, 0), (5, 3), 4)
+    cache = random_model(kernels=kernels, num_hidden_layers=3).empty_cache(2, 4).parts[0]
+    cache = cache.with_pool((0, 1, 0), (5, 3), 4)
     table = np.array([[[3, 1], [-1, 2]], [[0, -1], [1, -1]]])
     cache = cache.replace(entries=jax.tree.map(jnp.zeros_like, cache.entries), length=jnp.array([3, 1]), table=table)
     new = np.random.default_rng(0).random((3, 2, 2, 5, 8), np.float32)
@@ -48,8 +50,9 @@ def appender(backend, shards, page, columns, width, *, path=None, offsets=None, 
         cache = KVCache(
             Entries(*jnp.asarray(pools)), length, placement, jnp.asarray(table), (0, 1, 0), (3 * columns,) * 2
         )
-        given = [None if x is None else jnp.array(x) for x in (path, offsets)]
-        return cache.append(Entries(*jnp.asarray(block)), count, given[0], striped=striped, offsets=given[1]).entries
+        steps = None if path is None else jnp.array(path)
+        packing = None if offsets is None else Packing.chunks(jnp.diff(jnp.array(offsets)), offsets[-1])
+        return cache.append(Entries(*jnp.asarray(block)), count, steps, striped=striped, packing=packing).entries
 
     specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec("context"), "check_vma": False}
     return jax.jit(jax.shard_map(on_device, mesh=placement.mesh, **specs))

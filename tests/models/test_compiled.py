@@ -6,6 +6,7 @@ import pytest
 
 from jspec.benchmark.hlo import Program
 from jspec.models.block import Block
+from jspec.models.packing import Packing
 from jspec.models.quantization import quantized
 from jspec.models.weights import map_weights, on_devices
 from tests.compiling import QWEN3_8B, QWEN3_30B_A3B, abstract_model, copies_of, matrices
@@ -17,7 +18,7 @@ EIGHT = {"num_hidden_layers": 8}  # so that the scan is a loop
 
 def compiled_pass(model, tokens, prefill=False):
     def run(model, ids, count):
-        block = Block.causal(count[None], tokens).replace(count=count, prefill=prefill)
+        block = Block.causal(count[None], tokens, Packing.regular(1, tokens, count[None])).replace(prefill=prefill)
         return model(ids, block, model.empty_cache(1, 128)).hidden
 
     mapped = jax.jit(lambda model, *rest: on_devices(run, (model,), (jax.P(), jax.P()), jax.P())(*rest))

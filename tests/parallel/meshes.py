@@ -9,7 +9,7 @@ import numpy as np
 from jspec import Drafter
 from jspec.decoding.loop import run
 from jspec.decoding.prefill import prefill
-from jspec.decoding.state import State, put
+from jspec.decoding.state import LoopState, put
 from jspec.engine.inputs import prompts_of
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Sizes
@@ -95,7 +95,7 @@ def recorded(target, method, tree, kernels="auto", **mesh):
 
     def on_device(target, drafter, request):
         state = run(
-            target, drafter, prefill(target, drafter, State.empty(target, drafter, request, 20), 150), "auto", 20
+            target, drafter, prefill(target, drafter, LoopState.empty(target, drafter, request, 20), 150), "auto", 20
         )[0]
         record, kept = state.record, state.memory[1]
         # A finished row goes on proposing, from a cache that is no longer read, while its shard's other rows run.

@@ -4,9 +4,9 @@ Each step takes a token and a state: at first the root and the target's last, an
 root's position and do not see each other, so a tree needs no mask.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import ClassVar, Self
 
 import jax
@@ -26,17 +26,17 @@ from jspec.models.attention import View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig
-from jspec.models.layers import Norm
 from jspec.models.linear import Linear, embed
+from jspec.models.model_cache import ModelCache
+from jspec.models.norm import Norm
 from jspec.models.rotary import Rotary
 from jspec.models.transformer import Layer, Transformer
-from jspec.models.unlike import parts_of
 from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
 
 POSITION_OFFSET = "jspec_position_offset"  # a key of config.json
 
-State = Float[Array, "rows nodes target_width"]
+Stream = Float[Array, "rows nodes target_width"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,24 +84,26 @@ class AssistantNetwork(DraftNetwork):
         self,
         target: Transformer,
         tokens: Int[Array, "rows nodes"],
-        state: State,
-        caches: tuple[KVCache, ...],
+        state: Stream,
+        cache: ModelCache,
         root_positions: Int[Array, " rows"],
-    ) -> tuple[Float[Array, "rows nodes width"], State]:
-        """What the head reads, and the next state. `caches` are the target's, by stack."""
+    ) -> tuple[Float[Array, "rows nodes width"], Stream]:
+        """What the head reads, and the next state. `cache` is the target's."""
         config, scope, (rows, nodes) = self.config, self.scope, tokens.shape
         x = self.pre_projection(jnp.concatenate([target.embed(tokens), state], -1).reshape(rows * nodes, -1), scope)
         positions = jnp.repeat(root_positions + config.position_offset, nodes)
-        rotation_of = cache(lambda rotary, size: rotary.at(positions, size))
+        rotation_of = functools.cache(lambda rotary, size: rotary.at(positions, size))
         for layer, own, window in zip(self.layers, config.unlike, config.windows, strict=True):
             assert own.borrows_from is not None
             stack, index = target.config.place_of(own.borrows_from)
-            theirs, heads = caches[stack], max(1, own.kv_heads // self.placement.size("tensor"))
+            theirs = cache.parts[stack]
+            assert isinstance(theirs, KVCache)
+            heads = max(1, own.kv_heads // self.placement.size("tensor"))
             block = Block.tree(jnp.repeat(theirs.length[:, None], nodes, 1), jnp.zeros((nodes, nodes), bool))
             nothing = Entries(*[jnp.zeros((rows, heads, nodes, own.head_dim), self.dtype)] * 2)
             rotation = rotation_of(config.window_rotary if window else config.rotary, own.head_dim)
             view = View(block, rotation, theirs, index, nothing, window)
-            x, *_ = self.placement.layer(partial(layer, view=view, scope=scope))(x)
+            x, *_ = self.placement.layer(functools.partial(layer, view=view, scope=scope))(x)
         y = self.norm(x, scope).reshape(rows, nodes, -1)
         return y, self.post_projection(y, scope)
 
@@ -130,20 +132,20 @@ class Assistant(GrowingDrafter):
         network = self.network.replace(config=replace(self.network.config, position_offset=offset))
         yield "position", f"set {POSITION_OFFSET} to {offset}", self.replace(network=network)
 
-    def start(self, target: Transformer, rows: int, slots: int) -> State:
+    def start(self, target: Transformer, rows: int, slots: int) -> Stream:
         return jnp.zeros((rows, 1, self.network.config.feature_width), jnp.float32)
 
-    def observe(self, target: Transformer, memory: State, chunk: Chunk) -> State:
+    def observe(self, target: Transformer, memory: Stream, chunk: Chunk) -> Stream:
         return last_or(chunk.features, chunk.count, memory)
 
     def propose(
-        self, target: Transformer, memory: State, context: Context, depth: Int[Array, ""]
-    ) -> tuple[Draft, State]:
-        def step(tokens: Array, state: State) -> tuple[Guess, State]:
-            y, state = self.network(target, tokens, state, parts_of(context.target_cache), context.lengths - 1)
+        self, target: Transformer, memory: Stream, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, Stream]:
+        def step(tokens: Array, state: Stream) -> tuple[Guess, Stream]:
+            y, state = self.network(target, tokens, state, context.target_cache, context.lengths - 1)
             return Guess(self.network.logits(target, y)), state
 
-        def expand(states: State, frontier: Frontier) -> tuple[Guess, State]:
+        def expand(states: Stream, frontier: Frontier) -> tuple[Guess, Stream]:
             return step(frontier.tokens, frontier.inherit(states))
 
         first, state = step(context.root[:, None], memory)

@@ -11,7 +11,6 @@ from jspec.methods.recipe import Recipe
 from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.vocabulary import chunked
 from jspec.models.transformer import Transformer
-from jspec.models.unlike import parts_of
 
 
 def unroll(
@@ -20,11 +19,11 @@ def unroll(
     """What its head reads, and what the target's does. The target runs here, since batches keep no keys and values."""
     block, steps = rows.block(), jnp.arange(anchors.valid.shape[1])
     out = target(rows.tokens, block)
-    caches = tuple(entries and anchors.cache(entries, network.placement) for entries in parts_of(out.entries))
+    cache = anchors.model_cache(out.entries, network.placement)
     state, outputs = anchors.take(out.hidden, -1)[:, None], []
     for step in range(len(steps)):
         y, state = network(
-            target, anchors.take(rows.tokens, step)[:, None], state, caches, anchors.take(block.positions, 0)
+            target, anchors.take(rows.tokens, step)[:, None], state, cache, anchors.take(block.positions, 0)
         )
         outputs.append(y)
     return jnp.concatenate(outputs, axis=1), anchors.take(out.hidden, steps)

@@ -25,8 +25,8 @@ from jspec.methods.shared.network import DraftNetwork, NetworkConfig, soft_cappe
 from jspec.models.attention import View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
-from jspec.models.layers import Norm
 from jspec.models.linear import Linear
+from jspec.models.norm import Norm
 from jspec.models.transformer import Layer, Transformer
 from jspec.parallel.mesh import Placement
 

@@ -23,8 +23,9 @@ from jspec.methods.shared.network import DraftNetwork, NetworkConfig
 from jspec.models.attention import Attention, View
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache
-from jspec.models.layers import MLP, Norm
 from jspec.models.linear import Linear
+from jspec.models.mlp import MLP
+from jspec.models.norm import Norm
 from jspec.models.transformer import Layer, Transformer
 from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
@@ -131,7 +132,7 @@ class Eagle3Network(DraftNetwork):
         return self.head(target, output if self.config.norm_output else self.norm(output, self.scope))
 
 
-class Memory(NamedTuple):
+class EagleMemory(NamedTuple):
     """Every cached row was built from the target's true features. Drafted rows are never kept, even if accepted."""
 
     cache: KVCache
@@ -154,11 +155,11 @@ class Eagle(GrowingDrafter):
     def tree_depth(self) -> int:
         return 8 if isinstance(self.network, Eagle3Network) else 6
 
-    def start(self, target: Transformer, rows: int, slots: int) -> Memory:
+    def start(self, target: Transformer, rows: int, slots: int) -> EagleMemory:
         width = self.network.config.layer.width
-        return Memory(self.network.empty_cache(rows, slots), jnp.zeros((rows, 1, width), jnp.float32))
+        return EagleMemory(self.network.empty_cache(rows, slots), jnp.zeros((rows, 1, width), jnp.float32))
 
-    def observe(self, target: Transformer, memory: Memory, chunk: Chunk) -> Memory:
+    def observe(self, target: Transformer, memory: EagleMemory, chunk: Chunk) -> EagleMemory:
         network, cache = self.network, memory.cache
         views = network.views(Block.causal(cache.length, chunk.tokens.shape[1]), cache)
         embedded, hidden = network.embed(target, chunk.next_tokens), network.fuse(chunk.features)
@@ -168,11 +169,11 @@ class Eagle(GrowingDrafter):
             entries = Entries.stack([attention.entries(x.reshape(-1, x.shape[-1]), rotation, len(x), network.scope)])
         else:
             entries = network(embedded, hidden, views)[1]
-        return Memory(cache.append(entries, chunk.count), last_or(hidden, chunk.count, memory.hidden))
+        return EagleMemory(cache.append(entries, chunk.count), last_or(hidden, chunk.count, memory.hidden))
 
     def propose(
-        self, target: Transformer, memory: Memory, context: Context, depth: Int[Array, ""]
-    ) -> tuple[Draft, Memory]:
+        self, target: Transformer, memory: EagleMemory, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, EagleMemory]:
         network = self.network
 
         def guess(outputs: Hidden) -> Guess:

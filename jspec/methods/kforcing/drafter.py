@@ -23,10 +23,12 @@ from jspec.decoding.drafter import CATCH_UP_WIDTH, Chunk, Drafter
 from jspec.decoding.sampling import pick
 from jspec.decoding.unverified import NoTarget
 from jspec.models.block import Block
-from jspec.models.cache import Entries, KVCache
+from jspec.models.cache import with_length
 from jspec.models.config import LayerConfig, TransformerConfig
-from jspec.models.layers import Norm
 from jspec.models.linear import Linear, Precise, project
+from jspec.models.model_cache import ModelCache, ModelEntries
+from jspec.models.norm import Norm
+from jspec.models.packing import Packing
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Module, Scope
 from jspec.parallel.mesh import Placement
@@ -95,8 +97,8 @@ class PushForward(Transformer):
         count: Int[Array, " rows"],
         z: Float[Array, "rows k"],
         start: Int[Array, " rows"],
-        cache: KVCache,
-    ) -> tuple[Float[Array, "rows vectors width"], Entries]:
+        cache: ModelCache,
+    ) -> tuple[Float[Array, "rows vectors width"], ModelEntries]:
         """One causal pass over each row's first `count` tokens, from position `start` on, and then its noise.
 
         Returns the hidden states of the noise, and the entries of the tokens: those of the noise are never kept.
@@ -135,19 +137,19 @@ class KForcing(Drafter):
             raise ValueError(f"draft_tokens={resized.draft_tokens} is more than this student was trained for: {k}")
         return resized
 
-    def start(self, target: Transformer, rows: int, slots: int) -> KVCache:
+    def start(self, target: Transformer, rows: int, slots: int) -> ModelCache:
         return self.network.empty_cache(rows, slots)
 
-    def observe(self, target: Transformer, memory: KVCache, chunk: Chunk) -> KVCache:
+    def observe(self, target: Transformer, memory: ModelCache, chunk: Chunk) -> ModelCache:
         return self._read(memory, chunk.tokens, chunk.count) if chunk.prefill else memory
 
     def propose(
-        self, target: Transformer, memory: KVCache, context: Context, depth: Int[Array, ""]
-    ) -> tuple[Draft, KVCache]:
+        self, target: Transformer, memory: ModelCache, context: Context, depth: Int[Array, ""]
+    ) -> tuple[Draft, ModelCache]:
         network, k = self.network, self.draft_tokens
         z = context.tape(jnp.arange(network.config.k if network.config.further else k))
         width = k if isinstance(target, NoTarget) else k + 1  # the most that a round commits
-        memory = memory.replace(length=jnp.minimum(memory.length, context.lengths - 1))
+        memory = with_length(memory, jnp.minimum(memory.length, context.lengths - 1))
         if context.branching and not isinstance(target, NoTarget):
             memory = self._catch_up(memory, context, width)
         elif context.early_stop is not None:  # a scheduler then lets it fall only so far behind
@@ -166,14 +168,16 @@ class KForcing(Drafter):
         draft = Draft.chain(context.root, tokens, confidences=top_probability(logits))
         return draft.replace(origin="taped"), memory.append(entries, count)
 
-    def _read(self, memory: KVCache, tokens: Array, count: Array) -> KVCache:
-        out = self.network(tokens, Block.causal(memory.length, tokens.shape[1], count), memory)
+    def _read(self, memory: ModelCache, tokens: Array, count: Array) -> ModelCache:
+        rows, width = tokens.shape
+        block = Block.causal(memory.length, width, Packing.regular(rows, width, count))
+        out = self.network(tokens, block, memory)
         return memory.append(out.entries, count)
 
-    def _catch_up(self, memory: KVCache, context: Context, width: int) -> KVCache:
+    def _catch_up(self, memory: ModelCache, context: Context, width: int) -> ModelCache:
         """After rounds that it has sat out, reads on until no row has more than `width` tokens left."""
 
-        def read(memory: KVCache) -> KVCache:
+        def read(memory: ModelCache) -> ModelCache:
             count = jnp.minimum(context.lengths - 1 - memory.length, CATCH_UP_WIDTH)
             return self._read(memory, context.read(memory.length, CATCH_UP_WIDTH), count)
 

@@ -12,6 +12,7 @@ from jspec.methods.kforcing.drafter import PushForward
 from jspec.methods.recipe import Recipe
 from jspec.methods.shared.anchors import Anchors, Batch, Rows, Sums
 from jspec.methods.shared.vocabulary import chunked, cross_entropy
+from jspec.models.cache import with_length
 from jspec.models.transformer import Transformer
 
 Noise = Float[Array, "anchors k"]
@@ -24,8 +25,9 @@ def windows(network: PushForward, rows: Rows, anchors: Anchors) -> Callable[[Arr
     index = jnp.broadcast_to(jnp.arange(rows.tokens.shape[1]), rows.tokens.shape)
     positions = index if network.config.rotary else index - rows.first
     entries = network(rows.tokens, rows.block().replace(positions=positions, key_positions=positions)).entries
-    cache = anchors.cache(entries, network.placement)
-    cache, start = cache.replace(length=cache.length + 1), anchors.take(positions, 0) + 1
+    cache = anchors.model_cache(entries, network.placement)
+    cache = with_length(cache, cache.length + 1)
+    start = anchors.take(positions, 0) + 1
     return lambda tokens, z: network.push(tokens, jnp.full(len(z), tokens.shape[1]), z, start, cache)[0]
 
 

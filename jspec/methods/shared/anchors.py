@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache, SharedPrefix
+from jspec.models.model_cache import ModelCache, ModelEntries
 from jspec.parallel.mesh import Placement
 
 Sums = dict[str, Array]
@@ -65,6 +66,11 @@ class Anchors(NamedTuple):
     def cache(self, entries: Entries, placement: Placement) -> KVCache:
         """As decoding would have it: each anchor sees the entries of its document that are strictly before it."""
         return KVCache(SharedPrefix(entries, self.first), self.positions.reshape(-1), placement)  # type: ignore[arg-type]
+
+    def model_cache(self, entries: ModelEntries, placement: Placement) -> ModelCache:
+        """As `cache`, for every stack of a model that has keys and values."""
+        parts = (self.cache(part, placement) if isinstance(part, Entries) else None for part in entries)
+        return ModelCache(tuple(parts))
 
 
 def _take(x: Array, positions: Array, offsets: ArrayLike) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.models.block import Block
+from jspec.models.packing import Packing
 
 
 class Frontier(NamedTuple):
@@ -19,10 +20,12 @@ class Frontier(NamedTuple):
 
     def block(self, root_positions: Int[Array, " rows"]) -> Block:
         """For a network that keeps the expanded nodes' keys and values in a scratch area."""
-        _, width, expanded = self.ancestors.shape
+        rows, width, expanded = self.ancestors.shape
         root = root_positions[:, None]
         positions = jnp.broadcast_to(root + self.depth, self.tokens.shape)
-        return Block(positions, self.ancestors, root + 1 + jnp.arange(expanded) // width, (self.depth - 1) * width)
+        key_positions = root + 1 + jnp.arange(expanded) // width
+        scratch_slot = (self.depth - 1) * width
+        return Block(positions, self.ancestors, key_positions, Packing.regular(rows, width), scratch_slot)
 
     def inherit(self, states: Float[Array, "rows width size"]) -> Float[Array, "rows width size"]:
         """Gives each node the state of its parent."""

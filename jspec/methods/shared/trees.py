@@ -27,7 +27,7 @@ STATIC_TREE = (
 STATIC_WIDTH = 4
 
 
-class Pool(NamedTuple):
+class NodePool(NamedTuple):
     """Every candidate, in the order of creation: by level, by its parent's place in the frontier, then by rank."""
 
     tokens: Int[Array, "rows levels candidates"]
@@ -58,13 +58,13 @@ def grow_tree(
     rows, candidates = len(context.lengths), width * width
     fixed = None if template is None else _template_places(template, levels, width)
 
-    def extend(guess: Guess, beam: Beam, pool: Pool) -> tuple[Beam, Pool]:
+    def extend(guess: Guess, beam: Beam, pool: NodePool) -> tuple[Beam, NodePool]:
         level = beam.frontier.depth
         paths = beam.paths if guess.logits.shape[1] == width else None
         log_q, tokens = best_children(context, context.process(guess.logits, paths), level[None], width)
         values = (beam.values[..., None] + log_q).reshape(rows, candidates)
         tokens = jnp.broadcast_to(tokens, (rows, width, width)).reshape(rows, candidates)
-        new = Pool(tokens, values, jnp.repeat(beam.places, width, axis=1))
+        new = NodePool(tokens, values, jnp.repeat(beam.places, width, axis=1))
         pool = jax.tree.map(lambda old, x: old.at[:, level].set(x), pool, new)
 
         best = lax.top_k(values, width)[1] if fixed is None else jnp.broadcast_to(fixed[0][level], (rows, width))
@@ -74,13 +74,13 @@ def grow_tree(
         paths = _take(beam.paths, parents).at[:, :, level].set(tokens)
         return Beam(frontier, level * candidates + best, _take(values, best), paths), pool
 
-    def worth_growing(state: tuple[Beam, Pool, Any]) -> Array:
+    def worth_growing(state: tuple[Beam, NodePool, Any]) -> Array:
         depth_now, stop = state[0].frontier.depth, context.early_stop
         if stop is None or not context.branching:
             return depth_now < depth
         return (depth_now < depth) & stop.goes_on(stop.chances(jnp.exp(state[0].values.max(1))), depth_now).any()
 
-    def step(state: tuple[Beam, Pool, Any]) -> tuple[Beam, Pool, Any]:
+    def step(state: tuple[Beam, NodePool, Any]) -> tuple[Beam, NodePool, Any]:
         guess, carry = expand(state[2], state[0].frontier)
         return (*extend(guess, *state[:2]), carry)
 
@@ -88,7 +88,7 @@ def grow_tree(
     zeros, shape = jnp.zeros((rows, width), jnp.int32), (rows, levels, candidates)
     root = Frontier(jnp.int32(0), zeros, zeros, jnp.zeros((rows, width, (levels - 1) * width), bool))
     beam = Beam(root, zeros - 1, jnp.full((rows, width), -jnp.inf).at[:, 0].set(0), jnp.full((rows, width, levels), -1))
-    pool = Pool(jnp.zeros(shape, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
+    pool = NodePool(jnp.zeros(shape, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
     beam, pool = extend(first, beam, pool)
     if levels > 1:
         beam, pool, carry = lax.while_loop(worth_growing, step, (beam, pool, carry))
@@ -109,7 +109,7 @@ def best_children(
     return jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0), tokens
 
 
-def _rerank(root: Int[Array, " rows"], pool: Pool, nodes: int, fixed: Array | None) -> Draft:
+def _rerank(root: Int[Array, " rows"], pool: NodePool, nodes: int, fixed: Array | None) -> Draft:
     """No child outscores its parent and ties go to the earlier place, so the best nodes form a tree."""
     rows, levels, _ = pool.values.shape
     tokens, values, parents = (x.reshape(rows, -1) for x in pool)

@@ -8,8 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jspec.models.block import owners
 from jspec.models.config import Recurrence
+from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement
 
 
@@ -31,14 +31,14 @@ def later_sums(decays: Float[Array, "*batch tokens"]) -> Float[Array, "*batch to
     return lax.cumsum(following, decays.ndim - 1, reverse=True)
 
 
-class States(struct.PyTreeNode):
+class RecurrentState(struct.PyTreeNode):
     """Of the tokens that the model's `KVCache` holds."""
 
     matrices: Float[Array, "rows layers heads key_dim value_dim"]
     inputs: Float[Array, "rows layers taps-1 channels"]  # the convolution's last, the newest at the end
 
     @classmethod
-    def empty(cls, sizes: Recurrence, layers: int, rows: int, placement: Placement) -> "States":
+    def empty(cls, sizes: Recurrence, layers: int, rows: int, placement: Placement) -> "RecurrentState":
         """This device's share."""
         key_heads, heads = (count // placement.size("tensor") for count in (sizes.key_heads, sizes.value_heads))
         channels = 2 * key_heads * sizes.key_dim + heads * sizes.value_dim
@@ -57,8 +57,8 @@ class States(struct.PyTreeNode):
         path: Int[Array, "rows steps"] | None = None,
         *,
         striped: bool = False,
-        offsets: Int[Array, " rows+1"] | None = None,
-    ) -> "States":
+        packing: Packing | None = None,
+    ) -> "RecurrentState":
         """As `KVCache.append`. Every context shard has all the updates, `striped` or not.
 
         With G the running sum of g, and a the last token that is kept:
@@ -68,8 +68,9 @@ class States(struct.PyTreeNode):
         count = jnp.broadcast_to(count, len(row))
         if path is not None:
             block = Updates._make(jnp.take_along_axis(x, path[None, :, None, :, None], 3, mode="clip") for x in block)
-        place = jnp.arange(block.keys.shape[3])
-        owner, step = (row, place) if offsets is None else owners(offsets, place)
+        slots = block.keys.shape[3]
+        packing = packing or Packing.regular(len(row), slots)
+        owner, step = packing.owners(jnp.arange(slots)[None])
         kept = ((owner == row) & (step < count[:, None]))[:, None]
 
         decays = jnp.where(kept, block.decays[..., 0], 0)
@@ -82,8 +83,7 @@ class States(struct.PyTreeNode):
 
         held = self.inputs.shape[2]
         source = count[:, None] - held + jnp.arange(held)  # among the new, or counting back from the end of the old
-        where = (row, source) if offsets is None else (0, offsets[:-1, None] + source)
-        new = block.inputs[:, :, 0].at[:, *where].get(mode="clip")
+        new = block.inputs[:, :, 0].at[:, *packing.locate(row, source)].get(mode="clip")
         old = jnp.take_along_axis(self.inputs, (source + held)[:, None, :, None], 2, mode="clip")
         inputs = jnp.where((source >= 0)[:, None, :, None], new.swapaxes(0, 1), old)
-        return States(matrices, inputs)
+        return RecurrentState(matrices, inputs)
