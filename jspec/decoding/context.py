@@ -61,7 +61,7 @@ class Context(struct.PyTreeNode):
     # Set while a drafter proposes for the scheduler, which may also have left it out of earlier rounds.
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
-    target_cache: Any = None  # set while a drafter proposes: every committed token but the root
+    target_cache: Any = None  # a `ModelCache`, while a drafter proposes: every committed token but the root
     group: Group | None = None
     states: Int[Array, " rows"] | None = None  # in the `automata`, after the committed tokens
     automata: Automata | None = None  # alone of these arrays, they have no axis of rows

@@ -28,12 +28,13 @@ Propose = Callable[[LoopState, Context, Int[Array, ""]], tuple[LoopState, Draft]
 
 
 class Selection(NamedTuple):
-    """A draft, and how the target is to score it."""
+    """What has been drafted, and how the target is to score it."""
 
-    draft: Draft
-    chosen: Bool[Array, "rows nodes"]
+    drafted: Draft
+    to_score: Draft  # the same, with only the chosen nodes valid
     ladder: Ladder
     size: Int[ArrayLike, ""]  # an index into the ladder's sizes
+    scheduler: Scheduler | None  # which has learned from making the choice
 
 
 class ConstantPlan(NamedTuple):
@@ -42,17 +43,14 @@ class ConstantPlan(NamedTuple):
     depth: int
     placement: Placement
 
-    def draft_and_select(self, propose: Propose, state: LoopState) -> tuple[LoopState, None, Selection]:
+    def draft_and_select(self, propose: Propose, state: LoopState) -> tuple[LoopState, Selection]:
         state, draft = propose(state, state.context, jnp.int32(self.depth))
         rows = len(draft.tokens)
         # In an elastic pass, finished rows and invalid nodes cost nothing.
         ladder = Ladder(rows, (rows * draft.nodes,), elastic=is_elastic(self.placement))
-        return state, None, Selection(draft, draft.valid, ladder, 0)
+        return state, Selection(draft, draft, ladder, size=0, scheduler=None)
 
-    def nodes_to_score(self, selection: Selection) -> Draft:
-        return selection.draft
-
-    def learn(self, state: LoopState, scheduler: Scheduler | None, selection: Selection) -> tuple[LoopState, None]:
+    def learn(self, state: LoopState, selection: Selection) -> tuple[LoopState, None]:
         return state, None
 
 
@@ -65,7 +63,7 @@ class ScheduledPlan(NamedTuple):
     verifier: str
     placement: Placement
 
-    def draft_and_select(self, propose: Propose, state: LoopState) -> tuple[LoopState, Scheduler, Selection]:
+    def draft_and_select(self, propose: Propose, state: LoopState) -> tuple[LoopState, Selection]:
         ladder = self.scheduler.ladder
         active = ~state.record.done
         old_draft = state.draft
@@ -92,21 +90,19 @@ class ScheduledPlan(NamedTuple):
         # An old draft still serves as a root. As an update, this would be a copy that XLA leaves out of CUDA graphs.
         is_root = jnp.arange(draft.nodes) == 0
         draft = draft.replace(tokens=jnp.where(is_root, self.before.root[:, None], draft.tokens))
-        return state, scheduler, Selection(draft, chosen, ladder, size)
-
-    def nodes_to_score(self, selection: Selection) -> Draft:
-        return selection.draft.keep(selection.chosen)
+        return state, Selection(draft, draft.keep(chosen), ladder, size, scheduler)
 
     @jax.named_scope("schedule")
-    def learn(self, state: LoopState, scheduler: Scheduler | None, selection: Selection) -> tuple[LoopState, Scheduler]:
+    def learn(self, state: LoopState, selection: Selection) -> tuple[LoopState, Scheduler]:
         """Holds the draft's confidences against the text that the round has committed."""
-        draft = selection.draft
+        draft = selection.drafted
+        scheduler = selection.scheduler
         assert scheduler is not None
         assert draft.confidences is not None
         rejecting = faces_rejection(draft, self.before, self.verifier)
         judged, right = _verdicts(draft, self.before, state.context)
         # The text judges a matched node even if the target did not score it.
-        judged &= (self.decided.depth > 0) & (selection.chosen | ~rejecting[:, None])
+        judged &= (self.decided.depth > 0) & (selection.to_score.valid | ~rejecting[:, None])
         outcomes = Outcomes.of(draft.confidences, judged, right)
         scheduler = scheduler.after_round(self.decided, jnp.asarray(selection.size), outcomes, self.placement)
         return state.replace(record=state.record.count_verdicts(judged, right), draft=draft), scheduler

@@ -37,14 +37,14 @@ def one_round(
 
     active = ~state.record.done
     plan = plan_round(state, scheduler, drafter.draft_tokens, verifier, draining, target.placement)
-    state, scheduler, selection = plan.draft_and_select(partial(propose, target, drafter), state)
+    state, selection = plan.draft_and_select(partial(propose, target, drafter), state)
 
     def score_in(size: int, state: LoopState) -> LoopState:
-        draft, packing = selection.ladder.fit(plan.nodes_to_score(selection), active, size)
+        draft, packing = selection.ladder.fit(selection.to_score, active, size)
         return score_and_commit(target, drafter, state, draft, verifier, packing)
 
     state = selection.ladder.run_at(selection.size, score_in, state)
-    return plan.learn(state, scheduler, selection)
+    return plan.learn(state, selection)
 
 
 @jax.named_scope("draft")

@@ -56,16 +56,25 @@ class Attention(Module):
         self, x: Float[Array, "tokens inputs"], view: View, scope: Scope
     ) -> tuple[Float[Array, "tokens width"], Any]:
         """Also returns the block's entries, unless they are borrowed. The caller commits those that it wants."""
-        placement, block, projections = scope.placement, view.block, [self.q_proj, *self._for_cache]
-        q, *own = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
+        placement = scope.placement
+        projections = [self.q_proj, *self._for_cache]
+        q, *keys_and_values = fan_out(lambda x: each(projections, x, scope), x, self.dtype, placement)
         if self.gated:
             q, gate = rearrange(q, "t (h two d) -> two t (h d)", two=2, d=self.head_dim)
-        entries = self._entries(own, view.rotation, block.packing, scope) if own else view.scratch
-        if own and view.scratch is not None:
-            entries = view.scratch.write(entries, block.scratch_slot)
+
+        borrows = not keys_and_values
+        if borrows:
+            entries = view.scratch
+        else:
+            entries = self._entries(keys_and_values, view.rotation, view.block.packing, scope)
+            if view.scratch is not None:
+                entries = view.scratch.write(entries, view.block.scratch_slot)
+
         attended = self._attend(self._heads(q, self.q_norm, view.rotation, scope), entries, view, scope)
-        attended, entries = in_order(attended, entries if own else None, placement)
-        flat = attended.reshape(len(q), -1) * jax.nn.sigmoid(gate) if self.gated else attended.reshape(len(q), -1)
+        attended, entries = in_order(attended, None if borrows else entries, placement)
+        flat = attended.reshape(len(q), -1)
+        if self.gated:
+            flat *= jax.nn.sigmoid(gate)
         output = fan_in(lambda y: product(y, self.o_proj.weight, scope), flat, self.dtype, placement)
         return self.o_proj.add_bias(output, scope), entries
 
