@@ -12,15 +12,14 @@ from rich.filesize import decimal
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.needs import GREEDY, Needs
 from jspec.decoding.prefill import chunk_size, spare_slots
-from jspec.decoding.state import State
+from jspec.decoding.state import LoopState
 from jspec.engine.inputs import IDLE, prompts_of
 from jspec.engine.pages import Paging
 from jspec.engine.programs import with_paging
 from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, Tables, bucket
 from jspec.models.cache import caches, is_cache
-from jspec.models.states import States
+from jspec.models.recurrent import RecurrentState
 from jspec.models.transformer import Transformer
-from jspec.models.unlike import parts_of
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache, fingerprint, host_memory
@@ -63,7 +62,7 @@ def free_bytes(placement: Placement) -> int | None:
 def drafter_resumes(target: Transformer, drafter: Drafter) -> bool:
     """Whether the drafter needs nothing of a cached prefix but its pages."""
 
-    def has_only_caches(state: State) -> bool:
+    def has_only_caches(state: LoopState) -> bool:
         return all(map(is_cache, jax.tree.leaves(state.memory, is_leaf=is_cache)))
 
     return drafter.resumes or Outlines(target, drafter).figure(has_only_caches, FEWEST_SLOTS)
@@ -75,10 +74,10 @@ class Outlines:
     def __init__(self, target: Transformer, drafter: Drafter) -> None:
         self._models = target, drafter
         self._fingerprint = fingerprint.of_value(jax.tree.flatten(self._models))
-        self._states: dict[tuple[int, Paging | None], State] = {}
+        self._states: dict[tuple[int, Paging | None], LoopState] = {}
         self._figures: dict[tuple[str, int, Paging | None], Any] = {}
 
-    def figure(self, measure: Callable[[State], Figure], slots: int, paging: Paging | None = None) -> Figure:
+    def figure(self, measure: Callable[[LoopState], Figure], slots: int, paging: Paging | None = None) -> Figure:
         """`measure` is known by its name, and must return JSON."""
 
         def traced() -> Figure:
@@ -90,9 +89,9 @@ class Outlines:
             self._figures[key] = disk_cache.measured(f"{self._fingerprint} {key}", traced) if on_disk else traced()
         return self._figures[key]
 
-    def _state(self, slots: int, paging: Paging | None) -> State:
-        def empty(target: Transformer, drafter: Drafter, prompts: Any) -> State:
-            state = State.empty(target, drafter, prompts, REPORTED_TOKENS)
+    def _state(self, slots: int, paging: Paging | None) -> LoopState:
+        def empty(target: Transformer, drafter: Drafter, prompts: Any) -> LoopState:
+            state = LoopState.empty(target, drafter, prompts, REPORTED_TOKENS)
             return state if paging is None else with_paging(target, state, paging)
 
         if (slots, paging) not in self._states:
@@ -128,7 +127,7 @@ class Capacity:
     def windows(self) -> tuple[int | None, ...]:
         """Of each kind of page. None is for layers that keep everything, as a drafter's do."""
 
-        def drafter_has_caches(state: State) -> bool:
+        def drafter_has_caches(state: LoopState) -> bool:
             return bool(caches(state.memory))
 
         windows = self.target.config.windows
@@ -144,7 +143,7 @@ class Capacity:
         """For the target and the drafter, of a page of each kind."""
 
         def of_kind(kind: int) -> list[int]:
-            def bytes_of_pools(state: State) -> list[int]:
+            def bytes_of_pools(state: LoopState) -> list[int]:
                 owners = state.cache, state.memory
                 return [_bytes([cache.entries for cache in caches(owner) if kind in cache.kinds]) for owner in owners]
 
@@ -157,8 +156,8 @@ class Capacity:
     def state_bytes(self) -> int:
         """Of one row's recurrent layers."""
 
-        def bytes_of_states(state: State) -> int:
-            return _bytes([part for part in parts_of(state.cache) if isinstance(part, States)])
+        def bytes_of_states(state: LoopState) -> int:
+            return _bytes([part for part in state.cache.parts if isinstance(part, RecurrentState)])
 
         return self._outlines.figure(bytes_of_states, FEWEST_SLOTS) if self.target.config.recurrent else 0
 
@@ -178,7 +177,7 @@ class Capacity:
         return int(self.page_bytes.sum(0) @ paging.pages) + paging.snapshots * self.state_bytes
 
     def row_bytes(self, slots: int) -> int:
-        def bytes_beside_caches(state: State) -> int:
+        def bytes_beside_caches(state: LoopState) -> int:
             return _bytes([node for node in jax.tree.leaves(state, is_leaf=is_cache) if not is_cache(node)])
 
         logits = LOGIT_COPIES * 4 * self.drafter.nodes * self.target.config.vocab

@@ -126,7 +126,8 @@ class Compiler:
         if key is None:
             with _TRACING:
                 lowered = lower()
-            text = lowered.as_text()
+            # The text leaves out the arguments that are unused. Its debug information names those that it has.
+            text = f"{lowered.args_info} {lowered.out_info} {lowered.as_text(debug_info=True)}"
             if CALLBACK.search(text):  # whose Python the text does not hold
                 return self._compile(None, lowered)
             key = fingerprint.of_text(f"{self._placement.mesh.device_ids.tolist()} {text}")

@@ -24,7 +24,7 @@ from jspec.decoding.loop import run, with_draft
 from jspec.decoding.prefill import read_chunks
 from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler, Tally
-from jspec.decoding.state import Prompts, State
+from jspec.decoding.state import LoopState, Prompts
 from jspec.engine.device import Limits
 from jspec.engine.inputs import IDLE, Schedule, prefill_inputs, prompts_of, rounds_inputs, stacked_automata
 from jspec.engine.messages import Message
@@ -129,7 +129,7 @@ class Programs:
             return traced.lower()
 
     @functools.cached_property
-    def outline(self) -> tuple[State, list[Entries]]:
+    def outline(self) -> tuple[LoopState, list[Entries]]:
         """The shapes of all rows' state and of the pools, over all devices."""
         sizes = self.sizes
 
@@ -230,7 +230,7 @@ class Programs:
         with jax.named_scope("over_rows"):
             return lax.all_gather(message, ROW_AXES, tiled=True)
 
-    def _unflattened(self, arrays: Arrays) -> tuple[State, list[Entries]]:
+    def _unflattened(self, arrays: Arrays) -> tuple[LoopState, list[Entries]]:
         outline, pools = self.outline
 
         def like(tree: Any, leaves: list[Array]) -> Any:
@@ -261,13 +261,13 @@ def lowering_for(placement: Placement) -> Iterator[None]:
         yield
 
 
-def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, sizes: Sizes) -> State:
+def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, sizes: Sizes) -> LoopState:
     """A drafter may fall behind, so its layers keep everything. That kind is the first, and windows are the last."""
-    state = State.empty(target, drafter, prompts, sizes.reported_tokens)
+    state = LoopState.empty(target, drafter, prompts, sizes.reported_tokens)
     return with_paging(target, state, sizes.paging)
 
 
-def with_paging(target: Transformer, state: State, paging: Paging) -> State:
+def with_paging(target: Transformer, state: LoopState, paging: Paging) -> LoopState:
     config = target.config
     window_kind = len(paging.windows) - 1
     cached_stacks = (layers for kind, layers in config.stacks.items() if kind.has_entries)
@@ -282,21 +282,21 @@ def with_paging(target: Transformer, state: State, paging: Paging) -> State:
     return state.replace(cache=map_caches(paged_target, state.cache), memory=map_caches(paged_drafter, state.memory))
 
 
-def _flattened(state: State, pools: list[Entries]) -> Arrays:
+def _flattened(state: LoopState, pools: list[Entries]) -> Arrays:
     rows = jax.tree.leaves(state.replace(cache=None, draft=None))
     return Arrays(rows, jax.tree.leaves(state.cache), jax.tree.leaves(state.draft), jax.tree.leaves(pools))
 
 
-def _under(state: State, automata: Automata | None) -> State:
+def _under(state: LoopState, automata: Automata | None) -> LoopState:
     return state.replace(context=state.context.replace(automata=automata))
 
 
-def _attached(state: State, pools: list[Entries], tables: Array) -> State:
+def _attached(state: LoopState, pools: list[Entries], tables: Array) -> LoopState:
     remaining = iter(pools)
     return map_caches(lambda cache: cache.replace(entries=next(remaining), table=tables), state)
 
 
-def _detached(state: State) -> tuple[State, list[Entries]]:
+def _detached(state: LoopState) -> tuple[LoopState, list[Entries]]:
     """Leaves only arrays that have an axis of rows."""
     pools = [cache.entries for cache in caches(state)]
     return map_caches(lambda cache: cache.replace(entries=None, table=None), _under(state, None)), pools
@@ -317,7 +317,7 @@ def _idle_unless(live: Bool[Array, " rows"], context: Context) -> Context:
     return context
 
 
-def _reported(state: State, width: int) -> tuple[State, Progress]:
+def _reported(state: LoopState, width: int) -> tuple[LoopState, Progress]:
     """Reads out the record, which then counts afresh."""
     context, record = state.context, state.record
     drafter_lengths = [cache.length for cache in caches(state.memory)]

@@ -18,13 +18,19 @@ def target():
     return random_model(max_position_embeddings=1 << 20)
 
 
+def answers_held():
+    return sum(isinstance(x, Sequence) and x.answer_length > 0 for x in gc.get_objects())
+
+
 def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts(target):
     llm, limits = jspec.LLM(target, batch_size=2), [20, 2, 7] * 10
     llm.generate(PROMPTS[:2], max_new_tokens=2)
+    gc.collect()
+    before = answers_held()
     with compilations() as events:
         results = llm.results(PROMPTS, max_new_tokens=limits)
         first = [next(results) for _ in range(15)]
-        assert sum(isinstance(x, Sequence) and x.answer_length > 0 for x in gc.get_objects()) <= 3
+        assert answers_held() - before <= 3
         everything = first + list(results)
     assert events == []
     assert [len(result.tokens) for result in everything] == limits
@@ -48,7 +54,7 @@ def test_the_default_batch_and_pool_follow_the_memory(monkeypatch):
         llm = jspec.LLM(target)
         sizes = llm.runner.sizes_for(demand_of(llm._sequences(PROMPTS, {})), len(PROMPTS))
         chosen.append((sizes.rows, (sizes.paging.pages[0] - 2) * sizes.paging.page))
-    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 8192), (4, 1024)]
+    assert chosen == [(16, 16 * 8192 if library.installed() else 8192), (8, 4096), (4, 512)]
 
 
 @pytest.mark.parametrize(

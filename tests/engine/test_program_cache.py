@@ -87,6 +87,12 @@ def test_a_users_drafter_has_no_fingerprint_and_nor_has_source_that_changed_afte
     assert fingerprint._source.__wrapped__() is None
 
 
+def test_programs_of_one_text_that_read_different_arguments_are_not_confused():
+    own = compiler.Compiler(blueprint_of(random_model(), Constant()))
+    first, second = (own._obtain(None, lambda i=i: jax.jit(lambda both: both[i] + 1).lower([0, 0])) for i in (0, 1))
+    assert (first([1, 5]), second([1, 5])) == (2, 6)
+
+
 def test_an_entry_is_found_only_whole_and_under_its_own_key(monkeypatch, tmp_path):
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path))
     disk_cache.store("one", [1])

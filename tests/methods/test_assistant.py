@@ -11,7 +11,6 @@ from jspec.methods import method_named
 from jspec.methods.assistant.losses import unroll
 from jspec.methods.shared.anchors import Anchors
 from jspec.models.block import Block
-from jspec.models.unlike import parts_of
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods.float64 import rounds_in_float64
@@ -107,7 +106,7 @@ def test_an_offset_of_minus_one_gives_the_logits_of_the_position_before(tmp_path
     def read(target):
         cache = target.empty_cache(1, 32)
         out = target(np.array([prompt]), Block.causal(np.zeros(1, np.int32), len(prompt)), cache)
-        return out.hidden[:, -1:], parts_of(cache.append(out.entries, np.array([len(prompt)])))
+        return out.hidden[:, -1:], cache.append(out.entries, np.array([len(prompt)]))
 
     @jax.jit
     def logits(network, target, state, caches, position):
