@@ -1,13 +1,13 @@
 """Text in, text out."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import math
 import threading
 from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -42,6 +42,7 @@ from jspec.interface.updates import Updater
 from jspec.models.transformer import Transformer
 from jspec.result import Lesson, Result, Usage
 from jspec.runtime.option import checked, taking
+from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import check_integer, check_number
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, PromptError, as_prompts
@@ -79,7 +80,8 @@ class LLM:
             checkpoint,
             {**WITHOUT_UNSUPPORTED, **changes} if self.lossy else changes,
         )
-        tokenizer_of = functools.cache(lambda source: load_tokenizer(source) if has_tokenizer(source) else None)
+        folder = checkpoint and checkpoint.folder
+        tokenizer = in_thread(lambda: load_tokenizer(folder) if folder and has_tokenizer(folder) else None, "jspec")
 
         compilers: list[Compiler] = []
 
@@ -94,15 +96,13 @@ class LLM:
             target, drafter = compiler.blueprint.target, compiler.blueprint.drafter
             return Capacity(target, drafter, settings["batch_size"], settings["cache_tokens"])
 
-        def meanwhile(target: Transformer, drafter: Drafter) -> Iterator[None]:
-            tokenizer_of(target.config.source)
-            yield
+        def meanwhile(target: Transformer, drafter: Drafter) -> None:
             # The programs of a single prompt. Only a CPU's pool is the same after loading, and several processes
             # would have to agree on it.
             if settings["quantize"] is None and target.placement.backend.is_native and jax.process_count() == 1:
                 compiler = compiler_for(target, drafter)
                 with contextlib.suppress(ValueError):  # `generate` will raise it
-                    compiler.start(capacity_for(compiler).sizes(Demand(length=DEFAULT_NEW_TOKENS + 1), 1))
+                    compiler.start_if_stored(capacity_for(compiler).sizes(Demand(length=DEFAULT_NEW_TOKENS + 1), 1))
 
         given: dict[str, Any] = {**settings, "draft_tokens": None if draft_tokens == "auto" else draft_tokens}
         sizing = {name: given[name] for name in SIZING}
@@ -123,7 +123,7 @@ class LLM:
         self._learner: Learner | None = None
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
 
-        self.tokenizer = tokenizer_of(config.source)
+        self.tokenizer = tokenizer.result()
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
         self.eos_token_ids, self._generation = list(dict.fromkeys(ends)), generation
         self._detokenizers = {
@@ -176,10 +176,13 @@ class LLM:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
         if sequences := self._sequences(as_prompts(prompts), options):
             sizes = self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
-            if sizes not in self.runner.ready():
-                self.runner.compiler.forget_failures()
+            self.runner.compiler.forget_failures()
+            futures = self.runner.warm_up(sizes)
+            if not all(future.done() for future in futures):
                 with self.engine.waiting_for_the_compiler():
-                    self.runner.compiler.start(sizes).result()
+                    wait(futures)
+            for future in futures:
+                future.result()
 
     def score(
         self,

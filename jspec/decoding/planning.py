@@ -17,6 +17,7 @@ from jspec.decoding.confidence import Outcomes, top_probability
 from jspec.decoding.context import Context
 from jspec.decoding.control import when
 from jspec.decoding.draft import Draft
+from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder, is_elastic
 from jspec.decoding.scheduler import Plan, Scheduler
 from jspec.decoding.state import LoopState
@@ -108,13 +109,44 @@ class ScheduledPlan(NamedTuple):
         return state.replace(record=state.record.count_verdicts(judged, right), draft=draft), scheduler
 
 
+class PlainPlan(NamedTuple):
+    """For a scheduler that has switched its drafter off: scores the roots alone, in a pass with no room for more.
+
+    The scheduler still counts the round, and saves up for its next probe.
+    """
+
+    scheduler: Scheduler
+    decided: Plan
+    is_taped: bool  # which decides how a seed's token is drawn
+    placement: Placement
+
+    def draft_and_select(self, propose: Propose, state: LoopState) -> tuple[LoopState, Selection]:
+        root = state.context.root
+        draft = Draft.chain(root, state.context.tokens[:, :0])
+        if self.is_taped:
+            draft = draft.replace(origin="taped")
+        ladder = Ladder(len(root), (len(root),), elastic=is_elastic(self.placement))
+        return state, Selection(draft, draft, ladder, size=0, scheduler=self.scheduler)
+
+    def learn(self, state: LoopState, selection: Selection) -> tuple[LoopState, Scheduler]:
+        undrafted = self.decided._replace(depth=jnp.int32(0))
+        return state, self.scheduler.after_round(undrafted, undrafted.size, Outcomes(), self.placement)
+
+
 def plan_round(
-    state: LoopState, scheduler: Scheduler | None, depth: int, verifier: str, draining: ArrayLike, placement: Placement
-) -> ConstantPlan | ScheduledPlan:
-    """Without a scheduler, every round drafts to `depth`. `draining` says that no prompts are waiting."""
+    state: LoopState,
+    scheduler: Scheduler | None,
+    drafter: Drafter,
+    verifier: str,
+    draining: ArrayLike,
+    placement: Placement,
+) -> ConstantPlan | ScheduledPlan | PlainPlan:
+    """Without a scheduler, every round drafts to the drafter's depth. `draining` says that no prompts are waiting."""
     if scheduler is None:
-        return ConstantPlan(depth, placement)
+        return ConstantPlan(drafter.draft_tokens, placement)
     decided = scheduler.plan(state, draining, placement)
+    if not scheduler.may_draft:
+        return PlainPlan(scheduler, decided, drafter.tape_temperature is not None, placement)
     return ScheduledPlan(scheduler, decided, state.context, verifier, placement)
 
 

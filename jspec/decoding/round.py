@@ -36,7 +36,7 @@ def one_round(
         return commit_unverified(target, drafter, state), scheduler
 
     active = ~state.record.done
-    plan = plan_round(state, scheduler, drafter.draft_tokens, verifier, draining, target.placement)
+    plan = plan_round(state, scheduler, drafter, verifier, draining, target.placement)
     state, selection = plan.draft_and_select(partial(propose, target, drafter), state)
 
     def score_in(size: int, state: LoopState) -> LoopState:

@@ -102,6 +102,7 @@ class Scheduler(struct.PyTreeNode):
     tally: Tally
     idle_rounds: Int[ArrayLike, ""]
     pinned: Int[ArrayLike, " 2"]  # a depth and the index of a size that overrule all this, to survey the costs
+    may_draft: bool = struct.field(default=True, pytree_node=False)
 
     @classmethod
     def start(cls, ladder: Ladder, costs: Costs) -> "Scheduler":

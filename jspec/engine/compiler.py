@@ -18,7 +18,7 @@ from jspec.engine.sizes import DoesNotFit, Sizes
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
-from jspec.runtime import fingerprint, host_memory, program_cache
+from jspec.runtime import disk_cache, fingerprint, host_memory, program_cache
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import first_line
 from pallas_kernels.native import library
@@ -49,6 +49,7 @@ class Compiler:
         self._placement = blueprint.placement
         self._lock = threading.Lock()
         self._executables = OrderedDict[Sizes, Future[Executables]]()  # the last used at the end
+        self._plain: dict[Sizes, Future[Compiled]] = {}
 
     def start(self, sizes: Sizes) -> Future[Executables]:
         """Returns at once, unless several processes must compile in step."""
@@ -58,6 +59,19 @@ class Compiler:
                 self._executables[sizes] = self._run(functools.partial(self._build, sizes))
             self._executables.move_to_end(sizes)
             return self._executables[sizes]
+
+    def start_if_stored(self, sizes: Sizes) -> None:
+        """For programs that are only likely to be wanted."""
+        key = self._key(sizes, "rounds")
+        if key is not None and disk_cache.has(key):
+            self.start(sizes)
+
+    def start_plain(self, sizes: Sizes) -> Future[Compiled]:
+        """The program for rounds without drafts, which is freed with the others of its size."""
+        with self._lock:
+            if sizes not in self._plain:
+                self._plain[sizes] = self._run(lambda: self._one(Programs(self.blueprint, sizes), "plain_rounds"))
+            return self._plain[sizes]
 
     def ready(self) -> list[Sizes]:
         """Returns the sizes whose programs are already compiled."""
@@ -98,6 +112,7 @@ class Compiler:
         finished = [sizes for sizes, future in self._executables.items() if future.done()]
         for sizes in finished[: max(0, len(self._executables) + 1 - MOST_SIZES)]:
             del self._executables[sizes]
+            self._plain.pop(sizes, None)
 
     def _run(self, work: Callable[[], Value]) -> Future[Value]:
         future = in_thread(work, "jspec-compiler")
@@ -108,17 +123,19 @@ class Compiler:
     def _build(self, sizes: Sizes) -> Executables:
         """The larger program goes first, so that the other is traced while it compiles."""
         programs = Programs(self.blueprint, sizes)
-
-        def build(name: str) -> Compiled:
-            description = self.fingerprint, self.blueprint.verifier, self.blueprint.limits, sizes, name
-            key = self.fingerprint and fingerprint.of_value(description)
-            return self._obtain(key, functools.partial(programs.lower, name))
-
-        rounds = self._run(functools.partial(build, "rounds"))
-        prefill = self._run(functools.partial(build, "prefill"))
+        rounds = self._run(functools.partial(self._one, programs, "rounds"))
+        prefill = self._run(functools.partial(self._one, programs, "prefill"))
         executables = Executables(prefill.result(), rounds.result())
         host_memory.release()
         return executables
+
+    def _one(self, programs: Programs, name: str) -> Compiled:
+        return self._obtain(self._key(programs.sizes, name), functools.partial(programs.lower, name))
+
+    def _key(self, sizes: Sizes, name: str) -> str | None:
+        if self.fingerprint is None:
+            return None
+        return fingerprint.of_value((self.fingerprint, self.blueprint.verifier, self.blueprint.limits, sizes, name))
 
     def _obtain(self, key: str | None, lower: Callable[[], Lowered]) -> Compiled:
         """Without a key, the program is traced, and then known by its text."""

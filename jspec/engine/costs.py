@@ -18,7 +18,7 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import FREE, Costs, Scheduler, Tally
 from jspec.engine.inputs import Schedule
-from jspec.engine.programs import Blueprint
+from jspec.engine.programs import Blueprint, SchedulerReport
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Sizes
 from jspec.models.transformer import Transformer
@@ -135,14 +135,8 @@ class Turn(NamedTuple):
     curve: CostCurve
     schedule: Schedule
     is_survey: bool = False
-
-    def learn(self, tally: Tally, seconds: float) -> float:
-        """Corrects the curve by the time that the step took. Returns the share of that which went on drafting."""
-        if np.any(tally.passes):
-            return self.curve.learn(tally, seconds)
-        if self.is_survey:  # its rows had finished in the step before
-            self.curve.survey.append(self.schedule.pinned)
-        return 0.0
+    is_idle: bool = False  # no draft seems to pay
+    is_probe: bool = False  # but it is time to try one
 
 
 class Schedules:
@@ -152,6 +146,7 @@ class Schedules:
         self.schedulers: dict[SchedulerKey, list[jax.Array]] = {}  # their leaves, on the devices
         self._blueprint = blueprint
         self._curves: dict[Workload, CostCurve] = {}
+        self._latest: dict[SchedulerKey, SchedulerReport] = {}
 
     def curve(self, sizes: Sizes, workload: Workload) -> CostCurve:
         if workload not in self._curves:
@@ -179,7 +174,21 @@ class Schedules:
             return Turn(key, curve, Schedule(costs, (curve.depth, len(curve.ladder.sizes) - 1)))
         if curve.survey and not key.repeatable:
             return Turn(key, curve, Schedule(costs, curve.survey.pop(0)), is_survey=True)
-        return Turn(key, curve, Schedule(costs, (FREE, FREE)))
+        turn = Turn(key, curve, Schedule(costs, (FREE, FREE)))
+        latest = self._latest.get(key)
+        if latest is None or key.repeatable:  # when the host hears of the latest depends on the clock
+            return turn
+        return turn._replace(is_idle=latest.paying_depth == 0, is_probe=latest.depth > latest.paying_depth)
+
+    def learn(self, turn: Turn, report: SchedulerReport, seconds: float | None) -> float:
+        """Corrects the curve by the time that a step took, if given. Returns the share that went on drafting."""
+        if not np.any(report.tally.passes):  # its rows had finished in the step before
+            if turn.is_survey:
+                turn.curve.survey.append(turn.schedule.pinned)
+            return 0.0
+        if not turn.is_survey:
+            self._latest[turn.key] = report
+        return 0.0 if seconds is None else turn.curve.learn(report.tally, seconds)
 
     def restart(self) -> None:
         """Forgets what the schedulers of repeatable sequences have learned, so that a call starts as it did before."""

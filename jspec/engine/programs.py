@@ -1,5 +1,7 @@
 """The two programs that the host drives: a pass of prefill, and rounds of decoding.
 
+A third is for rounds without drafts, and is compiled only for a drafter that turns out not to pay.
+
 Their arguments are flat lists of arrays, so that a program from the disk runs without anything being traced. Between
 steps the caches have neither pools nor tables: the pools outlive a change of sizes, and the tables are the host's.
 """
@@ -72,16 +74,25 @@ class Blueprint(NamedTuple):
         return Scheduler.indifferent(self.ladder(sizes), self.drafter.draft_tokens)
 
 
+class SchedulerReport(NamedTuple):
+    """What the scheduler has done in a step, and how deep it would draft next."""
+
+    tally: Tally
+    depth: Any
+    paying_depth: Any  # less than `depth` if that is a probe
+
+
 class Messages:
     """The layouts of what the two programs take from the host, and give back."""
 
     def __init__(self, blueprint: Blueprint, sizes: Sizes) -> None:
         limits = blueprint.limits
         scheduler = blueprint.blank_scheduler(sizes)
-        schedule = tally = None
+        schedule = report = None
         if scheduler is not None:
             schedule = Schedule(scheduler.costs, scheduler.pinned)
-            tally = Tally._make(np.tile(counts, (limits.shards, 1)) for counts in scheduler.tally)
+            blank = SchedulerReport(scheduler.tally, np.int32(0), np.int32(0))
+            report = jax.tree.map(lambda x: np.stack([x] * limits.shards), blank)
         lanes = prefill_inputs(sizes, limits, [])
         config = blueprint.target.config
         routes = (config.num_layers, config.layer.experts) if config.layer.experts else None
@@ -90,7 +101,7 @@ class Messages:
         self.from_prefill = Message(_blank_progress(len(lanes.rows), 1, sizes.top, routes), limits.shards)
         self.to_rounds = Message(rounds_inputs(sizes, limits, [], 0, 0, schedule), limits.shards)
         progress = _blank_progress(sizes.rows, sizes.reported_tokens, sizes.top, routes)
-        self.from_rounds = Message((progress, tally), limits.shards)
+        self.from_rounds = Message((progress, report), limits.shards)
 
 
 class Programs:
@@ -108,7 +119,7 @@ class Programs:
         self._automata, self._automata_structure = jax.tree.flatten(stacked_automata(sizes.tables))
 
     def trace(self, name: str) -> jax.stages.Traced:
-        """`name` is "prefill" or "rounds". Each takes the weights, the `Arrays`, a message and the automata.
+        """`name` is "prefill", "rounds" or "plain_rounds". Each takes weights, `Arrays`, a message and the automata.
 
         It returns the `Arrays` and a message. Rounds also take the scheduler last, and return it.
         """
@@ -120,7 +131,7 @@ class Programs:
                 program = self._program(self._prefill, name, ())
                 return program.trace(self._weights, arrays._replace(draft=[]), message, automata)
             message = self._abstract_message(self.messages.to_rounds)
-            program = self._program(self._rounds, name, (WHOLE,))
+            program = self._program(functools.partial(self._rounds, may_draft=name == "rounds"), name, (WHOLE,))
             return program.trace(self._weights, arrays, message, automata, self._placed(self._scheduler, WHOLE))
 
     def lower(self, name: str) -> jax.stages.Lowered:
@@ -177,6 +188,8 @@ class Programs:
         message: Array,
         automata: list[Array],
         scheduler_leaves: list[Array],
+        *,
+        may_draft: bool,
     ) -> tuple[Arrays, Array, list[Array]]:
         """To the loop, rows that are not live look finished. They stay as they were, since some are in prefill."""
         inputs = self.messages.to_rounds.unpack_on_device(message)
@@ -185,7 +198,7 @@ class Programs:
         scheduler = jax.tree.unflatten(self._scheduler_structure, scheduler_leaves)
         if inputs.schedule is not None:
             schedule = jax.tree.map(lambda x: x[0], inputs.schedule)
-            scheduler = scheduler.replace(costs=schedule.costs, pinned=schedule.pinned)
+            scheduler = scheduler.replace(costs=schedule.costs, pinned=schedule.pinned, may_draft=may_draft)
 
         record = before.record.replace(done=before.record.done | ~live)
         state = before.replace(context=_idle_unless(live, before.context), record=record)
@@ -193,6 +206,10 @@ class Programs:
         state = _under(_attached(state, pools, inputs.tables), jax.tree.unflatten(self._automata_structure, automata))
         verifier = self.blueprint.verifier
         state, scheduler = run(target, drafter, state, verifier, inputs.rounds[0], inputs.min_active[0], scheduler)
+        report = None
+        if scheduler is not None:
+            coming = scheduler.plan(state, True, self._placement)
+            report = SchedulerReport(scheduler.tally, coming.depth, coming.paying_depth)
         state, pools = _detached(state)
 
         # The loop commits nothing to a finished row, so its large arrays need no restoring.
@@ -208,8 +225,7 @@ class Programs:
             memory=_where(live, state.memory, before.memory),
         )
         state, progress = _reported(state, self.sizes.reported_tokens)
-        tally = None if scheduler is None else scheduler.tally
-        message = self._gathered(self.messages.from_rounds.pack_on_device((progress, tally)))
+        message = self._gathered(self.messages.from_rounds.pack_on_device((progress, report)))
         return _flattened(state, pools), message, jax.tree.leaves(scheduler)
 
     def _program(self, on_device: Callable[..., Any], name: str, scheduler_spec: tuple[PartitionSpec, ...]) -> Any:

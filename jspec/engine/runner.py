@@ -2,6 +2,7 @@
 
 import time
 from collections import abc
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jax.stages import Compiled
 from jaxtyping import Array, Bool
 
 from jspec.decoding.drafter import Drafter
+from jspec.decoding.ladder import is_elastic
 from jspec.decoding.prefill import chunk_size, most_lanes
 from jspec.engine.capacity import Capacity, drafter_resumes
+from jspec.engine.choice import WORTH_COMPILING_SECONDS
 from jspec.engine.compiler import Compiler, Executables
-from jspec.engine.costs import Schedules
+from jspec.engine.costs import Schedules, Turn
 from jspec.engine.device import Limits, Outcome, PendingStep, PromptChunk, RecurrentState
-from jspec.engine.inputs import prefill_inputs, rounds_inputs, stacked_automata
+from jspec.engine.inputs import Schedule, prefill_inputs, rounds_inputs, stacked_automata
 from jspec.engine.messages import Message
 from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
 from jspec.engine.sequence import Sequence
@@ -74,6 +78,7 @@ class Runner:
         # A thread waits for each step, so that its time is known however late the host comes to read it.
         self._fetcher = Worker("jspec-fetcher")
         self._idle_since = 0.0
+        self._undrafted_seconds = 0.0
         self.set_weights(target, drafter)
 
     def set_weights(self, target: Transformer, drafter: Drafter) -> None:
@@ -141,31 +146,27 @@ class Runner:
         return wait
 
     def decode(self, sequences: abc.Sequence[Sequence], rounds: int, min_active: int) -> PendingStep:
-        began = time.perf_counter()
-        messages = self._messages
-        turn = self.schedules.next_turn(self._sizes, sequences) if self.limits.scheduled else None
-        if turn is not None and turn.is_survey:
+        if not self.limits.scheduled:
+            fetched, _ = self._dispatch_rounds(self._executables.rounds, sequences, rounds, min_active, None, [])
+            return partial(self._outcome, fetched, self._messages)
+
+        turn = self.schedules.next_turn(self._sizes, sequences)
+        plain = self._plain_program() if turn.is_idle else None
+        if turn.is_survey or (plain is not None and turn.is_probe):
             rounds = 1
-        inputs = rounds_inputs(self._sizes, self.limits, sequences, rounds, min_active, turn and turn.schedule)
-        message = self._upload(messages.to_rounds, inputs)
-        scheduler = [] if turn is None else self.schedules.schedulers[turn.key]
-        self.arrays, reply, scheduler = self._executables.rounds(
-            self._weights, self.arrays, message, self._automata, scheduler
+            plain = None
+        schedulers = self.schedules.schedulers
+        fetched, schedulers[turn.key] = self._dispatch_rounds(
+            plain or self._executables.rounds, sequences, rounds, min_active, turn.schedule, schedulers[turn.key]
         )
-        if turn is not None:
-            self.schedules.schedulers[turn.key] = scheduler
-        fetched = self._fetcher.submit(partial(self._fetch, reply, began))
+        return partial(self._outcome, fetched, self._messages, turn, was_plain=plain is not None)
 
-        def wait() -> Outcome:
-            words, seconds = fetched.result()
-            seconds = self._agreed(seconds)
-            progress, tally = messages.from_rounds.unpack_on_host(words)
-            if turn is None:
-                return Outcome(progress, seconds)
-            first_shards = jax.tree.map(lambda counts: counts[0], tally)
-            return Outcome(progress, seconds, seconds * turn.learn(first_shards, seconds))
-
-        return wait
+    def warm_up(self, sizes: Sizes) -> list[Future]:
+        """Starts on every program that these sizes may come to use."""
+        futures: list[Future] = [self.compiler.start(sizes)]
+        if self._gains_from_plain_rounds:
+            futures.append(self.compiler.start_plain(sizes))
+        return futures
 
     def copy_state(self, row: int) -> RecurrentState:
         assert self.arrays is not None
@@ -173,6 +174,49 @@ class Runner:
 
     def page_bytes(self) -> np.ndarray:
         return self.capacity.page_bytes
+
+    @property
+    def _gains_from_plain_rounds(self) -> bool:
+        """On a CPU, XLA's operations run over the empty places of an elastic pass too, which costs a small model 8%."""
+        is_elastic_cpu = is_elastic(self._placement) and self._placement.backend.is_native
+        return self.limits.scheduled and self.limits.alone and is_elastic_cpu
+
+    def _plain_program(self) -> Compiled | None:
+        """None until it has compiled, which begins once the drafter has been off for long enough."""
+        if not self._gains_from_plain_rounds or self._undrafted_seconds < WORTH_COMPILING_SECONDS:
+            return None
+        future = self.compiler.start_plain(self._sizes)
+        return future.result() if future.done() and future.exception() is None else None
+
+    def _dispatch_rounds(
+        self,
+        program: Compiled,
+        sequences: abc.Sequence[Sequence],
+        rounds: int,
+        min_active: int,
+        schedule: Schedule | None,
+        scheduler: list[Array],
+    ) -> tuple[Future[Fetched], list[Array]]:
+        began = time.perf_counter()
+        inputs = rounds_inputs(self._sizes, self.limits, sequences, rounds, min_active, schedule)
+        message = self._upload(self._messages.to_rounds, inputs)
+        self.arrays, reply, scheduler = program(self._weights, self.arrays, message, self._automata, scheduler)
+        return self._fetcher.submit(partial(self._fetch, reply, began)), scheduler
+
+    def _outcome(
+        self, fetched: Future[Fetched], messages: Messages, turn: Turn | None = None, was_plain: bool = False
+    ) -> Outcome:
+        words, seconds = fetched.result()
+        seconds = self._agreed(seconds)
+        progress, reports = messages.from_rounds.unpack_on_host(words)
+        if turn is None:
+            return Outcome(progress, seconds)
+        report = jax.tree.map(lambda of_each_shard: of_each_shard[0], reports)
+        if turn.is_idle:
+            self._undrafted_seconds += seconds
+        # The curve is that of the other program.
+        drafting_share = self.schedules.learn(turn, report, None if was_plain else seconds)
+        return Outcome(progress, seconds, seconds * drafting_share)
 
     def _restore_state(self, row: int, state: RecurrentState) -> None:
         assert self.arrays is not None

@@ -1,7 +1,7 @@
 """From `LLM`'s arguments to a target and a drafter that are loaded, placed and quantised."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,13 +39,13 @@ def prepare(
     drafter_revision: str | None = None,
     verifier: str = "auto",
     drafter_vocab: int | None = None,
-    meanwhile: Callable[[Transformer, Drafter], Iterable[None]] = lambda *_: (),
+    meanwhile: Callable[[Transformer, Drafter], None] = lambda *_: None,
 ) -> tuple[Transformer, Drafter, DrafterOrigin]:
     """Also returns where the drafter came from.
 
     The target is quantised as it is read, and a drafter afterwards. The caller's own weights are left as they are.
 
-    While the target's weights are read, the drafter is loaded, and then `meanwhile` takes steps on the target's shapes.
+    While the target's weights are read, the drafter is loaded, and then `meanwhile` gets the target's shapes.
     """
     _check_unused(model, drafter, sizing, revision, adapter)
     source = _drafter_source(drafter, drafter_revision)
@@ -81,9 +81,7 @@ def prepare(
         with reading(checkpoint, empty, None if source and source.is_function else quantize) as (outline, read):
             needed = source is not None and source.reads_target(empty)
             outline, ready = with_drafter(read.result() if needed or drafter_vocab else outline)
-            for _ in () if read.done() else meanwhile(outline, ready):
-                if read.done():
-                    break
+            meanwhile(outline, ready)
             target = read.result()
     shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 VERSION = 5
 DEFAULT_GIGABYTES = 4.0
@@ -46,11 +47,16 @@ def measured(what: str, measure: Callable[[], Value]) -> Value:
     return value
 
 
+def has(what: str) -> bool:
+    """Whether there is an entry, which may yet prove damaged."""
+    return os.path.exists(_path(what))
+
+
 def load_bytes(what: str) -> memoryview | None:
     """None unless the entry is whole, and was stored under this very key."""
     path = _path(what)
     try:
-        stored = memoryview(path.read_bytes())
+        stored = np.fromfile(path, np.uint8).data  # NumPy asks for large pages, which fill sooner
     except OSError:
         return None
     content = stored[DIGEST_BYTES:]

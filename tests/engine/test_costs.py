@@ -6,9 +6,13 @@ import pytest
 import jspec
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Tally
+from jspec.engine import engine, runner
 from jspec.engine.costs import CostCurve, Workload
+from jspec.methods.vanilla import Vanilla
 from jspec.runtime import disk_cache
+from pallas_kernels.native import library
 from tests.helpers import assert_greedy, random_model
+from tests.scheduling import priced
 
 LADDER, DEPTH = Ladder(1, tuple(range(1, 9)), elastic=True), 7
 PRIOR = np.array([1e-3, 1e-3, 5e-3, 5e-3, *np.linspace(0.1, 0.15, 8)])
@@ -50,3 +54,20 @@ def test_what_was_learned_is_kept_and_a_damaged_record_is_not(monkeypatch, tmp_p
     np.testing.assert_array_equal(stored.seconds, learned.seconds)
     disk_cache.store(learned.key, [[1], "x"])
     assert jspec.LLM(target, "ngram").runner.schedules.curve(sizes, Workload.of(sizes, [])).survey
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not library.installed(), reason="only the native kernels have that program")
+def test_rounds_without_drafts_take_over_between_probes_and_change_no_token(monkeypatch):
+    target, options = random_model(), {"max_new_tokens": 240, "temperature": 1.0, "seed": 0, "logprobs": True}
+    llm = priced(jspec.LLM(target, Vanilla(random_model(1), draft_tokens=2)), token=0.9, level=0.1)
+    llm.warm_up([1], **options)
+    monkeypatch.setattr(runner, "WORTH_COMPILING_SECONDS", 0)
+    monkeypatch.setattr(engine, "BATCH_SECONDS", 0)
+    programs, dispatch = [], llm.runner._dispatch_rounds
+    monkeypatch.setattr(llm.runner, "_dispatch_rounds", lambda x, *rest: programs.append(x) or dispatch(x, *rest))
+    [result], [expected] = (each.generate([1], **options) for each in (llm, jspec.LLM(target)))
+    assert (result.tokens, result.logprobs) == (expected.tokens, expected.logprobs)
+    general = [program is programs[0] for program in programs]
+    assert sum(general) < len(general) / 4
+    assert any(general[general.index(False) :])  # a probe

@@ -49,7 +49,7 @@ def test_prefixes_are_reused_where_a_state_was_kept(method, mesh):
     assert cached([*SYSTEM[:66], (SYSTEM[66] + 1) % VOCAB, 0]) == [48 if mesh else 56]  # a template changed its end
     # The first prompt to part from the others here leaves a state for those that follow.
     forks = [[*SYSTEM[:41], (SYSTEM[41] + shift) % VOCAB, *SYSTEM[:20]] for shift in (1, 2)]
-    assert [cached(fork)[0] for fork in forks] == [0, 40]
+    assert [cached(fork)[0] for fork in forks] == [0, 32 if mesh else 40]
 
 
 @pytest.mark.slow
