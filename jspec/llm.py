@@ -48,7 +48,7 @@ from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, PromptError, as_prompts
 
 if TYPE_CHECKING:
-    from jspec.learning.learner import Learner
+    from jspec.trainer.learner import Learner
 
 log = logging.getLogger("jspec")
 
@@ -80,8 +80,8 @@ class LLM:
             checkpoint,
             {**WITHOUT_UNSUPPORTED, **changes} if self.lossy else changes,
         )
-        folder = checkpoint and checkpoint.folder
-        tokenizer = in_thread(lambda: load_tokenizer(folder) if folder and has_tokenizer(folder) else None, "jspec")
+        source = checkpoint and checkpoint.origin
+        tokenizer = in_thread(lambda: load_tokenizer(source) if source and has_tokenizer(source) else None, "jspec")
 
         compilers: list[Compiler] = []
 
@@ -327,7 +327,7 @@ class LLM:
             self._learner.follow(self.target)
 
     def _own_learner(self) -> "Learner":
-        from jspec.learning.learner import Learner  # optax's optimisers take time to import
+        from jspec.trainer.learner import Learner  # optax's optimisers take time to import
 
         if self.settings["drafter_vocab"] is not None:
             raise ValueError("a drafter whose head was cut can neither learn nor be saved: leave out drafter_vocab")

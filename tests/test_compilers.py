@@ -19,8 +19,6 @@ from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract, as_drafter
 from jspec.cli import flags
 from jspec.decoding.unverified import as_verified_by
-from jspec.learning.batches import Batch, Rows, with_features
-from jspec.learning.trainer import State, Trainer
 from jspec.methods import method_named
 from jspec.methods.kforcing import KForcing, PushForward, PushForwardConfig
 from jspec.methods.ngram import NGram
@@ -30,6 +28,8 @@ from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.topology import CHIP_BYTES
+from jspec.trainer.batches import Batch, Rows, with_features
+from jspec.trainer.trainer import State, Trainer
 from jspec.training.recipe import Recipe
 from tests import compiling
 from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program, qwen3

@@ -36,7 +36,7 @@ from pallas_kernels.backend import XLA, Backend
 DEFAULT_LENGTH = 4096
 
 
-class Case(NamedTuple):
+class PlannedCase(NamedTuple):
     target: Transformer
     drafter: Drafter
     verify: str
@@ -70,7 +70,7 @@ def cases(
     max_length: int | None = None,
     verify: Sequence[str] = ("auto",),
     **settings: Any,
-) -> Iterator[Case]:
+) -> Iterator[PlannedCase]:
     """Each combination of the drafters, depths, verifiers and batch sizes, with abstract weights."""
     if settings.get("drafter_vocab"):
         raise ValueError("a plan is for the drafter's head as it is stored: leave out --drafter-vocab")
@@ -95,7 +95,7 @@ def cases(
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
         ready = ready.map_networks(partial(quantized, kind=settings.get("drafter_quantize")))
-        yield Case(
+        yield PlannedCase(
             quantized(target, settings.get("quantize")),
             ready,
             rule,
@@ -106,14 +106,14 @@ def cases(
         )
 
 
-def sizes_for(case: Case, needs: Needs = Needs()) -> Sizes:  # noqa: B008
+def sizes_for(case: PlannedCase, needs: Needs = Needs()) -> Sizes:  # noqa: B008
     """With pages for all rows at their full length."""
     capacity, shards = Capacity(case.verifying, case.drafter, case.rows), case.target.placement.row_shards
     each, slots = -(-case.rows // shards), case.length + spare_slots(case.target, case.drafter)
     return Sizes(each * shards, slots, 16, 0, capacity.paging(each * case.length), capacity.provided(needs))
 
 
-def plan(case: Case) -> dict[str, Any]:
+def plan(case: PlannedCase) -> dict[str, Any]:
     """Sizes are for one chip. The total is that of whichever takes more, prefill or a round, padding included."""
     target, drafter, sizes = case.verifying, case.drafter, sizes_for(case)
     figures = {

@@ -110,7 +110,7 @@ class CostCurve:
             disk_cache.store(self.key, [self.mean.tolist(), self.covariance.tolist()])
 
 
-class Workload(NamedTuple):
+class RoundKind(NamedTuple):
     """What a curve is for. The dearest row sets the cost: greedy, sampled, or sampled with a cut-off."""
 
     rows: int
@@ -118,13 +118,13 @@ class Workload(NamedTuple):
     filtered: bool
 
     @classmethod
-    def of(cls, sizes: Sizes, sequences: abc.Iterable[Sequence]) -> "Workload":
+    def of(cls, sizes: Sizes, sequences: abc.Iterable[Sequence]) -> "RoundKind":
         needs = [sequence.needs for sequence in sequences]
         return cls(sizes.rows, any(need.sampling for need in needs), any(need.filters for need in needs))
 
 
 class SchedulerKey(NamedTuple):
-    workload: Workload
+    kind: RoundKind
     repeatable: bool
 
 
@@ -145,26 +145,26 @@ class Schedules:
     def __init__(self, blueprint: Blueprint) -> None:
         self.schedulers: dict[SchedulerKey, list[jax.Array]] = {}  # their leaves, on the devices
         self._blueprint = blueprint
-        self._curves: dict[Workload, CostCurve] = {}
+        self._curves: dict[RoundKind, CostCurve] = {}
         self._latest: dict[SchedulerKey, SchedulerReport] = {}
 
-    def curve(self, sizes: Sizes, workload: Workload) -> CostCurve:
-        if workload not in self._curves:
+    def curve(self, sizes: Sizes, kind: RoundKind) -> CostCurve:
+        if kind not in self._curves:
             target, drafter = self._blueprint.target, self._blueprint.drafter
             placement = target.placement
             ladder = self._blueprint.ladder(sizes)
             weights = [(weight.shape, str(weight.dtype)) for weight in jax.tree.leaves((target, drafter))]
-            what = workload, ladder, type(drafter).__name__, placement.mesh.shape, placement.backend, weights
+            what = kind, ladder, type(drafter).__name__, placement.mesh.shape, placement.backend, weights
             # Several processes must agree, whatever each has stored.
             name = f"costs on {placement.device.device_kind} of {what}" if jax.process_count() == 1 else None
             prior = hosts.agree(roofline(target, drafter, ladder).astype(np.float32)).astype(float)
             warm_up = placement.device.platform != "cpu"
-            self._curves[workload] = CostCurve(ladder, drafter.draft_tokens, prior, warm_up, name)
-        return self._curves[workload]
+            self._curves[kind] = CostCurve(ladder, drafter.draft_tokens, prior, warm_up, name)
+        return self._curves[kind]
 
     def next_turn(self, sizes: Sizes, sequences: abc.Sequence[Sequence]) -> Turn:
-        key = SchedulerKey(Workload.of(sizes, sequences), any(sequence.repeatable for sequence in sequences))
-        curve = self.curve(sizes, key.workload)
+        key = SchedulerKey(RoundKind.of(sizes, sequences), any(sequence.repeatable for sequence in sequences))
+        curve = self.curve(sizes, key.kind)
         whole_drafts = any(sequence.whole_drafts for sequence in sequences)
         costs = curve.estimated_costs() if key.repeatable and not whole_drafts else curve.costs()
         if key not in self.schedulers:

@@ -12,17 +12,17 @@ from jspec.checkpoints.tensors import open_tensors
 from jspec.decoding.drafter import Drafter
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """Tells whether a file has been changed or replaced, without reading it."""
 
     size: int
     modified_ns: int
 
 
-def stamps(folder: Path) -> dict[str, Stamp]:
+def stamps(folder: Path) -> dict[str, FileStamp]:
     """Of the files in a folder, which need not exist."""
     statuses = {path.name: path.stat() for path in folder.glob("*") if path.is_file()}
-    return {name: Stamp(status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
+    return {name: FileStamp(status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class DrafterOrigin:
     """Either a checkpoint, as it was when it was loaded, or the caller's own drafter, before any quantising."""
 
     checkpoint: Checkpoint | None = None
-    files: dict[str, Stamp] = field(default_factory=dict)
+    files: dict[str, FileStamp] = field(default_factory=dict)
     tensor_names: tuple[str, ...] = ()
     dtype: np.dtype | None = None  # which holds every number that the checkpoint stores
     drafter: Drafter | None = None

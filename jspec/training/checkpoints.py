@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jspec.learning.trainer import State
 from jspec.parallel import hosts
+from jspec.trainer.trainer import State
 
 log = logging.getLogger("jspec")
 

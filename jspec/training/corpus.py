@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jspec.checkpoints.folders import naming
-from jspec.learning.batches import Document
+from jspec.trainer.batches import Document
 
 FORMAT, VERSION = "jspec-data", 1
 

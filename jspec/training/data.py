@@ -12,12 +12,12 @@ import numpy as np
 
 from jspec.decoding.sampling import UNWARPED
 from jspec.interface.generation_config import WITHOUT_UNSUPPORTED
-from jspec.learning.batches import Document
 from jspec.llm import LLM
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import progress
 from jspec.text.prompt_files import Entry
+from jspec.trainer.batches import Document
 from jspec.training.corpus import Corpus
 from jspec.training.lengths import Overflow
 from jspec.training.recipe import DataRecipe

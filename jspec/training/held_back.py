@@ -7,11 +7,11 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.sampling import UNWARPED
 from jspec.decoding.scoring import perplexity
 from jspec.interface.generation_config import WITHOUT_UNSUPPORTED
-from jspec.learning.batches import Rows, pack
 from jspec.llm import LLM
 from jspec.methods.method import Method
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
+from jspec.trainer.batches import Rows, pack
 from jspec.training.corpus import Corpus
 from jspec.training.lengths import is_usable
 

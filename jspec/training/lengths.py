@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jspec.learning.batches import Document
+from jspec.trainer.batches import Document
 
 
 class Overflow(NamedTuple):

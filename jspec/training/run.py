@@ -14,13 +14,13 @@ import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.model import load_model
-from jspec.learning.batches import Batches, feature_gains, pack
-from jspec.learning.trainer import State, Trainer, learning_rate
 from jspec.methods import method_named
 from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import progress
+from jspec.trainer.batches import Batches, feature_gains, pack
+from jspec.trainer.trainer import State, Trainer, learning_rate
 from jspec.training import checkpoints, held_back, lengths, published
 from jspec.training.card import write_card
 from jspec.training.checkpoints import Position

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jspec.learning.batches import Document
 from jspec.llm import LLM
 from jspec.text.chats import PLACEHOLDER
 from jspec.text.prompt_files import Entry, read_prompts
 from jspec.text.prompts import check_ids, encode, is_ids, template_options
 from jspec.text.records import KEYS, Text
 from jspec.text.textfile import read_text
+from jspec.trainer.batches import Document
 from jspec.training.conversations import answers_in
 from jspec.training.recipe import DataRecipe
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from jspec.benchmark.audit import figures_of
 from jspec.benchmark.hlo import Program
-from jspec.benchmark.plan import Case, sizes_for
+from jspec.benchmark.plan import PlannedCase, sizes_for
 from jspec.benchmark.report import print_audit
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.needs import GREEDY, Needs
@@ -51,7 +51,7 @@ def audited(model, method, scheduled, needs, record_property):
     target, drafters = models(model)
     drafter = for_scheduling(drafters[method], "auto") if scheduled else drafters[method]
     blueprint = blueprint_of(target, drafter, "auto", scheduled)
-    sizes = sizes_for(Case(target, drafter, "auto", 1, 4096), needs)
+    sizes = sizes_for(PlannedCase(target, drafter, "auto", 1, 4096), needs)
     loop = Program(Compiler(blueprint).compile(sizes, "rounds").as_text())
     figures = figures_of(loop, blueprint, sizes)
     record_property("audit", json.dumps(figures))

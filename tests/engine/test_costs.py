@@ -7,7 +7,7 @@ import jspec
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Tally
 from jspec.engine import engine, runner
-from jspec.engine.costs import CostCurve, Workload
+from jspec.engine.costs import CostCurve, RoundKind
 from jspec.methods.vanilla import Vanilla
 from jspec.runtime import disk_cache
 from pallas_kernels.native import library
@@ -48,12 +48,12 @@ def test_what_was_learned_is_kept_and_a_damaged_record_is_not(monkeypatch, tmp_p
     assert_greedy(target, [1, 2, 3], first.generate([1, 2, 3], max_new_tokens=40)[0].tokens)
     sizes = first.engine.admission.sizes
     learned, stored = (
-        llm.runner.schedules.curve(sizes, Workload.of(sizes, [])) for llm in (first, jspec.LLM(target, "ngram"))
+        llm.runner.schedules.curve(sizes, RoundKind.of(sizes, [])) for llm in (first, jspec.LLM(target, "ngram"))
     )
     assert stored.survey == []
     np.testing.assert_array_equal(stored.seconds, learned.seconds)
     disk_cache.store(learned.key, [[1], "x"])
-    assert jspec.LLM(target, "ngram").runner.schedules.curve(sizes, Workload.of(sizes, [])).survey
+    assert jspec.LLM(target, "ngram").runner.schedules.curve(sizes, RoundKind.of(sizes, [])).survey
 
 
 @pytest.mark.slow

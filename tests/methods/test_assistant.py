@@ -6,11 +6,11 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import Document, pack
 from jspec.methods import method_named
 from jspec.methods.assistant.losses import unroll
 from jspec.methods.shared.anchors import Anchors
 from jspec.models.block import Block
+from jspec.trainer.batches import Document, pack
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods.float64 import rounds_in_float64

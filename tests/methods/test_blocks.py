@@ -9,12 +9,12 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import Document, pack, with_features
 from jspec.methods.loading import DrafterSource
 from jspec.methods.shared.anchors import Anchors
 from jspec.methods.shared.student import Student
 from jspec.models.weights import map_tensors, to_tensors
 from jspec.testing import check_lossless
+from jspec.trainer.batches import Document, pack, with_features
 from jspec.training.recipe import Recipe
 from tests.checkpoints.test_drafter import dflash_speculators, of_target, without
 from tests.fixtures import drafter_folder, expected_of, target_folder, target_of

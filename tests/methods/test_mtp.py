@@ -8,11 +8,11 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import Document, pack, with_features
 from jspec.methods import method_named
 from jspec.methods.loading import DrafterSource
 from jspec.methods.shared.student import Student
 from jspec.models.weights import to_tensors
+from jspec.trainer.batches import Document, pack, with_features
 from jspec.training.recipe import Recipe
 from tests.helpers import random_model, read_checkpoint, write_checkpoint
 from tests.methods import reference

@@ -10,7 +10,7 @@ from tests.parallel.test_hosts import two_processes
 PROGRAM = """
 import sys, jax, jspec
 from pathlib import Path
-from jspec.learning.trainer import Trainer
+from jspec.trainer.trainer import Trainer
 from jspec.parallel import hosts
 from jspec.result import Result, Stats
 folder, index = Path(sys.argv[1]), int(sys.argv[-1])

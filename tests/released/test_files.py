@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import jspec
-from jspec.learning.trainer import Trainer
 from jspec.models.weights import to_tensors
+from jspec.trainer.trainer import Trainer
 from jspec.training import held_back
 from tests.released import make
 

@@ -2,9 +2,9 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import pack
 from jspec.methods import method_named
 from jspec.result import acceptance
+from jspec.trainer.batches import pack
 from jspec.training.recipe import Recipe
 from tests.helpers import compilations, random_model, random_prompts, write_model
 from tests.training.setups import documents

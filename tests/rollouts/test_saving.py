@@ -12,13 +12,13 @@ import pytest
 
 import jspec
 from jspec.checkpoints.files import CALIBRATION, Checkpoint
-from jspec.learning import learner
-from jspec.learning.batches import pack
-from jspec.learning.trainer import Trainer
 from jspec.methods import method_named
 from jspec.methods.vanilla import Vanilla
 from jspec.models.weights import to_tensors
 from jspec.result import Result, Stats
+from jspec.trainer import learner
+from jspec.trainer.batches import pack
+from jspec.trainer.trainer import Trainer
 from jspec.training.recipe import Recipe
 from tests.fixtures import drafter_folder, target_folder
 from tests.helpers import read_checkpoint, write_checkpoint, write_model

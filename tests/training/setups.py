@@ -5,10 +5,10 @@ import numpy as np
 
 import jspec
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import Batches, Document, pack
-from jspec.learning.trainer import Trainer
 from jspec.methods import method_named
 from jspec.methods.shared.student import blank
+from jspec.trainer.batches import Batches, Document, pack
+from jspec.trainer.trainer import Trainer
 from jspec.training.recipe import Recipe
 from tests.fixtures import target_folder
 

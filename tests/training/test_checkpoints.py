@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 
-from jspec.learning.trainer import State
+from jspec.trainer.trainer import State
 from jspec.training import checkpoints
 from jspec.training.checkpoints import Position
 

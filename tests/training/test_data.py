@@ -7,8 +7,8 @@ import pytest
 import jspec
 from jspec import train
 from jspec.checkpoints.tokenizer import load_tokenizer
-from jspec.learning.batches import pack
 from jspec.text.prompts import encode
+from jspec.trainer.batches import pack
 from jspec.training.corpus import Corpus
 from jspec.training.data import load_corpus
 from jspec.training.recipe import DataRecipe

@@ -11,11 +11,11 @@ from jspec import bench
 from jspec.benchmark import toy
 from jspec.checkpoints.files import Checkpoint
 from jspec.decoding.sampling import pick
-from jspec.learning.batches import Batch, pack, with_features
-from jspec.learning.trainer import Trainer
 from jspec.methods.kforcing import losses as kforcing
 from jspec.methods.shared.anchors import Anchors
 from jspec.testing import total_variation
+from jspec.trainer.batches import Batch, pack, with_features
+from jspec.trainer.trainer import Trainer
 from jspec.training import held_back
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec.learning.batches import Document, pack, with_features
 from jspec.methods.dflash import losses as dflash
 from jspec.methods.dspark import losses as dspark
 from jspec.methods.eagle import losses as eagle
 from jspec.methods.shared import vocabulary
 from jspec.methods.shared.anchors import Anchors
+from jspec.trainer.batches import Document, pack, with_features
 from jspec.training.recipe import Recipe
 from pallas_kernels.backend import REFERENCE
 from tests.fixtures import FIXTURES, drafter_of, expected_of, target_of

@@ -10,13 +10,13 @@ import pytest
 
 from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.layout import abstract
-from jspec.learning import batches as batching
-from jspec.learning.batches import Batch, Rows
-from jspec.learning.trainer import State, Trainer
 from jspec.methods.shared.student import Student, blank
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from jspec.parallel.mesh import Placement, make_mesh
+from jspec.trainer import batches as batching
+from jspec.trainer.batches import Batch, Rows
+from jspec.trainer.trainer import State, Trainer
 from jspec.training.recipe import Recipe
 from pallas_kernels.backend import REFERENCE, XLA
 from tests.helpers import TINY

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import jspec
 from jspec.checkpoints.files import CALIBRATION
-from jspec.learning.trainer import Trainer
+from jspec.trainer.trainer import Trainer
 from jspec.training.corpus import Corpus
 from jspec.training.recipe import DataRecipe, Recipe
 from jspec.training.run import train

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from jspec.benchmark import toy
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.folders import staged
-from jspec.learning.batches import Document
+from jspec.trainer.batches import Document
 from jspec.training import identity, lengths, published
 from jspec.training.card import write_card
 from jspec.training.corpus import Corpus

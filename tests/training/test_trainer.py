@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jspec.checkpoints.files import Checkpoint
-from jspec.learning.batches import pack
-from jspec.learning.trainer import learning_rate
 from jspec.methods.dspark.calibration import fit_temperatures
+from jspec.trainer.batches import pack
+from jspec.trainer.trainer import learning_rate
 from jspec.training.recipe import Recipe
 from tests.fixtures import drafter_folder, target_folder
 from tests.helpers import read_checkpoint, write_model
@@ -50,7 +50,7 @@ def test_features_are_computed_once_for_each_row(folder, monkeypatch):
     _, batches, _ = trainer_for("eagle3", folder)
     first = {batches[n].rows.tokens.tobytes(): batches[n].features for n in range(batches.count)}
     assert len(first) == batches.count
-    monkeypatch.delattr("jspec.learning.batches.with_features")
+    monkeypatch.delattr("jspec.trainer.batches.with_features")
     for n in range(batches.count, 2 * batches.count):
         np.testing.assert_array_equal(batches[n].features, first[batches[n].rows.tokens.tobytes()])
 

@@ -12,13 +12,13 @@ from jspec.checkpoints.folders import CONFIG, WEIGHTS, is_in_hub_cache, is_of_we
 from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.writing import write_json
-from jspec.interface.origin import DrafterOrigin, Stamp, stamps
-from jspec.learning.precision import networks_of
+from jspec.interface.origin import DrafterOrigin, FileStamp, stamps
 from jspec.methods.loading import recognise
 from jspec.methods.method import Method
 from jspec.methods.shared.formats import EXPORT, KIND
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.trainer.precision import networks_of
 
 RUN = "run.json"
 OF_A_RUN = (RUN, "README.md", "log.jsonl", "log.png", "data.jsonl")  # they describe the run, and its weights alone
@@ -33,7 +33,7 @@ class Saver:
     def __init__(self, method: Method, origin: DrafterOrigin) -> None:
         self._method = method
         self._origin = origin
-        self._written: dict[Path, dict[str, Stamp]] = {}
+        self._written: dict[Path, dict[str, FileStamp]] = {}
 
     def save(self, folder: Path, target: Transformer, write: Callable[[Path], None], *, learned: bool) -> None:
         """`write` puts the config and the weights in an empty folder. Every process calls this, and one writes."""

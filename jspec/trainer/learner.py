@@ -16,10 +16,6 @@ from jspec.checkpoints.writing import Values
 from jspec.decoding.drafter import Drafter
 from jspec.engine.sizes import bucket
 from jspec.interface.origin import DrafterOrigin
-from jspec.learning import precision
-from jspec.learning.batches import Batches, Document, feature_gains, pack
-from jspec.learning.saving import Saver
-from jspec.learning.trainer import State, Trainer
 from jspec.methods import method_named, trainable
 from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS, Recipe
@@ -28,6 +24,10 @@ from jspec.methods.shared.student import Student, blank
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.result import Lesson, Result
+from jspec.trainer import precision
+from jspec.trainer.batches import Batches, Document, feature_gains, pack
+from jspec.trainer.saving import Saver
+from jspec.trainer.trainer import State, Trainer
 
 SHORTEST_ROW, LONGEST_ROW = 256, 2048
 CONTEXT = 512  # tokens that a row repeats from the one before, where a result takes several

@@ -16,7 +16,6 @@ from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, kv_heads_of, to_layout
 from jspec.checkpoints.writing import Values
-from jspec.learning.batches import Batch, Batches
 from jspec.methods import method_named
 from jspec.methods.recipe import Recipe
 from jspec.methods.shared.anchors import Anchors
@@ -25,6 +24,7 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import map_tensors, tensor_shapes
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
+from jspec.trainer.batches import Batch, Batches
 
 Arrays = dict[str, Array]
 
