@@ -229,7 +229,7 @@ class Admission:
         matches.sort(key=lambda match: (-match.cached, len(self._running_on(match.shard))))
         for match in matches:
             others = self._running_on(match.shard)
-            if self._is_worth_sharing(self._coming(sequence, others, limit), match.cached, limit):
+            if any(self._is_worth_waiting(sequence, other, match.cached, limit) for other in others):
                 return None
             match.table.share(match.cached, match.pages)
             first_chunk_end = min(end, match.cached + self.limits.pass_tokens)
@@ -303,10 +303,14 @@ class Admission:
             return Match(shard, table, 0, pages, in_pages, None)
         return Match(shard, table, cached, pages, in_pages, state)
 
-    def _coming(self, sequence: Sequence, others: list[Sequence], limit: int) -> int:
-        """How many of a sequence's positions can be reused once the prompts that are being read are cached."""
-        reading = [other for other in others if other.settled < other.prefill_end]
-        return min(limit, max((self._reusable(sequence, other) for other in reading), default=0))
+    def _is_worth_waiting(self, sequence: Sequence, other: Sequence, cached: int, limit: int) -> bool:
+        """Whether another prompt that is being read will soon let this one skip more than `cached`."""
+        if other.settled >= other.prefill_end:
+            return False
+        shared = min(limit, self._reusable(sequence, other))
+        if other.prefilled >= shared:  # it is on the device already
+            return shared - cached >= self.limits.multiple
+        return self._is_worth_sharing(shared, cached, limit)
 
     def _reusable(self, sequence: Sequence, earlier: Sequence) -> int:
         if sequence.salt != earlier.salt:
