@@ -104,15 +104,17 @@ def test_a_step_uploads_one_array_and_fetches_one(monkeypatch):
 
     def counting(owner, name):
         function = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x: counts.update([name]) or function(*x))
+
+        def counted(*arguments):
+            counts[name] += 1
+            with jax.transfer_guard_host_to_device("allow" if owner is jax else "disallow"):
+                return function(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
 
     for owner, name in [(jax, "make_array_from_callback"), *((llm.runner, x) for x in ("prefill", "decode", "_fetch"))]:
         counting(owner, name)
-    jax.config.update("jax_transfer_guard_host_to_device", "disallow")  # so that no argument goes up by itself
-    try:
-        llm.generate(random_prompts(40), max_new_tokens=30)
-    finally:
-        jax.config.update("jax_transfer_guard_host_to_device", None)
+    llm.generate(random_prompts(40), max_new_tokens=30)  # an argument that went up by itself would be refused
     llm.runner._fetcher.submit(int).result()
     assert counts["make_array_from_callback"] == counts["_fetch"] == counts["prefill"] + counts["decode"] > 2
 
