@@ -5,6 +5,9 @@ from importlib.metadata import version
 
 import pytest
 
+from tests.chosen import CHOSEN
+from tests.program_budget import ProgramBudget
+
 # Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -20,6 +23,26 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "32"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses inherit it, and so share their programs
     CACHE = tempfile.TemporaryDirectory()
     os.environ["JSPEC_CACHE"] = CACHE.name
+
+
+def pytest_addoption(parser):
+    parser.addoption("--program-budget", type=int, help="fail if more large programs than this are compiled")
+
+
+def pytest_configure(config):
+    if config.option.program_budget is not None:
+        config.pluginmanager.register(ProgramBudget(config))
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(config, items):
+    found = set()
+    for item in items:
+        if names := CHOSEN & {item.nodeid, item.nodeid.partition("[")[0]}:
+            item.add_marker("chosen")
+            found |= names
+    if config.args_source != pytest.Config.ArgsSource.ARGS and found != CHOSEN:
+        raise pytest.UsageError(f"tests/chosen.py names tests that do not exist: {sorted(CHOSEN - found)}")
 
 
 @pytest.fixture(autouse=True, scope="session")

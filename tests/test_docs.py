@@ -27,12 +27,14 @@ def code_of(page):
     return "\n".join(blocks_of(page))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["docs/interface.md", "docs/serving.md", "docs/rollouts.md"])
 def test_the_examples_run(page, capsys):
     exec(code_of(page), {"__name__": "__main__"})
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_custom_method_trains_and_loads_as_it_was_trained(tmp_path, monkeypatch):
     """The page itself asserts that training raises acceptance."""
     trained, decode, page = [], held_back.decode, {"__name__": "__main__"}

@@ -35,6 +35,7 @@ def configured(folder, stated, **settings):
     return jspec.LLM(folder, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stated", "tokens"),
     [
@@ -57,6 +58,7 @@ def test_a_key_is_honoured(folder, stated, tokens):
     assert configured(folder, stated).generate([A])[0].tokens == tokens
 
 
+@pytest.mark.slow
 def test_an_old_folder_keeps_its_keys_in_its_config(folder, tmp_path):
     config, tensors = read_checkpoint(folder)
     old = write_checkpoint(tmp_path, config | {"suppress_tokens": [B], "max_length": 20}, tensors)
@@ -113,6 +115,7 @@ def test_sampled_logprobs_refuse_a_filter_that_the_caller_has_not_named(folder, 
         llm.results([A], temperature=0.8, logprobs="sampled", **named)
 
 
+@pytest.mark.slow
 def test_each_node_of_a_draft_counts_its_own_new_tokens(folder):
     llm = configured(folder, {}, drafter=folder, draft_tokens=4)
     results = llm.generate([[A], [A], [B]], min_new_tokens=[3, 4, 3], max_new_tokens=5, logit_bias={"200": -5})

@@ -25,6 +25,7 @@ def interrupt(monkeypatch, call):
     monkeypatch.setattr(Message, "unpack_on_host", interrupted)
 
 
+@pytest.mark.slow
 def test_an_interrupt_leaves_the_llm_usable_and_the_work_of_others_whole(monkeypatch):
     llm, prompts = jspec.LLM(random_model(), batch_size=2), random_prompts(3, 9, 5)
     monkeypatch.setattr(engine, "BATCH_SECONDS", 0)
@@ -39,6 +40,7 @@ def test_an_interrupt_leaves_the_llm_usable_and_the_work_of_others_whole(monkeyp
         assert_greedy(llm.target, prompt, result.tokens)
 
 
+@pytest.mark.slow
 def test_an_interrupt_in_a_long_prompt_leaves_no_more_of_it_to_read(monkeypatch):
     llm, [prompt] = jspec.LLM(random_model(), batch_size=2), random_prompts(150)
     interrupt(monkeypatch, 2)

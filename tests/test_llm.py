@@ -30,6 +30,7 @@ def cannot_compile(chat_model):
     return llm
 
 
+@pytest.mark.slow
 def test_prompts_follow_the_chat_template_with_one_bos(llm):
     tokenizer = llm.tokenizer
     ids = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
@@ -76,6 +77,7 @@ def test_a_stream_ends_at_a_stop_token_at_every_offset_of_a_block(llm):
         assert "".join(llm.stream("Hi", stop_token_ids=[whole.tokens[offset]], **options)) == expected
 
 
+@pytest.mark.slow
 def test_defaults_come_from_the_generation_config(llm, chat_model, tmp_path):
     [whole] = llm.generate("Hi", max_new_tokens=7, temperature=0.8, top_k=5, seed=1, ignore_eos=True)
     shutil.copytree(chat_model, tmp_path, dirs_exist_ok=True)
@@ -186,6 +188,7 @@ def test_a_drafter_without_a_depth_is_told_so():
         jspec.decode(random_model(), Stacking(), [[1]], [1], jax.random.key(0), max_new_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_a_rejected_token_whose_embedding_is_nan_changes_nothing(kernels):
     sound = random_model(kernels=kernels)
@@ -215,6 +218,7 @@ def test_a_model_without_a_tokenizer_asks_for_ids():
         jspec.LLM(random_model()).generate("Hi")
 
 
+@pytest.mark.slow
 def test_importing_starts_no_back_end_and_help_does_not_even_import_jax():
     script = """
 import contextlib, sys, jspec, jspec.generate, jspec.bench, jspec.check

@@ -35,6 +35,7 @@ def for_a_tpu(raw):
     return abstract(Transformer(transformer_config(raw), jnp.bfloat16, placement))
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 @pytest.mark.parametrize(("name", "kernels"), [("prefill", {"tree_attention"}), ("rounds", set(KERNELS))])
 def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels):
@@ -43,6 +44,7 @@ def test_a_scheduled_program_lowers_for_a_tpu_with_its_kernels(name, kernels):
     assert {kernel for kernel in KERNELS if f'kernel_name = "{kernel}"' in text} == kernels
 
 
+@pytest.mark.slow
 def test_qwen3_8b_in_4_bits_with_dflash_lowers_for_a_tpu_and_leaves_room(record_property):
     target = for_a_tpu(QWEN3_8B)
     drafter = published_drafters(target, QWEN3_8B)["DFlash"]

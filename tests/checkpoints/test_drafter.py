@@ -160,6 +160,7 @@ def rms(x, weight):
     return weight * x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"])
 def test_eagle_3_variants_follow_their_formulas(flag, tmp_path):
     """With attention silenced, two steps of the drafter are a few lines of NumPy."""

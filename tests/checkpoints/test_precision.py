@@ -75,6 +75,7 @@ def test_a_float16_awq_checkpoint_keeps_its_embedding_and_stays_narrow(tmp_path)
     assert (matrix.bits, matrix.dtype, matrix.scales.dtype) == (4, jnp.float32, jnp.float32)
 
 
+@pytest.mark.slow
 def test_float32_norms_and_routers_in_a_bfloat16_file_stay_float32(tmp_path):
     config, tensors, _ = make.load("moe-qwen3")
     # With every expert chosen, rounding cannot change the choice.

@@ -138,6 +138,7 @@ def test_of_rope_for_each_kind_of_layer_speculators_takes_the_sliding_kinds(tmp_
     assert_close(block_logits(drafter, target_of("dflash")), expected_of("dflash")["draft_logits"][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", "eagle3-deepspec"])
 @pytest.mark.parametrize("target_keys", [QWEN3_5, {"model_type": "qwen3_moe", "num_experts": 8}])
 def test_deepspec_builds_dense_qwen3_layers_from_its_targets_config(name, target_keys, tmp_path):
@@ -158,6 +159,7 @@ def test_modelopts_dspark(name, tmp_path):
     assert_close(draft.confidences, first_draft(name, drafter_folder(name)).confidences)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ids",
     [

@@ -235,6 +235,7 @@ def test_gptqs_first_version_borrows_for_a_zero_of_0(tmp_path):
     np.testing.assert_array_equal(*(open_tensors(Checkpoint(tmp_path / x))[name + "weight"].whole() for x in "12"))
 
 
+@pytest.mark.slow
 def test_one_drafts_for_another(tmp_path):
     write("gptq-desc-act", tmp_path)
     llm = jspec.LLM(tmp_path, tmp_path, draft_tokens=3)

@@ -52,6 +52,7 @@ def test_a_drafter_reads_back(name, tmp_path):
     np.testing.assert_equal(values_of(new.network), values_of(old.network))
 
 
+@pytest.mark.slow
 def test_saved_temperatures_scale_the_confidences(tmp_path):
     temperatures, expected = [2, 0.5, 1, 3, 4], expected_of("dspark")
     spy = Spy.on(rewritten("dspark", tmp_path, temperatures=temperatures))

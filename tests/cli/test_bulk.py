@@ -27,6 +27,7 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_three_times_equals_an_unbroken_one(flags, chat_model, tmp_path):
     prompts = [f"Question {number}" for number in range(400)]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps({"id": x, "prompt": x}) + "\n" for x in prompts))
@@ -48,6 +49,7 @@ def test_a_run_that_is_killed_three_times_equals_an_unbroken_one(flags, chat_mod
     ]
 
 
+@pytest.mark.slow
 def test_bad_records_get_error_lines_and_a_run_resumes_from_any_byte(flags, tmp_path, capsys):
     records = [b'{"prompt": "a", "text": "mine"}', b'{"prompt": "cut', b'{"id": 7}', b'{"prompt": "caf\xe9"}']
     (tmp_path / "in.jsonl").write_bytes(b"\n".join([*records, b'{"prompt": "' + b"x" * 300 + b'"}', b"[5, 6]"]))

@@ -21,6 +21,7 @@ def run(module, capsys, *arguments):
     return 0, *capsys.readouterr()
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_generate_streams_the_answer_and_one_line_of_figures(chat_model, capsys):
     status, out, err = run(generate, capsys, "Hi", "--model", chat_model, "--max-new-tokens", 9)
@@ -31,6 +32,7 @@ def test_generate_streams_the_answer_and_one_line_of_figures(chat_model, capsys)
     assert "1.00 tokens per round" in figures, "--model alone is plain decoding"
 
 
+@pytest.mark.slow
 def test_flags_override_a_preset_and_results_come_as_json_lines(chat_model, tmp_path, capsys):
     (tmp_path / "p.yaml").write_text(f"model: {chat_model}\nmax_new_tokens: 3\nbatch-size: 1\nlogprobs: true\n")
     (tmp_path / "p.jsonl").write_text('{"prompt": "Hi"}\n{"tokens": [5, 6]}\n')
@@ -49,6 +51,7 @@ def test_flags_override_a_preset_and_results_come_as_json_lines(chat_model, tmp_
     assert "p.jsonl, line 3: it holds the token id 999" in err
 
 
+@pytest.mark.slow
 def test_every_sample_of_every_prompt_is_printed(chat_model, tmp_path, capsys):
     samples = jspec.LLM(chat_model).generate(["Hi", "Ho"], n=2, max_new_tokens=4, temperature=1, seed=0)
     expected = [sample.text for sample in samples]
@@ -96,6 +99,7 @@ def test_shipped_presets_open(path):
         assert values.get("method") in ("lm", "kforcing") or "/" in values["model"]  # those two are for your own model
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly(chat_model):
     arguments = [sys.executable, "-m", "jspec.generate", "Hi", "--model", chat_model]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -107,6 +111,7 @@ def test_control_characters_never_reach_a_terminal():
     assert printable("a\x1b[2J\x9b\r\n\tb") == "a\ufffd[2J\ufffd\n\tb"
 
 
+@pytest.mark.slow
 def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, monkeypatch):
     arguments = (
         "--model",
@@ -134,6 +139,7 @@ def test_bench_reports_each_case_against_plain(chat_model, capsys, tmp_path, mon
     assert "in a folder that exists" in run(bench, capsys, *arguments, "--plot", tmp_path / "absent" / "a.png")[2]
 
 
+@pytest.mark.slow
 def test_bench_reads_a_prompt_as_generation_does_even_if_no_two_cases_fit(chat_model, monkeypatch):
     monkeypatch.setattr("jspec.benchmark.profile.PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(sweep, "capacity", SimpleNamespace(free_bytes=lambda _: 0))

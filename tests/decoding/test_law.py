@@ -25,6 +25,7 @@ def sample(table, drafter, verify="auto", sampling=None, tokens=4):
     return jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verify", "depth", "accepted"),
     [("token", 2, 1.07), ("auto", 2, 1.13), ("token", 3, 1.272), ("block", 3, 1.413), ("coupled", 2, 439 / 442)],
@@ -35,12 +36,14 @@ def test_each_verifier_is_lossless_and_accepts_what_theory_says(verify, depth, a
     assert out.accepted[out.tokens[:, 0] == 0, 0].mean() == pytest.approx(accepted, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_constant_draft_appears_as_often_as_the_target_wants():
     out = sample(P, Constant(3), "block")
     check_law(out.tokens, markov_law(P))
     assert (out.accepted[:, 0] > 0).mean() == pytest.approx(0.05, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_rows_of_one_batch_each_follow_their_own_settings():
     kind = np.arange(SAMPLES // 6) % 4
@@ -53,6 +56,7 @@ def test_rows_of_one_batch_each_follow_their_own_settings():
     check_law(tokens[3::4], lambda _: np.array([0.625, 0.375, 0, 0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_the_law_holds_on_a_transformer_with_filters_and_penalties(drafter):
     target = tiny_model()
@@ -162,6 +166,7 @@ class ReusesNoise(Vanilla):
         return super().propose(target, memory, context.replace(coupled=context.coupled | True), depth)
 
 
+@pytest.mark.slow
 def test_block_verification_of_drafts_that_reuse_their_noise_is_caught():
     out = sample(TARGET, ReusesNoise(markov_model(DRAFT), draft_tokens=2), "block")
     with pytest.raises(AssertionError, match="biased"):

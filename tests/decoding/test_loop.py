@@ -31,6 +31,7 @@ def tokens_of(results):
     return [result.tokens for result in results]
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", ["plain", "ngram", "model", "self"])
 def test_greedy_output_on_a_ragged_batch(llms, name):
@@ -58,6 +59,7 @@ def test_penalties_and_seeded_sampling_equal_plain(llms, name, options):
     assert name != "self" or all(set(result.stats.accepted) == {4} for result in drafted)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_each_prompt_its_own_stream_whatever_the_batch(llms):
     options = {"max_new_tokens": [12, 3, 20, 9], "temperature": 1.0}
     together = tokens_of(llms["model"].generate([[1, 2]] * 4, seed=5, **options))
@@ -96,6 +98,7 @@ def test_a_stop_token_ends_the_output_at_every_offset_of_a_block(llms):
         assert result.stats.accepted == [4] * -(-offset // 5)
 
 
+@pytest.mark.slow
 def test_the_context_limit_ends_a_row_and_a_drafters_own_limit_does_not():
     target = random_model()
     llm = fixed(target, Vanilla(random_model(max_position_embeddings=16), draft_tokens=8))
@@ -105,6 +108,7 @@ def test_the_context_limit_ends_a_row_and_a_drafters_own_limit_does_not():
     assert_greedy(target, prompts[0], results[0].tokens)
 
 
+@pytest.mark.slow
 def test_windows_count_positions():
     target, prompts = random_model(model_type="mistral", sliding_window=8), random_prompts(7, 8, 9, 20)
     results = fixed(target, Vanilla(target, draft_tokens=12)).generate(prompts, max_new_tokens=27)
@@ -113,6 +117,7 @@ def test_windows_count_positions():
         assert result.stats.accepted == [12, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0.0, 0.15])
 def test_each_rounds_draft_logits_equal_an_uncached_pass(size):
     target, prompt = random_model(), PROMPTS[1]
@@ -126,6 +131,7 @@ def test_each_rounds_draft_logits_equal_an_uncached_pass(size):
         np.testing.assert_allclose(draft.logits[0, :4], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target_vocab", "drafter_vocab"), [(32, 48), (48, 32)])
 def test_tables_padded_to_different_sizes(target_vocab, drafter_vocab):
     whole = random_model(vocab_size=48)
@@ -157,6 +163,7 @@ def test_nan_in_the_drafter_is_one_warning_and_in_the_target_an_error(llms):
         jspec.LLM(poisoned(target)).generate(PROMPTS, max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_ids_outside_the_vocabulary_are_never_accepted(llms):
     for token in (-1, 32):
         [result] = fixed(llms["plain"].target, Constant(token)).generate(PROMPTS[0], max_new_tokens=40)
@@ -164,6 +171,7 @@ def test_ids_outside_the_vocabulary_are_never_accepted(llms):
         assert sum(result.stats.accepted) == 0
 
 
+@pytest.mark.slow
 def test_the_loop_gives_the_same_tokens_through_the_interpreted_kernels():
     target = random_model(num_attention_heads=9, num_key_value_heads=3, head_dim=64, num_hidden_layers=1)
     options = {"max_new_tokens": 12, "temperature": [0, 1], "seed": 0}
@@ -176,6 +184,7 @@ def test_the_loop_gives_the_same_tokens_through_the_interpreted_kernels():
     )
 
 
+@pytest.mark.slow
 def test_drafters_with_the_same_fields_never_share_a_program():
     kinds = [type("Same", (jspec.Drafter,), {"mark": mark}) for mark in range(100)]
     assert jax.tree.structure(kinds[0]()) != jax.tree.structure(kinds[1]())

@@ -40,6 +40,7 @@ def pair(name):
     return target, Vanilla(perturbed(target)).resized(tree_nodes=9 if name == "tree" else None, draft_tokens=4), PROMPTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -58,6 +59,7 @@ def test_the_same_tokens_are_drafted_and_accepted(name, options):
     assert any(any(r.stats.accepted) for r in results)
 
 
+@pytest.mark.slow
 def test_a_program_holds_only_what_its_rows_need_and_grows_for_a_newcomer():
     target = random_model()
     llm = priced(jspec.LLM(masked(target), LookupFirst.around(Vanilla(perturbed(target)))), token=0.02)
@@ -77,6 +79,7 @@ def test_a_program_holds_only_what_its_rows_need_and_grows_for_a_newcomer():
     assert_greedy(target, PROMPTS[1], greedy.result().tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chain", "kforcing"])
 def test_a_drafter_that_sits_out_never_falls_further_behind_than_one_pass_reads(name):
     target, drafter, _ = pair(name)
@@ -90,6 +93,7 @@ def test_a_drafter_that_sits_out_never_falls_further_behind_than_one_pass_reads(
     np.testing.assert_allclose([always[length] for length in seldom], list(seldom.values()), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_drafters_nan_is_noticed_without_its_logits():
     target = masked(random_model())
     broken = jax.tree.map(lambda x: x * np.nan, target)
@@ -98,6 +102,7 @@ def test_a_drafters_nan_is_noticed_without_its_logits():
     assert result.tokens == full_logits(target, np.array(PROMPTS[1] + result.tokens)).argmax(-1)[16:-1].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("verify", "accepted"), [("auto", 1.13), ("coupled", 439 / 442)])
 def test_the_law_holds_beside_greedy_rows(verify, accepted):
     rows, drafter = 40_000, Vanilla(masked(markov_model(DRAFT)), draft_tokens=2)

@@ -31,6 +31,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @native
 @pytest.mark.smoke
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,6 +54,7 @@ def test_logits_have_the_same_bits_token_by_token_and_in_a_batch_of_blocks(famil
     np.testing.assert_array_equal(in_blocks(tokens[-1:], 1), in_blocks(tokens, 7))
 
 
+@pytest.mark.slow
 @native
 def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
     def products(layers, depth):
@@ -62,6 +64,7 @@ def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
     assert products(2, 1) == products(5, 9) == 7 + 1
 
 
+@pytest.mark.slow
 @native
 def test_a_longer_prompt_compiles_nothing_and_more_prompts_do_not_wait(monkeypatch):
     target = random_model(max_position_embeddings=8192)

@@ -51,6 +51,7 @@ row = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nothing_differs_from_plain_decoding(scheduled, plain):
     drafter = RandomTrees(draft_tokens=DEPTH)

@@ -36,6 +36,7 @@ def by_sorting(x, s):
     return p / p.sum()
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 1000),
@@ -57,6 +58,7 @@ def test_processing_equals_the_textbook_version(seed, ties, sampling):
     np.testing.assert_allclose(process(logits, sampling), by_sorting(logits.astype(float), sampling), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("branch", [True, False])
 def test_the_filters_neither_sort_nor_scatter_and_branch_only_if_allowed(branch):
     arguments = np.zeros((2, 4, 99_999), np.float32), Sampling(1.0, 5, 0.9).per_row(2)

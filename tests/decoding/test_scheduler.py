@@ -39,6 +39,7 @@ def many_runs(target, drafter, scheduler, verify, rows, runs, tokens=4):
     return jax.tree.map(lambda x: np.concatenate(np.asarray(x)), out)
 
 
+@slow
 @pytest.mark.parametrize(
     ("verify", "lookup", "elastic"),
     [
@@ -79,6 +80,7 @@ def share_of_the_first_symbol(drafter, profits):
     return (out.tokens[:, 1] == 0).mean()
 
 
+@slow
 def test_the_papers_counterexample(monkeypatch):
     for profits in np.eye(3):
         assert share_of_the_first_symbol(Hindsight(), profits) == pytest.approx(0.7, abs=0.02)
@@ -88,6 +90,7 @@ def test_the_papers_counterexample(monkeypatch):
     assert share_of_the_first_symbol(traced_again, [1, 0, 0]) == pytest.approx(0.85, abs=0.02)
 
 
+@slow
 @pytest.mark.parametrize(
     ("sizing", "kernels", "rows"),
     [
@@ -149,6 +152,7 @@ def test_rows_on_two_data_shards_each_follow_their_own_temperature():
         check_law(tokens[row::3], markov_law(tempered / tempered.sum(1, keepdims=True)))
 
 
+@slow
 def test_each_rigid_size_is_a_pass_over_that_many_tokens():
     def products(jaxpr):
         for equation in jaxpr.eqns:
@@ -193,6 +197,7 @@ def oracle(request):
     return run
 
 
+@slow
 def test_a_useless_drafter_is_switched_off(oracle):
     results, drafting = oracle([999] * 4, token=0.3, level=0.1)
     assert verified(results).mean() < 0.1
@@ -200,12 +205,14 @@ def test_a_useless_drafter_is_switched_off(oracle):
     assert 0 < drafting < 0.02 * 240
 
 
+@slow
 def test_it_notices_when_drafting_pays_again(oracle):
     results, _ = oracle([80] * 4, token=0.3, level=0.1)
     assert sum(results[0].stats.verified[20:78]) == 0
     assert np.mean(results[0].stats.accepted[-10:]) > 2.5
 
 
+@slow
 def test_the_places_go_to_the_rows_that_use_them(oracle):
     results, _ = oracle([0, 999, 0, 999], waiting=1, token=0.6)
     good, bad = (np.mean(results[row].stats.verified[10:50]) for row in (0, 1))
@@ -213,11 +220,13 @@ def test_the_places_go_to_the_rows_that_use_them(oracle):
     assert bad < 0.5
 
 
+@slow
 def test_the_last_batch_does_not_pay_for_rows_that_are_ahead(oracle):
     results, _ = oracle([0, 999, 0, 999], token=0.6)
     assert sum(results[0].stats.verified) < 15
 
 
+@slow
 def test_a_draft_model_stops_when_unsure_and_catches_up_after_sitting_out():
     target, prompt = random_model(), PROMPTS[1]
     small = perturbed(target, 0.5)

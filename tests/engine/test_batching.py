@@ -22,6 +22,7 @@ def answers_held():
     return sum(isinstance(x, Sequence) and x.answer_length > 0 for x in gc.get_objects())
 
 
+@pytest.mark.slow
 def test_refilling_keeps_the_order_compiles_nothing_and_forgets_finished_prompts(target):
     llm, limits = jspec.LLM(target, batch_size=2), [20, 2, 7] * 10
     llm.generate(PROMPTS[:2], max_new_tokens=2)

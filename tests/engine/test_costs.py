@@ -41,6 +41,7 @@ def test_a_wrong_curve_is_corrected_and_follows_a_change():
     np.testing.assert_allclose(run(curve, busier, 600).passes, busier[4:] / 2, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_what_was_learned_is_kept_and_a_damaged_record_is_not(monkeypatch, tmp_path):
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path))
     target = random_model()

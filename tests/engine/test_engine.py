@@ -37,6 +37,7 @@ def solo(llm):
     return [llm.generate(QUESTIONS[seed], seed=seed, **OPTIONS)[0] for seed in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_threads_that_stream_and_cancel_at_random_get_their_solo_tokens(llm, solo, monkeypatch):
     together, decode = [], llm.runner.decode

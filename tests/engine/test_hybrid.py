@@ -18,6 +18,7 @@ def _small_pages(monkeypatch):
     monkeypatch.setitem(capacity.PAGE, "cpu", 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tree", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["chain", "tree"])
 def test_the_sampled_law_is_exact(tree):
     model = hybrid(kinds="RA")
@@ -25,6 +26,7 @@ def test_the_sampled_law_is_exact(tree):
     assert check_lossless(drafter, model, samples=4000).sampled_tokens_per_round > 1.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "mesh"),
     [

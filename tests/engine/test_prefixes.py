@@ -56,6 +56,7 @@ def chat(llm, **options):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -93,12 +94,14 @@ def drafter_entries(llm):
     return keys[sequence.pages.table[0, position // 8], :, position % 8]
 
 
+@pytest.mark.slow
 def test_a_drafter_with_a_memory_of_its_own_still_observes_every_token():
     results = chat(fixed(target(), Witness(draft_tokens=1), batch_size=2))
     assert [result.stats.cached_tokens for result in results[::2]] == [0, 81, 101]
     assert {count for result in results for count in result.stats.verified} == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [True, False])
 def test_samples_of_a_prompt_share_one_prefill_and_not_their_noise(kept):
     llm, options = jspec.LLM(target(), batch_size=2, prefix_cache=kept), {"max_new_tokens": 8, "temperature": 1.0}
@@ -111,6 +114,7 @@ def test_samples_of_a_prompt_share_one_prefill_and_not_their_noise(kept):
     assert any(pool.kept for pool in llm.engine.admission.pools[0]) == kept
 
 
+@pytest.mark.slow
 def test_no_guess_of_another_callers_token_can_be_tested():
     llm = jspec.LLM(target(), batch_size=2)
     secret = SYSTEM[:30]
@@ -132,6 +136,7 @@ def test_no_guess_of_another_callers_token_can_be_tested():
     assert cost(secret, secret, cache_salt=["c", "d"]) == (0, 60)
 
 
+@pytest.mark.slow
 def test_short_prompts_share_a_pass(monkeypatch):
     llm, prompts = jspec.LLM(target(), prefix_cache=False), random_prompts(*[20] * 16)
     passes, prefill = [], llm.runner.prefill
@@ -147,6 +152,7 @@ def test_memory_follows_the_tokens_in_use():
     assert (llm.usage.cache_bytes, llm.usage.peak_cache_bytes) == (0, (248 + 15 * 8) * 256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "gemma"])
 def test_window_layers_keep_only_their_window(family):
     model = random_model(**GEMMA if family == "gemma" else {"model_type": "mistral", "sliding_window": 12})
@@ -162,6 +168,7 @@ def test_window_layers_keep_only_their_window(family):
     assert_greedy(model, longer, result.tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", ["auto", pytest.param("block", marks=pytest.mark.slow)])
 def test_when_pages_run_out_rows_are_recomputed_and_say_the_same(verify):
     drafter, prompts = Vanilla(perturbed(target()), draft_tokens=2), random_prompts(9, 20, 3, 14)

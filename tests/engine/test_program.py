@@ -42,6 +42,7 @@ def test_decoding_is_one_while_with_no_callback_and_no_sort(drafting):
     assert not [name for name in everything if re.search("callback|debug|infeed|outfeed|sort|top_k", name)]
 
 
+@pytest.mark.slow
 def test_decode_runs_inside_a_users_jit():
     target = random_model()
 
@@ -55,6 +56,7 @@ def test_decode_runs_inside_a_users_jit():
         assert_greedy(target, TOKENS[row, : LENGTHS[row]], out.tokens[row].tolist())
 
 
+@pytest.mark.slow
 def test_new_settings_lengths_and_weights_compile_nothing():
     first, second = random_model(0), random_model(1)
     with compilations() as events:
@@ -69,6 +71,7 @@ def test_new_settings_lengths_and_weights_compile_nothing():
     assert_greedy(second, [1, 2, 3], result.tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "kernels"),
     [
@@ -97,6 +100,7 @@ def test_prefill_holds_no_scores_for_the_whole_cache_and_nothing_copies_it(metho
         assert program.out_info[1].size <= 2 * 6 * 256  # all that the host fetches
 
 
+@pytest.mark.slow
 def test_a_step_uploads_one_array_and_fetches_one(monkeypatch):
     llm = jspec.LLM(random_model(), "ngram")
     llm.generate([1, 2, 3], max_new_tokens=4)

@@ -39,6 +39,7 @@ def constrained_law(llm, prompt):
     return law
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "chain", "tree", "block"])
 def test_constrained_sampling_has_the_law_of_the_masked_model_with_any_drafter(kind, model):
     drafter, settings = {
@@ -55,6 +56,7 @@ def test_constrained_sampling_has_the_law_of_the_masked_model_with_any_drafter(k
         assert acceptance(results, 3)["tokens_per_round"] > 1.5
 
 
+@pytest.mark.slow
 def test_more_constraints_than_the_device_holds_share_a_batch_with_free_rows(model):
     llm, options = jspec.LLM(model, "ngram"), {"temperature": 1.0, "seed": 0, "max_new_tokens": 120}
     [free] = llm.generate("Hi", **options)
@@ -70,6 +72,7 @@ def test_more_constraints_than_the_device_holds_share_a_batch_with_free_rows(mod
     assert finished >= 16
 
 
+@pytest.mark.slow
 def test_forced_text_is_drafted_without_a_network_and_survives_a_lost_row(model):
     llm, text = jspec.LLM(model, "ngram", draft_tokens=4, mesh={"data": 2}), "0123456789qwzxjkvQWZ"
     [result] = llm.generate("Hi", choices=[text], logprobs="sampled", min_new_tokens=30)

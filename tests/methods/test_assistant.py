@@ -38,6 +38,7 @@ def expected_after(name, text):
     return np.where(logits > logits.min(-1, keepdims=True), logits, -np.inf) if name == CLUSTERED else logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [CLUSTERED, pytest.param(DENSE, marks=exhaustive)])
 def test_every_round_of_a_chain(name, tmp_path):
     """In float64, because Gemma 4 does not scale its scores, and so a chain magnifies rounding at every step."""

@@ -69,6 +69,7 @@ def test_every_row_of_the_table_can_be_found():
             assert re.fullmatch(r"(ngram\+)?[\w-]+/[\w.-]+", drafter)
 
 
+@pytest.mark.slow
 def test_the_tables_drafter_is_taken_and_accepted(hub, qwen, caplog):
     hub[DSPARK], expected = drafter_folder("dspark"), expected_of("dspark")
     [result] = jspec.LLM(qwen, "auto", draft_tokens=5).generate(expected["prompt"], max_new_tokens=34, ignore_eos=True)

@@ -81,6 +81,7 @@ def test_the_blocks_of_training_follow_z_labs_rules(variant, tmp_path):
         assert_close(logits, in_numpy(*files(variant), np.float64(batch.features[0, 7 : 7 + n]), tokens[n])[1])
 
 
+@pytest.mark.slow
 def test_every_round_of_dflash_2_carries_the_distribution_that_it_drew_from(tmp_path):
     config, tensors = files("dflash2")
     found = rounds(target_of("dflash"), load(tmp_path, config, tensors), prompts(), temperature=[0, 0, 0.7])
@@ -110,6 +111,7 @@ def test_a_tree_over_dflash_2s_scores_is_best_first(tmp_path):
         assert set(paths_of(draft)) == best_first(log_q, 8, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizing",
     [

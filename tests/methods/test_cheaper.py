@@ -18,6 +18,7 @@ from tests.students import random_student
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize("tree_nodes", [None, pytest.param(6, marks=slow)])
 def test_a_good_match_is_looked_up_and_the_rest_is_drafted(tree_nodes):
     target, prompt = random_model(vocab_size=6), [1, 2, 3]
@@ -44,6 +45,7 @@ def test_the_prefix_names_a_lookup_before_a_checkpoint():
         jspec.LLM(target_of("eagle3"), "ngram+")
 
 
+@slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -21,6 +21,7 @@ def spied(name, row, **sizing):
     return result, {lengths[row] - 1: draft for lengths, draft in Spy.seen}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 @pytest.mark.parametrize("name", FIXTURES)
 def test_every_round_of_a_chain(name, row):
@@ -38,6 +39,7 @@ def test_every_round_of_a_chain(name, row):
             np.testing.assert_allclose(draft.confidences[row, 1:], expected["confidence"][index], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_logits_behind_a_chosen_block(monkeypatch):
     """A z-lab draft carries no logits, so they are read on their way to its confidences."""
     seen = []
@@ -52,6 +54,7 @@ def test_the_logits_behind_a_chosen_block(monkeypatch):
     np.testing.assert_allclose(np.array(seen)[:8, 1], expected_of("dflash")["draft_logits"], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 @pytest.mark.parametrize("name", ["eagle1", "eagle3"])
 def test_every_round_of_a_dynamic_tree(name, row):
@@ -69,6 +72,7 @@ def test_the_targets_logits(name):
     np.testing.assert_allclose(full_logits(target_of(name), expected["tokens"]), expected["target_logits"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_folders_need_no_method_flag_and_a_threshold_cuts_at_the_first_low_confidence():
     expected = expected_of("dspark")
     confidence, whole = expected["confidence"][0], expected["num_accepted"][0]

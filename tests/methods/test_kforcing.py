@@ -49,6 +49,7 @@ class Table(Drafter):
         return Draft.chain(context.root, jnp.stack([first, second], 1)).replace(origin="taped"), memory
 
 
+@slow
 def test_worked_examples_on_a_known_tape(monkeypatch):
     tapes = np.full((101, 16), 0.1)  # position 1 is prefill's, and gives token 0
     tapes[0, 2:6] = 0.35, 0.45, 0.95, 0.05
@@ -64,6 +65,7 @@ def test_worked_examples_on_a_known_tape(monkeypatch):
     np.testing.assert_array_equal(poor.tokens, perfect.tokens)
 
 
+@slow
 def test_the_tape_outlives_a_mismatch():
     """With this drafter, redrawing the unused noise would be off by a total variation of 79/500."""
     prompts = np.zeros((10_000, 1), int), np.ones(10_000, int)
@@ -90,6 +92,7 @@ def ragged(target, student, sampling, verify):
     return zip(prompts, tapes, out.tokens.tolist(), accepted, strict=True)
 
 
+@slow
 @pytest.mark.parametrize("architecture", ["causal", "heads"])
 def test_alone_it_writes_the_argmax_of_each_window_less_the_penalty(architecture):
     target = random_model()
@@ -105,6 +108,7 @@ def test_alone_it_writes_the_argmax_of_each_window_less_the_penalty(architecture
     assert texts[0] != texts[1]
 
 
+@slow
 def test_checked_it_gives_the_targets_inverse_cdf_and_accepts_each_windows_agreement():
     target = random_model(vocab_size=2)
     student, seen = random_student(target, k=2), set()
@@ -150,6 +154,7 @@ def without_weights(tmp_path_factory):
     return model, folder / "student"
 
 
+@slow
 def test_alone_it_needs_no_weights_of_the_model_and_says_that_it_is_lossy(without_weights, caplog):
     llm = jspec.LLM(*without_weights, verify="none", draft_tokens=3)
     assert "lossy" in caplog.text
@@ -182,6 +187,7 @@ def test_mistakes_are_refused(without_weights):
         decode(target, Table(DRAFT), [[0]], [1], KEY, Sampling(), max_new_tokens=2, verify="none")
 
 
+@slow
 def test_a_student_alone_that_gives_nan_is_an_error():
     target = random_model()
     broken = map_weights(lambda _, weight: weight[...] * np.nan, random_student(target, k=2))
@@ -202,6 +208,7 @@ def test_a_saved_student_opens_with_its_noise_encoder_in_float32(family, tmp_pat
         np.testing.assert_array_equal(weights[name][...], np.asarray(weight[...]).astype(dtype))
 
 
+@slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"version": 2}, "version 2"), ({"architecture": "heads"}, "lacks further_heads"), ({"new": 1}, "exactly")],

@@ -61,6 +61,7 @@ def assert_chains_match(name, found, tolerance):
             assert_close(draft.logits[0, step], in_numpy(name, states, following), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.exhaustive)])
 def test_every_round_of_a_chain(name, target_of):
     """In float64, because the norm of a recurrent head's tiny output magnifies the target's rounding."""
@@ -86,6 +87,7 @@ def test_every_round_of_a_tree(target_of):
         assert set(paths_of(draft)) == best_first(log_q, 7, 3)
 
 
+@pytest.mark.slow
 def test_training_gives_the_logits_of_a_head_with_experts(target_of):
     target, tokens, roots = target_of(EXPERTS), make.TOKENS[:16], np.array([1, 9])
     network = with_gradient(jspec.load_drafter("mtp", target).network)
@@ -133,6 +135,7 @@ def test_a_head_in_the_speculators_format_is_the_same_network(name, target_of, t
     np.testing.assert_equal(to_tensors(drafter.network), to_tensors(own))
 
 
+@pytest.mark.slow
 def test_auto_prefers_the_head_and_a_whole_model_stays_a_draft_model(target_of, caplog):
     target = target_of(DENSE)
     own = jspec.load_drafter("mtp", target).network.config

@@ -58,6 +58,7 @@ def test_no_code_outside_methods_names_a_method():
     assert found == []
 
 
+@pytest.mark.slow
 def test_entries_have_their_names_and_a_recipe_does_not_start_jax():
     """Several hosts can be joined only before a back end has started."""
     assert [method_named(name).name for name in trainable()] == trainable()
@@ -136,11 +137,13 @@ def test_a_checkpoint_cannot_import_code(own):
     assert "own_drafters" not in sys.modules
 
 
+@pytest.mark.slow
 def test_quantising_leaves_the_weights_that_a_function_shares(own):
     llm = jspec.LLM(write_model(own / "model"), "own_drafters:itself", quantize="int8", draft_tokens=2)
     assert_greedy(llm.target, [1, 2], llm.generate([1, 2], max_new_tokens=6)[0].tokens)
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_name(own, chat_model, capsys):
     (own / "prompts.txt").write_text("Hi\n")
     flags = (

@@ -39,6 +39,7 @@ def first_tree(target, drafter, prompt):
     return Spy.seen[0][1], [*prompt, result.tokens[0]]
 
 
+@pytest.mark.slow
 def test_the_worked_example():
     drafter = Vanilla(markov_model(DRAFT)).resized(draft_tokens=2, tree_nodes=5, tree_width=2)
     fixed(markov_model(TARGET[::-1][[0, 0, 0]][:, [1, 0, 2]]), Spy.on(drafter)).generate([0], max_new_tokens=2)
@@ -48,6 +49,7 @@ def test_the_worked_example():
     np.testing.assert_allclose(draft.confidences[0], [1, 0.6, 0.3, 0.7, 0.5], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_wide_tree_from_a_draft_model_is_best_first_in_every_round():
     target, prompt = random_model(), random_prompts(9)[0]
     small = perturbed(target, 0.05)
@@ -63,12 +65,14 @@ def test_a_wide_tree_from_a_draft_model_is_best_first_in_every_round():
         assert set(paths_of(draft)) == best_first(log_q, 8, 4)
 
 
+@pytest.mark.slow
 def test_a_tree_over_dflashs_block_is_best_first():
     expected = expected_of("dflash")
     draft, _ = first_tree(target_of("dflash"), drafter_of("dflash", tree_nodes=24), expected["prompt"].tolist())
     assert set(paths_of(draft)) == best_first(lambda path: expected["draft_logits"][0, len(path)], 23, 5)
 
 
+@pytest.mark.slow
 def test_a_tree_over_dsparks_conditionals_is_best_first():
     expected, drafter = expected_of("dspark-rnn"), drafter_of("dspark-rnn", tree_nodes=11)
     draft, text = first_tree(target_of("dspark-rnn"), drafter, expected["prompt"].tolist())
@@ -82,6 +86,7 @@ def test_a_tree_over_dsparks_conditionals_is_best_first():
     assert set(paths_of(draft)) == best_first(log_q, 10, 5)
 
 
+@pytest.mark.slow
 def test_the_static_tree_has_eagle_1s_ranks():
     expected = expected_of("eagle1")
     draft, _ = first_tree(target_of("eagle1"), drafter_of("eagle1", tree_nodes="static"), expected["prompt"].tolist())
@@ -92,6 +97,7 @@ def test_the_static_tree_has_eagle_1s_ranks():
         assert tokens[node] == ranked[len(node) - 1, int(node[-1])]
 
 
+@pytest.mark.slow
 def test_a_tree_equals_plain_decoding_with_windows_penalties_and_a_seed():
     target, prompts = random_model(model_type="mistral", sliding_window=8), random_prompts(7, 8, 9, 20)
     options = {

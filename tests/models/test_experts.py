@@ -57,6 +57,7 @@ def test_no_token_is_dropped_on_its_way_to_its_experts(favoured, backend):
     np.testing.assert_allclose(jax.jit(run)(experts, x), dense(experts, x), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("favoured", [0, 2])
 @pytest.mark.parametrize(("count", "experts", "k"), [(256, 8, 2), (256, 128, 8), (32, 128, 8)])
 def test_the_work_is_at_most_twice_the_routed_work(count, experts, k, favoured, monkeypatch):

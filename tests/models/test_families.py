@@ -64,6 +64,7 @@ USUAL = [("qwen3_5", "tree"), ("gemma4-side", "tree"), ("gpt-oss", "chain"), ("s
 DRAFTS = [(name, draft) for name in make.RECENT for draft in ("none", "chain", "tree")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "draft"), cases(DRAFTS, dict.fromkeys(USUAL, ())))
 def test_greedy_tokens_in_a_ragged_batch_and_past_the_window(name, draft, tmp_path):
     assert_decodes_as_transformers(name, folder_of(name, tmp_path), draft)

@@ -40,6 +40,7 @@ def token_by_token(model, tokens, length):
     return jax.lax.scan(step, model.empty_cache(1, max(32, length)), tokens[:length])
 
 
+@pytest.mark.slow
 def test_a_tree_gives_each_node_its_own_past_and_commits_one_path():
     model, random = hybrid(), np.random.default_rng(0)
     prompts, counts, nodes = random.integers(0, VOCAB, (3, 7)), np.array([7, 1, 2]), random.integers(0, VOCAB, (3, 9))
@@ -112,6 +113,7 @@ def test_a_pipeline_with_unlike_stages_is_refused():
         jspec.LLM(hybrid(kinds="RRRRRA"), mesh={"pipeline": 3})
 
 
+@pytest.mark.slow
 def test_a_long_pass_is_as_exact_as_decoding():
     """Heads that forget fast and slowly by turns, so that the sum of all decays is large and the last few matter."""
     model = map_weights(lambda name, w: w[...] * 8 if name.endswith("in_proj_a") else w[...], hybrid(kinds="RA"))

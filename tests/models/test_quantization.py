@@ -16,6 +16,7 @@ def size(tree):
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("shape", [{"tie_word_embeddings": True, "attention_bias": True}, MOE], ids=["tied", "experts"])
 def test_int8_and_int4_are_small_and_close(shape, kernels):
@@ -43,6 +44,7 @@ def test_consuming_frees_the_original_and_sharing_keeps_one_copy():
     assert model.lm_head.weight.get_value().is_deleted()
 
 
+@pytest.mark.slow
 def test_int8_is_close_with_shards_and_a_tied_head():
     model, prompts = random_model(vocab_size=67, tie_word_embeddings=True), [[int(x)] * 3 for x in TOKENS]
     llm = jspec.LLM(model, quantize="int8", mesh={"tensor": 2, "pipeline": 2})

@@ -23,6 +23,7 @@ def test_each_axis_alone(axis, size, tree):
     assert_same_as_one_device(moe(), "eagle3", tree, {axis: size})
 
 
+@slow
 @pytest.mark.parametrize(
     ("method", "tree"),
     [
@@ -48,6 +49,7 @@ def test_a_large_drafter_is_split_too(method, monkeypatch):
     assert_same_as_one_device(moe(), method, False, {"tensor": 2, "context": 2})
 
 
+@slow
 @pytest.mark.smoke
 def test_any_number_of_prompts_and_settings_on_any_data_axis():
     settings = {"max_new_tokens": 9, "seed": 1}
@@ -66,6 +68,7 @@ def test_any_number_of_prompts_and_settings_on_any_data_axis():
     assert [a.expert_load for a, _ in alike] == [b.expert_load for _, b in alike]
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [

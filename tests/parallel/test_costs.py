@@ -66,6 +66,7 @@ ROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ROUND)
 def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(axis):
     program = Program(compile_program("rounds", placed({axis: 2}), NGram(), ROWS, SLOTS).as_text())

@@ -26,6 +26,7 @@ def test_empty_arguments_and_constants_keep_their_shapes():
     assert mapped(np.ones(4, np.float32), np.zeros((4, 0, 3), np.int8)).tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_plain_decoding_and_a_gradient_run_on_a_mesh():
     model = tiny_model()
     llm = jspec.LLM(model, mesh={"tensor": 2})

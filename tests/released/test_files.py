@@ -15,6 +15,7 @@ from jspec.training import held_back
 from tests.released import make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "archive"),
     [

@@ -27,6 +27,7 @@ def tokens_per_round(results):
     return acceptance(results, 2)["tokens_per_round"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prefix", "settings"),
     [

@@ -18,6 +18,7 @@ def log_softmax(x):
     return x - np.logaddexp.reduce(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernels", "settings"),
     [("auto", {"draft_tokens": 3, "verify": "block"}), ("auto", {}), ("xla", {"draft_tokens": 2, "tree_nodes": 6})],
@@ -40,6 +41,7 @@ def test_logprobs_are_of_the_distribution_that_was_sampled_or_of_the_plain_one(k
             assert list(top.values()) == pytest.approx(expected[list(top)], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_scores_match_sampling_and_the_pass_that_a_trainer_differentiates():
     llm = jspec.LLM(model := random_model())
     results = llm.generate(PROMPTS, max_new_tokens=[4, 40, 9], temperature=0.8, logprobs="sampled")

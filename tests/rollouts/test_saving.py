@@ -70,6 +70,7 @@ def test_a_folder_that_holds_another_model_is_refused_with_nothing_changed(name,
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_only_its_own_earlier_save_is_replaced(target, small, tmp_path, doubling):
     llm, out = jspec.LLM(target, small), tmp_path / "out"
     out.mkdir()
@@ -89,6 +90,7 @@ def test_only_its_own_earlier_save_is_replaced(target, small, tmp_path, doubling
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_drafter_that_was_saved_may_be_loaded_taught_and_saved_in_place(tmp_path, doubling):
     model = target_folder("eagle1")
     jspec.LLM(model, drafter_folder("eagle1")).save_drafter(tmp_path)
@@ -139,6 +141,7 @@ def test_rounded_weights_are_not_saved_when_their_files_have_been_replaced(targe
         llm.save_drafter(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_quantised_targets_head_is_not_rounded(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "released/version-3.zip", tmp_path)
     jspec.LLM(tmp_path / "target", tmp_path / "dspark", quantize="int8", **ROUNDING).save_drafter(tmp_path / "out")
@@ -146,6 +149,7 @@ def test_the_copy_of_a_quantised_targets_head_is_not_rounded(tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"config.json", "model.safetensors", CALIBRATION}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dspark", "dflash", "eagle3", "eagle1"])
 def test_side_files_keys_and_depth_are_kept(name, tmp_path):
     config, tensors = read_checkpoint(drafter_folder(name))
@@ -187,6 +191,7 @@ def test_every_generated_token_is_learned_from_once(prompt, generated):
         assert document.answers[0][0] >= min(prompt, learner.CONTEXT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "family"), [("mtp", "qwen3_5"), ("gemma4_assistant", "gemma4-side")])
 def test_a_head_or_an_assistant_is_saved_as_it_was_stored(name, family, tmp_path):
     config, tensors, _ = make.load(family)

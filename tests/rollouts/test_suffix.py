@@ -25,6 +25,7 @@ def context_of(*sequences):
     return prompts_of(Sizes(len(sequences), 32, 1, recalls=EARLIER), sequences).context
 
 
+@pytest.mark.slow
 def test_a_row_drafts_from_its_siblings_and_earlier_answers_by_their_votes():
     answers = [[5, 6], [5, 6, 7, 8, 9], [5, 6, 7, 3, 4], [5, 6, 7, 3, 2], [5, 6, 1]]
     sequences = [begun([1, 2], answer=tokens) for tokens in answers]
@@ -36,6 +37,7 @@ def test_a_row_drafts_from_its_siblings_and_earlier_answers_by_their_votes():
     assert (found.tokens[6, :2].tolist(), found.matched[6, :2].tolist()) == ([4, 3], [3, 4])
 
 
+@pytest.mark.slow
 def test_a_match_in_a_rows_own_text_outvotes_two_as_long_in_others():
     sequence = begun([3, 5, 6, 4], answer=[5], earlier=[-1, 5, 7, -1, 5, 7])
     assert Suffix().guess(context_of(sequence), 1, jnp.int32(1), True).tokens.tolist() == [[6]]
@@ -50,6 +52,7 @@ def test_answers_to_other_prompts_share_the_room_that_a_prompts_own_leave():
     assert not answers.to(Sequence([2], 32, whole_drafts=True))
 
 
+@pytest.mark.slow
 def test_a_vote_is_broken_with_the_targets_own_noise():
     context = context_of(*(Sequence([1, 2], 32, {"temperature": 1.0}, key=(seed, 7)) for seed in range(3)))
     tokens = np.array([[0, 5, 999]] * 3)
@@ -57,6 +60,7 @@ def test_a_vote_is_broken_with_the_targets_own_noise():
     np.testing.assert_allclose(context.noise_at(jnp.int32(2), tokens), whole, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_earlier_answer_is_accepted_whole_and_the_text_is_that_of_plain_decoding():
     model, options = random_model(vocab_size=200), {"max_new_tokens": 41, "temperature": 1.0, "seed": 0}
     llm, [plain] = jspec.LLM(model, "suffix", draft_tokens=3), jspec.LLM(model).generate([1, 2], **options)
@@ -66,6 +70,7 @@ def test_an_earlier_answer_is_accepted_whole_and_the_text_is_that_of_plain_decod
     assert again.stats.tokens_per_round == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before_another", [False, True])
 def test_samples_that_draft_for_each_other_follow_the_targets_law(before_another):
     model, prompt = testing.tiny_model(), [1, 2, 0, 1, 2]

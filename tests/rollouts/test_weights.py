@@ -35,6 +35,7 @@ def folders(tmp_path_factory):
     return [write_model(tmp_path_factory.mktemp("model"), seed) for seed in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"dtype": "bfloat16", "quantize": "int8"}, {"mesh": {"tensor": 4}}], ids=["plain", "int8", "split"]
 )
@@ -57,6 +58,7 @@ def test_new_weights_in_any_form_give_the_tokens_of_a_fresh_llm_and_compile_noth
     assert not compiled
 
 
+@pytest.mark.slow
 def test_the_old_weights_are_freed_and_the_new_may_be_donated():
     llm, new = jspec.LLM(random_model(0)), random_model(1)
     tokens_of(llm)
@@ -69,6 +71,7 @@ def test_the_old_weights_are_freed_and_the_new_may_be_donated():
     assert_greedy(random_model(1), PROMPTS[0], tokens_of(llm)[0])
 
 
+@pytest.mark.slow
 def test_a_request_under_way_goes_on_with_the_new_weights():
     llm = jspec.LLM(random_model(0))
     [request] = llm.requests([PROMPTS[1]], {"max_new_tokens": 40})
@@ -83,6 +86,7 @@ def test_a_request_under_way_goes_on_with_the_new_weights():
     assert_greedy(random_model(1), PROMPTS[1] + before, tokens[len(before) :])
 
 
+@pytest.mark.slow
 def test_wrong_weights_are_refused_and_change_nothing(folders):
     llm, tensors = jspec.LLM(folders[0]), read_checkpoint(folders[1])[1]
     expected = tokens_of(llm)
@@ -147,6 +151,7 @@ def test_a_head_of_its_own_is_refused_by_a_tied_model_and_a_tied_one_suits_any(f
         jspec.LLM(base).update_weights(adapter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"drafter_quantize": "int8", "drafter_vocab": 16}], ids=["plain", "narrowed"])
 def test_new_mtp_tensors_go_into_the_targets_own_head(tmp_path, settings):
     config, tensors = test_mtp.files(test_mtp.DENSE)
@@ -165,6 +170,7 @@ def test_new_mtp_tensors_go_into_the_targets_own_head(tmp_path, settings):
         assert llm.runner._weights[-1] is jax.tree.leaves(llm.drafter)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["folder", "adapter", "model", "model with adapter"])
 def test_each_adapter_is_merged_onto_the_base(tmp_path, start):
     base, first = write_pair(tmp_path, "saved-modules")
@@ -176,6 +182,7 @@ def test_each_adapter_is_merged_onto_the_base(tmp_path, start):
         assert_same_weights(llm.target, jspec.load_model(adapter))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plain", "gpt2"])
 def test_a_mapping_of_lora_tensors_is_merged_onto_the_last_full_weights(tmp_path, case):
     base, adapter = write_pair(tmp_path, case)
@@ -195,6 +202,7 @@ def test_a_mapping_of_lora_tensors_is_merged_onto_the_last_full_weights(tmp_path
     assert_same_weights(llm.target, expected)
 
 
+@pytest.mark.slow
 def test_a_quantised_llm_merges_onto_the_stored_base_or_refuses(tmp_path):
     base, adapter = write_pair(tmp_path)
     llm = jspec.LLM(base, quantize="int8")
@@ -215,6 +223,7 @@ def test_an_adapter_is_refused_once_its_base_has_been_overwritten(tmp_path):
         llm.update_weights(adapter)
 
 
+@pytest.mark.slow
 def test_a_model_with_an_adapter_keeps_its_own_head(tmp_path):
     config, tensors = test_mtp.files(test_mtp.DENSE)
     base = write_checkpoint(tmp_path / "base", config, tensors)

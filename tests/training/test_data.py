@@ -29,6 +29,7 @@ def written(folder, *records):
     return str(folder / "in.jsonl")
 
 
+@pytest.mark.slow
 def test_prompts_are_answered_and_conversations_and_text_are_kept(chat_model, tmp_path):
     prompts = written(tmp_path, {"prompt": "Hi"}, {"messages": CHAT}, {"text": "plain"})
     tokenizer, found = load_tokenizer(chat_model), corpus_of(chat_model, tmp_path / "data", prompts=prompts).documents
@@ -39,6 +40,7 @@ def test_prompts_are_answered_and_conversations_and_text_are_kept(chat_model, tm
     assert tokenizer.decode(text.tokens[text.supervised]) == "plain"
 
 
+@pytest.mark.slow
 def test_a_file_that_was_cut_short_is_completed_and_then_reused(chat_model, tmp_path, monkeypatch):
     path, settings = tmp_path / "data", {"prompts": written(tmp_path, *"abcde"), "temperature": 1.0}
     whole = [d.tokens.tolist() for d in corpus_of(chat_model, path, **settings).documents]
@@ -58,6 +60,7 @@ def test_a_file_that_was_cut_short_is_completed_and_then_reused(chat_model, tmp_
     assert len(corpus_of(chat_model, path, 100, **settings).documents) == 5
 
 
+@pytest.mark.slow
 def test_unwarped_answers_ignore_the_models_own_filters(chat_model, tmp_path):
     model = shutil.copytree(chat_model, tmp_path / "model")
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')

@@ -36,6 +36,7 @@ def test_a_window_may_follow_the_prompts_last_token():
     assert ANCHORS.valid.sum(1).tolist() == [0, 4, 1, 0, 1, 0, 4, 4, 4, 1]
 
 
+@slow
 @pytest.mark.parametrize(
     ("architecture", "backbone"),
     [("causal", {"model_type": "mistral", "sliding_window": 5}), ("heads", {"model_type": "gpt2"})],
@@ -57,6 +58,7 @@ def test_packed_passes_equal_each_window_alone(architecture, backbone):
         assert labels.tolist() == first + second.argmax(-1).tolist()
 
 
+@slow
 def test_the_first_stage_is_labelled_by_the_inverse_cdf_and_inversion_undoes_it():
     target = random_model()
     batch, student = with_features(target, ROWS, ()), random_student(target, 1, temperature=0.7).network

@@ -40,6 +40,7 @@ def draft_logits(network, target, batch, positions, depth):
     return network.head(target, hidden)
 
 
+@slow
 @pytest.mark.parametrize("name", ["dspark", "dspark-gated", "dspark-rnn"])
 def test_dsparks_losses_are_its_authors(name):
     expected, network, target = expected_of(name), network_of(name), target_of(name)
@@ -55,6 +56,7 @@ def test_dsparks_losses_are_its_authors(name):
     np.testing.assert_allclose(means, expected["train_losses"], atol=1e-4, rtol=0)
 
 
+@slow
 @pytest.mark.parametrize("temperature", [0.0, 0.5])
 def test_dsparks_confidence_learns_the_acceptance_at_the_datas_temperature(temperature):
     expected, network, target = expected_of("dspark"), network_of("dspark"), target_of("dspark")
@@ -79,6 +81,7 @@ def test_dsparks_confidence_learns_the_acceptance_at_the_datas_temperature(tempe
     np.testing.assert_allclose(sums["loss"], drafting + sums["confidence"], rtol=1e-5)
 
 
+@slow
 @pytest.mark.parametrize("name", FIXTURES)
 def test_training_gives_the_logits_of_decoding_at_every_depth_and_sees_no_future(name):
     """Each row is one recorded round, after another document. Cached decoding is held to the same recording."""
@@ -113,6 +116,7 @@ def test_the_first_drafted_position_of_an_answer_is_trained():
     assert supervised == {5: 3, 6: 2, 7: 1, 10: 2, 11: 1}
 
 
+@slow
 @pytest.mark.parametrize(
     "method", ["dspark", *(pytest.param(m, marks=slow) for m in ("eagle1", "eagle3", "dflash", "vanilla"))]
 )

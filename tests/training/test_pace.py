@@ -23,6 +23,7 @@ from tests.helpers import TINY
 from tests.training.setups import assert_close, trainer_for
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["dflash", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("vanilla", "eagle3"))]
 )
@@ -52,6 +53,7 @@ def temporary_bytes(placement, raw, rows, length):
     return program.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_computing_layers_again_saves_most_of_an_updates_memory(monkeypatch):
     settings = Placement(make_mesh()), TINY | {"num_hidden_layers": 12}, 2, 256
     kept = temporary_bytes(*settings)

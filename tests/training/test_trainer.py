@@ -27,6 +27,7 @@ def gradients(*arguments, **settings):
     return jax.tree.map(lambda x: np.asarray(x / total[1]["weight"]), total)
 
 
+@slow
 @pytest.mark.parametrize(
     ("method", "settings", "mesh"),
     [
