@@ -211,5 +211,5 @@ def _say(lines: Iterable[str]) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
+    gc.set_threshold(1_000_000)  # importing and tracing make many objects, and few cycles
     command.run(main)

@@ -47,6 +47,11 @@ OPTIONS = [
 ]
 
 
+def wait_for_the_compiler() -> None:
+    while any(thread.name == "jspec-compiler" for thread in threading.enumerate()):
+        time.sleep(0.1)
+
+
 def pause(args: argparse.Namespace) -> None:
     """The longest gap in a stream while newcomers bring each kind of option and fill the batch, from an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
@@ -77,7 +82,7 @@ def pause(args: argparse.Namespace) -> None:
         ending = stream.result().finish_reason
         print(f"{len(gaps)} pieces in {gaps.sum():.0f} s, ending with {ending!r}")
         print(f"the median gap is {np.median(gaps):.3f} s, and the longest {gaps.max():.2f} s")
-        del os.environ["JSPEC_CACHE"]
+        wait_for_the_compiler()  # before its folder goes
 
 
 def useless_drafter(target: Transformer) -> Vanilla:
@@ -103,8 +108,7 @@ def useless(args: argparse.Namespace) -> None:
                 with metered(llm) as spent:
                     llm.generate((PROMPTS * 2)[lap % 8 :][:rows], max_new_tokens=64, ignore_eos=True)
                 speeds[name].append(spent["tokens"] / spent["decode_seconds"])
-            while any(thread.name == "jspec-compiler" for thread in threading.enumerate()):
-                time.sleep(0.1)
+            wait_for_the_compiler()
         plain = np.array(speeds.pop("plain")[1:])
         ratios = ", ".join(f"{name} {np.median(own[1:] / plain):.2f}" for name, own in speeds.items())
         print(f"batch {rows}: plain {np.median(plain):.0f} tokens/s, {ratios}")
