@@ -46,7 +46,8 @@ def meshes(llms: Sequence[LLM], rows: int = 8, length: int = 256) -> Table:
     table = []
     for llm in llms:
         verify = "none" if llm.lossy else "auto"
-        figures = plan.plan(plan.Case(llm.target, llm.drafter, verify, rows, min(length, llm.max_length)))
+        case = plan.PlannedCase(llm.target, llm.drafter, verify, rows, min(length, llm.max_length))
+        figures = plan.plan(case)
         counts, totals = Counter[str](), Counter[str]()
         for one in figures.get("collectives", ()):  # a plan tells phases apart, which is more than a glance needs
             counts[what := "{kind} over {axis}".format(**one)] += one["count"]

@@ -50,13 +50,21 @@ class Table(Drafter):
 
 
 @slow
+def row_keys(rows):
+    return jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(KEY, row), (2,), jnp.uint32))(jnp.arange(rows))
+
+
 def test_worked_examples_on_a_known_tape(monkeypatch):
     tapes = np.full((101, 16), 0.1)  # position 1 is prefill's, and gives token 0
     tapes[0, 2:6] = 0.35, 0.45, 0.95, 0.05
     tapes[1:, 2:4] = 0.05 + np.indices((10, 10)).reshape(2, -1).T / 10  # integrates two noises exactly
-    monkeypatch.setattr(
-        Context, "tape", lambda self, depths: jnp.take_along_axis(jnp.array(tapes), self.lengths[:, None] + depths, 1)
-    )
+    keys = row_keys(len(tapes))
+
+    def known_tape(context, depths):
+        rows = (context.keys[:, None] == keys).all(-1).argmax(-1)  # prefill reads only some of the rows at a time
+        return jnp.take_along_axis(jnp.array(tapes)[rows], context.lengths[:, None] + depths, 1)
+
+    monkeypatch.setattr(Context, "tape", known_tape)
     target, prompts = markov_model(TARGET, kernels="xla"), (np.zeros((101, 1), int), np.ones(101, int))
     poor, perfect = (decode(target, Table(q), *prompts, KEY, WARM, max_new_tokens=5) for q in (DRAFT, TARGET))
     assert poor.tokens[0].tolist() == [0, 1, 2, 2, 0]
@@ -86,7 +94,7 @@ def ragged(target, student, sampling, verify):
     prompts = random_prompts(1, 5, 32, 33, vocab=target.config.vocab)
     tokens, lengths = np.array([np.pad(p, (0, 33 - len(p))) for p in prompts]), np.array([*map(len, prompts)])
     out = decode(target, student, tokens, lengths, KEY, sampling, max_new_tokens=22, verify=verify)
-    keys = jnp.stack([jax.random.bits(jax.random.fold_in(KEY, row), (2,), jnp.uint32) for row in range(4)])
+    keys = row_keys(4)
     tapes = np.asarray(Context(tokens, 0 * lengths, lengths, sampling, keys, False).tape(jnp.arange(64)))
     accepted = [counts[:rounds] for counts, rounds in zip(out.accepted.tolist(), out.rounds, strict=True)]
     return zip(prompts, tapes, out.tokens.tolist(), accepted, strict=True)
