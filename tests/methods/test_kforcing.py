@@ -49,11 +49,11 @@ class Table(Drafter):
         return Draft.chain(context.root, jnp.stack([first, second], 1)).replace(origin="taped"), memory
 
 
-@slow
 def row_keys(rows):
     return jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(KEY, row), (2,), jnp.uint32))(jnp.arange(rows))
 
 
+@slow
 def test_worked_examples_on_a_known_tape(monkeypatch):
     tapes = np.full((101, 16), 0.1)  # position 1 is prefill's, and gives token 0
     tapes[0, 2:6] = 0.35, 0.45, 0.95, 0.05
