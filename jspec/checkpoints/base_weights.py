@@ -7,6 +7,7 @@ from jspec.checkpoints.families.family import Tensors
 from jspec.checkpoints.files import Checkpoint, Origin
 from jspec.checkpoints.model import read_config
 from jspec.checkpoints.tensors import open_tensors
+from jspec.runtime.stamps import FileStamp, stamps
 
 
 @dataclass(frozen=True)
@@ -14,14 +15,14 @@ class StoredBase:
     """A folder that is read again for each adapter, which takes no memory and has the stored precision."""
 
     folder: Path
-    stamps: dict[str, tuple[int, int]]  # of its files, when it became the base
+    stamps: dict[str, FileStamp]  # of its files, when it became the base
 
     @classmethod
     def at(cls, folder: Path) -> "StoredBase":
-        return cls(folder, _stamps(folder))
+        return cls(folder, _weight_stamps(folder))
 
     def changed_files(self) -> list[str]:
-        now = _stamps(self.folder)
+        now = _weight_stamps(self.folder)
         return [name for name in self.stamps if now.get(name) != self.stamps[name]]
 
     def open(self) -> tuple[Tensors, bool]:
@@ -49,7 +50,6 @@ class HeldBase:
 Base = StoredBase | HeldBase
 
 
-def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
-    paths = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    statuses = {path.name: path.stat() for path in paths if path.is_file() and not path.name.startswith("adapter_")}
-    return {name: (status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
+def _weight_stamps(folder: Path) -> dict[str, FileStamp]:
+    weights = stamps(folder, "*.safetensors") | stamps(folder, "pytorch_model*.bin")
+    return {name: stamp for name, stamp in weights.items() if not name.startswith("adapter_")}

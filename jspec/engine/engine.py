@@ -178,7 +178,7 @@ class Engine:
         if arrived:
             queue = sorted([*self.admission.waiting, *arrived], key=lambda sequence: sequence.ticket)
             self.admission.waiting = deque(queue)
-        needless = [x for x in arrived if x.finished or x.cancelled or len(x.tokens) >= x.max_length]
+        needless = [sequence for sequence in arrived if _needs_no_step(sequence)]
         if needless or cancelled:
             self._end([*needless, *cancelled])
 
@@ -379,3 +379,8 @@ class Engine:
             self._cancelled += [sequence for sequence in self.sequences if sequence.finished or sequence.cancelled]
             self._news.set()
             raise
+
+
+def _needs_no_step(sequence: Sequence) -> bool:
+    is_full = len(sequence.tokens) >= sequence.max_length
+    return sequence.finished or sequence.cancelled or is_full

@@ -1,8 +1,6 @@
 """Where an `LLM`'s drafter came from, so that learning and saving need not start from its rounded weights."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +8,7 @@ import numpy as np
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.tensors import open_tensors
 from jspec.decoding.drafter import Drafter
-
-
-class FileStamp(NamedTuple):
-    """Tells whether a file has been changed or replaced, without reading it."""
-
-    size: int
-    modified_ns: int
-
-
-def stamps(folder: Path) -> dict[str, FileStamp]:
-    """Of the files in a folder, which need not exist."""
-    statuses = {path.name: path.stat() for path in folder.glob("*") if path.is_file()}
-    return {name: FileStamp(status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
+from jspec.runtime.stamps import FileStamp, stamps
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,12 @@ def _value(record: dict[str, Any], keys: Sequence[str]) -> Any:
     if not present:
         raise ValueError(f"{candidates[0]} is null")
     # Each of these is a field like any other if the record has a prompt besides.
-    present = [key for key in present if names[key] in ("prompt", "text") or not _is_count(record[key])] or present
-    present = [key for key in present if names[key] != "text"] or present
+    counts = [key for key in present if names[key] not in ("prompt", "text") and _is_count(record[key])]
+    texts = [key for key in present if names[key] == "text"]
+    for unlikely in (counts, texts):
+        others = [key for key in present if key not in unlikely]
+        if others:
+            present = others
     if len(present) > 1:
         raise ValueError(f"the record has both {present[0]} and {present[1]}: keep one, and rename the other")
     [key] = present

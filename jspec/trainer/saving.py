@@ -12,12 +12,13 @@ from jspec.checkpoints.folders import CONFIG, WEIGHTS, is_in_hub_cache, is_of_we
 from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.writing import write_json
-from jspec.interface.origin import DrafterOrigin, FileStamp, stamps
+from jspec.interface.origin import DrafterOrigin
 from jspec.methods.loading import recognise
 from jspec.methods.method import Method
 from jspec.methods.shared.formats import EXPORT, KIND
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.runtime.stamps import FileStamp, stamps
 from jspec.trainer.precision import networks_of
 
 RUN = "run.json"
