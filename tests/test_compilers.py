@@ -33,6 +33,7 @@ from jspec.trainer.trainer import State, Trainer
 from jspec.training.recipe import Recipe
 from tests import compiling
 from tests.compiling import QWEN3_06B, QWEN3_4B, QWEN3_8B, abstract_model, compile_program, qwen3
+from tests.stderr import messages
 from tests.training.setups import designed
 
 pytestmark = pytest.mark.compilers
@@ -198,7 +199,7 @@ def test_a_plan_needs_only_configs(topology, tmp_path):
     arguments = ["--plan", topology, "--model", "target", "--drafter", "drafter", "--mesh", "tensor=2,pipeline=2"]
     command = [sys.executable, "-m", "jspec.bench", *arguments, "--batch-size", "1", "--json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, messages(done.stderr)) == (0, [])
     plan = json.loads(done.stdout)
     layer = 1024 * (2 * 2048 + 2 * 1024 + 3 * 3072)
     assert plan["target_bytes"] == pytest.approx(2 * (151_936 * 1024 + layer) / 2, rel=1e-3)

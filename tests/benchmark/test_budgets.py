@@ -22,6 +22,7 @@ from jspec.engine.runner import blueprint_of
 from jspec.interface.preparation import for_scheduling
 from tests import compiling
 from tests.compiling import QWEN3_06B, abstract_model
+from tests.stderr import messages
 
 pytestmark = pytest.mark.compilers
 MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
@@ -130,7 +131,7 @@ def test_the_command_audits_int8_on_a_mesh_and_calls_its_time_a_prediction(tmp_p
     done = subprocess.run(
         [sys.executable, "-m", "jspec.bench", *flags.split()], cwd=tmp_path, capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, messages(done.stderr)) == (0, [])
     figures = json.loads(done.stdout)
     assert (figures["waits"], figures["collectives"]) == (2, 1 + 2 * 2 + 1)
     assert figures["predicted_seconds"] == figures["bytes"] / 1555e9

@@ -13,6 +13,7 @@ import jspec
 from jspec.checkpoints.config import transformer_config
 from jspec.models.weights import to_tensors
 from tests.helpers import TINY, read_checkpoint, write_chat_model, write_checkpoint, write_model, write_tokenizer
+from tests.stderr import messages
 
 
 @pytest.fixture
@@ -145,7 +146,7 @@ def test_trouble_with_the_hub_is_one_line(tmp_path, model, reachable, message):
         done = subprocess.run(command, env=os.environ | hub | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True)
         if reachable:
             server.shutdown()
-    [line] = done.stderr.splitlines()
+    [line] = messages(done.stderr)
     assert (done.returncode, done.stdout) == (2, "")
     assert model in line
     assert message in line

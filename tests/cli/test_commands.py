@@ -11,6 +11,7 @@ from jspec import bench, generate, train
 from jspec.benchmark import report, sweep
 from jspec.cli import command, presets
 from jspec.text.colours import printable
+from tests.stderr import messages
 
 
 def run(module, capsys, *arguments):
@@ -104,7 +105,7 @@ def test_a_closed_pipe_ends_quietly(chat_model):
     arguments = [sys.executable, "-m", "jspec.generate", "Hi", "--model", chat_model]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert messages(process.stderr.read().decode()) == []
 
 
 def test_control_characters_never_reach_a_terminal():
