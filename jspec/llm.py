@@ -183,6 +183,7 @@ class LLM:
                     wait(futures)
             for future in futures:
                 future.result()
+            self.engine.choose_again()
 
     def score(
         self,

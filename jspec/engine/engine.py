@@ -95,6 +95,10 @@ class Engine:
                 self._cancelled.append(sequence)
                 self._news.set()
 
+    def choose_again(self) -> None:
+        """Tells the engine of a program that was compiled without its asking, and may suit its sequences better."""
+        self._news.set()
+
     def step(self, unless: abc.Callable[[], bool] = lambda: False) -> None:
         """Dispatches one step, and reads the one before. It waits for its turn, `unless` that becomes needless."""
         with self._turns.take(unless) as has_turn:
