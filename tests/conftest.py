@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.chosen import CHOSEN
+from tests.further import FURTHER
 from tests.program_budget import ProgramBudget
 
 # Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
@@ -41,8 +42,12 @@ def pytest_collection_modifyitems(config, items):
         if names := CHOSEN & {item.nodeid, item.nodeid.partition("[")[0]}:
             item.add_marker("chosen")
             found |= names
-    if config.args_source != pytest.Config.ArgsSource.ARGS and found != CHOSEN:
-        raise pytest.UsageError(f"tests/chosen.py names tests that do not exist: {sorted(CHOSEN - found)}")
+        if item.nodeid in FURTHER:
+            item.add_marker("exhaustive")
+            found.add(item.nodeid)
+    missing = (CHOSEN | FURTHER) - found
+    if config.args_source != pytest.Config.ArgsSource.ARGS and missing:
+        raise pytest.UsageError(f"tests/chosen.py or further.py names tests that do not exist: {sorted(missing)}")
 
 
 @pytest.fixture(autouse=True, scope="session")
