@@ -2,11 +2,11 @@ import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from tests.chosen import CHOSEN
-from tests.further import FURTHER
 from tests.program_budget import ProgramBudget
 
 # Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
@@ -25,6 +25,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses in
     CACHE = tempfile.TemporaryDirectory()
     os.environ["JSPEC_CACHE"] = CACHE.name
 
+MOST_MAPS = 25_000  # Linux allows a process 65,530
+
 
 def pytest_addoption(parser):
     parser.addoption("--program-budget", type=int, help="fail if more large programs than this are compiled")
@@ -42,12 +44,9 @@ def pytest_collection_modifyitems(config, items):
         if names := CHOSEN & {item.nodeid, item.nodeid.partition("[")[0]}:
             item.add_marker("chosen")
             found |= names
-        if item.nodeid in FURTHER:
-            item.add_marker("exhaustive")
-            found.add(item.nodeid)
-    missing = (CHOSEN | FURTHER) - found
+    missing = CHOSEN - found
     if config.args_source != pytest.Config.ArgsSource.ARGS and missing:
-        raise pytest.UsageError(f"tests/chosen.py or further.py names tests that do not exist: {sorted(missing)}")
+        raise pytest.UsageError(f"tests/chosen.py names tests that do not exist: {sorted(missing)}")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -59,13 +58,16 @@ def _keep_compilations():
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _forget_compilations():
-    """Thousands of live executables would exhaust the process's memory maps."""
+    """Programs are shared between tests for as long as they can be, but thousands would exhaust the memory maps."""
     yield
     import jax
 
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

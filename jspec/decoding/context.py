@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jax.extend.random import threefry_2x32
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
@@ -17,6 +16,7 @@ from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.needs import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
+from pallas_kernels import noise
 from pallas_kernels.backend import XLA, Backend
 
 
@@ -128,37 +128,36 @@ class Context(struct.PyTreeNode):
 
         return self.if_any(True, states != FREE, masked, lambda: logits)
 
-    def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> Array:
+    def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> UInt32[Array, "rows levels 2"]:
         """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""
-
-        def derive(data: Array, length: Array, depth: Array) -> Array:
-            key = jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), purpose)
-            if purpose == Purpose.POSITION:
-                return jax.random.fold_in(key, length + depth)
-            return jax.random.fold_in(jax.random.fold_in(key, length), depth)  # a row's length names its round
-
-        depths = jnp.broadcast_to(jnp.asarray(depths), (len(self.lengths), jnp.shape(depths)[-1]))
-        return jax.vmap(jax.vmap(derive, (None, None, 0)))(self.keys, self.lengths, depths)
+        keys = noise.fold_in(self.keys[:, None], purpose.value, self.backend)
+        lengths = self.lengths[:, None]
+        if purpose == Purpose.POSITION:
+            return noise.fold_in(keys, lengths + depths, self.backend)
+        of_this_round = noise.fold_in(keys, lengths, self.backend)  # a row's length names its round
+        return noise.fold_in(of_this_round, depths, self.backend)
 
     def noise(
-        self, depths: Int[ArrayLike, "*rows levels"], vocab: int, shared: ArrayLike = True
+        self, depths: Int[ArrayLike, "*rows levels"], vocab: int, shared: Bool[Array, " rows"] | None = None
     ) -> Float[Array, "rows levels vocab"]:
-        """Gumbel noise for the children of nodes at these depths: the target's own where `shared`, zero if greedy."""
-        position, fresh = (jax.random.key_data(self.key(p, depths)) for p in (Purpose.POSITION, Purpose.DRAFT))
-        data = jnp.where(jnp.reshape(shared, (-1, 1, 1)), position, fresh)
-        keys = jax.random.wrap_key_data(data, impl="threefry2x32")
-        return jnp.where(self.sampling.sampled[:, None, None], draw_each(jax.random.gumbel, keys, vocab), 0.0)
+        """Gumbel noise for the children of nodes at these depths, or zero for a greedy row.
+
+        It is the target's own noise, except in rows that are not `shared`.
+        """
+        keys = self.key(Purpose.POSITION, depths)
+        if shared is not None:
+            keys = jnp.where(shared[:, None, None], keys, self.key(Purpose.DRAFT, depths))
+        gumbels = noise.gumbel(keys, jnp.arange(vocab), self.backend)
+        return jnp.where(self.sampling.sampled[:, None, None], gumbels, 0.0)
 
     def noise_at(self, depth: Int[Array, ""], tokens: Int[Array, "rows some"]) -> Float[Array, "rows some"]:
-        """The target's own noise for just these tokens. jax makes a token's bits from the key and its id alone."""
-        keys, ids = jax.random.key_data(self.key(Purpose.POSITION, depth[None]))[:, 0], tokens.astype(jnp.uint32)
-        halves = jax.vmap(threefry_2x32)(keys, jnp.stack([0 * ids, ids], axis=1))
-        uniform = ((halves[:, 0] ^ halves[:, 1]) >> 9) * jnp.float32(2**-23)
-        return jnp.where(self.sampling.sampled[:, None], -jnp.log(-jnp.log(uniform.clip(1e-30))), 0.0)
+        """The target's own noise for just these tokens."""
+        keys = self.key(Purpose.POSITION, depth[None])[:, 0]
+        return jnp.where(self.sampling.sampled[:, None], noise.gumbel(keys, tokens, self.backend), 0.0)
 
     def tape(self, depths: Int[ArrayLike, "*rows levels"]) -> Float[Array, "rows levels"]:
         """One uniform for the children of nodes at each of these depths. A position keeps its own in every round."""
-        return draw_each(jax.random.uniform, self.key(Purpose.POSITION, depths), 1)[..., 0]
+        return noise.uniform(self.key(Purpose.POSITION, depths), jnp.arange(1), self.backend)[..., 0]
 
     def draw(
         self,
@@ -182,10 +181,6 @@ class Context(struct.PyTreeNode):
 
 def argmax(x: Array) -> Array:
     return lax.argmax(x, x.ndim - 1, jnp.int32)
-
-
-def draw_each(distribution: Callable[..., Array], keys: Array, size: int) -> Float[Array, "rows levels size"]:
-    return jax.vmap(jax.vmap(lambda key: distribution(key, (size,), jnp.float32)))(keys)
 
 
 def _count(tokens: Int[Array, "rows nodes steps"], vocab: int) -> Int[Array, "rows nodes vocab"]:

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.decoding.context import Context, Purpose, argmax, draw_each
+from jspec.decoding.context import Context, Purpose, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.sampling import pick
 from jspec.models.packing import Packing
+from pallas_kernels import noise
 from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
@@ -83,8 +84,8 @@ def reject(draft: Draft, logits: Array, context: Context, rule: Rule, backend: B
     """Rejection sampling of a sampled chain, which accepts more than matching but ties the text to the draft."""
     assert draft.logits is not None
     logits = jnp.where(jnp.isnan(logits), 0, logits)  # an error only if their node is accepted, which commit sees
-    uniforms = draw_each(jax.random.uniform, context.key(Purpose.ACCEPT, jnp.arange(1)), draft.depth)[:, 0]
-    gumbels = draw_each(jax.random.gumbel, context.key(Purpose.RESIDUAL, jnp.arange(1)), logits.shape[-1])[:, 0]
+    uniforms = noise.uniform(context.key(Purpose.ACCEPT, 0)[:, 0], jnp.arange(draft.depth), backend)
+    gumbels = noise.gumbel(context.key(Purpose.RESIDUAL, 0)[:, 0], jnp.arange(logits.shape[-1]), backend)
     tokens, lengths = draft.tokens[:, 1:], draft.valid[:, 1:].sum(1)
     return Verdict(*block_verify(logits, draft.logits, tokens, lengths, uniforms, gumbels, rule=rule, backend=backend))
 

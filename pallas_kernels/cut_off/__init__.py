@@ -84,10 +84,15 @@ def _lowest(
 
     def among(x: Array, enough: Array) -> Array:
         # A CPU pays for each comparison, and an accelerator for each step.
-        return lax.platform_dependent(
-            cpu=lambda: search(weigher(x, by_mass), enough, bits=1),
-            default=lambda: search(weigher(x, by_mass, jointly=True), enough, bits=4),
-        )
+        def by_bit() -> Array:
+            return search(weigher(x, by_mass), enough, bits=1)
+
+        def by_nibble() -> Array:
+            return search(weigher(x, by_mass, jointly=True), enough, bits=4)
+
+        if backend.is_native:  # which saves tracing the other
+            return by_bit()
+        return lax.platform_dependent(cpu=by_bit, default=by_nibble)
 
     def listed_first() -> Array:
         def settled(node: Array) -> Array:

@@ -7,11 +7,13 @@
 #include "attention.h"
 #include "matmul.h"
 #include "quantized.h"
+#include "threefry.h"
 
 namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
+using U32 = ffi::Buffer<ffi::U32>;
 using Result = ffi::ResultBuffer<ffi::F32>;
 
 static int64_t clamped(S32 index, int64_t most) { return std::clamp<int64_t>(*index.typed_data(), 0, most); }
@@ -123,6 +125,16 @@ static ffi::Error write_lines(Any, S32 lines, Any vectors, ffi::Result<Any> pool
   return ffi::Error::Success();
 }
 
+// There is a run of counters for each key, or one that all keys share.
+static ffi::Error encrypt_counters(U32 keys, U32 counters, ffi::Result<U32> first, ffi::Result<U32> second) {
+  int64_t run = counters.dimensions().back();
+  int64_t stride = counters.element_count() == first->element_count() ? run : 0;
+  for (size_t i = 0; i < keys.element_count() / 2; i++)
+    threefry::encrypt(keys.typed_data() + 2 * i, counters.typed_data() + i * stride, run, first->typed_data() + i * run,
+                      second->typed_data() + i * run);
+  return ffi::Error::Success();
+}
+
 // Writes nothing, so the system backs only the pages that come to be used. Huge pages would undo that.
 static ffi::Error reserve(ffi::RemainingRets results) {
 #if defined(MADV_NOHUGEPAGE)
@@ -151,6 +163,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_tree_attention, tree_attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Any>().Arg<Any>().Arg<Any>()
         .Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write, write_lines, ffi::Ffi::Bind().Arg<Any>().Arg<S32>().Arg<Any>().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_threefry, encrypt_counters,
+    ffi::Ffi::Bind().Arg<U32>().Arg<U32>().Ret<U32>().Ret<U32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
 // clang-format on
 

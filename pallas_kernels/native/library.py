@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from pallas_kernels.backend import Backend
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
-FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "reserve")
+FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
 
@@ -29,10 +29,12 @@ def runnable() -> tuple[str, ...]:
     """The builds that this processor can run, of which the last is the fastest."""
     paths = installed()
     try:
-        level = ctypes.CDLL(str(paths["portable"])).jspec_level()
+        portable = ctypes.CDLL(str(paths["portable"]))
     except (KeyError, OSError):  # not built, or built for another system
         return ()
-    return tuple(build for build in BUILDS[:level] if build in paths)
+    if not all(hasattr(portable, f"jspec_{name}") for name in FUNCTIONS):  # a clone has moved on since its install
+        return ()
+    return tuple(build for build in BUILDS[: portable.jspec_level()] if build in paths)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import pages
+from pallas_kernels import noise, pages
 from pallas_kernels.backend import REFERENCE
 from pallas_kernels.matmul import matmul, panel_for, quantize
 from pallas_kernels.native import library
@@ -42,6 +42,19 @@ def stack_of(kind, outputs, inputs, backend):
     if kind.startswith("int"):
         return jax.jit(quantize, static_argnums=(1, 2))(weights, int(kind[3]), panel_for(backend))
     return weights.astype(jnp.dtype(kind))
+
+
+def test_noise_is_its_definition_which_is_that_of_jax(native):
+    keys = jax.random.split(jax.random.key(7), 3)
+    words, numbers, ids = jax.random.key_data(keys), np.array([0, 5, 2**31 - 1]), jnp.arange(1000)
+    for backend in (native, REFERENCE):
+        folded = jax.random.key_data(jax.vmap(jax.random.fold_in)(keys, numbers))
+        np.testing.assert_array_equal(noise.fold_in(words, numbers, backend), folded)
+        for ours, theirs in [(noise.uniform, jax.random.uniform), (noise.gumbel, jax.random.gumbel)]:
+            expected = jax.vmap(partial(theirs, shape=ids.shape))(keys)
+            np.testing.assert_array_equal(ours(words, ids, backend), expected)
+            some = np.array([[999, 3], [0, 0], [17, 500]])
+            np.testing.assert_array_equal(ours(words, some, backend), np.take_along_axis(expected, some, 1))
 
 
 def test_ci_has_the_native_kernels():
