@@ -15,6 +15,17 @@ from transformers import AutoTokenizer
 AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", local_files_only=True)
 print("ready", flush=True)
 """
+# A virtual machine may hand idle memory back to its host, and the first write to it is then many times slower.
+FIRST_TOUCH = """
+import time, numpy
+time.sleep(3)  # as long as the imports take
+began = time.perf_counter()
+numpy.empty(3_400_000_000, "uint8")[::4096] = 1
+print(f"{time.perf_counter() - began:.1f} s to touch as much fresh memory as the weights take", end=", and ")
+began = time.perf_counter()
+numpy.empty(3_400_000_000, "uint8")[::4096] = 1
+print(f"{time.perf_counter() - began:.1f} s to do so again at once")
+"""
 
 
 def seconds_to_output(command: list[str]) -> float:
@@ -33,6 +44,7 @@ with tempfile.TemporaryDirectory() as cache:
         first = seconds_to_output(COMMAND)
         imports = seconds_to_output([sys.executable, "-c", IMPORTS])
         print(f"{run}: first token after {first:.1f} s, or {first / imports:.2f} times the imports' {imports:.1f} s")
+    subprocess.run([sys.executable, "-c", FIRST_TOUCH], check=True)
 
     import jspec
     from jspec.benchmark.profile import device_bytes, metered

@@ -25,7 +25,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses in
     CACHE = tempfile.TemporaryDirectory()
     os.environ["JSPEC_CACHE"] = CACHE.name
 
-MOST_MAPS = 25_000  # Linux allows a process 65,530
+MOST_MAPS = 15_000  # Linux allows a process 65,530
 
 
 def pytest_addoption(parser):
@@ -58,9 +58,9 @@ def _keep_compilations():
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _forget_compilations():
-    """Programs are shared between tests for as long as they can be, but thousands would exhaust the memory maps."""
+    """Programs are shared between modules for as long as they can be, but thousands would exhaust the memory maps."""
     yield
     import jax
 

@@ -6,10 +6,11 @@ fewer than devices.
 
 import dataclasses
 import math
-import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,10 +49,24 @@ def as_drafter(network: Any) -> Any:
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes))
 
 
-def distribute(network: Net, tensors: dict[str, Stored], owner: str, quantize: str | None = None) -> Net:
-    """The host holds one shard of one weight at a time, which several threads read, already in its final form."""
+def distribute(
+    network: Net,
+    tensors: dict[str, Stored],
+    owner: str,
+    quantize: str | None = None,
+    stop: threading.Event | None = None,
+) -> Net:
+    """The host holds one shard of one weight at a time, which several threads read, already in its final form.
+
+    Once `stop` is set, it raises `CancelledError`.
+    """
     tensors, panel = _fitted(network, tensors), panel_for(network.placement.backend)
     forms = _forms(network, tensors, quantize)
+
+    def unless_stopped(step: Callable[[], object]) -> None:
+        if stop is not None and stop.is_set():
+            raise CancelledError
+        step()
 
     def read(name: str, weight: nnx.Variable, index: Index, device: jax.Device) -> Any:
         shape, names, form = tuple(x.stop - x.start for x in index), tensor_names(name, weight), forms.get(name)
@@ -67,9 +82,10 @@ def distribute(network: Net, tensors: dict[str, Stored], owner: str, quantize: s
         )
         own = [tensors[name] for name in names]
         if form:
-            list(readers.map(operator.call, steps_to_fill(stack, own, [n in form.kept for n in names], index, device)))
+            steps = steps_to_fill(stack, own, [n in form.kept for n in names], index, device)
         else:
-            list(readers.map(lambda part, tensor: _copy(tensor.read(index), part), stack, own))
+            steps = [partial(tensor.read_into, index, part) for tensor, part in zip(own, stack, strict=True)]
+        list(readers.map(unless_stopped, steps))
         return shard
 
     def load(name: str, weight: nnx.Variable) -> Any:
@@ -207,9 +223,3 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
-def _copy(source: np.ndarray, to: np.ndarray) -> None:
-    if source.dtype == to.dtype:  # NumPy copies its own types faster than bfloat16, and without Python's lock
-        source, to = (x.view(f"u{x.itemsize}") for x in (source, to))
-    np.copyto(to, source, "unsafe")

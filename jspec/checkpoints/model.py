@@ -3,8 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ from jspec.checkpoints.memory import check_config_fits
 from jspec.checkpoints.names import canonical_names
 from jspec.checkpoints.placing import choose_dtype, expected_dtype, mesh_for, model_for, place
 from jspec.checkpoints.quantized import decoder_for, fewest_bits
-from jspec.checkpoints.stored import Index, Stored
+from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.tensors import blaming, check_tensors, fill, open_tensors
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
@@ -127,15 +126,9 @@ def reading(
     left = threading.Event()
     check_tensors(empty, tensors, checkpoint.name)
 
-    def read(tensor: Stored, index: Index) -> np.ndarray:
-        if left.is_set():
-            raise CancelledError
-        return tensor.read(index)
-
-    stoppable = {name: x.viewed(lambda own: own._replace(read=partial(read, own))) for name, x in tensors.items()}
     with ThreadPoolExecutor(1) as pool:
         try:
-            future = pool.submit(fill, empty, stoppable, checkpoint.name, quantize)
+            future = pool.submit(fill, empty, tensors, checkpoint.name, quantize, left)
             yield abstract(empty, tensors, quantize), future
         finally:
             left.set()

@@ -7,6 +7,7 @@ tensors need not know of it.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -35,6 +36,29 @@ class Coding(NamedTuple):
         return self._replace(group=self.group and math.gcd(self.group, places.start))
 
 
+class FileSpan(NamedTuple):
+    """Reads a tensor that lies in a file in one piece."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __call__(self, index: Index) -> np.ndarray:
+        # Mapped anew each time: the pages of a file that stays mapped would double the resident memory.
+        size = math.prod(self.shape) * self.dtype.itemsize
+        data = np.memmap(self.path, np.uint8, "r")[self.offset : self.offset + size]
+        return np.asarray(data).view(self.dtype).reshape(self.shape)[index]
+
+    def copy_to(self, destination: np.ndarray) -> None:
+        """Takes about half the time of copying from a map."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            count = file.readinto(destination.reshape(-1).view(np.uint8).data)
+        if count != destination.nbytes:
+            raise OSError(f"{self.path} became shorter while it was being read")
+
+
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -43,6 +67,18 @@ class Stored(NamedTuple):
 
     def whole(self) -> np.ndarray:
         return np.array(self.read((slice(None),) * len(self.shape)))
+
+    def read_into(self, index: Index, destination: np.ndarray) -> None:
+        """Fills a contiguous array, which may be of another type."""
+        is_exact = destination.shape == self.shape and destination.dtype == self.dtype
+        if is_exact and isinstance(self.read, FileSpan):
+            self.read.copy_to(destination)
+            return
+        source = self.read(index)
+        if source.dtype == destination.dtype:  # NumPy copies its own types faster than bfloat16, and without the GIL
+            source = source.view(f"u{source.itemsize}")
+            destination = destination.view(source.dtype)
+        np.copyto(destination, source, "unsafe")
 
     def pieces(self, numbers: int = 1 << 22) -> Iterator[np.ndarray]:
         """All of it, a few rows at a time."""

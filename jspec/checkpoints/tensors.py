@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import threading
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from jspec.checkpoints.layout import distribute
 from jspec.checkpoints.pickles import open_pickle
 from jspec.checkpoints.quantized import decoder_for
 from jspec.checkpoints.quantized.coded import FP8
-from jspec.checkpoints.stored import SAFETENSORS_TYPES, Index, Stored
+from jspec.checkpoints.stored import SAFETENSORS_TYPES, FileSpan, Stored
 from jspec.models.weights import Net, tensor_shapes
 
 # Buffers that old versions of transformers saved, which follow from the config, and the value head that TRL leaves.
@@ -55,17 +55,14 @@ def open_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
 def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
     """The library checks the file. Its own reads would copy each tensor twice, and hold Python's lock."""
 
-    def read(entry: dict[str, Any], index: Index) -> np.ndarray:
-        # Mapped anew each time: the pages of a file that stays mapped would double the resident memory.
-        data = np.memmap(path, np.uint8, "r")[8 + header_bytes :][slice(*entry["data_offsets"])]
-        return np.asarray(data).view(TYPES[entry["dtype"]]).reshape(entry["shape"])[index]
-
     def describe(name: str, entry: dict[str, Any]) -> Stored:
         if entry["dtype"] not in TYPES:
             raise ValueError(
                 f"{owner} stores {name} as {entry['dtype']}, which is not implemented: use another checkpoint"
             )
-        return Stored(tuple(entry["shape"]), TYPES[entry["dtype"]], partial(read, entry))
+        shape, dtype = tuple(entry["shape"]), TYPES[entry["dtype"]]
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        return Stored(shape, dtype, FileSpan(path, offset, shape, dtype))
 
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -77,10 +74,16 @@ def _open_safetensors(path: Path, owner: str) -> dict[str, Stored]:
         raise OSError(f"{path.name} of {owner} is damaged ({error}): download it again") from error
 
 
-def fill(network: Net, tensors: dict[str, Stored], owner: str, quantize: str | None = None) -> Net:
+def fill(
+    network: Net,
+    tensors: dict[str, Stored],
+    owner: str,
+    quantize: str | None = None,
+    stop: threading.Event | None = None,
+) -> Net:
     """Gives each weight the tensor of its name. Every name and shape is checked before anything is read."""
     check_tensors(network, tensors, owner)
-    return distribute(network, tensors, owner, quantize)
+    return distribute(network, tensors, owner, quantize, stop)
 
 
 def check_tensors(network: Net, tensors: dict[str, Stored], owner: str) -> None:
