@@ -129,7 +129,8 @@ def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: in
     """Reads all rows of an empty state, none of which is longer than `longest`, with no host to plan the passes."""
     rows = len(state.max_lengths)
     chunk = min(chunk_size(target), round_up(longest, target.placement.size("context")))
-    groups = -(-rows // most_lanes(target))
+    most_rows = most_lanes(target) * (chunk_size(target) // chunk)  # short prompts still fill a pass
+    groups = -(-rows // most_rows)
     lanes = -(-rows // groups)
 
     def read_next_chunks(_: Array, some: LoopState) -> LoopState:
