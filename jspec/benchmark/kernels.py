@@ -10,7 +10,7 @@ import numpy as np
 
 from jspec.benchmark.shapes import Workload
 from jspec.checkpoints.config import transformer_config
-from jspec.engine.capacity import PAGE
+from jspec.parallel.traits import traits_of
 from jspec.runtime.validation import first_line
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
@@ -31,7 +31,7 @@ def measure(workload: Workload, device: jax.Device, dtype: Any) -> Iterator[dict
         f"{workload.length} tokens": [workload.length] * workload.rows,
         f"ragged, up to {workload.longest}": np.geomspace(NODES, workload.longest, workload.rows).round().astype(int),
     }
-    tolerance, page = 1e-4 if dtype == jnp.float32 else 2e-2, PAGE[device.platform]
+    tolerance, page = 1e-4 if dtype == jnp.float32 else 2e-2, traits_of(device).page
 
     def attention(case: str, inputs: dict[str, Any], others: dict[str, Contender]) -> Iterator[dict[str, Any]]:
         inputs = selfcheck.paged(inputs, page)

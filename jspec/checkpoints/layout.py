@@ -84,7 +84,7 @@ def distribute(
         if form:
             steps = steps_to_fill(stack, own, [n in form.kept for n in names], index, device)
         else:
-            steps = [partial(tensor.read_into, index, part) for tensor, part in zip(own, stack, strict=True)]
+            steps = (partial(tensor.read_into, index, part) for tensor, part in zip(own, stack, strict=True))
         list(readers.map(unless_stopped, steps))
         return shard
 

@@ -89,7 +89,7 @@ def _ways_out(network: Network, needed: int, quantize: str | None) -> Iterator[s
 
 def _is_host(placement: Placement) -> bool:
     """Whether the devices are a CPU's, which all draw on the host's memory."""
-    return placement.device.platform == "cpu"
+    return placement.traits.is_host
 
 
 def _room(placement: Placement) -> int:

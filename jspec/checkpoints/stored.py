@@ -7,6 +7,7 @@ tensors need not know of it.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class Coding(NamedTuple):
         return self._replace(group=self.group and math.gcd(self.group, places.start))
 
 
-class FileSpan(NamedTuple):
+@dataclass(frozen=True)
+class FileSpan:
     """Reads a tensor that lies in a file in one piece."""
 
     path: Path

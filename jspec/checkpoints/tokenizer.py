@@ -3,10 +3,14 @@
 import logging
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
 from jspec.checkpoints.files import TOKENIZER_FILES, Origin, chat_template, small_files
+
+# transformers replaces its own module as its import ends, and a thread that waited for that import gets the empty one.
+_IMPORTING = threading.Lock()
 
 
 def has_tokenizer(folder: str | Path | None) -> bool:
@@ -39,7 +43,8 @@ def _load(folder: Path, owner: str) -> Any:
 
     logger.addFilter(relevant)
     try:
-        from transformers import AutoTokenizer
+        with _IMPORTING:
+            from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the Rust tokenizer raises bare Exceptions

@@ -16,7 +16,6 @@ from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.pipeline import micro_batches
 
 ELASTIC_SIZES = 32
-ELASTIC_PLACES = {"cpu": 16, "gpu": 128}  # or two for each row, or one whole draft
 
 
 class Ladder(NamedTuple):
@@ -39,7 +38,7 @@ class Ladder(NamedTuple):
         ends where the arithmetic makes further nodes too dear anyway.
         """
         if is_elastic(placement):
-            cheap = max(ELASTIC_PLACES[placement.device.platform], 2 * rows, rows + nodes - 1)
+            cheap = max(placement.traits.elastic_places, 2 * rows, rows + nodes - 1)  # the last holds one whole draft
             most = rows * nodes if whole else min(rows * nodes, cheap)
             sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
             return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True)

@@ -36,13 +36,12 @@ class ChunksRead(NamedTuple):
 def chunk_size(target: Transformer) -> int:
     """The fewest tokens that keep the device's arithmetic busy. More would only add padding and memory."""
     placement = target.placement
-    on_one_device = 32 if placement.device.platform == "cpu" else 256
-    return on_one_device * placement.size("context") * min(placement.size("pipeline"), 4)
+    return placement.traits.prefill_tokens * placement.size("context") * min(placement.size("pipeline"), 4)
 
 
 def most_lanes(target: Transformer) -> int:
     """How many prompts may share a pass."""
-    return 8 if target.placement.device.platform == "cpu" else 16
+    return target.placement.traits.prefill_prompts
 
 
 def spare_slots(target: Transformer, drafter: Drafter) -> int:

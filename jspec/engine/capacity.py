@@ -24,7 +24,6 @@ from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache, fingerprint, host_memory
 
-PAGE = {"cpu": 64, "gpu": 64, "tpu": 256}  # positions on each context shard: a tile of the attention kernel
 LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
 
 # Each size is a compilation, so sizes are few and generous.
@@ -51,7 +50,7 @@ Figure = TypeVar("Figure")
 def free_bytes(placement: Placement) -> int | None:
     """On one device, if it can tell. Simulated devices share the host's."""
     devices = placement.mesh.local_devices
-    if devices[0].platform == "cpu":
+    if placement.traits.is_host:
         free = host_memory.free_bytes() // len(devices)
     else:
         reports = [device.memory_stats() or {} for device in devices]
@@ -110,7 +109,7 @@ class Capacity:
         self.batch_size = batch_size
         self.cache_tokens = cache_tokens
         self.placement = target.placement
-        self.page = PAGE[self.placement.device.platform] * self.placement.size("context")
+        self.page = self.placement.traits.page * self.placement.size("context")
         self._outlines = Outlines(target, drafter)
         self._lock = threading.Lock()  # callers check their requests while the engine steps
         self._pool_tokens = 0
@@ -118,10 +117,10 @@ class Capacity:
 
     @property
     def most_rows(self) -> int:
-        """Beyond the default a pass is bound by arithmetic, and more rows only leave more of them idle at the end."""
+        """On each shard."""
         if self.batch_size:
             return -(-self.batch_size // self.placement.row_shards)
-        return 16 if self.placement.device.platform == "cpu" else 256
+        return self.placement.traits.rows
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -212,7 +211,7 @@ class Capacity:
         if not self.placement.branching:
             return GREEDY if needs == GREEDY else Needs(rejection=needs.rejection)
         # A TPU saves a draft's logits while no row faces rejection.
-        is_free = not self.drafter.draft_tokens or self.placement.device.platform == "cpu"
+        is_free = not self.drafter.draft_tokens or self.placement.traits.is_host
         return Needs(rejection=needs.rejection or is_free)
 
     def _extras(self, demand: Demand) -> dict[str, Any]:
@@ -264,7 +263,7 @@ class Capacity:
         placement = self.placement
         tokens = bucket(self.most_rows * min(self.target.config.max_positions, ROOMY_SLOTS), 1)
         budget = POOL_SHARE * (free or np.inf)
-        if placement.device.platform == "cpu":  # not by what is free, which would vary, and with it the programs
+        if placement.traits.is_host:  # not by what is free, which would vary, and with it the programs
             left = host_memory.total_bytes() - _bytes((self.target, self.drafter))
             budget = CPU_POOL_SHARE * _agreed(left // len(placement.mesh.local_devices))
             if not placement.backend.is_native:

@@ -36,7 +36,7 @@ CALL, DRAFTING, PASSES = 0, slice(1, 4), slice(4, None)
 def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarray:
     """Seconds, by round figures for the kind of device: a call, the three costs of drafting, and each size of pass."""
     cores = min(os.cpu_count() or 1, 8)
-    bandwidth, rate = (13e9 * cores, 35e9 * cores) if target.placement.device.platform == "cpu" else (1e12, 2e14)
+    bandwidth, rate = (13e9 * cores, 35e9 * cores) if target.placement.traits.is_host else (1e12, 2e14)
 
     def seconds(tree: Any, tokens: Any) -> Any:
         """The longer of reading and multiplying, with a rounded corner. Narrower weights also multiply faster."""
@@ -158,7 +158,7 @@ class Schedules:
             # Several processes must agree, whatever each has stored.
             name = f"costs on {placement.device.device_kind} of {what}" if jax.process_count() == 1 else None
             prior = hosts.agree(roofline(target, drafter, ladder).astype(np.float32)).astype(float)
-            warm_up = placement.device.platform != "cpu"
+            warm_up = not placement.traits.is_host
             self._curves[kind] = CostCurve(ladder, drafter.draft_tokens, prior, warm_up, name)
         return self._curves[kind]
 

@@ -14,7 +14,7 @@ from jspec.runtime import disk_cache, fingerprint
 
 def narrowed_once(matrix: Matrix, bits: int, placement: Placement) -> QuantizedWeight:
     """As `narrowed`. An entry is found by the matrix's own values, so it cannot be stale."""
-    is_on_host = placement.device.platform == "cpu" and placement.mesh.size == 1
+    is_on_host = placement.traits.is_host and placement.mesh.size == 1
     if isinstance(matrix, QuantizedWeight) or not is_on_host:
         return narrowed(matrix, bits, placement)
     values = np.ascontiguousarray(matrix[...])

@@ -143,7 +143,7 @@ class Attention(Module):
 
 def in_order(attended: Array, entries: Tree, placement: Placement) -> tuple[Array, Tree]:
     """Puts any write of the entries after the read of the cache. Otherwise XLA copies the cache."""
-    if placement.device.platform != "cpu":
+    if not placement.traits.is_host:
         return lax.optimization_barrier((attended, entries))
     # On a CPU, jax 0.10 still copies with a barrier. It takes a real dependence, here on a test that never holds.
     return attended, jax.tree.map(lambda x: jnp.where(attended[(0,) * attended.ndim] > jnp.inf, 0, x), entries)

@@ -73,7 +73,7 @@ def each(linears: Sequence[Linear], x: Float[Array, "tokens inputs"], scope: Sco
     results: list[Array] = []
     for linear in linears:
         in_pallas = kernel_for(len(x), linear.weight[...], scope.count, scope.placement.backend)
-        if results and scope.placement.device.platform == "gpu" and not in_pallas:
+        if results and scope.placement.traits.merges_products and not in_pallas:
             x, results = lax.optimization_barrier((x, results))
         results.append(linear(x, scope))
     return results

@@ -14,8 +14,6 @@ from jax import Array, lax
 
 from jspec.parallel.mesh import Placement, Tree
 
-GPU_LAYERS_IN_A_TURN = 4  # which share the small kernels that a turn launches. More take long to compile
-
 
 class Period(NamedTuple):
     runs: list[tuple[int, int]]  # a stack, and how many of its layers follow each other
@@ -57,7 +55,7 @@ def scan_layers(
 
     def one_run(stack: int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
         layer = placement.layer(lambda carry, own: step(carry, LayerStep._make((stack, *own, outputs))))
-        return lax.scan(layer, carry, each, unroll=GPU_LAYERS_IN_A_TURN if placement.device.platform == "gpu" else 1)
+        return lax.scan(layer, carry, each, unroll=placement.traits.layers_in_a_turn)
 
     def one_period(runs: list[tuple[int, int]], carry: Tree, each: list) -> tuple[Tree, list]:
         results = []

@@ -17,6 +17,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jspec.parallel.traits import Traits, traits_of
 from pallas_kernels.backend import XLA, Backend
 
 # From the slowest links to the fastest: neighbouring devices share the axis that communicates most.
@@ -68,9 +69,13 @@ class Placement:
         return self.mesh.devices.flat[0]
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.device)
+
+    @property
     def branching(self) -> bool:
-        """Whether control flow that depends on data is cheap. On a GPU it waits for the host."""
-        return "gpu" not in (self.device.platform, self.backend.name)
+        """Whether control flow that depends on data is cheap. Interpreted GPU kernels get a GPU's program."""
+        return self.traits.cheap_branches and self.backend.name != "gpu"
 
     @property
     def row_shards(self) -> int:
@@ -79,7 +84,7 @@ class Placement:
     @property
     def rematerialises(self) -> bool:
         """Only the reference kernels have a gradient. A CPU is short of time sooner than of memory."""
-        return self.backend.name == "reference" and self.device.platform != "cpu"
+        return self.backend.name == "reference" and not self.traits.is_host
 
     def layer(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """Marks a layer, of which a gradient may then keep only the inputs, and compute the rest again."""

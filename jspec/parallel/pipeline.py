@@ -24,8 +24,7 @@ def micro_batches(divisible: int, tokens: int, placement: Placement) -> int:
 
     Each part reads the stage's weights again. So parts only pay while they are large enough to be bound by arithmetic.
     """
-    smallest = 4 if placement.device.platform == "cpu" else 128
-    most = max(1, min(tokens // smallest, 4 * placement.size("pipeline")))
+    most = max(1, min(tokens // placement.traits.micro_batch_tokens, 4 * placement.size("pipeline")))
     return max(count for count in range(1, most + 1) if divisible % count == 0)
 
 

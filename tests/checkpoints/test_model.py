@@ -110,6 +110,15 @@ def test_scaled_rope_stretches_the_context(changes, positions):
     assert transformer_config(TINY | {"max_position_embeddings": 64} | changes).max_positions == positions
 
 
+def test_threads_may_load_the_first_tokenizers_at_once(chat_model):
+    script = f"""
+from concurrent.futures import ThreadPoolExecutor
+from jspec.checkpoints.tokenizer import load_tokenizer
+print([len(tokenizer) for tokenizer in ThreadPoolExecutor(4).map(load_tokenizer, [{str(chat_model)!r}] * 4)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[258, 258, 258, 258]\n"
+
+
 def test_a_drafter_with_another_tokenizer_of_the_same_size_is_refused(chat_model, tmp_path):
     other = write_tokenizer(write_chat_model(tmp_path), reverse=True)
     with pytest.raises(ValueError, match="another tokenizer"):

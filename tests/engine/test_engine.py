@@ -16,6 +16,7 @@ import jspec
 from jspec.engine import capacity
 from jspec.engine.admission import Admission
 from jspec.methods.vanilla import Vanilla
+from jspec.parallel import traits
 from tests.engine.test_prefixes import GEMMA
 from tests.helpers import assert_greedy, perturbed, random_model, random_prompts
 from tests.scheduling import fixed
@@ -110,7 +111,7 @@ def test_a_failure_reaches_every_caller_and_leaves_the_llm_usable(llm, solo, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, GEMMA], ids=["whole", "windows"])
 def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch):
-    monkeypatch.setitem(capacity.PAGE, "cpu", 8)
+    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(page=8))
     monkeypatch.setattr(capacity, "ROW_BUCKETS", (4,))
     target, events, stems = random_model(**changes), Counter(), random_prompts(60, 60)
     llm = fixed(target, Vanilla(perturbed(target), draft_tokens=2), batch_size=4, cache_tokens=112)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jspec.engine import capacity
 from jspec.methods.ngram import NGram
+from jspec.parallel import traits
 from jspec.testing import check_lossless
 from tests.helpers import assert_greedy, random_prompts
 from tests.hybrids import VOCAB, hybrid
@@ -15,7 +15,7 @@ from tests.scheduling import fixed
 
 @pytest.fixture(autouse=True)
 def _small_pages(monkeypatch):
-    monkeypatch.setitem(capacity.PAGE, "cpu", 8)
+    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(page=8))
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.engine import capacity
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.vanilla import Vanilla
+from jspec.parallel import traits
 from tests.helpers import assert_greedy, perturbed, random_model, random_prompts
 from tests.parallel.meshes import drafter_for, moe
 from tests.scheduling import fixed
@@ -21,7 +21,7 @@ GEMMA = {"model_type": "gemma3_text", "sliding_window": 12, "sliding_window_patt
 
 @pytest.fixture(autouse=True)
 def _small_pages(monkeypatch):
-    monkeypatch.setitem(capacity.PAGE, "cpu", 8)
+    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(page=8))
 
 
 @functools.cache
