@@ -38,6 +38,9 @@ def parser() -> command.Parser:
     parser.add_argument("--quality", **flags.switch("also report the text's perplexity under the model, and diversity"))
     parser.add_argument("--judge", metavar="ID|DIR", help="the same, with the perplexity under this model")
     parser.add_argument("--accelerator", **flags.switch("check and time the kernels and every method, with no network"))
+    parser.add_argument(
+        "--parts", nargs="+", metavar="PART", help="of --accelerator: kernels, models, rounds, kforcing"
+    )
     parser.add_argument("--plan", metavar="SLICE", help="such as v5e:4x4 or h100:8; caches hold --max-length tokens")
     parser.add_argument("--audit", metavar="SLICE", nargs="?", const="h100:1", help="the same; h100:1 by default")
     parser.add_argument("--json", **flags.switch("print one line of JSON for each case, in place of the table"))
@@ -50,11 +53,13 @@ def parser() -> command.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = parser().values(arguments)
+    if "parts" in values and not values.get("accelerator"):
+        raise ValueError("--parts chooses among those of --accelerator: give that too")
     (_plan if values.keys() & {"plan", "audit"} else _accelerator if values.get("accelerator") else _measure)(values)
 
 
 def _accelerator(values: command.Values) -> None:
-    taken, preset = ("batch_size", "dtype", "kernels"), parser().values([])
+    taken, preset = ("batch_size", "dtype", "kernels", "parts"), parser().values([])
     for name, value in values.items():
         if name not in ("accelerator", "json", *taken) and value != preset.get(name):
             raise ValueError(f"--accelerator runs fixed cases: leave out --{name.replace('_', '-')}")

@@ -42,6 +42,7 @@ from jspec.interface.updates import Updater
 from jspec.models.transformer import Transformer
 from jspec.result import Lesson, Result, Usage
 from jspec.runtime.option import checked, taking
+from jspec.runtime.out_of_memory import explained
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import check_integer, check_number
 from jspec.text.detokenizer import Detokenizer
@@ -89,7 +90,7 @@ class LLM:
             """The one that began while the weights were read, if they have the shapes that were expected."""
             blueprint = blueprint_of(target, drafter, verifier, is_scheduled(drafter, draft_tokens, verifier))
             if not compilers or jax.tree.flatten(compilers[-1].blueprint) != jax.tree.flatten(blueprint):
-                compilers.append(Compiler(blueprint))
+                compilers.append(Compiler(blueprint, may_drop_kernels=settings["kernels"] == "auto"))
             return compilers[-1]
 
         def capacity_for(compiler: Compiler) -> Capacity:
@@ -108,9 +109,10 @@ class LLM:
         sizing = {name: given[name] for name in SIZING}
         weights = {name: given[name] for name in (*LOADING, "quantize", "drafter_quantize", "drafter_vocab")}
         weights["drafter_revision"] = settings["drafter_revision"]
-        self.target, self.drafter, self._drafter_origin = prepare(
-            model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
-        )
+        with explained("loading", "use a smaller model or drafter, or a mesh that splits them"):
+            self.target, self.drafter, self._drafter_origin = prepare(
+                model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
+            )
         self._updater = Updater(
             self.target, not isinstance(model, Transformer), self._drafter_origin.checkpoint, settings
         )
@@ -185,6 +187,7 @@ class LLM:
                 future.result()
             self.engine.choose_again()
 
+    @explained("scoring", "give shorter texts, or a smaller cache_tokens, which leaves more beside the pages")
     def score(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -210,6 +213,7 @@ class LLM:
         each = scores(self.target, [ids + more for ids, more in pairs], temperature)
         return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
 
+    @explained("it held the old weights and the new", "give LLM a smaller cache_tokens, which leaves room for both")
     def update_weights(
         self,
         model: Transformer | Mapping[str, Any] | Source,
@@ -232,6 +236,7 @@ class LLM:
             self._drafter_origin = DrafterOrigin.of(update.unrounded, None)
             self._swap(target=update.target, drafter=update.drafter)
 
+    @explained("learning", "give LLM a smaller cache_tokens, which leaves more beside the pages")
     def learn(
         self,
         results: Result | Iterable[Result],

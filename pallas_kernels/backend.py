@@ -22,6 +22,7 @@ class Backend:
     name: Literal["reference", "xla", "native", "tpu", "gpu"] = "reference"
     interpret: bool = False
     except_for: tuple[str, ...] = ()  # the kernels, by their function's name, that XLA runs instead
+    withdrawn: bool = False  # XLA runs them all, in a program that is otherwise laid out for the kernels
     build: str = ""
     capability: float = 9.0  # a GPU's compute capability. Only Hopper's instructions can be interpreted
 
@@ -46,7 +47,7 @@ class Backend:
     @property
     def skips_dead_tokens(self) -> bool:
         """Whether a product's cost follows its traced `count`, so that one program serves passes of every size."""
-        return self.of("live_matmul").name in ("native", "gpu")
+        return self.name in ("native", "gpu") and "live_matmul" not in self.except_for
 
     @property
     def instruction(self) -> Literal["wgmma", "mma"]:
@@ -54,7 +55,7 @@ class Backend:
         return "wgmma" if int(self.capability) == 9 else "mma"
 
     def of(self, kernel: str) -> "Backend":
-        return XLA if kernel in self.except_for else self
+        return XLA if self.withdrawn or kernel in self.except_for else self
 
 
 REFERENCE = Backend("reference")

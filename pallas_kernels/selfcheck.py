@@ -21,6 +21,7 @@ from pallas_kernels.timing import race, stopwatch
 from pallas_kernels.tree_attention import tree_attention
 
 Inputs = dict[str, Any]
+TIMED_OUTPUTS = 12_288  # so that a layer takes 100 MB, and no GPU reads it from its L2 cache
 
 
 def attention_inputs(
@@ -171,7 +172,7 @@ CHECKS = {
     "short_matmul": Check(
         matmul,
         lambda _: [product_inputs((5,), 200, 4096, int8=False, layer=1)],
-        lambda _: product_inputs((8,), 4096, 4096, int8=False, layer=1),
+        lambda _: product_inputs((8,), TIMED_OUTPUTS, 4096, int8=False, layer=1),
         tolerance=(1e-3, 1e-3),
         backends=("gpu",),
     ),
@@ -185,7 +186,7 @@ CHECKS = {
     "quantized_matmul": Check(
         matmul,
         lambda _: [product_inputs((5,), 200, 4608, int8=True, layer=1)],
-        lambda _: product_inputs((8,), 4096, 4096, int8=True, layer=1),
+        lambda _: product_inputs((8,), 2 * TIMED_OUTPUTS, 4096, int8=True, layer=1),
         tolerance=(2e-2, 2e-2),  # XLA may leave a widened weight unrounded
     ),
     "unpacking_matmul": Check(matmul, _unpacking_cases, None, (2e-2, 2e-2), ("tpu",)),

@@ -9,7 +9,8 @@ import pytest
 from tests.chosen import CHOSEN
 from tests.program_budget import ProgramBudget
 
-# Before jax is imported: stay on the CPU, and keep libtpu from looking for a cloud metadata service.
+# Before jax is imported: stay on the CPU unless `--device` says otherwise, and keep libtpu from looking for a cloud
+# metadata service.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each test worker compiles on its own
@@ -25,14 +26,29 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses in
     CACHE = tempfile.TemporaryDirectory()
     os.environ["JSPEC_CACHE"] = CACHE.name
 
+# What `--device` runs: the kernels and the loop, on one device.
+ON_A_DEVICE = ("tests/test_device.py", "tests/decoding/test_loop.py", "tests/decoding/test_law.py")
+PLATFORMS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu", "cpu": "cpu"}
 MOST_MAPS = 15_000  # Linux allows a process 65,530
 
 
 def pytest_addoption(parser):
     parser.addoption("--program-budget", type=int, help="fail if more large programs than this are compiled")
+    parser.addoption(
+        "--device", choices=PLATFORMS, help="run the tests of the kernels and the loop there, and no others"
+    )
 
 
 def pytest_configure(config):
+    if device := config.option.device:
+        if device != "cpu" and config.getoption("numprocesses", None):
+            raise pytest.UsageError("one process takes the whole device: leave out -n")
+        os.environ["JAX_PLATFORMS"] = PLATFORMS[device]
+        config.option.markexpr = "not exhaustive"
+        if config.args_source != pytest.Config.ArgsSource.ARGS:
+            config.args = [str(config.rootpath / path) for path in ON_A_DEVICE]
+        if device != "cpu" and os.environ["XLA_FLAGS"] == FLAGS:  # a device gets the programs that users get
+            del os.environ["XLA_FLAGS"]
     if config.option.program_budget is not None:
         config.pluginmanager.register(ProgramBudget(config))
 
@@ -45,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("chosen")
             found |= names
     missing = CHOSEN - found
-    if config.args_source != pytest.Config.ArgsSource.ARGS and missing:
+    if config.args_source != pytest.Config.ArgsSource.ARGS and missing and not config.option.device:
         raise pytest.UsageError(f"tests/chosen.py names tests that do not exist: {sorted(missing)}")
 
 

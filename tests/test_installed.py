@@ -15,7 +15,7 @@ NOTEBOOKS = sorted(ROOT.glob("colab/*.ipynb"))
 installs = pytest.mark.installs
 
 SMALL = {
-    "1": "choice, TOKENS = choice._replace(model={model!r}), 8",
+    "1": "choice, TOKENS, REPORT = choice._replace(model={model!r}), 8, ['kernels']",
     "2": "choice, TOKENS, SAMPLES = choice._replace(model={model!r}, methods=dict(a='ngram', b={model!r})), 12, 1000",
     "3": """
 MODEL, TOY_STEPS = {model!r}, 3

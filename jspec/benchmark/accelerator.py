@@ -3,6 +3,7 @@
 A part that fails, or that would end after the time allowed, is reported as such, and the others go on.
 """
 
+import gc
 import importlib.util
 import json
 import subprocess
@@ -17,7 +18,7 @@ import numpy as np
 
 from jspec import Drafter
 from jspec.benchmark import kernels as kernel_cases
-from jspec.benchmark import profile, shapes, transformers_worker
+from jspec.benchmark import models, profile, report, shapes, transformers_worker
 from jspec.benchmark.shapes import Workload
 from jspec.benchmark.sweep import Case, Row, measure
 from jspec.checkpoints.keys import Raw
@@ -26,12 +27,13 @@ from jspec.engine import capacity
 from jspec.methods import published
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime import progress
-from jspec.runtime.validation import first_line
+from jspec.runtime.validation import check_choice, first_line
 from pallas_kernels.timing import Stopwatch, race
 
-# Seconds from the start, of 480 in all: when transformers is given up, when compiling is, and the latest start of
-# the last part.
-PEER_ENDS, COMPILING_ENDS, LAST_START = 75, 330, 400
+PARTS = ("kernels", "models", "rounds", "kforcing")
+PEER_SECONDS = 75  # after which transformers is given up
+COMPILING_SECONDS = 240  # for the rounds of all methods
+LAST_START = 720  # seconds from the beginning, after which no further part starts
 LATE = "out of time"
 COMPILERS = 4  # at once, so that the first methods are ready even if the last are not
 CURVE = (1, 2, 4, 8)  # the nodes of each row, in the passes of the cost curve
@@ -43,16 +45,23 @@ PREFIX, LENGTH = 6, 128
 
 
 def run(
-    batch_size: Sequence[int] = (1, 16, 128), dtype: str = "auto", kernels: str = "auto", student: Raw = LM1B
+    batch_size: Sequence[int] = (1, 16, 128),
+    dtype: str = "auto",
+    kernels: str = "auto",
+    student: Raw = LM1B,
+    parts: Sequence[str] = PARTS,
 ) -> Iterator[list[Row]]:
-    """Yields the rows of each part as it ends. On a CPU, the kernels and the rounds are a rehearsal at toy size."""
+    """Yields the rows of each part as it ends. On a CPU, all but the last are a rehearsal at toy size."""
+    for name in parts:
+        check_choice("parts", name, PARTS)
     began = time.monotonic()
-    peer = transformers_step(shapes.QWEN3_8B) if _has_cuda() else None  # before JAX claims the memory
+    wants_peer = "rounds" in parts
+    peer = transformers_step(shapes.QWEN3_8B) if wants_peer and _has_cuda() else None  # before JAX claims the memory
     placement = Placement(make_mesh())
     device, roomy = placement.device, (capacity.free_bytes(placement) or 0) > ROOM_FOR_8B
     workload = shapes.TOY if device.platform == "cpu" else shapes.QWEN3_8B if roomy else shapes.QWEN3_17B
     if workload is not shapes.QWEN3_8B:
-        peer = transformers_step(workload) if workload is shapes.TOY else None
+        peer = transformers_step(workload) if wants_peer and workload is shapes.TOY else None
     peer = peer or {"skipped": "it needs a GPU that holds Qwen3-8B"}
 
     def part(section: str, rows: Callable[[], Iterable[Row]]) -> list[Row]:
@@ -67,10 +76,29 @@ def run(
             return [label | {"failure": first_line(error)[:200]}]
 
     chosen = choose_dtype(dtype, workload.target, device)
-    yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
-    yield part("rounds", lambda: rounds(workload, dtype, kernels, began + COMPILING_ENDS, peer))
-    for rows in batch_size:
-        yield part("kforcing", partial(student_alone, student, rows, dtype, kernels))
+    if "kernels" in parts:
+        yield part("kernels", lambda: kernel_cases.measure(workload, device, chosen))
+    if "models" in parts:
+        rows = []
+        for variant in models.variants(workload):
+            measured = part("models", partial(models.measure, variant, workload, dtype, kernels))
+            rows += [{"model": variant.name} | row for row in measured]
+            gc.collect()  # the next model needs its memory
+        yield rows
+    if "rounds" in parts:
+        yield part("rounds", lambda: rounds(workload, dtype, kernels, time.monotonic() + COMPILING_SECONDS, peer))
+    for size in batch_size if "kforcing" in parts else ():
+        yield part("kforcing", partial(student_alone, student, size, dtype, kernels))
+
+
+def print_report(parts: Sequence[str] = ("kernels", "models")) -> None:
+    """Runs these parts, and prints them with the versions and the device, as Markdown to paste into an issue."""
+    gc.collect()  # a model that the caller has dropped may only be waiting for the collector
+    print("```text")
+    report.print_environment()
+    for rows in run(parts=parts):
+        report.print_part(rows)
+    print("```")
 
 
 def rounds(workload: Workload, dtype: str, kernels: str, deadline: float, peer: Row) -> list[Row]:
@@ -122,9 +150,9 @@ def transformers_step(workload: Workload) -> Row:
     requests = 3 * transformers_worker.request("plain", list(range(workload.length)), 33)
     try:
         with progress.step("Timing transformers"):
-            done = subprocess.run(command, input=requests, capture_output=True, text=True, timeout=PEER_ENDS)
+            done = subprocess.run(command, input=requests, capture_output=True, text=True, timeout=PEER_SECONDS)
     except subprocess.TimeoutExpired:
-        return {"skipped": f"it took over {PEER_ENDS} s"}
+        return {"skipped": f"it took over {PEER_SECONDS} s"}
     if done.returncode:
         return {"skipped": done.stderr.strip().rpartition("\n")[2][:200]}
     return {"seconds": min(x["decode_seconds"] / x["tokens"] for x in map(json.loads, done.stdout.splitlines()))}

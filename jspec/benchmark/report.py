@@ -1,9 +1,12 @@
 """Shows a benchmark's figures."""
 
+import platform
 import textwrap
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from typing import Any
 
+import jax
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -171,6 +174,15 @@ PARTS = {
         "microseconds": ("time", "{:.1f} us"),
         "speedup": ("vs the best but Pallas", "{:.2f}x"),
     },
+    "models": {
+        "model": ("model", "{}"),
+        "through": ("through", "{}"),
+        "prefill_tokens_per_second": ("prefill tokens/s", "{:,.0f}"),
+        "milliseconds": ("step", "{:.2f} ms"),
+        "bandwidth_share": ("bandwidth", "{:.0%}"),
+        "equal_tokens": ("as XLA's", "{}"),
+        "logprob_gap": ("logprob gap", "{:.3f}"),
+    },
     "rounds": {
         "method": ("method", "{}"),
         "nodes": ("nodes", "{}"),
@@ -180,6 +192,14 @@ PARTS = {
     },
     "kforcing": COLUMNS,
 }
+
+
+def print_environment() -> None:
+    """What a reader of a report needs to know of the machine."""
+    device = jax.devices()[0]
+    print(f"{jax.device_count()} x {device.device_kind} ({' '.join(device.client.platform_version.split())})")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "jaxlib", "flax"))
+    print(f"Python {platform.python_version()}, {packages}\n", flush=True)
 
 
 def print_part(rows: Sequence[Mapping[str, Any]]) -> None:

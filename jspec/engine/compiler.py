@@ -1,6 +1,8 @@
 """Compiles the programs of each size in the background, or finds them on the disk, and frees those that fall idle."""
 
+import dataclasses
 import functools
+import logging
 import os
 import re
 import threading
@@ -13,20 +15,23 @@ import jax
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
+from jspec.engine import cuda_graphs
 from jspec.engine.programs import POOLS, Blueprint, Programs, lowering_for
 from jspec.engine.sizes import DoesNotFit, Sizes
+from jspec.models.weights import Net
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache, fingerprint, host_memory, program_cache
+from jspec.runtime.out_of_memory import is_out_of_memory
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import first_line
 from pallas_kernels.native import library
 
+log = logging.getLogger("jspec")
+
 MOST_SIZES = 6  # whose programs are held: the few numbers of rows, each with and without extras
 GPU_OPTIONS = {
-    # What goes into CUDA graphs: XLA's own list, which this replaces, and loops and branches.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
     # To merge two products of one input, XLA would copy their weights side by side in every round.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
@@ -43,8 +48,11 @@ class Executables(NamedTuple):
 
 
 class Compiler:
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, *, may_drop_kernels: bool = False) -> None:
+        """With `may_drop_kernels`, a program whose Pallas kernels do not compile is built from XLA's instead."""
         self.blueprint = blueprint
+        self._may_drop_kernels = may_drop_kernels and blueprint.placement.backend.name in ("gpu", "tpu")
+        self._announced: set[str] = set()  # the fallbacks that the user has been told of
         self.fingerprint = fingerprint.of_value(jax.tree.flatten(blueprint._replace(limits=None, verifier=None)))  # type: ignore[arg-type]
         self._placement = blueprint.placement
         self._lock = threading.Lock()
@@ -88,8 +96,9 @@ class Compiler:
                 del self._executables[sizes]
 
     def compile(self, sizes: Sizes, name: str) -> Compiled:
-        """One program afresh, for devices that need not be there."""
-        return self._compile(None, Programs(self.blueprint, sizes).lower(name))
+        """One program afresh and with no fallback, for devices that need not be there."""
+        lowered = Programs(self.blueprint, sizes).lower(name)
+        return _compiled(None, lowered, compiler_options(lowered, self._placement))
 
     def empty_pools(self, shapes: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
         """On the native kernels, a page takes memory only once it is written."""
@@ -130,7 +139,24 @@ class Compiler:
         return executables
 
     def _one(self, programs: Programs, name: str) -> Compiled:
-        return self._obtain(self._key(programs.sizes, name), functools.partial(programs.lower, name))
+        key = self._key(programs.sizes, name)
+        try:
+            return self._obtain(key, functools.partial(programs.lower, name))
+        except DoesNotFit:
+            raise
+        except Exception as error:  # a kernel's compiler can fail in any way
+            if not self._may_drop_kernels:
+                raise
+            on_xla = Programs(_without_kernels(self.blueprint), programs.sizes)
+            program = self._obtain(key and f"{key} on XLA", functools.partial(on_xla.lower, name))
+            self._announce("XLA in place of the kernels", error)
+            return program
+
+    def _announce(self, fallback: str, error: Exception) -> None:
+        with self._lock:
+            if fallback not in self._announced:
+                log.warning("Using %s for a program that did not compile otherwise (%s).", fallback, first_line(error))
+            self._announced.add(fallback)
 
     def _key(self, sizes: Sizes, name: str) -> str | None:
         if self.fingerprint is None:
@@ -161,21 +187,43 @@ class Compiler:
         options = compiler_options(lowered, self._placement)
         host_memory.release()
         try:
-            if key is None:
-                return lowered.compile(options)
-            return program_cache.compile_and_store(key, lowered, options)
+            return _compiled(key, lowered, options)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not options:
                 raise
-            raise DoesNotFit(
-                "the loop does not fit in the device's memory: lower batch_size or cache_tokens, or use a mesh that "
-                f"splits the model further. The compiler says: {first_line(error)}"
-            ) from error
+            program = _compiled(key, lowered, {})
+            self._announce("XLA's default options", error)
+            return program
+
+
+def _compiled(key: str | None, lowered: Lowered, options: dict[str, Any]) -> Compiled:
+    try:
+        if key is None:
+            return lowered.compile(options)
+        return program_cache.compile_and_store(key, lowered, options)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFit(
+            "the loop does not fit in the device's memory: lower batch_size or cache_tokens, or use a mesh that "
+            f"splits the model further. The compiler says: {first_line(error)}"
+        ) from error
+
+
+def _without_kernels(blueprint: Blueprint) -> Blueprint:
+    """Its programs take and give the same arrays."""
+
+    def on_xla(network: Net) -> Net:
+        backend = dataclasses.replace(network.placement.backend, withdrawn=True)
+        return network.replace(placement=dataclasses.replace(network.placement, backend=backend))
+
+    return blueprint._replace(target=on_xla(blueprint.target), drafter=blueprint.drafter.map_networks(on_xla))
 
 
 def compiler_options(program: Lowered, placement: Placement) -> dict[str, Any]:
     if placement.device.platform == "gpu":  # an option here would override the user's own flag
-        return {name: value for name, value in GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+        options = {name: value for name, value in GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+        return options | cuda_graphs.options_for(next(iter(placement.mesh.local_devices), placement.device))
     # Before 0.12, XLA widens a whole bfloat16 array on a CPU to read a part of it. Its own products need that.
     widens = placement.backend.is_native and placement.mesh.size == 1 and jax.__version_info__ < (0, 12)
     if widens and not re.search("(dot_general|convolution).*bf16", program.as_text()):

@@ -16,6 +16,7 @@ from jspec.engine.sequence import Sequence, Status, demand_of
 from jspec.engine.turns import Turns
 from jspec.result import Usage
 from jspec.runtime import progress
+from jspec.runtime.out_of_memory import explained
 
 # How long a step runs before the host looks again. Two are on the device at once, and together they are the delay of a
 # stop string, of a cancellation and of a new request.
@@ -372,7 +373,10 @@ class Engine:
     def _recovering(self) -> abc.Iterator[None]:
         """A step that is cut short may have consumed the arrays. An error fails every sequence, and Ctrl-C none."""
         try:
-            yield
+            with explained(
+                "generating", "lower cache_tokens, batch_size or prefill_tokens, or free what else it holds"
+            ):
+                yield
         except Exception as error:
             self._drop_cache()
             for sequence in self.sequences:

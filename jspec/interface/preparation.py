@@ -13,9 +13,11 @@ from jspec.checkpoints.layout import as_drafter, moved
 from jspec.checkpoints.model import empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_sizing
+from jspec.decoding.prefill import chunk_size
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.interface.kept_weights import narrowed_once
 from jspec.interface.origin import DrafterOrigin
+from jspec.interface.trials import with_tried_kernels
 from jspec.methods.loading import DrafterSource, recognise
 from jspec.methods.shared.short_head import shorten_head
 from jspec.models.quantization import BITS, quantized
@@ -85,7 +87,10 @@ def prepare(
             target = read.result()
     shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):
-        return quantized(target, quantize, consume=not shared), ready, origin
+        target = quantized(target, quantize, consume=not shared)
+    if kernels == "auto":
+        target, ready = with_tried_kernels(target, ready, chunk_size(target))
+    return target, ready, origin
 
 
 def with_short_head(drafter: Drafter, target: Transformer, drafter_vocab: int | None) -> Drafter:

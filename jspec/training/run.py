@@ -19,6 +19,7 @@ from jspec.methods.shared.network import DraftNetwork
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime import progress
+from jspec.runtime.out_of_memory import explained
 from jspec.trainer.batches import Batches, feature_gains, pack
 from jspec.trainer.trainer import State, Trainer, learning_rate
 from jspec.training import checkpoints, held_back, lengths, published
@@ -41,6 +42,7 @@ LOG_SECONDS, MOST_QUEUED = 2.0, 16  # how much work, and how many updates, may b
 MOST_FAILURES = 5  # updates in a row that are not finite
 
 
+@explained("training", "lower batch_size or length, with accumulate to keep the size of an update, or use a mesh")
 def train(
     model: Source | None,
     out: Source,

@@ -122,7 +122,7 @@ def test_a_flag_of_the_users_own_is_left_alone(monkeypatch):
     placement, flag = abstract_model(QWEN3_06B, "h100:1").placement, "xla_gpu_enable_command_buffer"
     assert "WHILE" in compiler_options(None, placement)[flag]
     monkeypatch.setenv("XLA_FLAGS", f"--{flag}=")
-    assert list(compiler_options(None, placement)) == [name for name in GPU_OPTIONS if name != flag]
+    assert list(compiler_options(None, placement)) == list(GPU_OPTIONS)
 
 
 def test_the_command_audits_int8_on_a_mesh_and_calls_its_time_a_prediction(tmp_path, capsys):
