@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
+from numpy.typing import ArrayLike
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
@@ -37,9 +38,21 @@ from jspec.interface.options import (
 )
 from jspec.interface.origin import DrafterOrigin
 from jspec.interface.preparation import is_scheduled, prepare
+from jspec.interface.rebalancing import (
+    WORTHWHILE_GAIN,
+    Imbalance,
+    RecentLoad,
+    checked_load,
+    has_room_to_move,
+    may_share_experts,
+    moved_experts,
+    propose,
+)
 from jspec.interface.requests import Call, Request, Stream, results
 from jspec.interface.updates import Updater
+from jspec.models.arrangement import is_arranged
 from jspec.models.transformer import Transformer
+from jspec.parallel.balance import Plan
 from jspec.result import Lesson, Result, Usage
 from jspec.runtime.option import checked, taking
 from jspec.runtime.threads import in_thread
@@ -108,6 +121,7 @@ class LLM:
         sizing = {name: given[name] for name in SIZING}
         weights = {name: given[name] for name in (*LOADING, "quantize", "drafter_quantize", "drafter_vocab")}
         weights["drafter_revision"] = settings["drafter_revision"]
+        weights["spare_experts"] = settings["spare_experts"]
         self.target, self.drafter, self._drafter_origin = prepare(
             model, drafter, sizing=sizing, verifier=verifier, meanwhile=meanwhile, **weights
         )
@@ -122,6 +136,10 @@ class LLM:
         self._private_salts = None if settings["prefix_cache"] else itertools.count()
         self._learner: Learner | None = None
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
+        self._recent_load = RecentLoad(config)
+        self._rebalances = settings["rebalance"] and is_arranged(self.target)
+        # Moving the experts of a model that the caller holds frees no memory.
+        self._borrows_experts = isinstance(model, Transformer) and may_share_experts(model, self.target)
 
         self.tokenizer = tokenizer.result()
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -156,7 +174,9 @@ class LLM:
 
     def results(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> Iterator[Result]:
         """As `generate`, but yields each result as soon as it and those before it are finished."""
-        return results(self.requests(as_prompts(prompts), options))
+        requests = self.requests(as_prompts(prompts), options)
+        self._rebalance_if_due()
+        return results(requests)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
@@ -225,12 +245,33 @@ class LLM:
         self._needs_target("update_weights")
         with self._learning:
             update = self._updater.update(model, self.drafter, revision, adapter_config)
+            self._borrows_experts = False
             if update.unrounded is None:
                 self._swap(target=update.target)
                 return
             self._learner = None  # it holds the old head
             self._drafter_origin = DrafterOrigin.of(update.unrounded, None)
             self._swap(target=update.target, drafter=update.drafter)
+
+    def rebalance_experts(self, load: ArrayLike | None = None) -> Imbalance:
+        """Places the experts so that the devices get equally many tokens, and copies the busiest to any spare places.
+
+        `load[layer][expert]` counts tokens. By default it is that of the finished requests, recent ones above all.
+        The programs stay as they are, and requests under way go on. Cached prefixes are dropped only to make room.
+        """
+        self._needs_target("rebalance_experts")
+        if not is_arranged(self.target):
+            raise ValueError(
+                "rebalance_experts moves experts between devices, but the mesh has no expert axis: "
+                "give LLM a mixture of experts and a mesh such as {'expert': 4}"
+            )
+        with self._learning:
+            if load is None:
+                load = self._recent_load.review(self.engine.expert_load)
+            proposal = propose(self.target, checked_load(load, self.target.config))
+            if proposal.gain > 1:
+                self._move_experts(proposal.plan)
+            return proposal.imbalance
 
     def learn(
         self,
@@ -282,6 +323,8 @@ class LLM:
         """They have yet to be given to the engine. `first` is the place of the first prompt among all of a seed's."""
         if sequences := self._sequences(prompts, options, first):
             self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
+        if options.get("seed") is not None:
+            self._rebalances = False  # other places round a token's sum differently, and a seed must repeat its text
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
         call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
@@ -326,6 +369,29 @@ class LLM:
             self.runner.set_weights(self.target, self.drafter)
         if self._learner is not None:
             self._learner.follow(self.target)
+
+    def _rebalance_if_due(self) -> None:
+        """Only where that holds nobody up, drops nothing, and takes no memory for good."""
+        if not self._rebalances or self._borrows_experts or self.engine.busy or self._learning.locked():
+            return
+        with self._learning:
+            total = self.engine.expert_load
+            if not self._recent_load.is_due(total):
+                return
+            proposal = propose(self.target, self._recent_load.review(total))
+            if proposal.gain >= WORTHWHILE_GAIN and has_room_to_move(self.target):
+                self._move_experts(proposal.plan)
+
+    def _move_experts(self, plan: Plan) -> None:
+        # The cache's pool could not come back beside a second copy of the experts that stays.
+        keeps_cache = self._borrows_experts or has_room_to_move(self.target)
+        with self.engine.paused() if keeps_cache else self.engine.changing_weights(of_target=False):
+            vars(self)["target"] = moved_experts(self.target, plan)
+            self.runner.set_weights(self.target, self.drafter)
+            self._updater.follow(self.target)
+            if self._learner is not None:
+                self._learner.follow(self.target)
+        self._borrows_experts = False
 
     def _own_learner(self) -> "Learner":
         from jspec.trainer.learner import Learner  # optax's optimisers take time to import

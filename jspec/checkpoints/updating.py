@@ -24,6 +24,7 @@ from jspec.checkpoints.stored import Stored, in_memory
 from jspec.checkpoints.tensors import fill
 from jspec.checkpoints.tokenizer import vocabulary_difference
 from jspec.checkpoints.writing import Values
+from jspec.models.arrangement import arranged_like, in_checkpoint_order, is_arranged, plan_of
 from jspec.models.config import TransformerConfig
 from jspec.models.linear import QuantizedWeight
 from jspec.models.quantization import is_quantized, named_matrices, widened
@@ -87,9 +88,18 @@ class Version:
     def _from_model(self, given: Transformer) -> "Version":
         old = self.target
         self._check_config(given.config)
-        if _layout(given) == _layout(old):
-            target = _with_leaves(old, jax.device_put(jax.tree.leaves(given), may_alias=False))
+        alike = given
+        if is_arranged(old) and (given.placement.mesh, given.placement.axes) == (
+            old.placement.mesh,
+            old.placement.axes,
+        ):
+            alike = arranged_like(given, old)
+        if _layout(alike) == _layout(old):
+            callers = set(map(id, jax.tree.leaves(given)))
+            leaves = [jax.device_put(x, may_alias=False) if id(x) in callers else x for x in jax.tree.leaves(alike)]
+            target = _with_leaves(old, leaves)
         else:
+            del alike  # whose copy of the experts would take room
             values = canonical_values(given, Transformer(given.config, old.dtype, old.placement))
             target = self._refilled({name: in_memory(x) for name, x in values.items()}, given.config.tied)
         source = given.config.source
@@ -185,7 +195,10 @@ class Version:
 
 
 def refilled(old: Net, empty: Net, tensors: dict[str, Stored], quantize: str | None) -> Net:
-    return with_values_of(fill(typed_like(empty, old), tensors, OWNER, quantize), old)
+    new: Any = fill(typed_like(empty, old), tensors, OWNER, quantize)
+    if isinstance(old, Transformer) and is_arranged(old):
+        new = arranged_like(new, old, consume=True)
+    return with_values_of(new, old)
 
 
 def with_values_of(new: Net, old: Net) -> Net:
@@ -199,9 +212,12 @@ def canonical_values(network: Any, empty: Any) -> Values:
     """A network's tensors on the host, as its checkpoint has them. Quantised ones are multiplied out."""
     weights, shapes, values = named_weights(empty), tensor_shapes(empty), {}
     held = named_weights(network) | named_matrices(network)
+    plan = plan_of(network) if is_arranged(network) else None
     for name, weight in weights.items():
         own = held[name]
         value = hosts.to_host(widened(own, network.placement) if isinstance(own, QuantizedWeight) else own.get_value())
+        if plan is not None:
+            value = in_checkpoint_order(value, weight, plan)
         for tensor, x in zip(tensor_names(name, weight), value if is_stacked(weight) else [value], strict=True):
             values[tensor] = from_layout(x, shapes[tensor], kv_heads_of(empty.config, tensor))
     return values

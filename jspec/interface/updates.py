@@ -52,6 +52,10 @@ class Updater:
         self._version = dataclasses.replace(version, tensors={})  # the caller's arrays are not kept alive
         return update
 
+    def follow(self, target: Transformer) -> None:
+        """Takes the same values in other arrays, as after its experts have moved."""
+        self._version = dataclasses.replace(self._version, target=target)
+
     def _is_frozen(self, digest: str) -> bool:
         """Whether the trainer has left the head as it was. Such a head must not undo what `learn` has taught."""
         if self._head_digest is not None:

@@ -14,8 +14,9 @@ from jspec.models.linear import Matrix, product
 from jspec.models.mlp import ACTIVATIONS
 from jspec.models.routing import in_tiles, most_tiles
 from jspec.models.weights import Module, Scope, weight
-from jspec.parallel.experts import dispatch
+from jspec.parallel.experts import dispatch, places_for
 from jspec.parallel.tensor import all_tokens, fan_in
+from pallas_kernels.backend import layer_of
 from pallas_kernels.matmul import grouped_matmul, has_kernel, matmul, tile_for
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
@@ -44,6 +45,8 @@ class Experts(Module):
 
         self.router_bias, self.down_bias = bias((count,), "choices"), bias((count, width), "experts", "width")
         self.gate_bias, self.up_bias = bias((count, inner), "experts", "mlp"), bias((count, inner), "experts", "mlp")
+        # Where each expert and its copies lie, once `models.arrangement` has placed them. Until then they are in order.
+        self.places: nnx.Param | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "tokens width"], scope: Scope
@@ -73,6 +76,8 @@ class Experts(Module):
     def mix(self, x: Array, chosen: Array, weights: Array, scope: Scope) -> Float[Array, "tokens width"]:
         """This device's term of the sum over the tensor axis."""
         placement, here = scope.placement, self.gate_proj[...].shape[-3]
+        if self.places is not None:
+            chosen = places_for(chosen, layer_of(self.places[...], scope.layer, 2), placement)
         # Every device of the expert axis routes as many pairs as this one, so this is also what each can expect.
         if all(has_kernel("grouped_matmul", w[...], placement.backend) for w in (self.gate_proj, self.down_proj)):
             mix = partial(self._mix_at_once, tile=tile_for(chosen.size // here), scope=scope)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jspec.parallel.balance import NOWHERE
 from jspec.parallel.mesh import Placement
 
 # Takes tokens, this device's numbers for their experts (others are out of range), and the experts' weights.
@@ -20,6 +21,17 @@ def capacity(tokens: int, per_token: int, devices: int) -> int:
     """How many tokens one exchange carries to each device: half as many again as an even routing needs."""
     wanted_by_each = 1 - (1 - 1 / devices) ** per_token
     return min(tokens, max(LATENCY_BOUND_TOKENS, math.ceil(1.5 * wanted_by_each * tokens)))
+
+
+def places_for(
+    chosen: Int[Array, "tokens k"], plan: Int[Array, "experts copies"], placement: Placement
+) -> Int[Array, "tokens k"]:
+    """Tokens take turns among an expert's copies. Each device begins with another, for passes of a single token."""
+    if plan.shape[1] == 1:
+        return plan[chosen, 0]
+    copies = (plan != NOWHERE).sum(1)
+    turns = jnp.arange(len(chosen))[:, None] + placement.index("expert")
+    return plan[chosen, turns % copies[chosen]]
 
 
 def dispatch(
