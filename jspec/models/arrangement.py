@@ -29,7 +29,7 @@ def is_arranged(network: Network) -> bool:
     """Whether it holds a plan. Otherwise its experts are in the order of its checkpoint."""
     if not isinstance(network, Transformer) or network.placement.size("expert") == 1:
         return False
-    return _mixtures(network)[0].places is not None
+    return any(experts.places is not None for experts in _mixtures(network))
 
 
 def planner_of(model: Transformer) -> Planner:

@@ -20,6 +20,8 @@ from jspec.models.weights import map_weights, on_devices, to_tensors
 from jspec.parallel.balance import NOWHERE, Planner, sources
 from jspec.trainer.precision import values_of
 from tests.helpers import assert_greedy, compilations, perturbed, random_model, random_prompts
+from tests.hybrids import hybrid
+from tests.parallel.meshes import ALL_FIVE
 from tests.parity.make_quantized import TOKENS, write
 
 EXPERTS = 16
@@ -133,6 +135,20 @@ def test_the_busiest_device_gets_little_more_than_the_mean_and_the_tokens_stay(m
     assert "jit(_moved)" not in {event["fun_name"] for event in compiled}
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_layers_of_several_kinds_keep_their_tokens_on_all_five_axes():
+    model = hybrid(experts=True)
+    llm = jspec.LLM(model, "ngram", mesh=ALL_FIVE, spare_experts=1)
+    load = np.random.default_rng(0).random((model.config.num_layers, model.config.layer.experts)) ** 6
+    imbalance = llm.rebalance_experts(load)
+    assert imbalance.after < imbalance.before
+    prompts = random_prompts(9, 40, 3, 17, vocab=model.config.vocab)
+    for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=12), strict=True):
+        assert_greedy(model, prompt, result.tokens)
+    assert_same_values(llm.target, to_tensors(model))
+
+
 def test_a_model_that_the_caller_holds_is_never_changed_and_no_other_copy_is_kept():
     held = jspec.LLM(skewed(), mesh=FOUR | {"pipeline": 2, "tensor": 2}).target
     llm = jspec.LLM(held)
@@ -196,6 +212,16 @@ def test_experts_move_between_calls_only_where_that_is_safe(obstacle, monkeypatc
         monkeypatch.setattr(rebalancing, "free_bytes", lambda _: 1000)
     llm.results(PROMPTS[0], seed=0 if obstacle == "seed" else None)
     assert np.array_equal(plan_of(llm.target), plan) == (obstacle is not None)
+
+
+def test_the_cache_is_dropped_only_to_make_room(monkeypatch):
+    llm = jspec.LLM(skewed(), mesh=FOUR)
+    llm.runner.arrays = pool = object()
+    llm.rebalance_experts(LOAD)
+    assert llm.runner.arrays is pool
+    monkeypatch.setattr(rebalancing, "free_bytes", lambda _: 1000 if llm.runner.arrays else 1 << 30)
+    llm.rebalance_experts(LOAD[:, ::-1] ** 3)
+    assert llm.runner.arrays is None
 
 
 def test_what_cannot_be_done_is_refused_by_name(monkeypatch):
