@@ -12,14 +12,16 @@ from jaxtyping import Array, Float, Int
 from jspec.models.config import LayerConfig
 from jspec.models.linear import Matrix, product
 from jspec.models.mlp import ACTIVATIONS
-from jspec.models.routing import in_tiles, most_tiles
+from jspec.models.routing import in_tiles, most_tiles, of_first_experts
 from jspec.models.weights import Module, Scope, weight
-from jspec.parallel.experts import dispatch, places_for
+from jspec.parallel.experts import Products, dispatch, places_for
 from jspec.parallel.tensor import all_tokens, fan_in
 from pallas_kernels.backend import layer_of
-from pallas_kernels.matmul import grouped_matmul, has_kernel, matmul, tile_for
+from pallas_kernels.matmul import FREE_TOKENS, grouped_matmul, has_kernel, matmul, tile_for
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
+# In a short pass, one of so many experts runs beside the exchange, which bounds the share that is read twice.
+PLACES_PER_EARLY_EXPERT = 16
 
 
 def tile_size(routed: int, experts: int) -> int:
@@ -75,22 +77,50 @@ class Experts(Module):
 
     def mix(self, x: Array, chosen: Array, weights: Array, scope: Scope) -> Float[Array, "tokens width"]:
         """This device's term of the sum over the tensor axis."""
-        placement, here = scope.placement, self.gate_proj[...].shape[-3]
+        placement = scope.placement
         if self.places is not None:
             chosen = places_for(chosen, layer_of(self.places[...], scope.layer, 2), placement)
+        if scope.count is not None:
+            chosen = jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
         # Every device of the expert axis routes as many pairs as this one, so this is also what each can expect.
+        pairs = chosen.size
+        meanwhile = None
         if all(has_kernel("grouped_matmul", w[...], placement.backend) for w in (self.gate_proj, self.down_proj)):
-            mix = partial(self._mix_at_once, tile=tile_for(chosen.size // here), scope=scope)
+            mix = partial(self._mix_at_once, tile=tile_for(pairs // self.places_here), scope=scope)
+            if placement.size("expert") > 1:
+                meanwhile, chosen = self._keep_some(x, chosen, weights, scope)
         else:
-            mix = partial(self._mix_in_turn, tile=tile_size(chosen.size, here), scope=scope)
-        live = chosen if scope.count is None else jnp.where(jnp.arange(len(x))[:, None] < scope.count, chosen, -1)
-        return dispatch(mix, x, live, weights, here, placement)
+            mix = partial(self._mix_in_turn, tile=tile_size(pairs, self.places_here), scope=scope)
+        return dispatch(mix, x, chosen, weights, self.places_here, placement, meanwhile)
+
+    @property
+    def places_here(self) -> int:
+        """The experts that this device has room for."""
+        return self.gate_proj[...].shape[-3]
+
+    def _keep_some(self, x: Array, chosen: Array, weights: Array, scope: Scope) -> tuple[Products, Array]:
+        """Returns the products of pairs that stay on this device while the others travel, and those others' choices.
+
+        An expert that also gets tokens from other devices is then read twice. That is free where the device's own
+        tokens fill a tile, since each tile reads its expert anyway. In a shorter pass, only a few experts run early.
+        """
+        places = self.places_here
+        own = chosen - places * scope.placement.index("expert")
+        tokens_for_each = chosen.size // (places * scope.placement.size("expert"))
+        early_experts = places if tokens_for_each >= FREE_TOKENS else max(1, places // PLACES_PER_EARLY_EXPERT)
+        kept = of_first_experts(own, places, early_experts)
+        products = self._in_tiles(x, jnp.where(kept, own, -1), weights, tile_for(len(x)), scope, early_experts)
+        return products, jnp.where(kept, -1, chosen)
 
     def _mix_at_once(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
+        return self._in_tiles(x, chosen, weights, tile, scope).result()
+
+    def _in_tiles(
+        self, x: Array, chosen: Array, weights: Array, tile: int, scope: Scope, most_used: int | None = None
+    ) -> Products:
         """Three grouped products, whose kernel skips the tiles that the routing leaves empty."""
-        experts = self.gate_proj[...].shape[-3]
-        tiles = in_tiles(chosen, experts, tile)
-        layers = jnp.where(tiles.experts < 0, -1, scope.layer * experts + tiles.experts)
+        tiles = in_tiles(chosen, self.places_here, tile, most_used)
+        layers = jnp.where(tiles.experts < 0, -1, scope.layer * self.places_here + tiles.experts)
 
         def times(x: Array, matrix: Matrix) -> Array:
             return grouped_matmul(x, matrix[...], layers, backend=scope.placement.backend)
@@ -98,16 +128,20 @@ class Experts(Module):
         def of_tiles(biases: Array) -> Array:
             return lax.collapse(biases, 0, -1).at[layers].get(mode="clip")[:, None]
 
-        y = self._mlp(x.at[tiles.tokens].get(mode="promise_in_bounds"), times, of_tiles, scope)
-        by_pair = lax.collapse(y, 0, 2).at[tiles.places].get(mode="fill", fill_value=0)
-        return (by_pair * weights[..., None]).sum(1)
+        mlp = self._mlp(x.at[tiles.tokens].get(mode="promise_in_bounds"), times, of_tiles, scope)
+
+        def down_and_sum(hidden: Array) -> Array:
+            by_pair = lax.collapse(mlp.down(hidden), 0, 2).at[tiles.places].get(mode="fill", fill_value=0)
+            return (by_pair * weights[..., None]).sum(1)
+
+        return mlp._replace(down=down_and_sum)
 
     def _mix_in_turn(self, x: Array, chosen: Array, weights: Array, *, tile: int, scope: Scope) -> Array:
         """Without a grouped kernel: pairs of a token and an expert are sorted by expert, and run a tile at a time.
 
         `lax.ragged_dot` would run every expert on every token.
         """
-        experts, k = self.gate_proj[...].shape[-3], chosen.shape[1]
+        experts, k = self.places_here, chosen.shape[1]
         group = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
         order, loads = jnp.argsort(group), jnp.bincount(group, length=experts + 1)[:experts]
         ends, tiles = jnp.cumsum(loads), -(-loads // tile)
@@ -132,19 +166,29 @@ class Experts(Module):
         return reduce(jnp.add, jnp.unstack(by_pair.reshape(len(x), k, -1) * weights[..., None], axis=1))
 
     def _expert(self, x: Float[Array, "tile width"], scope: Scope) -> Float[Array, "tile width"]:
-        return self._mlp(x, partial(product, scope=scope), scope.vector, scope)
+        return self._mlp(x, partial(product, scope=scope), scope.vector, scope).result()
 
-    def _mlp(self, x: Array, times: Callable[[Array, Matrix], Array], own: Callable, scope: Scope) -> Array:
+    def _mlp(self, x: Array, times: Callable[[Array, Matrix], Array], own: Callable, scope: Scope) -> Products:
         """`times` and `own` pick each token's expert from the matrices and from the biases."""
 
         def affine(x: Array, matrix: Matrix, bias: nnx.Param | None, terms: int = 1) -> Array:
             return times(x, matrix) if bias is None else times(x, matrix) + own(bias[...]).astype(jnp.float32) / terms
 
-        gate, up = affine(x, self.gate_proj, self.gate_bias), affine(x, self.up_proj, self.up_bias)
-        if self.config.clamped_swiglu:
-            slope, limit = self.config.clamped_swiglu
-            gate = jnp.minimum(gate, limit)
-            hidden = gate * nnx.sigmoid(slope * gate) * (up.clip(-limit, limit) + 1)
-        else:
-            hidden = ACTIVATIONS[self.config.activation](gate) * up
-        return affine(hidden, self.down_proj, self.down_bias, scope.placement.size("tensor"))
+        def gate(x: Array) -> tuple[Array, Array]:
+            return x, affine(x, self.gate_proj, self.gate_bias)
+
+        def up(gated: tuple[Array, Array]) -> Array:
+            x, gates = gated
+            return self._activate(gates, affine(x, self.up_proj, self.up_bias))
+
+        def down(hidden: Array) -> Array:
+            return affine(hidden, self.down_proj, self.down_bias, scope.placement.size("tensor"))
+
+        return Products(x, gate, up, down)
+
+    def _activate(self, gate: Array, up: Array) -> Array:
+        if not self.config.clamped_swiglu:
+            return ACTIVATIONS[self.config.activation](gate) * up
+        slope, limit = self.config.clamped_swiglu
+        gate = jnp.minimum(gate, limit)
+        return gate * nnx.sigmoid(slope * gate) * (up.clip(-limit, limit) + 1)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 
 class Tiles(NamedTuple):
@@ -17,13 +17,21 @@ def most_tiles(pairs: int, experts: int, tile: int) -> int:
     return (pairs + min(pairs, experts) * (tile - 1)) // tile
 
 
-def in_tiles(chosen: Int[Array, "tokens k"], experts: int, tile: int) -> Tiles:
-    """A choice that is out of range is left out."""
+def of_first_experts(chosen: Int[Array, "tokens k"], experts: int, most: int) -> Bool[Array, "tokens k"]:
+    """Which choices are of the first `most` experts that any token has chosen. One that is out of range is not."""
+    matches = chosen[..., None] == jnp.arange(experts)
+    is_first = jnp.cumsum(matches.any((0, 1))) <= most
+    return (matches & is_first).any(-1)
+
+
+def in_tiles(chosen: Int[Array, "tokens k"], experts: int, tile: int, most_used: int | None = None) -> Tiles:
+    """A choice that is out of range is left out. Fewer tiles do if the others name no more than `most_used` experts."""
     (tokens, k), here = chosen.shape, (chosen >= 0) & (chosen < experts)
     if tokens == 1:  # its experts all differ
         places = jnp.where(here, jnp.arange(k), k) * tile
         return Tiles(jnp.where(here, chosen, -1)[0], jnp.zeros((k, tile), jnp.int32), places)
-    count = most_tiles(chosen.size, experts, tile)
+    used = most_used or experts
+    count = most_tiles(tokens * min(k, used), used, tile)
     member = (chosen[..., None] == jnp.arange(experts)).any(1)
     so_far = jnp.cumsum(member, axis=0)
     needed = -(-so_far[-1] // tile)
