@@ -24,6 +24,7 @@ from jspec.engine.sizes import DoesNotFit, Sizes
 from jspec.interface.options import SIZING
 from jspec.llm import LLM
 from jspec.methods.loading import DrafterSource
+from jspec.models.arrangement import with_spare_places
 from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
@@ -96,7 +97,7 @@ def cases(
             continue
         ready = ready.map_networks(partial(quantized, kind=settings.get("drafter_quantize")))
         yield PlannedCase(
-            quantized(target, settings.get("quantize")),
+            with_spare_places(quantized(target, settings.get("quantize")), settings.get("spare_experts") or 0),
             ready,
             rule,
             check_integer("batch_size", rows, 1),

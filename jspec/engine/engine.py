@@ -66,6 +66,7 @@ class Engine:
         self._rounds = 1  # in the next step of decoding
         self._passes = 0  # of prefill, since the last round
         self._totals = Counter[str]()
+        self.expert_load: np.ndarray | int = 0  # the sum over all finished sequences
 
     @property
     def busy(self) -> bool:
@@ -129,6 +130,14 @@ class Engine:
             if of_target:
                 for sequence in self.sequences:
                     sequence.weights_changed_at.append(sequence.answer_length)
+
+    @contextlib.contextmanager
+    def paused(self) -> abc.Iterator[None]:
+        """Holds the engine still, with nothing on the devices, and keeps the cache."""
+        with self._turns.take_first():
+            with self._recovering():
+                self._read_in_flight()
+            yield
 
     def usage(self) -> Usage:
         pages = self.admission.sizes.paging.pages
@@ -344,6 +353,8 @@ class Engine:
             sequence.listener()
             if sequence.finished:
                 del self.sequences[sequence]
+                if sequence.expert_load is not None:
+                    self.expert_load = self.expert_load + sequence.expert_load.astype(np.int64)
                 if sequence.pages is not None:
                     self.admission.release(sequence)
         self._count_pages()

@@ -101,6 +101,8 @@ class Settings(Sizing, Loading, total=False):
     batch_size: Annotated[int | None, whole("rows decoded at once; by default, from the free memory")]
     prefix_cache: Annotated[bool, Option("reuses prompts' prefixes between calls", None, bool, _check_switch, True)]
     cache_tokens: Annotated[int | None, whole("the tokens that the cache holds; by default, from the free memory")]
+    spare_experts: Annotated[int, whole("places for copies of busy experts, on each device and layer", 0, default=0)]
+    rebalance: Annotated[bool, Option("moves experts by their load, between calls", None, bool, _check_switch, True)]
     generation_config: Annotated[Mapping[str, Any] | None, mapping("keys that replace generation_config.json's")]
 
 

@@ -18,6 +18,7 @@ from jspec.interface.kept_weights import narrowed_once
 from jspec.interface.origin import DrafterOrigin
 from jspec.methods.loading import DrafterSource, recognise
 from jspec.methods.shared.short_head import shorten_head
+from jspec.models.arrangement import with_spare_places
 from jspec.models.quantization import BITS, quantized
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Net
@@ -39,6 +40,7 @@ def prepare(
     drafter_revision: str | None = None,
     verifier: str = "auto",
     drafter_vocab: int | None = None,
+    spare_experts: int = 0,
     meanwhile: Callable[[Transformer, Drafter], None] = lambda *_: None,
 ) -> tuple[Transformer, Drafter, DrafterOrigin]:
     """Also returns where the drafter came from.
@@ -52,6 +54,8 @@ def prepare(
     stored = source.checkpoint if source else None
     if verifier == "none" and source and stored and (source.lookup or not recognise(stored, ()).taped):
         raise ValueError(NEEDS_STUDENT)
+    if verifier == "none" and spare_experts:
+        raise ValueError(f"spare_experts={spare_experts}, but verify='none' does not load the model: leave it out")
 
     origin = DrafterOrigin()
 
@@ -85,7 +89,10 @@ def prepare(
             target = read.result()
     shared = isinstance(model, Transformer) or (source and source.is_function)  # which may keep the target's arrays
     with progress.step("Quantising"):
-        return quantized(target, quantize, consume=not shared), ready, origin
+        target = quantized(target, quantize, consume=not shared)
+    if verifier != "none":
+        target = with_spare_places(target, spare_experts, consume=not shared)
+    return target, ready, origin
 
 
 def with_short_head(drafter: Drafter, target: Transformer, drafter_vocab: int | None) -> Drafter:

@@ -15,6 +15,7 @@ class Traits(NamedTuple):
     micro_batch_tokens: int  # the fewest for which arithmetic outweighs reading a stage's weights once more
     cheap_branches: bool  # on a GPU, a branch or a loop of unknown length waits for the host
     merges_products: bool  # its compiler would copy weights to join products that share an input
+    ragged_exchanges: bool  # an all-to-all may send each device a number of tokens that depends on the data
     layers_in_a_turn: int  # of the loop over layers
 
 
@@ -28,6 +29,7 @@ CPU = Traits(
     micro_batch_tokens=4,
     cheap_branches=True,
     merges_products=False,
+    ragged_exchanges=False,
     layers_in_a_turn=1,
 )
 GPU = Traits(
@@ -40,6 +42,7 @@ GPU = Traits(
     micro_batch_tokens=128,
     cheap_branches=False,
     merges_products=True,
+    ragged_exchanges=True,
     layers_in_a_turn=4,  # which share the small kernels that a turn launches. More take long to compile
 )
 TPU = Traits(
@@ -52,6 +55,7 @@ TPU = Traits(
     micro_batch_tokens=128,
     cheap_branches=True,
     merges_products=False,
+    ragged_exchanges=False,  # it has them, but ours have never been through its compiler
     layers_in_a_turn=1,
 )
 BY_PLATFORM = {"cpu": CPU, "gpu": GPU, "tpu": TPU}

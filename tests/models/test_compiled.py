@@ -49,7 +49,7 @@ def test_experts_never_wait_for_the_host_and_copy_no_weights(topology, mesh, tok
     instructions = compiled_pass(model, tokens)
     [layers] = (i for i in instructions if i.opcode in ("while", "conditional"))
     assert '"known_trip_count":{"n":"2"}' in layers.attributes
-    assert calls(instructions, "grouped_matmul") == 4 * 3
+    assert calls(instructions, "grouped_matmul") == 4 * (6 if mesh else 3)  # three more run beside the exchange
     assert copies_of(instructions, matrices(model)) == []
 
 
