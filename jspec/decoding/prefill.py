@@ -1,8 +1,6 @@
 """Reads prompts a chunk at a time, end to end in one pass, and samples each row's first token."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
-from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.drafter import Drafter
 from jspec.decoding.likeliest import Likeliest
+from jspec.decoding.observing import PackedChunks, observe_packed, observe_together
+from jspec.decoding.pass_sizes import PassSizes
 from jspec.decoding.sampling import log_probability
 from jspec.decoding.state import LoopState
 from jspec.decoding.unverified import NoTarget
@@ -34,9 +34,34 @@ class ChunksRead(NamedTuple):
 
 
 def chunk_size(target: Transformer) -> int:
-    """The fewest tokens that keep the device's arithmetic busy. More would only add padding and memory."""
+    """The tokens of a small pass, and the most of one row that a drafter observes at once."""
     placement = target.placement
     return placement.traits.prefill_tokens * placement.size("context") * min(placement.size("pipeline"), 4)
+
+
+def scales_to_large_passes(target: Transformer) -> bool:
+    """XLA's attention and recurrent layers hold a score for each pair of a pass's tokens in main memory."""
+    return (
+        target.placement.backend.of("tree_attention").name not in ("xla", "reference") and not target.config.recurrent
+    )
+
+
+def pass_sizes(target: Transformer, prefill_tokens: int | None = None) -> PassSizes:
+    """Neither is above `prefill_tokens`, which by default follows the device."""
+    placement = target.placement
+    shards = placement.size("context")
+    small = chunk_size(target)
+    if prefill_tokens is None:
+        if isinstance(target, NoTarget) or not scales_to_large_passes(target):
+            return PassSizes(small, small)
+        return PassSizes(small, max(small, placement.traits.large_prefill_tokens * shards))
+    if prefill_tokens < shards:
+        raise ValueError(
+            f"prefill_tokens={prefill_tokens} leaves some of the {shards} context shards without a token: "
+            f"raise it to {shards} or more"
+        )
+    large = prefill_tokens // shards * shards
+    return PassSizes(min(small, large), large)
 
 
 def most_lanes(target: Transformer) -> int:
@@ -45,7 +70,7 @@ def most_lanes(target: Transformer) -> int:
 
 
 def spare_slots(target: Transformer, drafter: Drafter) -> int:
-    """How far past a row's limit a chunk or a draft may write."""
+    """How far past a row's limit a draft, or a drafter that observes a prompt, may write."""
     return max(chunk_size(target), drafter.draft_tokens + 1) + 2 * (target.placement.size("context") - 1)
 
 
@@ -73,15 +98,15 @@ def read_chunks(
     state: LoopState,
     counts: Int[Array, " rows"],
     drafter_only: Bool[Array, " rows"],
+    width: int,
     *,
-    chunk: int | None = None,
+    equal_shares: bool = False,
 ) -> LoopState:
     """One pass of prefill, over the next `counts` tokens of each row. The target skips rows that are `drafter_only`.
 
-    The rows share `chunk_size` places, unless `chunk` gives each that many of its own.
+    The rows share `width` places. Any one may fill them, unless they have `equal_shares`.
     """
     rows = len(counts)
-    width = chunk_size(target) if chunk is None else rows * chunk
     start = state.cache.length
     fresh = jnp.where(drafter_only, 0, counts)
     if isinstance(target, NoTarget):  # which leaves the first token to the drafter's first round
@@ -99,42 +124,27 @@ def read_chunks(
         state = _first_token(target, drafter, state, last, fresh)
         features = output.features[0]
 
-    def observe(memory: Any, own: Callable[[Array], Array], size: int) -> Any:
-        """`own` picks the rows."""
-        context = state.context.map_rows(own)
-        places = own(offsets[:-1])[:, None] + jnp.arange(size)
-        read = Chunk(
-            tokens=context.read(own(start), size),
-            next_tokens=context.read(own(start) + 1, size),
-            features=features.at[places].get(mode="clip"),
-            start=own(start),
-            count=own(counts),
-            prefill=True,
-        )
-        return drafter.observe(target, map_rows(own, memory), read)
-
-    def observe_row(row: Array, memory: Any) -> Any:
-        new = observe(memory, partial(lax.dynamic_slice_in_dim, start_index=row, slice_size=1), width)
-        return map_rows(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, row, 0), memory, new)
-
-    if chunk is None and rows > 1:  # any row may fill the pass, and one at a time spares the padding of the others
-        memory = lax.fori_loop(0, _rows_in_use(target, counts), observe_row, state.memory)
+    chunks = PackedChunks(state.context, features, offsets[:-1], start, counts)
+    if equal_shares:
+        share = width // rows
+        piece = min(share, chunk_size(target))
+        memory = observe_together(target, drafter, state.memory, chunks, piece, -(-share // piece))
     else:
-        memory = observe(state.memory, lambda x: x, width // rows)
+        memory = observe_packed(target, drafter, state.memory, chunks, chunk_size(target))
     return state.replace(cache=with_length(state.cache, start + counts), memory=memory)
 
 
 def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: int) -> LoopState:
     """Reads all rows of an empty state, none of which is longer than `longest`, with no host to plan the passes."""
     rows = len(state.max_lengths)
-    chunk = min(chunk_size(target), round_up(longest, target.placement.size("context")))
-    most_rows = most_lanes(target) * (chunk_size(target) // chunk)  # short prompts still fill a pass
+    chunk = _share_of_a_row(target, rows, longest)
+    most_rows = most_lanes(target) * max(1, chunk_size(target) // chunk)  # short prompts still fill a pass
     groups = -(-rows // most_rows)
     lanes = -(-rows // groups)
 
     def read_next_chunks(_: Array, some: LoopState) -> LoopState:
         counts = (some.context.prompt_lengths - some.cache.length).clip(0, chunk)
-        return read_chunks(target, drafter, some, counts, jnp.zeros(lanes, bool), chunk=chunk)
+        return read_chunks(target, drafter, some, counts, jnp.zeros(lanes, bool), lanes * chunk, equal_shares=True)
 
     def read_prompts(some: LoopState) -> LoopState:
         return lax.fori_loop(0, -(-longest // chunk), read_next_chunks, some)
@@ -148,6 +158,16 @@ def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: in
     if groups == 1:
         return read_prompts(state)
     return lax.fori_loop(0, groups, read_group, state)
+
+
+def _share_of_a_row(target: Transformer, rows: int, longest: int) -> int:
+    """Its tokens in each pass. A few long prompts fill large passes, which are equal so that the last is not empty."""
+    small, large = pass_sizes(target)
+    if longest <= small:
+        return round_up(longest, target.placement.size("context"))
+    pieces = -(-longest // small)
+    passes = -(-pieces // max(1, large // (rows * small)))
+    return small * -(-pieces // passes)
 
 
 def _rows_in_use(target: Transformer, counts: Int[Array, " rows"]) -> Int[Array, ""]:
@@ -175,5 +195,5 @@ def _first_token(
         return token, log_probability(logits, token, backend), Likeliest.of(context, lambda: (logits, processed), token)
 
     unused = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1), jnp.float32), Likeliest.empty(context, 1)
-    token, logprob, likeliest = lax.cond(in_use > 0, sample, lambda: unused)
+    token, logprob, likeliest = context.if_any(True, in_use > 0, sample, lambda: unused)
     return state.commit(token, logprob, ending, likeliest)

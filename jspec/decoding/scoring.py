@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.arguments import check_range
-from jspec.decoding.prefill import chunk_size, pass_over_chunks
+from jspec.decoding.prefill import chunk_size, pass_over_chunks, pass_sizes
 from jspec.decoding.sampling import log_probability
 from jspec.models.block import Block
 from jspec.models.model_cache import ModelCache
@@ -35,15 +36,20 @@ def token_logprobs(
     return _in_one_pass(model, tokens, temperature)
 
 
-def scores(model: Transformer, sequences: Sequence[Sequence[int]], temperature: float = 1.0) -> list[np.ndarray]:
+def scores(
+    model: Transformer, sequences: Sequence[Sequence[int]], temperature: float = 1.0, prefill_tokens: int | None = None
+) -> list[np.ndarray]:
     """As `token_logprobs`, for sequences of any lengths. They go through the cache in chunks, as prompts do."""
     placement = model.placement
-    by_width = defaultdict(list)
+    passes = pass_sizes(model, prefill_tokens)
+    by_program = defaultdict(list)
     for index, sequence in enumerate(sequences):
-        by_width[max(FEWEST_SLOTS, 1 << (len(sequence) - 1).bit_length())].append(index)
+        width = max(FEWEST_SLOTS, 1 << (len(sequence) - 1).bit_length())
+        chunk = passes.large if passes.is_worth_large(len(sequence)) else passes.small
+        by_program[width, chunk].append(index)
 
     found: dict[int, np.ndarray] = {}
-    for width, members in by_width.items():
+    for (width, chunk), members in by_program.items():
         for start in range(0, len(members), placement.row_shards):
             chosen = members[start : start + placement.row_shards]
             tokens = np.zeros((placement.row_shards, width), np.int32)
@@ -52,7 +58,7 @@ def scores(model: Transformer, sequences: Sequence[Sequence[int]], temperature: 
                 lengths[row] = len(sequences[index])
                 tokens[row, : lengths[row]] = sequences[index]
             given = hosts.to_devices((tokens, lengths), placement.sharding(("rows",)))
-            logprobs = hosts.to_host(_in_chunks(model, *given, np.float32(temperature)))
+            logprobs = hosts.to_host(_in_chunks(model, *given, np.float32(temperature), chunk))
             found |= dict(zip(chosen, logprobs, strict=False))
     return [found[index][: max(0, len(sequence) - 1)] for index, sequence in enumerate(sequences)]
 
@@ -64,10 +70,9 @@ def perplexity(model: Transformer, sequences: Sequence[Sequence[int]], starts: S
     return float(np.exp(-counted.mean(dtype=np.float64))) if counted.size else float("nan")
 
 
-@jax.jit
-def _in_chunks(model: Transformer, tokens: Array, lengths: Array, temperature: Array) -> Array:
+@partial(jax.jit, static_argnames="chunk")
+def _in_chunks(model: Transformer, tokens: Array, lengths: Array, temperature: Array, chunk: int) -> Array:
     """One row on each shard. Its memory is the cache and one chunk's pass, so it is linear in the length."""
-    chunk = chunk_size(model)
 
     def on_device(model: Transformer, tokens: Array, lengths: Array, temperature: Array) -> Array:
         placement = model.placement
@@ -82,14 +87,33 @@ def _in_chunks(model: Transformer, tokens: Array, lengths: Array, temperature: A
             places = cache.length[0] + jnp.arange(chunk)
             counts = jnp.minimum(lengths - cache.length, chunk)
             output, cache, _ = pass_over_chunks(model, tokens, cache, counts, chunk)
-            logits = model.logits(output.hidden[0], counts[0] if placement.backend.is_native else None) / temperature
-            new = log_probability(logits, following.at[places].get(mode="clip"), placement.backend)
+            new = _of_chunk(model, output.hidden[0], following.at[places].get(mode="clip"), counts[0], temperature)
             return cache, logprobs.at[places].set(new, mode="drop")
 
         return lax.while_loop(unread, read, (model.empty_cache(1, slots), jnp.zeros(slots, jnp.float32)))[1][None]
 
     by_row = model.placement.spec(("rows",))
     return on_devices(on_device, (model,), (by_row, by_row, jax.P()), by_row)(tokens, lengths, temperature)
+
+
+def _of_chunk(
+    model: Transformer, hidden: Float[Array, "chunk width"], following: Array, count: Array, temperature: Array
+) -> Float[Array, " chunk"]:
+    """The log-probabilities of the first `count` following tokens. It holds the logits of a small pass at a time."""
+    backend = model.placement.backend
+    step = chunk_size(model)
+
+    def of_piece(hidden: Array, following: Array, count: Array) -> Array:
+        logits = model.logits(hidden, count if backend.is_native else None) / temperature
+        return log_probability(logits, following, backend)
+
+    if len(hidden) <= step:
+        return of_piece(hidden, following, count)
+    hidden_pieces = pad_axis(hidden, 0, step).reshape(-1, step, hidden.shape[1])
+    following_pieces = pad_axis(following, 0, step).reshape(-1, step)
+    counts = jnp.clip(count - step * jnp.arange(len(hidden_pieces)), 0, step)
+    logprobs = lax.map(lambda piece: of_piece(*piece), (hidden_pieces, following_pieces, counts))
+    return logprobs.reshape(-1)[: len(hidden)]
 
 
 @jax.jit

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jspec.decoding.pass_sizes import PassSizes
 from jspec.engine.answers import Answers
 from jspec.engine.device import Beginning, Device, PromptChunk, RecurrentState
+from jspec.engine.large_pass import must_await_large_pass, passes_of
 from jspec.engine.pages import PageTable, Pool, reusable_length
 from jspec.engine.sequence import Sequence, Status
 from jspec.engine.sizes import Sizes
@@ -53,6 +55,7 @@ class Admission:
         self.sizes = Sizes(0, 0, 0, longest=0)
         self.pools: list[list[Pool]] = []  # for each shard, one of each kind
         self.overtaking = True  # whether a sequence may pass one that these sizes cannot serve
+        self.large_pass_is_compiling = False
         self._snapshots = Snapshots(0)
         self._automata: list[Automaton] = []
         self._refusal: Refusal | None = None
@@ -82,12 +85,18 @@ class Admission:
             for pool in itertools.chain(*self.pools):
                 pool.forget(sequence.salt)
 
+    @property
+    def passes(self) -> PassSizes:
+        return passes_of(self.sizes, self.limits)
+
     def decoding(self) -> list[Sequence]:
         return [sequence for sequence in self.running.values() if sequence.status is Status.DECODING]
 
     def next_waiting(self) -> Sequence | None:
         """The first in the queue that can run at these sizes."""
         for sequence in self.waiting:
+            if self.large_pass_is_compiling and must_await_large_pass(sequence, self.passes):
+                continue
             if self.sizes.serves(sequence.demand):
                 return sequence
             if not self.overtaking:
@@ -95,11 +104,11 @@ class Admission:
         return None
 
     def plan_prefill(self, may_preempt: bool) -> list[PromptChunk]:
-        """Fills one pass: first with the prompts that have begun, and then with as many waiting ones as fit."""
+        """Fills the largest pass: first with the prompts that have begun, then with as many waiting ones as fit."""
         limits = self.limits
         lanes = min(limits.lanes, self._rows_per_shard)
         used_lanes = [0] * limits.shards
-        room = [limits.pass_tokens] * limits.shards
+        room = [self.passes.large] * limits.shards
         begun = deque(sequence for sequence in self.running.values() if sequence.status is Status.PREFILLING)
         chunks: list[PromptChunk] = []
         while True:
@@ -120,11 +129,10 @@ class Admission:
             # Admission has reserved the pages of the first chunk.
             if not drafter_only and beginning is None and not self._reserve(sequence, start + count, may_preempt):
                 continue
-            chunks.append(
-                PromptChunk(sequence, shard * lanes + used_lanes[shard], start, count, drafter_only, beginning)
-            )
+            lane = shard * lanes + used_lanes[shard]
+            chunks.append(PromptChunk(sequence, lane, start, count, drafter_only, beginning, shard))
             used_lanes[shard] += 1
-            room[shard] -= -(-count // limits.multiple) * limits.multiple
+            room[shard] -= limits.places(count)
 
     def note_prefill(self, chunks: list[PromptChunk]) -> None:
         """Follows the dispatch of a pass, which the host need not read to know how far it gets."""
@@ -232,7 +240,7 @@ class Admission:
             if any(self._is_worth_waiting(sequence, other, match.cached, limit) for other in others):
                 return None
             match.table.share(match.cached, match.pages)
-            first_chunk_end = min(end, match.cached + self.limits.pass_tokens)
+            first_chunk_end = min(end, match.cached + self.passes.large)
             # Each of the others may soon need a page, and should not have to take it from this one.
             if match.table.cover(match.cached, first_chunk_end, end, spare=len(others)):
                 return sequence, self._start(sequence, match, end, limit)

@@ -3,7 +3,8 @@
 from collections import Counter, abc
 from typing import NamedTuple
 
-from jspec.engine.device import Device
+from jspec.engine.device import Device, Readiness
+from jspec.engine.large_pass import must_await_large_pass, passes_of
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Demand, DoesNotFit, Sizes
 
@@ -47,12 +48,20 @@ class Chooser:
             self._postponed = wanted
         else:
             self._device.prepare(wanted, self._when_changed)
+            self.prepare_awaited_pass(sequences, wanted)  # now, so that they wait only once
         if wanted in self._device.ready():
             self._postponed = None
             return Choice(wanted, {})
         if self._device.failure(wanted) is not None:
             return self._in_turns(sequences, demands, running)
         return Choice(stand_in, {})
+
+    def prepare_awaited_pass(self, sequences: abc.Iterable[Sequence], sizes: Sizes) -> bool:
+        """Compiles the large pass if any sequence cannot begin without it. Returns whether such a one must wait."""
+        passes = passes_of(sizes, self._device.limits)
+        if not sizes.large_pass or not any(must_await_large_pass(sequence, passes) for sequence in sequences):
+            return False
+        return self._device.prepare_large_pass(sizes, self._when_changed) is Readiness.COMPILING
 
     def note_step(self, seconds: float) -> None:
         if self._postponed is None:

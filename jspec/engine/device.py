@@ -1,5 +1,6 @@
 """What the host asks of the devices. `Runner` does it with jax, and the host's tests with NumPy."""
 
+import enum
 from collections import abc
 from typing import NamedTuple, Protocol
 
@@ -17,7 +18,7 @@ class Limits(NamedTuple):
 
     shards: int  # of the rows. Each has its own pages
     lanes: int  # prompts in one pass of prefill, on each shard
-    pass_tokens: int  # in one pass of prefill, on each shard
+    pass_tokens: int  # in the small pass of prefill, on each shard
     multiple: int  # a chunk of a prompt begins at a multiple of this
     round_tokens: int  # the most that one round adds to a row
     drafter_resumes: bool  # it needs nothing of a cached prefix but its pages
@@ -25,6 +26,16 @@ class Limits(NamedTuple):
     recalls: int  # tokens of earlier answers that the drafter looks in
     scheduled: bool
     alone: bool  # one process drives the devices, so it may follow its own clock
+
+    def places(self, tokens: int) -> int:
+        """How much of a pass a chunk takes."""
+        return -(-tokens // self.multiple) * self.multiple
+
+
+class Readiness(enum.Enum):
+    COMPILING = enum.auto()
+    READY = enum.auto()
+    FAILED = enum.auto()
 
 
 class Beginning(NamedTuple):
@@ -43,6 +54,7 @@ class PromptChunk(NamedTuple):
     tokens: int
     drafter_only: bool  # the target has these positions cached
     beginning: Beginning | None
+    shard: int
 
 
 class Outcome(NamedTuple):
@@ -65,6 +77,9 @@ class Device(Protocol):
     def prepare(self, sizes: Sizes, when_done: abc.Callable[[], None]) -> None:
         """Compiles in the background, unless that has been done or has failed."""
 
+    def prepare_large_pass(self, sizes: Sizes, when_done: abc.Callable[[], None]) -> Readiness:
+        """As `prepare`, for the large pass of prefill."""
+
     def ready(self) -> list[Sizes]:
         """The sizes whose programs are compiled."""
 
@@ -85,7 +100,7 @@ class Device(Protocol):
 
     def set_automata(self, automata: abc.Sequence[Automaton]) -> None: ...
 
-    def prefill(self, chunks: abc.Sequence[PromptChunk]) -> PendingStep: ...
+    def prefill(self, chunks: abc.Sequence[PromptChunk], large: bool) -> PendingStep: ...
 
     def decode(self, sequences: abc.Sequence[Sequence], rounds: int, min_active: int) -> PendingStep:
         """Runs at most `rounds` rounds, and while at least `min_active` of the sequences are unfinished."""

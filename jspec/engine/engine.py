@@ -10,7 +10,8 @@ import numpy as np
 
 from jspec.engine.admission import Admission
 from jspec.engine.choice import Chooser
-from jspec.engine.device import Device, PendingStep
+from jspec.engine.device import Device, PendingStep, PromptChunk, Readiness
+from jspec.engine.large_pass import cut_to_small_pass, most_in_a_pass, suits_large_pass
 from jspec.engine.pages import PageTable
 from jspec.engine.sequence import Sequence, Status, demand_of
 from jspec.engine.turns import Turns
@@ -77,12 +78,14 @@ class Engine:
         if not sequences:
             return
         demand = demand_of(sequences)
+        call_tokens = most_in_a_pass(sequences, self.device.limits)
         with self._turns.changed:
             ticket = self._last_ticket if last else self._serving_ticket
             for sequence in sequences:
                 ticket += 1
                 sequence.ticket = ticket
                 sequence.demand = demand
+                sequence.call_tokens = call_tokens
             self._last_ticket = max(ticket, self._last_ticket)
             self._submitted += sequences
         self._news.set()
@@ -208,17 +211,24 @@ class Engine:
             self._end(failed)
             return False
         if choice.sizes is None:
-            self._read_in_flight()
-            with self.waiting_for_the_compiler():
-                self._news.wait()
+            self._wait_for_news()
             return False
         if choice.sizes != admission.sizes:
             self._read_in_flight()
             admission.resize(choice.sizes)
             self.device.use(choice.sizes)
         admission.overtaking = choice.overtaking
+        admission.large_pass_is_compiling = self._chooser.prepare_awaited_pass(admission.waiting, choice.sizes)
+        if admission.large_pass_is_compiling and not admission.running and admission.next_waiting() is None:
+            self._wait_for_news()
+            return False
         self._must_choose = False
         return True
+
+    def _wait_for_news(self) -> None:
+        self._read_in_flight()
+        with self.waiting_for_the_compiler():
+            self._news.wait()
 
     def _dispatch(self) -> Step | None:
         """A pass of prefill or some rounds, or None if the next step depends on the one that is on the device."""
@@ -265,7 +275,10 @@ class Engine:
         chunks = self.admission.plan_prefill(may_preempt=self._in_flight is None)
         if not chunks:
             return None
-        wait = self.device.prefill(chunks)
+        large = self._takes_large_pass(chunks)
+        if not large:
+            chunks = cut_to_small_pass(chunks, self.device.limits)
+        wait = self.device.prefill(chunks, large)
         self.admission.note_prefill(chunks)
         self._passes += 1
         shares = []
@@ -276,6 +289,12 @@ class Engine:
             sequence.unread += first_token
             shares.append(Share(sequence, chunk.lane, sequence.pages, first_token, end))
         return Step(shares, wait, sum(chunk.tokens for chunk in chunks if not chunk.drafter_only))
+
+    def _takes_large_pass(self, chunks: list[PromptChunk]) -> bool:
+        """The first pass that would gain from that program starts its compilation."""
+        if not suits_large_pass(chunks, self.admission.passes):
+            return False
+        return self.device.prepare_large_pass(self.admission.sizes, lambda: None) is Readiness.READY
 
     def _dispatch_rounds(self, rounds: int) -> Step | None:
         rounds = self.admission.plan_rounds(rounds, may_preempt=self._in_flight is None)

@@ -1,6 +1,7 @@
 """The two programs that the host drives: a pass of prefill, and rounds of decoding.
 
-A third is for rounds without drafts, and is compiled only for a drafter that turns out not to pay.
+Two more are compiled only when they would help: a large pass of prefill, for long or many prompts, and rounds without
+drafts, for a drafter that turns out not to pay.
 
 Their arguments are flat lists of arrays, so that a program from the disk runs without anything being traced. Between
 steps the caches have neither pools nor tables: the pools outlive a change of sizes, and the tables are the host's.
@@ -119,16 +120,18 @@ class Programs:
         self._automata, self._automata_structure = jax.tree.flatten(stacked_automata(sizes.tables))
 
     def trace(self, name: str) -> jax.stages.Traced:
-        """`name` is "prefill", "rounds" or "plain_rounds". Each takes weights, `Arrays`, a message and the automata.
+        """`name` is "prefill", "large_prefill", "rounds" or "plain_rounds".
 
-        It returns the `Arrays` and a message. Rounds also take the scheduler last, and return it.
+        Each takes weights, `Arrays`, a message and the automata, and returns the `Arrays` and a message. Rounds also
+        take the scheduler last, and return it.
         """
         arrays = self._placed(_flattened(*self.outline), self._array_specs)
         automata = self._placed(self._automata, WHOLE)
         with lowering_for(self._placement):
-            if name == "prefill":
+            if name in ("prefill", "large_prefill"):
+                width = self.blueprint.limits.pass_tokens if name == "prefill" else self.sizes.large_pass
                 message = self._abstract_message(self.messages.to_prefill)
-                program = self._program(self._prefill, name, ())
+                program = self._program(functools.partial(self._prefill, width=width), name, ())
                 return program.trace(self._weights, arrays._replace(draft=[]), message, automata)
             message = self._abstract_message(self.messages.to_rounds)
             program = self._program(functools.partial(self._rounds, may_draft=name == "rounds"), name, (WHOLE,))
@@ -160,7 +163,7 @@ class Programs:
             return jax.eval_shape(shapes, (blueprint.target, blueprint.drafter), *arguments)
 
     def _prefill(
-        self, target: Transformer, drafter: Drafter, arrays: Arrays, message: Array, automata: list[Array]
+        self, target: Transformer, drafter: Drafter, arrays: Arrays, message: Array, automata: list[Array], width: int
     ) -> tuple[Arrays, Array]:
         inputs = self.messages.to_prefill.unpack_on_device(message)
         state, pools = self._unflattened(arrays)
@@ -174,7 +177,7 @@ class Programs:
         lanes = _attached(lanes, pools, inputs.tables)
         lanes = map_caches(lambda cache: cache.with_copies(inputs.copies[:, 0], inputs.copies[:, 1]), lanes)
         lanes = _under(lanes, jax.tree.unflatten(self._automata_structure, automata))
-        lanes, pools = _detached(read_chunks(target, drafter, lanes, inputs.counts, inputs.drafter_only))
+        lanes, pools = _detached(read_chunks(target, drafter, lanes, inputs.counts, inputs.drafter_only, width))
 
         lanes, progress = _reported(lanes, 1)
         state = jax.tree.map(lambda old, new: old.at[inputs.rows].set(new, mode="drop"), state, lanes)

@@ -15,13 +15,14 @@ from jaxtyping import Array, Bool
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import is_elastic
-from jspec.decoding.prefill import chunk_size, most_lanes
+from jspec.decoding.prefill import most_lanes, pass_sizes
 from jspec.engine.capacity import Capacity, drafter_resumes
 from jspec.engine.choice import WORTH_COMPILING_SECONDS
 from jspec.engine.compiler import Compiler, Executables
 from jspec.engine.costs import Schedules, Turn
-from jspec.engine.device import Limits, Outcome, PendingStep, PromptChunk, RecurrentState
+from jspec.engine.device import Limits, Outcome, PendingStep, PromptChunk, Readiness, RecurrentState
 from jspec.engine.inputs import Schedule, prefill_inputs, rounds_inputs, stacked_automata
+from jspec.engine.large_pass import most_in_a_pass, passes_of
 from jspec.engine.messages import Message
 from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
 from jspec.engine.sequence import Sequence
@@ -39,7 +40,13 @@ class Fetched(NamedTuple):
     seconds: float
 
 
-def blueprint_of(target: Transformer, drafter: Drafter, verifier: str = "auto", scheduled: bool = False) -> Blueprint:
+def blueprint_of(
+    target: Transformer,
+    drafter: Drafter,
+    verifier: str = "auto",
+    scheduled: bool = False,
+    prefill_tokens: int | None = None,
+) -> Blueprint:
     def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         kind = jax.typeof(leaf)
         sharding = getattr(leaf, "sharding", None)
@@ -51,7 +58,7 @@ def blueprint_of(target: Transformer, drafter: Drafter, verifier: str = "auto", 
     limits = Limits(
         shards=placement.row_shards,
         lanes=most_lanes(target),
-        pass_tokens=chunk_size(target),
+        pass_tokens=pass_sizes(target, prefill_tokens).small,
         multiple=placement.size("context"),
         round_tokens=drafter.draft_tokens + 1,
         drafter_resumes=drafter_resumes(target, drafter),
@@ -93,6 +100,13 @@ class Runner:
         if not future.done():
             future.add_done_callback(lambda _: when_done())
 
+    def prepare_large_pass(self, sizes: Sizes, when_done: abc.Callable[[], None]) -> Readiness:
+        future = self.compiler.start_large_pass(sizes)
+        if not future.done():
+            future.add_done_callback(lambda _: when_done())
+            return Readiness.COMPILING
+        return Readiness.FAILED if future.result() is None else Readiness.READY
+
     def ready(self) -> list[Sizes]:
         return self.compiler.ready()
 
@@ -125,7 +139,7 @@ class Runner:
         tables = jax.tree.leaves(stacked_automata(self._sizes.tables, automata))
         self._automata = hosts.to_devices(tables, self._placement.sharding(()))
 
-    def prefill(self, chunks: abc.Sequence[PromptChunk]) -> PendingStep:
+    def prefill(self, chunks: abc.Sequence[PromptChunk], large: bool) -> PendingStep:
         began = time.perf_counter()
         for chunk in chunks:
             if chunk.beginning is not None and chunk.beginning.recurrent_state is not None:
@@ -133,9 +147,9 @@ class Runner:
         assert self.arrays is not None
         messages = self._messages
         message = self._upload(messages.to_prefill, prefill_inputs(self._sizes, self.limits, chunks))
-        arrays, reply = self._executables.prefill(
-            self._weights, self.arrays._replace(draft=[]), message, self._automata
-        )
+        program = self.compiler.start_large_pass(self._sizes).result() if large else self._executables.prefill
+        assert program is not None
+        arrays, reply = program(self._weights, self.arrays._replace(draft=[]), message, self._automata)
         self.arrays = arrays._replace(draft=self.arrays.draft)
         fetched = self._fetcher.submit(partial(self._fetch, reply, began))
 
@@ -161,9 +175,11 @@ class Runner:
         )
         return partial(self._outcome, fetched, self._messages, turn, was_plain=plain is not None)
 
-    def warm_up(self, sizes: Sizes) -> list[Future]:
-        """Starts on every program that these sizes may come to use."""
+    def warm_up(self, sizes: Sizes, call: abc.Iterable[Sequence]) -> list[Future]:
+        """Starts on every program that a call may come to use at these sizes."""
         futures: list[Future] = [self.compiler.start(sizes)]
+        if passes_of(sizes, self.limits).is_worth_large(most_in_a_pass(call, self.limits)):
+            futures.append(self.compiler.start_large_pass(sizes))
         if self._gains_from_plain_rounds:
             futures.append(self.compiler.start_plain(sizes))
         return futures

@@ -78,6 +78,7 @@ class Sequence:
     status: Status = Status.WAITING
     ticket: int = 0  # its place in the queue
     demand: Demand = Demand()  # of all the sequences that were submitted with it  # noqa: RUF009
+    call_tokens: int = 0  # the most that the prompts of those sequences could bring to one pass
     cancelled: bool = False
     error: Exception | None = None
 

@@ -66,6 +66,7 @@ class Sizes:
     top: int = 0
     tables: Tables = Tables()  # noqa: RUF009
     recalls: int = 0
+    large_pass: int = 0  # tokens in the larger pass of prefill, if there is one
     longest: int = field(default=UNLIMITED, repr=False)  # sequence that the slots and the pool hold
 
     @property

@@ -84,6 +84,7 @@ class Sizing(TypedDict, total=False):
 _VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
 _LOGPROBS = "adds each token's log-probability; followed by 'sampled', after penalties, temperature and filters"
 _SKIP_SPECIAL = "leaves all special tokens out of the text; by default, only those that begin, end or pad a text"
+_PREFILL_TOKENS = "the most tokens in one pass of prefill; by default, from the device"
 _LOSSLESS = "cannot change checked output"
 
 
@@ -101,6 +102,7 @@ class Settings(Sizing, Loading, total=False):
     batch_size: Annotated[int | None, whole("rows decoded at once; by default, from the free memory")]
     prefix_cache: Annotated[bool, Option("reuses prompts' prefixes between calls", None, bool, _check_switch, True)]
     cache_tokens: Annotated[int | None, whole("the tokens that the cache holds; by default, from the free memory")]
+    prefill_tokens: Annotated[int | None, whole(_PREFILL_TOKENS, highest=65_536)]
     generation_config: Annotated[Mapping[str, Any] | None, mapping("keys that replace generation_config.json's")]
 
 

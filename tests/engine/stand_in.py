@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jspec.engine.device import Limits, Outcome
+from jspec.engine.device import Limits, Outcome, Readiness
 from jspec.engine.pages import Paging
 from jspec.engine.sequence import Progress
 from jspec.engine.sizes import DoesNotFit, Sizes
@@ -47,16 +47,21 @@ class Row:
 class StandIn:
     """Sizes that `is_slow` picks stay compiling until `finish_compiling`, and those that `is_too_large` picks fail."""
 
-    def __init__(self, rows=4, pages=16, windows=(None,), shards=1, snapshots=0, drafter_resumes=True):
+    def __init__(self, rows=4, pages=16, windows=(None,), shards=1, snapshots=0, drafter_resumes=True, large_pass=0):
         self.limits = Limits(shards, 3, 16, 1, 3, drafter_resumes, False, 0, False, True)
         self.most_rows, self.paging = rows, Paging(PAGE, windows, (pages,) * len(windows), snapshots)
         self.is_slow = self.is_too_large = lambda sizes: False
         self.compiled, self.compiling, self.pools = [], {}, None
         self.events, self.log = Counter(), []
+        self.large_pass = large_pass
+        self.large_pass_readiness = Readiness.READY
+        self.told_of_large_pass = []
+        self.passes = []  # whether each was large, and its chunks
 
     def sizes_for(self, demand, sequences):
         rows = self.limits.shards if sequences <= self.limits.shards else self.most_rows
-        return Sizes(rows, SLOTS, 4, top=20 * demand.has_extras, biases=64 * demand.has_extras, paging=self.paging)
+        extras = {"top": 20 * demand.has_extras, "biases": 64 * demand.has_extras}
+        return Sizes(rows, SLOTS, 4, paging=self.paging, large_pass=self.large_pass, **extras)
 
     def prepare(self, sizes, when_done):
         if sizes in self.compiled or self.is_too_large(sizes):
@@ -65,6 +70,15 @@ class StandIn:
             self.compiling[sizes] = when_done
         else:
             self.compiled.append(sizes)
+
+    def prepare_large_pass(self, sizes, when_done):
+        self.told_of_large_pass.append(when_done)
+        return self.large_pass_readiness
+
+    def finish_large_pass(self, readiness=Readiness.READY):
+        self.large_pass_readiness = readiness
+        for when_done in self.told_of_large_pass:
+            when_done()
 
     def finish_compiling(self):
         self.is_slow = lambda sizes: False
@@ -100,11 +114,17 @@ class StandIn:
     def copy_state(self, row):
         return self.rows[row].state
 
-    def prefill(self, chunks):
+    def prefill(self, chunks, large):
         gains = {}
-        assert sum(chunk.tokens for chunk in chunks) <= self.limits.pass_tokens * self.limits.shards
+        assert not large or self.large_pass_readiness is Readiness.READY
+        assert all(chunk.tokens > 0 for chunk in chunks)
+        for shard in range(self.limits.shards):
+            tokens = sum(chunk.tokens for chunk in chunks if self._shard(chunk.sequence) == shard)
+            assert tokens <= (self.large_pass if large else self.limits.pass_tokens)
+        self.passes.append((large, chunks))
+        self.events["large"] += large
         before = self.pools.copy()
-        for sequence, _, _, _, _, beginning in chunks:
+        for sequence, _, _, _, _, beginning, _ in chunks:
             if beginning is None:
                 continue
             settings = sequence.max_length, sequence.stop_tokens, sequence.key
@@ -115,7 +135,7 @@ class StandIn:
                 shard, kinds = self._shard(sequence), np.arange(len(self.paging.pages))
                 self.pools[shard, kinds, beginning.copy[1]] = before[shard, kinds, beginning.copy[0]]
                 self.events["copied"] += 1
-        for sequence, lane, start, count, drafter_only, _ in chunks:
+        for sequence, lane, start, count, drafter_only, _, _ in chunks:
             row, new = self.rows[sequence.row], []
             for position in () if drafter_only else range(start, start + count):
                 self._write(sequence, position)

@@ -57,8 +57,9 @@ def test_the_host_imports_no_jax():
         {"shards": 2, "rows": 6},
         {"snapshots": 4},
         {"drafter_resumes": False},
+        {"large_pass": 48, "windows": (None, WINDOW), "shards": 2, "rows": 6},
     ],
-    ids=["whole", "windows", "shards", "recurrent", "replaying"],
+    ids=["whole", "windows", "shards", "recurrent", "replaying", "large"],
 )
 def test_no_order_of_events_leaks_a_page_or_changes_a_token(device):
     events = Counter()
@@ -127,6 +128,7 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(device):
     chosen = settings(max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)
     wanted = ["resumed", "shared", "evicting", "cancelled", "reused", "copied", "swapped"]
+    wanted += ["large"] * ("large_pass" in device)
     assert min(events[name] for name in wanted + ["restored"] * ("snapshots" in device)) >= 5, events
 
 

@@ -140,7 +140,7 @@ def test_no_guess_of_another_callers_token_can_be_tested():
 def test_short_prompts_share_a_pass(monkeypatch):
     llm, prompts = jspec.LLM(target(), prefix_cache=False), random_prompts(*[20] * 16)
     passes, prefill = [], llm.runner.prefill
-    monkeypatch.setattr(llm.runner, "prefill", lambda chunks: passes.append(chunks) or prefill(chunks))
+    monkeypatch.setattr(llm.runner, "prefill", lambda *given: passes.append(given) or prefill(*given))
     for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=1), strict=True):
         assert_greedy(target(), prompt, result.tokens)
     assert len(passes) == 16 * 20 // 32
