@@ -87,14 +87,17 @@ class LLM:
 
         def compiler_for(target: Transformer, drafter: Drafter) -> Compiler:
             """The one that began while the weights were read, if they have the shapes that were expected."""
-            blueprint = blueprint_of(target, drafter, verifier, is_scheduled(drafter, draft_tokens, verifier))
+            scheduled = is_scheduled(drafter, draft_tokens, verifier)
+            blueprint = blueprint_of(target, drafter, verifier, scheduled, settings["prefill_tokens"])
             if not compilers or jax.tree.flatten(compilers[-1].blueprint) != jax.tree.flatten(blueprint):
                 compilers.append(Compiler(blueprint))
             return compilers[-1]
 
         def capacity_for(compiler: Compiler) -> Capacity:
             target, drafter = compiler.blueprint.target, compiler.blueprint.drafter
-            return Capacity(target, drafter, settings["batch_size"], settings["cache_tokens"])
+            return Capacity(
+                target, drafter, settings["batch_size"], settings["cache_tokens"], settings["prefill_tokens"]
+            )
 
         def meanwhile(target: Transformer, drafter: Drafter) -> None:
             # The programs of a single prompt. Only a CPU's pool is the same after loading, and several processes
@@ -177,7 +180,7 @@ class LLM:
         if sequences := self._sequences(as_prompts(prompts), options):
             sizes = self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
             self.runner.compiler.forget_failures()
-            futures = self.runner.warm_up(sizes)
+            futures = self.runner.warm_up(sizes, sequences)
             if not all(future.done() for future in futures):
                 with self.engine.waiting_for_the_compiler():
                     wait(futures)
@@ -207,7 +210,7 @@ class LLM:
                 pairs.append(self._intake.continued(before[index % len(before)], completion, options))
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
-        each = scores(self.target, [ids + more for ids, more in pairs], temperature)
+        each = scores(self.target, [ids + more for ids, more in pairs], temperature, self.settings["prefill_tokens"])
         return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
 
     def update_weights(

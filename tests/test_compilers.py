@@ -170,7 +170,7 @@ def test_large_models_compile_for_slices_that_they_fit(model, topology, mesh):
     fitting("prefill", target, NGram(), topology, 8, 5120)
 
 
-@pytest.mark.parametrize(("axis", "compute"), [("tensor", "dot_general"), ("context", "tree_attention")])
+@pytest.mark.parametrize(("axis", "compute"), [("context", "tree_attention")])
 def test_the_rings_of_prefill_compute_while_they_transfer(axis, compute):
     target = abstract_model(QWEN3_8B | {"num_hidden_layers": 1}, "v5e:2x2", {axis: 4})
     overlapped = []

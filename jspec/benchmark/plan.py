@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jspec.checkpoints.placing import choose_dtype, mesh_for
 from jspec.checkpoints.quantized import settings_of
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.needs import Needs
-from jspec.decoding.prefill import spare_slots
+from jspec.decoding.prefill import pass_sizes, spare_slots
 from jspec.decoding.unverified import as_verified_by
 from jspec.engine.capacity import Capacity
 from jspec.engine.compiler import Compiler
@@ -44,6 +45,7 @@ class PlannedCase(NamedTuple):
     length: int
     name: str = ""
     draft_tokens: int | str = "auto"
+    prefill_tokens: int | None = None
 
     @property
     def verifying(self) -> Transformer:
@@ -103,6 +105,7 @@ def cases(
             length,
             name,
             depth,
+            settings.get("prefill_tokens"),
         )
 
 
@@ -125,9 +128,10 @@ def plan(case: PlannedCase) -> dict[str, Any]:
         "drafter_bytes": device_bytes(drafter),
     }
     try:
-        compiler = Compiler(blueprint_of(target, drafter, case.verify))
+        compiler = Compiler(blueprint_of(target, drafter, case.verify, prefill_tokens=case.prefill_tokens))
+        largest = replace(sizes, large_pass=pass_sizes(target, case.prefill_tokens).large)
         with progress.step("Compiling"):
-            prefill = compiler.compile(sizes, "prefill")
+            prefill = compiler.compile(largest, "large_prefill")
             loop: Any = compiler.compile(sizes, "rounds")
     except DoesNotFit as error:
         return figures | {"refusal": str(error)}

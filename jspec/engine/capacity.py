@@ -11,10 +11,11 @@ from rich.filesize import decimal
 
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.needs import GREEDY, Needs
-from jspec.decoding.prefill import chunk_size, spare_slots
+from jspec.decoding.prefill import chunk_size, pass_sizes, spare_slots
 from jspec.decoding.state import LoopState
 from jspec.engine.inputs import IDLE, prompts_of
 from jspec.engine.pages import Paging
+from jspec.engine.pass_memory import large_pass_within
 from jspec.engine.programs import with_paging
 from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, Tables, bucket
 from jspec.models.cache import caches, is_cache
@@ -102,12 +103,18 @@ class Capacity:
     """Chooses `Sizes`. Every count of bytes is for one device, and every count of pages for one shard of the rows."""
 
     def __init__(
-        self, target: Transformer, drafter: Drafter, batch_size: int | None = None, cache_tokens: int | None = None
+        self,
+        target: Transformer,
+        drafter: Drafter,
+        batch_size: int | None = None,
+        cache_tokens: int | None = None,
+        prefill_tokens: int | None = None,
     ) -> None:
         self.target = target
         self.drafter = drafter
         self.batch_size = batch_size
         self.cache_tokens = cache_tokens
+        self.passes = pass_sizes(target, prefill_tokens)
         self.placement = target.placement
         self.page = self.placement.traits.page * self.placement.size("context")
         self._outlines = Outlines(target, drafter)
@@ -164,7 +171,13 @@ class Capacity:
         """Room for `tokens`, and for the ragged ends of one row. Windows need no more than all rows can see."""
         ends = -(-spare_slots(self.target, self.drafter) // self.page) + 1
         ahead = 2 * max(chunk_size(self.target), REPORTED_TOKENS) + 2 * self.page  # two steps are on the device
-        most = [tokens if window is None else min(tokens, self.most_rows * (window + ahead)) for window in self.windows]
+        large_pass = self.passes.large if self.passes.large > self.passes.small else 0  # which the rows share
+        if self.windows[0] is not None:  # a row may then be longer than the pool, and needs a pass beside its window
+            tokens += large_pass
+        most = [
+            tokens if window is None else min(tokens, self.most_rows * (window + ahead) + 2 * large_pass)
+            for window in self.windows
+        ]
         pages = tuple(-(-count // self.page) + ends for count in most)
         if not self.state_bytes:
             return Paging(self.page, self.windows, pages)
@@ -194,6 +207,7 @@ class Capacity:
             slots = self._slots(demand.length, spare)
             rows = self._rows(-(-sequences // shards), slots + spare, refuse)
             pool_tokens = self._pool_tokens
+            large_pass = self._large_pass(rows, slots + spare)
         has_room_for_any = self.windows[0] is not None and self.windows[0] <= pool_tokens
         return Sizes(
             rows=rows * shards,
@@ -202,6 +216,7 @@ class Capacity:
             paging=self.paging(pool_tokens),
             needs=self.provided(demand.needs),
             recalls=self.drafter.recalls,
+            large_pass=large_pass,
             longest=slots if has_room_for_any else min(slots, pool_tokens),
             **self._extras(demand),
         )
@@ -225,6 +240,13 @@ class Capacity:
             "top": next(top for top in TOP_BUCKETS if top >= demand.top),
             "tables": Tables(AUTOMATA, states, bucket(demand.classes, FEWEST_STATES), vocab),
         }
+
+    def _large_pass(self, rows: int, slots: int) -> int:
+        """It gets the memory that the pool and the rows leave."""
+        room = self._free_beside_pool
+        if room is not None:
+            room -= rows * self.row_bytes(slots)
+        return large_pass_within(room, self.target, self.drafter, self.passes)
 
     def _slots(self, length: int, spare: int) -> int:
         """Room for much longer rows, which then compile nothing, unless a drafter's own arrays make that dear."""

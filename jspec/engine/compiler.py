@@ -1,6 +1,7 @@
 """Compiles the programs of each size in the background, or finds them on the disk, and frees those that fall idle."""
 
 import functools
+import logging
 import os
 import re
 import threading
@@ -31,6 +32,8 @@ GPU_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
+log = logging.getLogger("jspec")
+
 CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")
 
 _TRACING = threading.Lock()  # it holds Python's lock anyway, and a running stream should have only one rival for that
@@ -50,6 +53,7 @@ class Compiler:
         self._lock = threading.Lock()
         self._executables = OrderedDict[Sizes, Future[Executables]]()  # the last used at the end
         self._plain: dict[Sizes, Future[Compiled]] = {}
+        self._large_passes: dict[Sizes, Future[Compiled | None]] = {}
 
     def start(self, sizes: Sizes) -> Future[Executables]:
         """Returns at once, unless several processes must compile in step."""
@@ -72,6 +76,22 @@ class Compiler:
             if sizes not in self._plain:
                 self._plain[sizes] = self._run(lambda: self._one(Programs(self.blueprint, sizes), "plain_rounds"))
             return self._plain[sizes]
+
+    def start_large_pass(self, sizes: Sizes) -> Future[Compiled | None]:
+        """The program for large passes of prefill, or None if it fails. It is freed with the others of its size."""
+
+        def build() -> Compiled | None:
+            try:
+                return self._one(Programs(self.blueprint, sizes), "large_prefill")
+            except Exception as error:  # it would only have been faster
+                message = "Prefill keeps to small passes, as one of %d tokens did not compile: lower prefill_tokens. %s"
+                log.warning(message, sizes.large_pass, first_line(error))
+                return None
+
+        with self._lock:
+            if sizes not in self._large_passes:
+                self._large_passes[sizes] = self._run(build)
+            return self._large_passes[sizes]
 
     def ready(self) -> list[Sizes]:
         """Returns the sizes whose programs are already compiled."""
@@ -113,6 +133,7 @@ class Compiler:
         for sizes in finished[: max(0, len(self._executables) + 1 - MOST_SIZES)]:
             del self._executables[sizes]
             self._plain.pop(sizes, None)
+            self._large_passes.pop(sizes, None)
 
     def _run(self, work: Callable[[], Value]) -> Future[Value]:
         future = in_thread(work, "jspec-compiler")

@@ -8,7 +8,8 @@ import jax
 class Traits(NamedTuple):
     is_host: bool  # its memory is the host's, and its cores also run the compiler
     page: int  # positions in a page of the cache, on each context shard: a tile of the attention kernel
-    prefill_tokens: int  # the fewest in a pass that keep the arithmetic busy
+    prefill_tokens: int  # in a small pass, which takes little longer than reading the weights
+    large_prefill_tokens: int  # in a large pass, which is bound by arithmetic
     prefill_prompts: int  # that may share a pass
     rows: int  # beyond these a round is bound by arithmetic, and more only leave more of them idle at the end
     elastic_places: int  # in a scheduled pass, where the kernels skip the empty ones
@@ -22,6 +23,7 @@ CPU = Traits(
     is_host=True,
     page=64,
     prefill_tokens=32,
+    large_prefill_tokens=32,
     prefill_prompts=8,
     rows=16,
     elastic_places=16,
@@ -34,6 +36,7 @@ GPU = Traits(
     is_host=False,
     page=64,
     prefill_tokens=256,
+    large_prefill_tokens=2048,
     prefill_prompts=16,
     rows=256,
     elastic_places=128,
@@ -46,6 +49,7 @@ TPU = Traits(
     is_host=False,
     page=256,
     prefill_tokens=256,
+    large_prefill_tokens=2048,
     prefill_prompts=16,
     rows=256,
     elastic_places=128,

@@ -26,7 +26,7 @@ def test_the_keywords_can_be_inspected_and_keep_their_released_defaults():
     released = dict.fromkeys([*unset.split(), "generation_config", "revision", "adapter", "drafter_revision"])
     released |= dict.fromkeys(["draft_tokens", "verify", "dtype", "drafter_quantize", "kernels"], "auto")
     defaults = {name: x.default for name, x in keywords(jspec.LLM).items()}
-    assert defaults == released | {"prefix_cache": True, "cache_tokens": None}
+    assert defaults == released | {"prefix_cache": True, "cache_tokens": None, "prefill_tokens": None}
     assert keywords(jspec.LLM)["batch_size"].annotation == int | None
     assert keywords(jspec.LLM.generate).keys() == OPTIONS.keys()
     assert f"top_k: {OPTIONS['top_k'].help}" in jspec.LLM.generate.__doc__

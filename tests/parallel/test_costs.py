@@ -78,7 +78,9 @@ def test_a_round_holds_the_expected_collectives_and_moves_no_weights_or_cache(ax
 
 
 @pytest.mark.parametrize("experts", [MOE, {}], ids=["experts", "dense"])
-@pytest.mark.parametrize(("name", "collective"), [("rounds", "all_reduce"), ("prefill", "collective_permute")])
+@pytest.mark.parametrize(
+    ("name", "collective"), [("rounds", "all_reduce"), ("prefill", "(?:all_reduce|reduce_scatter)")]
+)
 def test_the_tensor_axis_sends_the_models_type(name, collective, experts):
     """As lowered, since a CPU's compiler widens them again."""
     target = abstract(
