@@ -8,7 +8,7 @@ import pytest
 import jspec
 from jspec.benchmark import models, shapes
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.prefill import chunk_size
+from jspec.decoding.prefill import pass_sizes
 from jspec.interface.trials import faults_of, trials_for
 from jspec.methods.vanilla import Vanilla
 from jspec.parallel.kernels import objection
@@ -64,7 +64,7 @@ def test_the_kernels_pass_at_a_models_shapes(family, quantize, backend):
     target = jspec.LLM(
         shapes.random_model(FAMILIES[family], kernels="pallas"), quantize=quantize, kernels="pallas"
     ).target
-    assert faults_of(trials_for(target, Drafter(draft_tokens=7), chunk_size(target)), backend) == {}
+    assert faults_of(trials_for(target, Drafter(draft_tokens=7), pass_sizes(target).large), backend) == {}
 
 
 @pytest.mark.parametrize(("family", "quantize"), CASES)

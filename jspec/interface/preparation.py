@@ -13,7 +13,7 @@ from jspec.checkpoints.layout import as_drafter, moved
 from jspec.checkpoints.model import empty_model, model_to_read, reading
 from jspec.checkpoints.placing import choose_dtype, mesh_for, place
 from jspec.decoding.drafter import Drafter, check_sizing
-from jspec.decoding.prefill import chunk_size
+from jspec.decoding.prefill import pass_sizes
 from jspec.decoding.unverified import NEEDS_STUDENT, as_verified_by
 from jspec.interface.kept_weights import narrowed_once
 from jspec.interface.origin import DrafterOrigin
@@ -43,6 +43,7 @@ def prepare(
     verifier: str = "auto",
     drafter_vocab: int | None = None,
     spare_experts: int = 0,
+    prefill_tokens: int | None = None,
     meanwhile: Callable[[Transformer, Drafter], None] = lambda *_: None,
 ) -> tuple[Transformer, Drafter, DrafterOrigin]:
     """Also returns where the drafter came from.
@@ -95,7 +96,7 @@ def prepare(
     if verifier != "none":
         target = with_spare_places(target, spare_experts, consume=not shared)
     if kernels == "auto":
-        target, ready = with_tried_kernels(target, ready, chunk_size(target))
+        target, ready = with_tried_kernels(target, ready, pass_sizes(target, prefill_tokens).large)
     return target, ready, origin
 
 
