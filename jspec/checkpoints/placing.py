@@ -1,5 +1,6 @@
 """Settles where and how a model will run: its mesh, its kernels and the type of its weights."""
 
+import functools
 import logging
 import math
 from collections import Counter
@@ -18,7 +19,7 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import Net, map_weights, named_weights, tensor_names
 from jspec.parallel import hosts
 from jspec.parallel.fit import check_mesh
-from jspec.parallel.kernels import choose_backend, predates_ampere
+from jspec.parallel.kernels import choose_backend, objection, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime.validation import check_choice
 
@@ -37,14 +38,30 @@ def mesh_for(
 
 
 def place(layer: LayerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh, kernels: str) -> Placement:
+    device = mesh.local_devices[0]
+    if jnp.dtype(dtype) == jnp.float16:
+        kernels = _kernels_for_float16(kernels, device)
     heads: dict[str, Any] = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
-    return Placement(mesh, choose_backend(kernels, mesh.local_devices[0], **heads, dtype=jnp.dtype(dtype)))
+    return Placement(mesh, choose_backend(kernels, device, **heads, dtype=jnp.dtype(dtype)))
+
+
+@functools.cache  # so that it is said once
+def _kernels_for_float16(kernels: str, device: jax.Device) -> str:
+    """Only XLA multiplies float16. That loses nothing on a device that has no other kernels."""
+    if device.platform == "tpu":
+        raise ValueError("dtype='float16', but a TPU has no float16: use 'bfloat16' or 'float32'")
+    if kernels == "pallas":
+        raise ValueError("kernels='pallas' take no float16: use kernels='xla', or dtype='bfloat16'")
+    if kernels != "auto" or objection(device):
+        return kernels
+    log.warning("Using XLA, which is slower: jspec's kernels take no float16. They take dtype='bfloat16'.")
+    return "xla"
 
 
 def choose_dtype(
     requested: DTypeLike, raw: dict[str, Any], device: jax.Device, tensors: Mapping[str, Stored] | None = None
 ) -> np.dtype:
-    """Returns the type that a model runs in. "auto" keeps the checkpoint's values, but for float16 on a TPU.
+    """Returns the type that a model runs in. "auto" keeps the checkpoint's values where the device has its type.
 
     The `tensors` are believed over the config, unless that asks for float32, which holds any of them.
     """
@@ -54,8 +71,6 @@ def choose_dtype(
     if tensors and stored != "float32":
         stored = _commonest_name(tensors)
     chosen = _runs_in(stored or "float32", device)
-    if stored == "bfloat16" and chosen == jnp.float32:
-        log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
     if stored == "float16" and chosen == jnp.bfloat16:
         log.warning("Using bfloat16, which drops three bits: a TPU has no float16. dtype='float32' keeps them.")
     return chosen
@@ -102,7 +117,7 @@ def typed_like(empty: Net, loaded: Net) -> Net:
 
 def _requested_name(requested: DTypeLike) -> str:
     name = requested if isinstance(requested, str) else jnp.dtype(requested).name
-    check_choice("dtype", name, ("auto", "float32", "bfloat16"))
+    check_choice("dtype", name, ("auto", "float32", "bfloat16", "float16"))
     return name
 
 
@@ -121,8 +136,10 @@ def _commonest_name(tensors: Mapping[str, Stored]) -> str:
 
 
 def _runs_in(stored: str, device: jax.Device) -> np.dtype:
-    """float16 is held in float32, since activations can overflow it and no kernel of ours takes it."""
-    if stored == "bfloat16" and not predates_ampere(device):
+    """Before Ampere, tensor cores take only float16. Later GPUs and CPUs hold it in float32, which cannot overflow."""
+    if stored in ("bfloat16", "float16") and predates_ampere(device):
+        return jnp.dtype(jnp.float16)
+    if stored == "bfloat16":
         return jnp.dtype(jnp.bfloat16)
     if stored == "float16" and device.platform == "tpu":
         return jnp.dtype(jnp.bfloat16)

@@ -1,20 +1,25 @@
 """By default a model holds the numbers that its checkpoint stores."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jspec
-from jspec.checkpoints.placing import choose_dtype
+from jspec.checkpoints.lora import rounded_without_bias
+from jspec.checkpoints.placing import _kernels_for_float16, choose_dtype, place
+from jspec.checkpoints.stored import in_memory
 from jspec.checkpoints.updating import Version
 from jspec.models.weights import to_tensors
 from jspec.parallel.kernels import choose_backend
 from pallas_kernels.backend import XLA, Backend
-from tests.helpers import full_logits, read_checkpoint, write_checkpoint, write_model
+from tests.helpers import full_logits, random_model, read_checkpoint, write_checkpoint, write_model
 from tests.parallel.test_kernels import Device
 from tests.parity import make, make_quantized
 
 H100, TPU = Device("gpu", "NVIDIA H100", "9.0"), Device("tpu", "TPU v5 lite")
+T4 = Device("gpu", "Tesla T4", "7.5")
 
 
 def stored_as(folder, dtype, stated):
@@ -62,6 +67,46 @@ def test_a_gpu_keeps_float16s_values_and_a_tpu_says_what_it_takes(caplog):
     assert choose_dtype("auto", {"torch_dtype": "float16"}, TPU) == jnp.bfloat16
     [message] = caplog.messages
     assert "a TPU has no float16" in message
+
+
+@pytest.mark.parametrize(("stored", "held"), [("bfloat16", "float16"), ("float16", "float16"), ("float32", "float32")])
+def test_a_t4_takes_float16_for_16_bits(stored, held):
+    assert choose_dtype("auto", {"dtype": stored}, T4) == held
+
+
+def test_float16_runs_on_xla_and_its_drafter_takes_it_too(tmp_path, caplog):
+    tensors = stored_as(tmp_path, np.float16, "float16")
+    _kernels_for_float16.cache_clear()
+    model = jspec.load_model(tmp_path, dtype="float16")
+    assert (model.dtype, model.placement.backend) == ("float16", XLA)
+    assert_holds(model, tensors)
+    assert jspec.load_drafter(tmp_path, model).model.dtype == "float16"
+    [message] = caplog.messages
+    assert "take no float16" in message
+
+
+def test_float16_is_refused_where_it_cannot_run():
+    layer = random_model().config.layer
+    with pytest.raises(ValueError, match="a TPU has no float16: use 'bfloat16'"):
+        place(layer, "float16", SimpleNamespace(local_devices=[TPU]), "auto")
+    with pytest.raises(ValueError, match="take no float16: use kernels='xla'"):
+        place(layer, "float16", SimpleNamespace(local_devices=[H100]), "pallas")
+
+
+@pytest.mark.parametrize("weight", [70144, -70144])
+def test_a_weight_that_float16_cannot_hold_is_refused(weight, tmp_path):
+    tensors = stored_as(tmp_path, jnp.bfloat16, "bfloat16")
+    tensors["lm_head.weight"][5, 7] = weight
+    write_checkpoint(tmp_path, read_checkpoint(tmp_path)[0], tensors)
+    with pytest.raises(ValueError, match=r"70144, and float16 ends at 65504: use dtype='float32'"):
+        jspec.load_model(tmp_path, dtype="float16", kernels="xla")
+
+
+def test_an_adapters_small_change_survives_rounding_to_float16():
+    exact = np.full((200, 200), 1.5 + 2e-4, np.float32)
+    merged = rounded_without_bias(in_memory(exact), "name", np.float16).whole().astype(float)
+    assert set(merged.ravel()) == {1.5, 1.5 + 2**-10}
+    assert np.mean(merged - 1.5) == pytest.approx(2e-4, rel=0.2)
 
 
 def test_a_float16_awq_checkpoint_keeps_its_embedding_and_stays_narrow(tmp_path):
