@@ -4,16 +4,42 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jspec.parallel.kernels import predates_ampere
+from jspec.parallel.kernels import cuda_capability, objection, predates_ampere
+from jspec.parallel.traits import traits_of
 from jspec.runtime import host_memory
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # as Qwen3's drafters were trained
-# The weights in its layers, in its embedding, and in the checkpoint of its DSpark drafter.
-QWEN3 = {"14B": (13.2e9, 0.78e9, 3.4e9), "8B": (6.95e9, 0.62e9, 2.4e9), "4B": (3.63e9, 0.39e9, 1.4e9)}
-BYTES = {"int8": 17 / 16, "int4": 9 / 16}  # of a weight, with its share of a scale
-CACHE_TOKENS, SPARE_BYTES = 2048, 1.5e9  # the bytes are for two such caches, logits and the programs
-SMOLLM2_BYTES = 5e9  # of the 1.7B model with its drafter, in bfloat16
+BYTES = {None: 2, "int8": 17 / 16, "int4": 9 / 16}  # of a weight, with its share of a scale
+CACHE_TOKENS = 2048
+SPARE_BYTES = 1.5e9  # for two such caches, logits and the programs
+SMOLLM2_BYTES = 5e9  # of the 1.7B model with its drafter, in 16 bits
+
+
+class WeightCounts(NamedTuple):
+    """Of a model and its drafter."""
+
+    layers: float
+    embedding: float  # and as many in the head
+    drafter: float  # in its checkpoint, which holds copies of the model's embedding and head
+    tied: bool = False
+
+    def peak_bytes(self, quantize: str | None) -> float:
+        """The more of what loading and what decoding take. Once the drafter is loaded, its copies are dropped."""
+        head = self.embedding * BYTES["int8" if quantize else None]
+        embedding = 0 if self.tied else self.embedding * BYTES[None]
+        loaded = self.layers * BYTES[quantize] + head + embedding + self.drafter * BYTES[None]
+        if quantize:  # rounding the drafter's copy of the head, to compare it, takes room too
+            return loaded + SPARE_BYTES
+        copies = 2 * self.embedding * BYTES[None]
+        return max(loaded, loaded - copies + SPARE_BYTES)
+
+
+QWEN3 = {  # with DSpark
+    "14B": WeightCounts(layers=13.2e9, embedding=0.78e9, drafter=3.4e9),
+    "8B": WeightCounts(layers=6.95e9, embedding=0.62e9, drafter=2.4e9),
+    "4B": WeightCounts(layers=3.63e9, embedding=0.39e9, drafter=1.4e9, tied=True),
+}
 
 
 class Suggestion(NamedTuple):
@@ -27,15 +53,16 @@ class Suggestion(NamedTuple):
 def suggest(device: jax.Device | None = None, *, largest: bool = False) -> Suggestion:
     """Returns a model that fits unquantised, with a drafter for each of several methods.
 
-    With `largest`, it is the largest model with a good drafter that the device holds, quantised if need be. That
-    leaves no room for other `methods`.
+    With `largest`, it is the largest model with a good drafter that the device holds, quantised if need be and if
+    that is fast there. That leaves no room for other `methods`.
     """
     device = device or jax.devices()[0]
     if largest:
         return _filling(device)
-    if device.platform == "cpu" or predates_ampere(device):
-        # A T4 holds weights in float32. On both, the draft model has nearly as many layers as its target.
-        model = SMOLLM2.format("360M" if device.platform == "cpu" else "1.7B")
+    is_host = traits_of(device).is_host
+    if is_host or predates_ampere(device):
+        # Beside Qwen3-4B, a T4 has room for only one drafter. SmolLM2's draft model is too deep to be the fastest.
+        model = SMOLLM2.format("360M" if is_host else "1.7B")
         return Suggestion(model, "ngram", {"n-gram": "ngram", "draft model": SMOLLM2.format("135M")}, {}, {})
     methods = {
         "n-gram": "ngram",
@@ -51,16 +78,21 @@ def suggest(device: jax.Device | None = None, *, largest: bool = False) -> Sugge
 def _filling(device: jax.Device) -> Suggestion:
     """The largest model that the device holds, at the highest precision at which it does."""
     settings = {"cache_tokens": CACHE_TOKENS}
-    plain = 4 if predates_ampere(device) else 2
-    if device.platform == "cpu":  # which could hold Qwen3 too, and would take minutes to answer
+    if traits_of(device).is_host:  # which could hold Qwen3 too, and would take minutes to answer
         memory = host_memory.total_bytes()
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-        for size, (layers, table, drafter) in QWEN3.items():
-            for quantize in (None, *BYTES):
-                narrowed = layers * BYTES[quantize] + table * BYTES["int8"] if quantize else (layers + table) * plain
-                if narrowed + (table + drafter) * plain + SPARE_BYTES <= memory:
+        for size, weights in QWEN3.items():
+            for quantize in _fast_quantisations(device):
+                if weights.peak_bytes(quantize) <= memory:
                     quantized = {**settings, "quantize": quantize}
                     return Suggestion(f"Qwen/Qwen3-{size}", "auto", {}, dict(NO_THINKING), quantized)
-    size = "1.7B" if memory >= SMOLLM2_BYTES * plain / 2 else "360M"
+    size = "1.7B" if memory >= SMOLLM2_BYTES else "360M"
     return Suggestion(SMOLLM2.format(size), "auto", {}, {}, settings)
+
+
+def _fast_quantisations(device: jax.Device) -> list[str | None]:
+    """From the most precise. Only a GPU's own kernels count: XLA expands weights, and no compiler has seen a TPU's."""
+    if cuda_capability(device) is None or objection(device):
+        return [None]
+    return [None, "int8", "int4"]

@@ -11,7 +11,7 @@ from jspec.checkpoints.config import with_defaults
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.layout import abstract
-from jspec.checkpoints.model import blaming
+from jspec.checkpoints.model import blaming, read_config
 from jspec.checkpoints.tensors import open_tensors
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.decoding.drafter import Drafter
@@ -111,6 +111,7 @@ class DrafterSource:
             try:
                 self._find(name if not lookup else lookup if name == "ngram" else f"{lookup}+{name}")
                 if self.code is None:
+                    self._check_is_shallower(target)
                     self._outline(target, weights)
             except (OSError, ValueError) as error:
                 problem = error
@@ -118,6 +119,17 @@ class DrafterSource:
                 log.warning("drafter='auto' chose %s: %s.", name, why)
                 return
             log.warning("drafter='auto' cannot use %s: %s.", name, problem or "another host could not load it")
+
+    def _check_is_shallower(self, target: Transformer) -> None:
+        """On an accelerator a small model's step takes the time of its launches, which follow its layers."""
+        if self.checkpoint is None or target.placement.traits.is_host:
+            return
+        if self.method(target, weights=False).name != "vanilla":
+            return
+        layers = read_config(self.checkpoint).num_layers
+        if layers >= target.config.num_layers:
+            cause = f"it has {layers} layers and the model {target.config.num_layers}"
+            raise ValueError(f"{cause}, so on an accelerator it would not pay")
 
     def method(self, target: Transformer, weights: bool = True) -> Method:
         """Whatever can be refused is, before any weights are downloaded.
