@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jspec.parallel.mesh import Placement, Tree
 
@@ -53,14 +54,17 @@ def scan_layers(
     outputs: dict[int, Any] = {}
     done = Counter[int]()
 
-    def one_run(stack: int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
-        layer = placement.layer(lambda carry, own: step(carry, LayerStep._make((stack, *own, outputs))))
-        return lax.scan(layer, carry, each, unroll=placement.traits.layers_in_a_turn)
+    def one_run(stack: int, first_place: ArrayLike, carry: Tree, each: tuple) -> tuple[Tree, Any]:
+        def one_layer(turn: Array, carry: Tree, own: tuple) -> tuple[Tree, Any]:
+            layer, layer_inputs = own
+            return step(carry, LayerStep(stack, layer, first_place + turn, layer_inputs, outputs))
 
-    def one_period(runs: list[tuple[int, int]], carry: Tree, each: list) -> tuple[Tree, list]:
+        return _counted_scan(placement.layer(one_layer), carry, each, unroll=placement.traits.layers_in_a_turn)
+
+    def one_period(runs: list[tuple[int, int]], repeat: ArrayLike, carry: Tree, each: list) -> tuple[Tree, list]:
         results = []
-        for (stack, _), own in zip(runs, each, strict=True):
-            carry, result = one_run(stack, carry, own)
+        for (stack, count), own in zip(runs, each, strict=True):
+            carry, result = one_run(stack, done[stack] + repeat * count, carry, own)
             results.append(result)
         return carry, results
 
@@ -69,14 +73,14 @@ def scan_layers(
         for stack, count in runs:
             layers = np.flatnonzero(np.equal(stacks, stack))
             cut = partial(_cut, first=done[stack], shape=(repeats, count) if repeats > 1 else (count,))
-            each.append(jax.tree.map(cut, (layers, np.arange(len(layers)), inputs[stack])))
-            done[stack] += repeats * count
+            each.append(jax.tree.map(cut, (layers, inputs[stack])))
         if repeats > 1:
-            carry, results = lax.scan(partial(one_period, runs), carry, each)
+            carry, results = _counted_scan(partial(one_period, runs), carry, each)
             results = jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
         else:
-            carry, results = one_period(runs, carry, each)
-        for (stack, _), new in zip(runs, results, strict=True):
+            carry, results = one_period(runs, 0, carry, each)
+        for (stack, count), new in zip(runs, results, strict=True):
+            done[stack] += repeats * count
             outputs[stack] = jax.tree.map(partial(jnp.append, axis=0), outputs[stack], new) if stack in outputs else new
     return carry, [outputs[stack] for stack in range(len(inputs))]
 
@@ -87,6 +91,24 @@ def in_layer_order(by_stack: Sequence[Array], stacks: Sequence[int]) -> Array:
     if list(stacks) == sorted(stacks):
         return joined
     return joined[np.argsort(stacks, stable=True).argsort()]
+
+
+def _counted_scan(
+    step: Callable[[Array, Tree, Any], tuple[Tree, Any]], carry: Tree, inputs: Any, unroll: int = 1
+) -> tuple[Tree, Any]:
+    """As `lax.scan`, but `step` is also given the number of its turn.
+
+    On a GPU, XLA lets cuBLAS read a layer where it lies only if its place follows from a loop's counter. With a place
+    that is read from an array, it first copies each matrix out of its stack.
+    """
+
+    def counted(state: tuple[Array, Tree], own: Any) -> tuple[tuple[Array, Tree], Any]:
+        turn, carry = state
+        carry, output = step(turn, carry, own)
+        return (turn + 1, carry), output
+
+    (_, carry), outputs = lax.scan(counted, (np.int32(0), carry), inputs, unroll=unroll)
+    return carry, outputs
 
 
 def _cut(x: Array, first: int, shape: tuple[int, ...]) -> Array:
