@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
+import numpy as np
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
@@ -208,6 +209,12 @@ class LLM:
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
         each = scores(self.target, [ids + more for ids, more in pairs], temperature)
+        for index, logprobs in enumerate(each):
+            if np.isnan(logprobs).any():
+                raise ValueError(
+                    f"the model's logits for completion {index} are NaN: "
+                    "its weights may be damaged, or it overflows its type and needs dtype='float32'"
+                )
         return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
 
     def update_weights(

@@ -143,7 +143,7 @@ def test_mistakes_are_named_before_anything_compiles(cannot_compile, prompts, op
     [
         {"verify": "blok"},
         {"draft_tokens": 0},
-        {"dtype": "float16"},
+        {"dtype": "float64"},
         {"kernels": "triton"},
         {"quantize": "int2"},
         {"drafter_quantize": "int2"},

@@ -22,11 +22,13 @@ from jspec.engine.compiler import Compiler
 from jspec.engine.runner import blueprint_of
 from jspec.engine.sizes import DoesNotFit, Sizes
 from jspec.interface.options import SIZING
+from jspec.interface.preparation import drafter_quantization
 from jspec.llm import LLM
 from jspec.methods.loading import DrafterSource
 from jspec.models.quantization import quantized
 from jspec.models.transformer import Transformer
 from jspec.parallel.fit import describe
+from jspec.parallel.kernels import predates_ampere
 from jspec.parallel.mesh import Placement
 from jspec.parallel.topology import CHIP_BYTES, absent_devices
 from jspec.runtime import progress
@@ -85,7 +87,7 @@ def cases(
             f"a plan reads only configs, {cause}: plan the model that {model} was made from, with --quantize"
         )
     config, sizing = read_config(checkpoint), {name: settings.get(name) for name in SIZING}
-    backend = XLA if kernels == "xla" else Backend.pallas(devices[0])
+    backend = XLA if kernels == "xla" or predates_ampere(devices[0]) else Backend.pallas(devices[0])
     placement, limit = Placement(mesh_for(config, mesh, devices), backend), config.max_positions
     target = abstract(Transformer(config, choose_dtype(dtype, checkpoint.config, devices[0]), placement))
     length = check_integer("max_length", min(DEFAULT_LENGTH, limit) if max_length is None else max_length, 1, limit)
@@ -94,7 +96,8 @@ def cases(
         ready = Drafter() if name == "none" else DrafterSource(name).load(target, weights=False).resized(**size)
         if rule == "none" and ready.tape_temperature is None and len(verify) > 1:
             continue
-        ready = ready.map_networks(partial(quantized, kind=settings.get("drafter_quantize")))
+        kind = drafter_quantization(target, settings.get("drafter_quantize", "auto"))
+        ready = ready.map_networks(partial(quantized, kind=kind))
         yield PlannedCase(
             quantized(target, settings.get("quantize")),
             ready,

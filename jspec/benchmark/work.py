@@ -81,6 +81,8 @@ def _written(program: Program, result: Instruction, computation: Computation) ->
     if result.opcode == "fusion":
         [inside] = program.called(result)
         return _written(program, [*inside.values()][-1], inside)
+    if '"__cublas' in result.attributes:  # in a fusion too, its last result is a workspace
+        return result.sizes[0]
     if result.opcode in ("tuple", *VIEWS):
         return sum(_written(program, computation[name], computation) for name in result.operands)
     return computation[result.operands[UPDATES[result.opcode]]].bytes if result.opcode in UPDATES else result.bytes

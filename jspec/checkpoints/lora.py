@@ -153,8 +153,8 @@ class _Merge:
             raise ValueError(f"lora_magnitude_vector of {module} has {magnitudes.size} numbers for {len(b)} outputs")
         adapted = with_product(matrix, b * self.lora.config.scale(module, len(a)), a, magnitudes)
         # A more precise base lies anywhere between two steps, so rounding to the nearest already has no bias.
-        if (weight.dtype == jnp.bfloat16 or weight.coding) and self.dtype == jnp.bfloat16:
-            adapted = rounded_without_bias(adapted, _short(module))
+        if self.dtype != np.float32 and (weight.dtype in (jnp.bfloat16, self.dtype) or weight.coding):
+            adapted = rounded_without_bias(adapted, _short(module), self.dtype)
         return adapted.transposed() if inputs_first else adapted
 
 
@@ -179,24 +179,26 @@ def with_product(matrix: Stored, b: np.ndarray, a: np.ndarray, magnitudes: np.nd
     return Stored(matrix.shape, np.dtype(np.float32), read)
 
 
-def rounded_without_bias(matrix: Stored, name: str) -> Stored:
-    """Rounds a float32 matrix to bfloat16, up or down with the chances that keep each weight's expected value.
+def rounded_without_bias(matrix: Stored, name: str, dtype: DTypeLike = jnp.bfloat16) -> Stored:
+    """Rounds a float32 matrix to 16 bits, up or down with the chances that keep each weight's expected value.
 
     A bfloat16 base lies on the grid, so rounding to the nearest would erase every change of less than half a step.
     The draws depend only on the name and the place, so every load, shard and host gets the same weights.
     """
+    dropped = jnp.finfo(np.float32).nmant - jnp.finfo(dtype).nmant
     random = np.random.default_rng(zlib.crc32(name.encode()))
-    row_draws, column_draws = (random.integers(0, 1 << 16, size, np.uint16) for size in matrix.shape)
+    row_draws, column_draws = (random.integers(0, 1 << dropped, size, np.uint16) for size in matrix.shape)
 
     def read(index: Index) -> np.ndarray:
         rows, columns = index
         exact = matrix.read(index)
         own_draws = row_draws[rows]
-        result = np.empty(exact.shape, np.uint16)
+        result = np.empty(exact.shape, dtype)
         for first in range(0, len(exact), ROWS_AT_ONCE):
             part = slice(first, first + ROWS_AT_ONCE)
             draws = own_draws[part, None] ^ column_draws[columns]  # uniform, and independent in pairs
-            result[part] = (np.ascontiguousarray(exact[part]).view(np.uint32) + draws) >> 16
-        return result.view(jnp.bfloat16)
+            bits = np.ascontiguousarray(exact[part]).view(np.uint32) + draws
+            result[part] = (bits >> dropped << dropped).view(np.float32)
+        return result
 
-    return Stored(matrix.shape, np.dtype(jnp.bfloat16), read)
+    return Stored(matrix.shape, np.dtype(dtype), read)

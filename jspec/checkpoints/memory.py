@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from jspec.models.quantization import BITS, bits_for, named_matrices
 from jspec.models.weights import Network, named_weights
+from jspec.parallel.kernels import predates_ampere
 from jspec.parallel.mesh import AXES, RULES, Placement
 from jspec.runtime import host_memory
 from pallas_kernels.matmul.quantized import GROUP
@@ -79,7 +80,8 @@ def _ways_out(network: Network, needed: int, quantize: str | None) -> Iterator[s
         if kind != quantize and size < needed:
             yield f"give LLM quantize={kind!r} (about {decimal(size)})"
     if getattr(network, "dtype", None) == jnp.float32:
-        yield "give dtype='bfloat16', which halves the weights that are not quantised"
+        half = "float16" if predates_ampere(network.placement.device) else "bfloat16"
+        yield f"give dtype={half!r}, which halves the weights that are not quantised"
     if _is_host(network.placement):
         yield "split it over several machines with a mesh"
     else:

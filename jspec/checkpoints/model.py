@@ -35,8 +35,8 @@ def load_model(
 ) -> Transformer:
     """Loads a hub id or a folder as a pytree, in the canonical and differentiable layout.
 
-    `dtype="auto"` keeps the checkpoint's values, so float16 is held in float32, except on a TPU. The matrices of
-    a quantised checkpoint stay quantised, and have no gradient.
+    `dtype="auto"` keeps the checkpoint's values where the device can: a T4 takes float16, and a TPU never does. The
+    matrices of a quantised checkpoint stay quantised. They have no gradient, and nor do float16 weights.
 
     `revision` is a branch, a tag or a commit on the hub. `adapter` is a LoRA that peft saved, which is merged into
     the weights. One that `source` holds is merged without being named.

@@ -80,7 +80,13 @@ class Stored(NamedTuple):
         if source.dtype == destination.dtype:  # NumPy copies its own types faster than bfloat16, and without the GIL
             source = source.view(f"u{source.itemsize}")
             destination = destination.view(source.dtype)
-        np.copyto(destination, source, "unsafe")
+        with np.errstate(over="ignore"):  # an overflow is refused below
+            np.copyto(destination, source, "unsafe")
+        if destination.dtype == np.float16 and not _is_finite(destination):
+            raise ValueError(
+                f"a weight has the size {np.abs(source.astype(np.float32)).max():g}, and float16 ends at 65504: "
+                "use dtype='float32'"
+            )
 
     def pieces(self, numbers: int = 1 << 22) -> Iterator[np.ndarray]:
         """All of it, a few rows at a time."""
@@ -134,6 +140,12 @@ class Stored(NamedTuple):
     def padded(self, rows: int) -> "Stored":
         """With further rows of zeros."""
         return self.viewed(lambda old: joined([old, in_memory(np.zeros((rows, *old.shape[1:]), old.dtype))]))
+
+
+def _is_finite(halves: np.ndarray) -> bool:
+    """From the bits of float16 numbers, which NumPy compares many times faster than the numbers."""
+    infinity, minus_infinity = 0x7C00, 0xFC00
+    return halves.view(np.int16).max(initial=0) < infinity and halves.view(np.uint16).max(initial=0) < minus_infinity
 
 
 def in_memory(array: np.ndarray) -> Stored:

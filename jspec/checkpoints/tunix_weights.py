@@ -90,8 +90,9 @@ def with_lora(base: Values, factors: Values, scales: Mapping[str, float], dtype:
         if name.split(".")[-2] in HEADS_FIRST:
             change = np.moveaxis(change.reshape(weight.shape[-2], *weight.shape[:-2], -1), 0, -2)
         total = change.reshape(weight.shape) + weight.astype(np.float32)
-        if weight.dtype == jnp.bfloat16 and dtype == jnp.bfloat16:
-            total = rounded_without_bias(in_memory(total.reshape(len(total), -1)), name).whole().reshape(weight.shape)
+        if dtype != np.float32 and weight.dtype in (jnp.bfloat16, dtype):
+            matrix = in_memory(total.reshape(len(total), -1))
+            total = rounded_without_bias(matrix, name, dtype).whole().reshape(weight.shape)
         merged[name] = total
     return merged
 

@@ -16,6 +16,7 @@ from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.pipeline import micro_batches
 
 ELASTIC_SIZES = 32
+FREE_PLACES = 32  # so few take a GPU no longer than one, whatever its kernels
 
 
 class Ladder(NamedTuple):
@@ -37,7 +38,7 @@ class Ladder(NamedTuple):
         XLA's own operations run over an elastic pass's empty places too. So unless it must hold `whole` drafts, it
         ends where the arithmetic makes further nodes too dear anyway.
         """
-        if is_elastic(placement):
+        if is_elastic(placement) or _is_free(rows * nodes, placement):
             cheap = max(placement.traits.elastic_places, 2 * rows, rows + nodes - 1)  # the last holds one whole draft
             most = rows * nodes if whole else min(rows * nodes, cheap)
             sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
@@ -86,6 +87,11 @@ class Ladder(NamedTuple):
         for option, size in enumerate(self.sizes):
             carry = when(jnp.equal(index, option), partial(step, size), carry)
         return carry
+
+
+def _is_free(places: int, placement: Placement) -> bool:
+    """Whether a smaller pass would save less than the wait for the host that choosing it costs."""
+    return places <= FREE_PLACES and not placement.traits.cheap_branches and placement.size("pipeline") == 1
 
 
 def is_elastic(placement: Placement) -> bool:

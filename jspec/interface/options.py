@@ -65,7 +65,7 @@ class Loading(TypedDict, total=False):
 
     revision: Annotated[str | None, Option("the model's branch, tag or commit on the hub", "NAME")]
     adapter: Annotated[str | os.PathLike[str] | None, Option("a LoRA from peft, to merge into the model", "ID|DIR")]
-    dtype: Annotated[str | type | np.dtype, Option("float32 or bfloat16; auto follows the checkpoint", default="auto")]
+    dtype: Annotated[str | type | np.dtype, Option("float32, bfloat16 or float16; auto chooses", default="auto")]
     mesh: Annotated[Mapping[str, int] | None, Option("its axes' sizes, such as data=2,tensor=4", "AXES", _parse_mesh)]
     kernels: Annotated[str, Option("pallas, xla, or auto for the tuned ones where they pass a check", default="auto")]
 

@@ -98,7 +98,9 @@ def drafter_quantization(target: Transformer, drafter_quantize: str | None) -> s
     if drafter_quantize != "auto":
         return drafter_quantize
     # int4 drafts sooner, but was measured to lose more than that in acceptance.
-    return "int8" if target.placement.backend.is_native and target.dtype == jnp.bfloat16 else None
+    # XLA would expand the weights on every pass, and no compiler has seen the TPU's kernel.
+    has_kernel = target.placement.backend.of("quantized_matmul").name in ("native", "gpu")
+    return "int8" if has_kernel and target.dtype == jnp.bfloat16 else None
 
 
 def _check_unused(

@@ -135,7 +135,7 @@ class Request:
             raise ValueError(
                 f"the {'student' if call.lossy else 'model'}'s logits for prompt {self._index} are NaN "
                 f"after {np.isnan(sequence.logprobs).argmax()} new tokens: "
-                "its weights may be damaged, or need dtype='float32'"
+                "its weights may be damaged, or it overflows its type and needs dtype='float32'"
             )
         start = sequence.prompt_length
         preceding = sequence.tokens[max(0, start - PRECEDING_TOKENS) : start].tolist()

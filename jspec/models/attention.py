@@ -23,6 +23,7 @@ from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out
+from pallas_kernels.float16 import rounded
 from pallas_kernels.tree_attention import merge, tree_attention
 
 
@@ -138,7 +139,7 @@ class Attention(Module):
     ) -> Float[Array, "tokens heads head_dim"]:
         x = x.reshape(len(x), -1, self.head_dim)
         x = x if norm is None else norm(x, scope)
-        return (x if rotation is None else rotation(x)).astype(self.dtype)
+        return rounded(x if rotation is None else rotation(x), self.dtype)
 
 
 def in_order(attended: Array, entries: Tree, placement: Placement) -> tuple[Array, Tree]:

@@ -16,6 +16,7 @@ from jspec.models.routing import in_tiles, most_tiles
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.experts import dispatch
 from jspec.parallel.tensor import all_tokens, fan_in
+from pallas_kernels.float16 import widened
 from pallas_kernels.matmul import grouped_matmul, has_kernel, matmul, tile_for
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
@@ -55,7 +56,7 @@ class Experts(Module):
 
     def gathered(self, x: Array, scope: Scope) -> Array:
         """`route` and `mix` need every token on each device of the tensor axis."""
-        return all_tokens(x.astype(self.router.dtype), scope.placement)
+        return all_tokens(x.astype(widened(self.router.dtype)), scope.placement)
 
     def summed(self, terms: Array, scope: Scope) -> Array:
         return fan_in(lambda y: y, terms, self.router.dtype, scope.placement)

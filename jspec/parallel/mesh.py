@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from jspec.parallel.traits import Traits, traits_of
 from pallas_kernels.backend import XLA, Backend
+from pallas_kernels.float16 import widened
 
 # From the slowest links to the fastest: neighbouring devices share the axis that communicates most.
 AXES = ("data", "pipeline", "context", "expert", "tensor")
@@ -99,7 +100,7 @@ class Placement:
     def sum(self, x: jax.Array, axis: str, dtype: DTypeLike | None = None) -> jax.Array:
         """The terms travel in `dtype`. On one device nothing is rounded."""
         with jax.named_scope(f"over_{axis}"):
-            terms = x if dtype is None else x.astype(dtype)
+            terms = x if dtype is None else x.astype(widened(dtype))
             return lax.psum(terms, axis).astype(x.dtype) if self.size(axis) > 1 else x
 
     def gather(self, x: jax.Array, axis: str, dimension: int) -> jax.Array:

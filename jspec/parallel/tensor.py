@@ -14,13 +14,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jspec.parallel.mesh import Placement, Tree
+from pallas_kernels.float16 import widened
 
 
 def fan_out(product: Callable[[Array], Tree], x: Array, dtype: DTypeLike, placement: Placement) -> Tree:
     """`product` of all the tokens, for this device's outputs. They travel in `dtype`."""
     if not placement.split_tokens:
         return product(x)
-    x = x.astype(dtype)
+    x = x.astype(widened(dtype))
     devices, here = placement.size("tensor"), placement.index("tensor")
 
     def store(results: Any, share: Array, hops: Array | int) -> Any:
@@ -40,6 +41,7 @@ def fan_in(product: Callable[[Array], Array], x: Array, dtype: DTypeLike, placem
     if not placement.split_tokens:
         return placement.sum(product(x), "tensor", dtype)
     devices, here = placement.size("tensor"), placement.index("tensor")
+    dtype = widened(dtype)
     shares = x.reshape(devices, -1, *x.shape[1:])
 
     def term(hops: Array | int) -> Array:  # a running sum starts just after its owner, and so ends there

@@ -27,7 +27,7 @@ SYNONYMS = {
     "lr": "learning rate",
     "output": "out",
     "eagle2": "eagle1",
-    "float16": "bfloat16",
+    "fp16": "float16",
     "bf16": "bfloat16",
     "fp32": "float32",
     "prompt": "",

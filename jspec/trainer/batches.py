@@ -14,6 +14,7 @@ from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.runtime import host_memory
+from pallas_kernels.float16 import widened
 
 OPEN_ROWS = 64  # how many rows packing tries to fill at once
 
@@ -58,7 +59,8 @@ def pack(documents: Sequence[Document], length: int) -> Rows:
 def with_features(target: Transformer, rows: Rows, layers: tuple[int, ...]) -> Batch:
     def on_device(target: Transformer, rows: Rows) -> Batch:
         out = target(rows.tokens, rows.block(), feature_layers=layers)
-        return Batch(rows, out.features.astype(target.dtype), out.hidden.astype(target.dtype))
+        dtype = widened(target.dtype)
+        return Batch(rows, out.features.astype(dtype), out.hidden.astype(dtype))
 
     mesh, by_row = target.placement.mesh, target.placement.spec(("rows",))
     mapped = shard_map(on_device, mesh, (target.specs(), by_row), by_row)
@@ -80,7 +82,7 @@ class Batches:
         """With `layers=None` the target is not run, and a batch is its rows alone."""
         self.target, self.rows, self.layers, self.size = target, rows, layers, size
         self.count, length = rows.tokens.shape
-        row_bytes = length * (len(layers or ()) + 1) * target.config.layer.width * target.dtype.itemsize
+        row_bytes = length * (len(layers or ()) + 1) * target.config.layer.width * widened(target.dtype).itemsize
         self._room = host_memory.free_bytes() // 2 // row_bytes if jax.process_count() == 1 else 0
         self._kept: dict[int, Batch] = {}
         self._arriving: deque[tuple[list[int], Batch]] = deque()  # on their way to the host, to be kept

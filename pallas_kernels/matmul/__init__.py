@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import float16
 from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_axis, precision_for
 from pallas_kernels.matmul.quantized import Quantized, panel_for
 from pallas_kernels.matmul.rounding import quantize
@@ -100,6 +101,9 @@ def _is_int8(weights: Quantized) -> bool:
 
 def _definition(x: Array, weights: Weights, layer: ArrayLike, count: ArrayLike | None) -> Array:
     own = jax.tree.map(lambda stack: layer_of(stack, layer, 2), weights)
+    if own.dtype == jnp.float16:
+        matrix = own.dequantized() if isinstance(own, Quantized) else own
+        return live_only(float16.product(x.astype(jnp.float32), matrix), count)
     matrices = own.strands(own.dtype) if isinstance(own, Quantized) else [own]
     contraction, precision = (((1,), (1,)), ((), ())), precision_for(own.dtype)
     pairs = zip(_strands(_in_order(x, weights, layer), weights), matrices, strict=True)

@@ -21,11 +21,11 @@ class Device:
     compute_capability: str = ""
 
 
-def test_a_t4_gets_xla_and_float32_and_is_told_once(caplog):
+def test_a_t4_gets_xla_and_float16_and_is_told_once(caplog):
     t4 = Device("gpu", "Tesla T4", "7.5")
     assert choose("auto", t4) == choose("auto", t4) == XLA
-    assert choose_dtype("auto", {"torch_dtype": "bfloat16"}, t4) == jnp.float32
-    assert [message.split(":")[0] for message in caplog.messages] == ["Using XLA", "Using float32"]
+    assert choose_dtype("auto", {"torch_dtype": "bfloat16"}, t4) == jnp.float16
+    assert [message.split(":")[0] for message in caplog.messages] == ["Using XLA"]
     with pytest.raises(ValueError, match="Ampere"):
         choose("pallas", t4)
 

@@ -19,7 +19,8 @@ def unroll(
     """What its head reads, and what the target's does. The target runs here, since batches keep no keys and values."""
     block, steps = rows.block(), jnp.arange(anchors.valid.shape[1])
     out = target(rows.tokens, block)
-    cache = anchors.model_cache(out.entries, network.placement)
+    entries = jax.tree.map(lambda x: x.astype(network.dtype), out.entries)  # no gradient may pass through float16
+    cache = anchors.model_cache(entries, network.placement)
     state, outputs = anchors.take(out.hidden, -1)[:, None], []
     for step in range(len(steps)):
         y, state = network(

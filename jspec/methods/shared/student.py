@@ -15,6 +15,7 @@ from jspec.checkpoints.writing import Values, with_layers
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
 from pallas_kernels.backend import REFERENCE
+from pallas_kernels.float16 import widened
 
 
 class Student(NamedTuple):
@@ -35,7 +36,7 @@ class Student(NamedTuple):
 
 
 def blank(kind: Any, config: Any, target: Transformer) -> Any:
-    network = as_drafter(kind(config, target.dtype, target.placement))
+    network = as_drafter(kind(config, widened(target.dtype), target.placement))
     axes = tuple(axis for axis in network.placement.axes if axis != "context")  # training has no cache to split
     return network.replace(placement=dataclasses.replace(network.placement, axes=axes, backend=REFERENCE))
 
