@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jspec.checkpoints.files import Checkpoint, Source
@@ -233,6 +234,12 @@ class LLM:
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
         each = scores(self.target, [ids + more for ids, more in pairs], temperature, self.settings["prefill_tokens"])
+        for index, logprobs in enumerate(each):
+            if np.isnan(logprobs).any():
+                raise ValueError(
+                    f"the model's logits for completion {index} are NaN: "
+                    "its weights may be damaged, or it overflows its type and needs dtype='float32'"
+                )
         return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
 
     @explained("it held the old weights and the new", "give LLM a smaller cache_tokens, which leaves room for both")

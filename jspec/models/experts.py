@@ -17,6 +17,7 @@ from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.experts import Products, dispatch, places_for
 from jspec.parallel.tensor import all_tokens, fan_in
 from pallas_kernels.backend import layer_of
+from pallas_kernels.float16 import widened
 from pallas_kernels.matmul import FREE_TOKENS, grouped_matmul, has_kernel, matmul, tile_for
 
 SMALLEST_TILE, LARGEST_TILE = 2, 512
@@ -60,7 +61,7 @@ class Experts(Module):
 
     def gathered(self, x: Array, scope: Scope) -> Array:
         """`route` and `mix` need every token on each device of the tensor axis."""
-        return all_tokens(x.astype(self.router.dtype), scope.placement)
+        return all_tokens(x.astype(widened(self.router.dtype)), scope.placement)
 
     def summed(self, terms: Array, scope: Scope) -> Array:
         return fan_in(lambda y: y, terms, self.router.dtype, scope.placement)

@@ -15,13 +15,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jspec.parallel.mesh import Placement, Tree
+from pallas_kernels.float16 import widened
 
 
 def fan_out(product: Callable[[Array], Tree], x: Array, dtype: DTypeLike, placement: Placement) -> Tree:
     """`product` of all the tokens, for this device's outputs. They travel in `dtype`."""
     if not placement.split_tokens:
         return product(x)
-    return product(all_tokens(x.astype(dtype), placement))
+    return product(all_tokens(x.astype(widened(dtype)), placement))
 
 
 def fan_in(product: Callable[[Array], Array], x: Array, dtype: DTypeLike, placement: Placement) -> Array:
@@ -30,7 +31,7 @@ def fan_in(product: Callable[[Array], Array], x: Array, dtype: DTypeLike, placem
     if not placement.split_tokens:
         return placement.sum(terms, "tensor", dtype)
     with jax.named_scope("over_tensor"):  # each device gets the sums of its own tokens
-        return lax.psum_scatter(terms.astype(dtype), "tensor", tiled=True).astype(terms.dtype)
+        return lax.psum_scatter(terms.astype(widened(dtype)), "tensor", tiled=True).astype(terms.dtype)
 
 
 def own_tokens(x: Array, placement: Placement) -> Array:
