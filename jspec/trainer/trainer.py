@@ -1,9 +1,11 @@
 """One update, for every method and on any mesh.
 
-Weights are trained in float32 and in the canonical layout, so a checkpoint does not depend on the mesh.
+Weights are trained in float32 and in the canonical layout, so a checkpoint does not depend on the mesh. The devices
+that hold different rows each keep and update a share of them.
 """
 
 import contextlib
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jspec.checkpoints.layout import abstract, kv_heads_of, to_layout
@@ -21,10 +23,11 @@ from jspec.methods.recipe import Recipe
 from jspec.methods.shared.anchors import Anchors
 from jspec.methods.shared.student import Student
 from jspec.models.transformer import Transformer
-from jspec.models.weights import map_tensors, tensor_shapes
+from jspec.models.weights import Network, map_tensors, tensor_shapes
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.trainer.batches import Batch, Batches
+from jspec.trainer.sharding import WeightShares
 
 Arrays = dict[str, Array]
 
@@ -64,16 +67,19 @@ class Trainer:
         self.network = jax.jit(self._network)
 
     def start(self, gains: dict[str, np.ndarray], values: Values | None = None) -> State:
-        network, placed = self.student.network, tensor_shapes(self.placed)
+        values = values or self.student.values
+        placed = tensor_shapes(self.placed)
+        shares = self._shares([name for name in values if not self.student.is_frozen(name)])
         everywhere = self.target.placement.sharding(())
         weights, frozen = {}, {}
-        for name, value in (values or self.student.values).items():
-            sharding = network.sharding(placed[name]) if placed[name].shape == value.shape else everywhere
+        for name, value in values.items():
+            sharding = shares.of_tensor(name)
             if self.student.is_frozen(name):
                 frozen[name] = hosts.to_devices(value.astype(placed[name].dtype), sharding)
             else:
                 weights[name] = hosts.to_devices(value.astype(np.float32), sharding)
         count = hosts.to_devices(np.zeros((), np.int32), everywhere)
+        # Each moment is made where its weight lies.
         moments = optax.tree.set(_optimiser(self.recipe, 0).init(weights), count=count)
         return State(weights, frozen, hosts.to_devices(gains, everywhere), moments)
 
@@ -92,14 +98,22 @@ class Trainer:
     def values(self, state: State) -> Arrays:
         return state.frozen | {n: w * state.gains[n] if n in state.gains else w for n, w in state.weights.items()}
 
+    def _shares(self, trained: Collection[str]) -> WeightShares:
+        return WeightShares(self.student.network, self.placed, trained)
+
     def _network(self, state: State) -> Any:
+        """As decoding takes it, with every share gathered."""
+        return self._laid_out(state, self.placed.specs())
+
+    def _laid_out(self, state: State, specs: Network) -> Network:
+        """The network in the mesh's layout and in the type that it multiplies in."""
         values = self.values(state)
 
-        def place(name: str, weight: Any) -> Array:
-            value = to_layout(values[name].astype(weight.dtype), weight, kv_heads_of(self.placed.config, name))
-            return jax.lax.with_sharding_constraint(value, self.placed.sharding(weight))
+        def lay_out(name: str, weight: Any) -> Array:
+            return to_layout(values[name].astype(weight.dtype), weight, kv_heads_of(self.placed.config, name))
 
-        return map_tensors(place, self.placed)
+        shardings = jax.tree.map(partial(NamedSharding, self.placed.placement.mesh), specs)
+        return jax.lax.with_sharding_constraint(map_tensors(lay_out, self.placed), shardings)
 
     def _gradients(
         self, state: State, target: Transformer, batch: Batch, number: Array, so_far: Any, temperature: Any = 1.0
@@ -111,21 +125,27 @@ class Trainer:
         count = recipe.anchors or (max(1, length // depth) if method.in_blocks else length)
         # A row's randomness follows its place in the run, however the rows are split into batches and devices.
         keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(recipe.seed)))(number * rows + jnp.arange(rows))
+        shares = self._shares(state.weights)
 
         def on_device(network: Any, target: Transformer, batch: Batch, keys: Array, temperature: Array) -> Arrays:
+            network = shares.gather(network)
             for_anchors, for_loss = jax.vmap(jax.random.split, out_axes=1)(keys)
             anchors = Anchors.draw(batch.rows, for_anchors, count, depth, alone=alone)
             sums = method.loss(network, target, batch._replace(keys=for_loss, temperature=temperature), anchors, recipe)
             return {name: placement.over_rows(value.astype(jnp.float32)) for name, value in sums.items()}
 
-        specs = self.placed.specs(), target.specs(), *[placement.spec(("rows",))] * 2, PartitionSpec()
+        network_specs = shares.specs()
+        specs = network_specs, target.specs(), *[placement.spec(("rows",))] * 2, PartitionSpec()
         mapped = shard_map(on_device, placement.mesh, specs, PartitionSpec())
 
         def loss(weights: Arrays) -> tuple[Array, Arrays]:
-            sums = mapped(self._network(state._replace(weights=weights)), target, batch, keys, temperature)
+            network = self._laid_out(state._replace(weights=weights), network_specs)
+            sums = mapped(network, target, batch, keys, temperature)
             return sums["loss"], sums
 
-        new = jax.grad(loss, has_aux=True)(state.weights)
+        gradients, sums = jax.grad(loss, has_aux=True)(state.weights)
+        gradients = jax.lax.with_sharding_constraint(gradients, {name: shares.of_tensor(name) for name in gradients})
+        new = gradients, sums
         return new if so_far is None else optax.tree.add(so_far, new)
 
     def _update(self, state: State, totals: tuple[Arrays, Arrays], rate: Array) -> tuple[State, Arrays]:
