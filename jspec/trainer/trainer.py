@@ -108,9 +108,14 @@ class Trainer:
     def _laid_out(self, state: State, specs: Network) -> Network:
         """The network in the mesh's layout and in the type that it multiplies in."""
         values = self.values(state)
+        shares = self._shares(state.weights)
 
         def lay_out(name: str, weight: Any) -> Array:
-            return to_layout(values[name].astype(weight.dtype), weight, kv_heads_of(self.placed.config, name))
+            value = to_layout(values[name].astype(weight.dtype), weight, kv_heads_of(self.placed.config, name))
+            if value.shape == values[name].shape:
+                return value
+            # Padded or repeated where it lies, and only then split further. XLA would otherwise gather all of it.
+            return jax.lax.with_sharding_constraint(value, shares.of_tensor(name))
 
         shardings = jax.tree.map(partial(NamedSharding, self.placed.placement.mesh), specs)
         return jax.lax.with_sharding_constraint(map_tensors(lay_out, self.placed), shardings)

@@ -1,5 +1,7 @@
 """The devices of the data axis share out the weights in training, their gradients and the optimiser's state."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -75,9 +77,8 @@ def test_updates_are_one_devices_and_a_run_resumes_on_another_mesh(method, mesh,
     assert_close(alone.step(on_one, batches_alone, 1, 1e-3)[0], expected, 1e-5)
     assert_close(sharded.step(on_many, batches, 1, 1e-3)[0], expected, 1e-5)
 
-    text = sharded.gradients.lower(sharded.start({}), sharded.target, batches[0], np.int32(0), None).as_text()
-    data_axis = [device.id for device in sharded.target.placement.mesh.devices[:, 0, 0, 0, 0]]
-    scatters = [line for line in text.splitlines() if "reduce_scatter" in line and f"dense<[{data_axis}" in line]
+    traced = sharded.gradients.trace(sharded.start({}), sharded.target, batches[0], np.int32(0), None)
+    scatters = re.findall(r"reduce_scatter\[[^\]]*axis_name=\('data',\)", str(traced.jaxpr))
     assert len(scatters) == len(jax.tree.leaves(sharded.placed)) - len(state.frozen)
 
 
