@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.confidence import EarlyStop
+from jspec.decoding.counts import TokenCounts
 from jspec.decoding.needs import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
@@ -66,6 +67,8 @@ class Context(struct.PyTreeNode):
     states: Int[Array, " rows"] | None = None  # in the `automata`, after the committed tokens
     automata: Automata | None = None  # alone of these arrays, they have no axis of rows
     reporting: Reporting | None = None
+    # Of the committed tokens, in a loop that `needs` penalties. They are right only for the rows that have one.
+    counts: TokenCounts | None = None
     needs: Needs = struct.field(default=Needs(), pytree_node=False)
     branching: bool = struct.field(default=True, pytree_node=False)
     backend: Backend = struct.field(default=XLA, pytree_node=False)
@@ -74,7 +77,25 @@ class Context(struct.PyTreeNode):
         return self.replace(branching=placement.branching, backend=placement.backend)
 
     def map_rows(self, function: Callable[[Array], Array]) -> "Context":
-        return jax.tree.map(function, self.replace(automata=None)).replace(automata=self.automata)
+        """`function` picks rows from an array, in any order and any number of times."""
+        mapped = jax.tree.map(function, self.replace(automata=None, counts=None))
+        counts = None if self.counts is None else self.counts.map_rows(function)
+        return mapped.replace(automata=self.automata, counts=counts)
+
+    def with_counts(self, vocab: int, placement: Placement) -> "Context":
+        """Counts the text so far, once, if the program has penalties. From then on a commit adds its own tokens."""
+        if not self.needs.penalties:
+            return self
+        counts = self.on(placement).if_any(
+            self.needs.penalties,
+            self.sampling.penalised,
+            lambda: self._count_text(vocab),
+            lambda: TokenCounts.empty(len(self.tokens), vocab),
+        )
+        return self.replace(counts=counts)
+
+    def _count_text(self, vocab: int) -> TokenCounts:
+        return TokenCounts.of_text(self.tokens, self.prompt_lengths, self.lengths, vocab)
 
     def if_any(self, need: bool, rows: Array, general: Callable[[], Tree], shortcut: Callable[[], Tree]) -> Tree:
         """`general` is right for every row, and `shortcut` for all but the `rows` that have this `need`."""
@@ -103,11 +124,11 @@ class Context(struct.PyTreeNode):
             logits = self._constrained(logits, paths, self.automata, self.states)
 
         def penalised() -> Array:
-            slot, vocab = jnp.arange(self.tokens.shape[1]), logits.shape[-1]
-            prompt = slot < self.prompt_lengths[:, None]
-            in_prompt = _count(jnp.where(prompt, self.tokens, -1)[:, None], vocab)
-            generated = _count(jnp.where(~prompt & (slot < self.lengths[:, None]), self.tokens, -1)[:, None], vocab)
-            generated += 0 if paths is None else _count(paths, vocab)
+            vocab = logits.shape[-1]
+            counts = self.counts
+            if counts is None:  # a context that was made outside the loop
+                counts = self._count_text(vocab)
+            in_prompt, generated = counts.at_nodes(paths, vocab)
             return penalise(logits, self.sampling, in_prompt, generated)
 
         def processed() -> Array:
@@ -181,10 +202,3 @@ class Context(struct.PyTreeNode):
 
 def argmax(x: Array) -> Array:
     return lax.argmax(x, x.ndim - 1, jnp.int32)
-
-
-def _count(tokens: Int[Array, "rows nodes steps"], vocab: int) -> Int[Array, "rows nodes vocab"]:
-    def count(ids: Array) -> Array:
-        return jnp.zeros(vocab, jnp.int32).at[ids].add(1, mode="drop", wrap_negative_indices=False)
-
-    return jax.vmap(jax.vmap(count))(tokens)

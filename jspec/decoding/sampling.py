@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.backend import XLA, Backend
 from pallas_kernels.cut_off import cut_off
@@ -73,12 +73,12 @@ def _columns(sampling: Sampling) -> Sampling:
 def penalise(
     logits: Float[Array, "rows nodes vocab"],
     sampling: Sampling,
-    in_prompt: Int[Array, "rows 1 vocab"],
-    generated: Int[Array, "rows nodes vocab"],
+    in_prompt: Bool[Array, "rows 1 vocab"],
+    generated: Int[Array, "rows #nodes vocab"],
 ) -> Float[Array, "rows nodes vocab"]:
     s = _columns(sampling)
     repeated = jnp.where(logits > 0, logits / s.repetition_penalty, logits * s.repetition_penalty)
-    logits = jnp.where(in_prompt + generated > 0, repeated, logits)
+    logits = jnp.where(in_prompt | (generated > 0), repeated, logits)
     return logits - s.frequency_penalty * generated - s.presence_penalty * (generated > 0)
 
 

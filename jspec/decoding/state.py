@@ -95,7 +95,8 @@ class LoopState(Prompts):
             likeliest=Likeliest.empty(prompts.context, width),
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
-        return cls(prompts.context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
+        context = prompts.context.with_counts(target.config.vocab, target.placement)
+        return cls(context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
 
     def commit(
         self,
@@ -117,9 +118,11 @@ class LoopState(Prompts):
         gained = kept.sum(1)
         lengths = lengths + gained
         context = self.context.replace(tokens=put(self.context.tokens, slots, tokens, kept), lengths=lengths)
+        path = jnp.where(kept, tokens, -1)
+        if context.counts is not None:
+            context = context.replace(counts=context.counts.add(path))
         if context.automata is not None and context.states is not None:
-            path = jnp.where(kept, tokens, -1)[:, None]
-            context = context.replace(states=context.automata.walk(context.states, path)[:, 0])
+            context = context.replace(states=context.automata.walk(context.states, path[:, None])[:, 0])
         return self.replace(
             context=context,
             record=record.replace(
