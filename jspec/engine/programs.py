@@ -215,6 +215,7 @@ class Programs:
         # The loop commits nothing to a finished row, so its large arrays need no restoring.
         context = before.context.replace(
             tokens=state.context.tokens,
+            counts=state.context.counts,
             lengths=jnp.where(live, state.context.lengths, before.context.lengths),
             states=_where(live, state.context.states, before.context.states),
         )

@@ -26,6 +26,7 @@ from jspec.engine.messages import Message
 from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
 from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Demand, Sizes
+from jspec.engine.zeros import zeros_by_row
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
@@ -106,8 +107,8 @@ class Runner:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), described)
         pools = self.arrays.pools if self.arrays and sizes.paging == self._sizes.paging else None
         self.arrays = None  # the old ones go before the new ones come
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes._replace(pools=[]))
-        self.arrays = self._by_row(zeros)._replace(pools=pools or self.compiler.empty_pools(shapes.pools))
+        zeros = zeros_by_row(shapes._replace(pools=[]), self._placement)
+        self.arrays = zeros._replace(pools=pools or self.compiler.empty_pools(shapes.pools))
         self._sizes = sizes
         self.set_automata([])
 

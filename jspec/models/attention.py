@@ -23,6 +23,7 @@ from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out
+from pallas_kernels.span_attention import Spans, is_long, span_attention
 from pallas_kernels.tree_attention import merge, tree_attention
 
 
@@ -88,6 +89,10 @@ class Attention(Module):
         return [linear for linear in (self.k_proj, self.v_proj) if linear is not None]
 
     def _attend(self, queries: Array, entries: Entries, view: View, scope: Scope) -> Array:
+        spans = _long_spans(queries, entries, view, scope.placement)
+        if spans is not None:
+            sinks = None if self.sinks is None else scope.vector(self.sinks[...])
+            return span_attention(queries, *entries, spans, sinks=sinks, scale=self.scale)[0]
         (mask, start), placement = view.block.within(view.window), scope.placement
         cache, shards, here = view.cache, placement.size("context"), placement.index("context")
         # Each query meets every shard, and only one may count its sink.
@@ -116,15 +121,14 @@ class Attention(Module):
         self, queries: Array, own: Entries, mask: Array, prefix: SharedPrefix, start: Any, length: Array, sinks: Any
     ) -> Array:
         """Two softmaxes, merged: over a row's own block, and over its sequence, which is not repeated for each row."""
+        nothing, lengths = own.keys[:, :, :0], jnp.zeros(len(mask), jnp.int32)
+        over_own = tree_attention(queries, *own, mask, nothing, nothing, lengths, sinks=sinks, scale=self.scale)
 
-        def over(entries: Entries, mask: Array, sinks: Array | None = None) -> Partial:
-            nothing, lengths = entries.keys[:, :, :0], jnp.zeros(len(mask), jnp.int32)
-            return tree_attention(queries, *entries, mask, nothing, nothing, lengths, sinks=sinks, scale=self.scale)
-
-        sequences, _, slots, _ = prefix.entries.keys.shape
+        sequences = len(prefix.entries.keys)
         first = jnp.maximum(prefix.first[:, None], jnp.zeros(mask.shape[:2], jnp.int32) if start is None else start)
-        visible = (jnp.arange(slots) >= first[..., None]) & (jnp.arange(slots) < length[:, None, None])
-        parts = over(own, mask, sinks), over(prefix.entries, visible.reshape(sequences, -1, slots))
+        end = jnp.broadcast_to(length[:, None], first.shape)
+        spans = Spans(first.reshape(sequences, -1), end.reshape(sequences, -1))
+        parts = over_own, span_attention(queries, *prefix.entries, spans, scale=self.scale)
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
     def _entries(self, projected: list[Array], rotation: Rotation | None, packing: Packing, scope: Scope) -> Entries:
@@ -139,6 +143,16 @@ class Attention(Module):
         x = x.reshape(len(x), -1, self.head_dim)
         x = x if norm is None else norm(x, scope)
         return (x if rotation is None else rotation(x)).astype(self.dtype)
+
+
+def _long_spans(queries: Array, entries: Entries, view: View, placement: Placement) -> Spans | None:
+    """What each token sees, if this is a long causal pass over nothing but its own tokens, as in training."""
+    prefix = view.cache.entries
+    if view.block.spans is None or isinstance(prefix, SharedPrefix) or prefix.keys.size:
+        return None
+    if view.block.is_striped(placement) or not is_long(queries, entries.keys.shape[2]):
+        return None
+    return view.block.spans.within(view.window)
 
 
 def in_order(attended: Array, entries: Tree, placement: Placement) -> tuple[Array, Tree]:

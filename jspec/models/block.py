@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement
 from jspec.parallel.ring import stripe, unstripe
+from pallas_kernels.span_attention import Spans
 
 
 class Block(struct.PyTreeNode):
@@ -25,6 +26,8 @@ class Block(struct.PyTreeNode):
     scratch_slot: ArrayLike = 0
     # A chunk of a prompt is long enough for devices to share out its tokens. It starts on context shard 0.
     prefill: bool = struct.field(pytree_node=False, default=False)
+    # The same as the mask, where that is causal. A long pass with no cache reads these, and the mask is never made.
+    spans: Spans | None = None
 
     @classmethod
     def tree(
@@ -40,7 +43,8 @@ class Block(struct.PyTreeNode):
 
     @classmethod
     def causal(cls, start: Int[Array, " rows"], width: int, packing: Packing | None = None) -> "Block":
-        return cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool), packing)
+        block = cls.tree(start[:, None] + jnp.arange(width), jnp.tri(width, dtype=bool), packing)
+        return block.replace(spans=Spans.causal(jnp.zeros_like(block.positions))) if packing is None else block
 
     @classmethod
     def chunks(cls, start: Int[Array, " rows"], counts: Int[Array, " rows"], width: int, multiple: int) -> "Block":

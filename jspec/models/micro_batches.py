@@ -56,7 +56,7 @@ def through_stages(
             return jax.tree.map(insert_array, whole, part)
 
         all_results, all_entries = so_far
-        part = block.replace(positions=cut(block.positions), mask=cut(block.mask))
+        part = block.replace(positions=cut(block.positions), mask=cut(block.mask), spans=jax.tree.map(cut, block.spans))
         if axis == 0:
             part = part.replace(key_positions=cut(block.key_positions), packing=packing.of_rows(index, parts))
             results, entries = run_packed(x, part, map_rows(cut, cache), None)

@@ -11,6 +11,7 @@ from jspec.models.block import Block
 from jspec.models.cache import Entries, KVCache, SharedPrefix
 from jspec.models.model_cache import ModelCache, ModelEntries
 from jspec.parallel.mesh import Placement
+from pallas_kernels.span_attention import Spans
 
 Sums = dict[str, Array]
 
@@ -23,7 +24,8 @@ class Rows(NamedTuple):
     def block(self) -> Block:
         """Causal within each document, whose positions start from 0."""
         index = jnp.arange(self.tokens.shape[1])
-        return Block.tree(index - self.first, (index <= index[:, None]) & (index >= self.first[..., None]))
+        spans = Spans.causal(jnp.asarray(self.first))
+        return Block.tree(index - self.first, spans.visible(index)).replace(spans=spans)
 
 
 class Batch(NamedTuple):
