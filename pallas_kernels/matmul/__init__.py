@@ -1,5 +1,6 @@
 """The one product, over a stack of weights that may be quantised, and its grouped form for experts."""
 
+import math
 from functools import partial, reduce
 
 import chex
@@ -19,6 +20,7 @@ __all__ = ["Quantized", "grouped_matmul", "has_kernel", "kernel_for", "matmul", 
 Weights = Float[Array, "*layers outputs inputs"] | Quantized
 
 FREE_TOKENS = 128  # so few take an accelerator less time to multiply than their weights take to read
+XLA_COPIES_LAYERS = jax.__version_info__ < (0, 12, 1)  # out of their stack, before a GPU multiplies by them
 
 
 @partial(jax.jit, static_argnames="backend", inline=True)
@@ -67,11 +69,20 @@ def grouped_matmul(
 
 
 def kernel_for(tokens: int, weights: Weights, count: ArrayLike | None, backend: Backend) -> str | None:
-    """Which Pallas kernel `matmul` takes, if any. XLA keeps a TPU's plain products, and a GPU's long and full ones."""
+    """Which Pallas kernel `matmul` takes, if any.
+
+    XLA keeps a TPU's plain products, and a GPU's long and full ones wherever it reads their weights in place.
+    """
     if isinstance(weights, Quantized):
         name = "quantized_matmul" if _is_int8(weights) else "unpacking_matmul"
-    elif backend.name == "gpu" and (tokens <= FREE_TOKENS or count is not None):
-        name = "short_matmul" if tokens <= FREE_TOKENS else "live_matmul"
+    elif backend.name != "gpu":
+        return None
+    elif tokens <= FREE_TOKENS:
+        name = "short_matmul"
+    elif count is not None:
+        name = "live_matmul"
+    elif XLA_COPIES_LAYERS and math.prod(weights.shape[:-2]) > 1:
+        name = "long_matmul"
     else:
         return None
     return name if has_kernel(name, weights, backend) else None
@@ -81,7 +92,7 @@ def has_kernel(name: str, weights: Weights, backend: Backend) -> bool:
     """Whether the back end runs this product of such weights in Pallas."""
     outputs, inputs = weights.shape[-2:]
     if isinstance(weights, Quantized):
-        unpacks = backend.of("unpacking_matmul").name == "tpu"
+        unpacks = backend.of("unpacking_matmul").name in ("tpu", "gpu")
         if weights.panel != 1 or inputs % weights.group or not (_is_int8(weights) or unpacks):
             return False
     if backend.of(name).name == "gpu":  # whose copies take whole tiles, and whose tensor cores would round float32
@@ -148,12 +159,11 @@ def _pallas(name: str, backend: Backend, full: bool, x: Array, weights: Weights,
     """Leaves anything in the tiles that it skips. If `full`, few are expected to be."""
     weights = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[-2:]), weights)
     layers = jnp.minimum(layers.astype(jnp.int32), weights.shape[0] - 1)
-    strands = _strands(jax.vmap(_in_order, (0, None, 0))(x, weights, layers), weights)
+    x = jax.vmap(_in_order, (0, None, 0))(x, weights, layers)
     if backend.name == "gpu":
         from pallas_kernels.matmul import gpu
 
-        stacks = [weights.values, weights.scales] if isinstance(weights, Quantized) else [weights]
-        return gpu.multiply(strands[0], layers, stacks, name, backend, full)
+        return gpu.multiply(x.astype(weights.dtype), layers, weights, name, backend, full)
     from pallas_kernels.matmul import tpu
 
-    return tpu.multiply(strands, layers, weights, name, backend.interpret)
+    return tpu.multiply(_strands(x, weights), layers, weights, name, backend.interpret)

@@ -92,8 +92,12 @@ def levels_of(values: Int[Array, "*bytes"], bits: int, floating: bool) -> list[F
         magnitude = jnp.minimum(normal, 2 * normal - 2.0**-6)
         return [jnp.where(values < 0, -magnitude, magnitude)]
     fields = [x.astype(jnp.float32) for x in ([values] if bits == 8 else [values << 28 >> 28, values >> 4])]
-    # Twice E2M1: the fields 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12.
-    return [4 * x - x.clip(-4, 4) - 2 * x.clip(-6, 6) if floating else x for x in fields]
+    return [fp4_levels(x) for x in fields] if floating else fields
+
+
+def fp4_levels(fields: Float[Array, "*fields"]) -> Float[Array, "*fields"]:
+    """Twice E2M1: the fields 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12, and their negatives likewise."""
+    return 4 * fields - fields.clip(-4, 4) - 2 * fields.clip(-6, 6)
 
 
 def pack(fields: Any, bits: int, panel: int) -> Any:

@@ -10,7 +10,7 @@ import pytest
 
 from pallas_kernels import selfcheck
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Quantized, grouped_matmul, matmul, quantize
+from pallas_kernels.matmul import Quantized, grouped_matmul, kernel_for, matmul, quantize
 from pallas_kernels.matmul.quantized import levels_of
 from pallas_kernels.selfcheck import product_inputs, random_quantized
 from tests.kernels.gpus import HOPPER as GPU
@@ -24,9 +24,14 @@ both = pytest.mark.parametrize(
 )
 
 
-def by_hand(x, weights, layer):
+def widened_type(backend, tile, group_bytes=32):
+    """A TPU scales the results of a small tile of tokens, and so never rounds a weight."""
+    return jnp.float32 if backend.name == "tpu" and tile <= group_bytes else jnp.bfloat16
+
+
+def by_hand(x, weights, layer, widened=jnp.bfloat16):
     if isinstance(weights, Quantized):
-        weights = (weights.values * weights.scales.astype(np.float32).repeat(32, -1)).astype(jnp.bfloat16)
+        weights = (weights.values * weights.scales.astype(np.float32).repeat(32, -1)).astype(widened)
     return x.astype(jnp.bfloat16).astype(np.float64) @ weights[layer].astype(np.float64).T
 
 
@@ -44,7 +49,8 @@ def test_int8_is_multiplied_by_the_scale_of_its_group(backend, tokens, outputs, 
     case = product_inputs((tokens,), outputs, inputs, int8=True, layer=2)
     assert in_pallas(matmul, case, backend)
     for count in counts:
-        expected = by_hand(**case) * (np.arange(tokens) < (tokens if count is None else count))[:, None]
+        live = np.arange(tokens) < (tokens if count is None else count)
+        expected = by_hand(**case, widened=widened_type(backend, tokens)) * live[:, None]
         np.testing.assert_allclose(matmul(**case, count=count, backend=backend), expected, atol=2e-5)
 
 
@@ -56,20 +62,38 @@ def test_the_levels_of_floats_are_those_of_their_types():
     np.testing.assert_array_equal(levels_of(fields | -fields << 4, 4, True), [doubled, -doubled])
 
 
-@pytest.mark.parametrize(("form", "inputs"), [*((form, 384) for form in FORMS), ((4, 16, "ordered"), 2080)], ids=str)
-def test_a_tpu_unpacks_each_form(form, inputs):
-    weights, x = (
-        random_quantized(24, inputs, *form),
-        np.random.default_rng(0).standard_normal((2, 8, inputs), np.float32),
-    )
-    expected = [by_hand(x[0], np.asarray(jax.jit(Quantized.dequantized)(weights)), 2), 0 * x[1, :, :24]]
+@pytest.mark.parametrize(
+    ("form", "inputs", "tile"),
+    [
+        *((form, 384, 8) for form in FORMS),
+        ((4, 16, "ordered"), 2080, 8),
+        ((4, 16, "ordered"), 2080, 16),
+        ((8, 32, "floats"), 192, 64),
+    ],
+    ids=str,
+)
+def test_a_tpu_unpacks_each_form(form, inputs, tile):
+    bits, group, _ = form
+    weights = random_quantized(24, inputs, *form)
+    x = np.random.default_rng(0).standard_normal((2, tile, inputs), np.float32)
     case = {"x": x, "weights": weights, "layers": np.array([2, -1])}
     assert in_pallas(grouped_matmul, case, TPU)
     assert not in_pallas(grouped_matmul, case, Backend("tpu", except_for=("unpacking_matmul",)))
+    matrix = np.asarray(jax.jit(Quantized.dequantized, static_argnums=1)(weights, jnp.float32))
     for backend in (TPU, Backend()):
+        widened = matrix.astype(widened_type(backend, tile, group * bits // 8))
+        expected = [by_hand(x[0], widened, 2), 0 * x[1, :, :24]]
         np.testing.assert_allclose(
             grouped_matmul(**case, backend=backend), expected, atol=1e-6 * np.abs(expected).max()
         )
+
+
+@pytest.mark.parametrize("form", FORMS[:2], ids=str)
+def test_a_tpu_that_scales_results_equals_the_definition_in_float32(form):
+    weights = random_quantized(136, 384, *form, dtype=jnp.float32)
+    x = np.random.default_rng(0).standard_normal((13, 384), np.float32)
+    expected = matmul(x, weights, 1)
+    np.testing.assert_allclose(matmul(x, weights, 1, backend=TPU), expected, atol=1e-6 * np.abs(expected).max())
 
 
 @needs_mosaic
@@ -106,17 +130,26 @@ def test_each_tile_has_its_own_layer_or_none(backend, int8):
     case = product_inputs((4, 8), 72, 128, int8=int8)
     for layers in np.array([[2, -1, 0, 0], [1, 2, -1, -1], [-1] * 4]):
         assert in_pallas(grouped_matmul, case | {"layers": layers}, backend)
-        expected = [by_hand(x, case["weights"], n) * (n >= 0) for x, n in zip(case["x"], layers, strict=True)]
+        product = partial(by_hand, weights=case["weights"], widened=widened_type(backend, 8))
+        expected = [product(x, layer=n) * (n >= 0) for x, n in zip(case["x"], layers, strict=True)]
         np.testing.assert_allclose(grouped_matmul(**case, layers=layers, backend=backend), expected, atol=2e-5)
 
 
 def test_what_has_no_kernel_is_left_to_xla():
     large = product_inputs((256,), 64, 64, int8=False, count=3)
     matrix = jnp.asarray(large["weights"])
-    others = [matrix.astype(jnp.float32), matrix[:, :60], quantize(matrix, 4), quantize(matrix, 8, 16)]
-    for case in large | {"count": None}, *(large | {"weights": weights} for weights in others):
+    others = [matrix.astype(jnp.float32), matrix[:, :60], quantize(matrix.astype(jnp.float32), 4)]
+    others.append(quantize(matrix, 8, 16))
+    unstacked = large | {"weights": matrix[0], "count": None}
+    for case in unstacked, *(large | {"weights": weights} for weights in others):
         assert not in_pallas(matmul, case, GPU)
     assert not in_pallas(matmul, large, Backend("gpu", except_for=("live_matmul",)))
+
+
+@pytest.mark.parametrize(("copies", "name"), [(True, "long_matmul"), (False, None)])
+def test_a_long_product_takes_the_kernel_only_where_xla_would_copy_the_layer(copies, name, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.matmul.XLA_COPIES_LAYERS", copies)
+    assert kernel_for(4096, jax.ShapeDtypeStruct((3, 64, 64), jnp.bfloat16), None, GPU) == name
 
 
 def test_a_gradient_is_the_definitions():
@@ -129,18 +162,10 @@ def test_a_gradient_is_the_definitions():
     np.testing.assert_array_equal(gradient(TPU)(case["x"]), gradient(Backend())(case["x"]))
 
 
-@needs_mosaic
-def test_amperes_conversion_is_exact():
-    from pallas_kernels.matmul.gpu import as_float
-
-    levels = np.arange(-128, 128, dtype=np.int8)
-    np.testing.assert_array_equal(as_float(jnp.asarray(levels)), levels)
-
-
 @both
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "name", ["short_matmul", "live_matmul", "quantized_matmul", "unpacking_matmul", "grouped_matmul"]
+    "name", ["short_matmul", "live_matmul", "long_matmul", "quantized_matmul", "unpacking_matmul", "grouped_matmul"]
 )
 def test_the_checks_of_first_use_pass(backend, name):
     selfcheck.compare(name, backend, jax.devices()[0], selfcheck.Shape(1, 1, 64, jnp.bfloat16))
@@ -176,6 +201,14 @@ def test_they_lower_for_a_tpu():
         traced = jax.jit(partial(either, backend=Backend("tpu"))).trace(**inputs)
         names += re.findall(r'kernel_name = "(\w+)"', traced.lower(lowering_platforms=("tpu",)).as_text())
     assert names == ["quantized_matmul"] * 2 + ["grouped_matmul"] * 2 + ["unpacking_matmul"] * len(FORMS)
+
+
+@pytest.mark.parametrize(("tokens", "gathers"), [(8, False), (64, False), (128, True)])
+def test_a_tpu_spreads_scales_over_weights_only_for_many_tokens(tokens, gathers):
+    weights = random_quantized(128, 256, 4, 128, "zeros")
+    traced = jax.jit(partial(matmul, backend=Backend("tpu"))).trace(np.zeros((tokens, 256), np.float32), weights)
+    assert ("gather" in str(traced.jaxpr)) == gathers
+    assert "unpacking_matmul" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @needs_mosaic
