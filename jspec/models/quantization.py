@@ -1,5 +1,6 @@
 """Quantises a network's matrices, for inference."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from jspec.models.weights import Module, Net, Network, is_weight
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
 from pallas_kernels.matmul import Quantized, panel_for, quantize
+
+log = logging.getLogger("jspec")
 
 BITS = {"int8": 8, "int4": 4}
 Rounding = Callable[[Matrix, int, Placement], QuantizedWeight]  # as `narrowed`
@@ -80,7 +83,19 @@ def quantized(network: Net, kind: str | None, *, consume: bool = False, rounding
 
     if kind not in copies:
         copies[kind] = map_matrices(narrow, network)
+        _warn_if_expanded(copies[kind])
     return copies[kind]
+
+
+def _warn_if_expanded(network: Network) -> None:
+    """A GPU's kernel unpacks only to bfloat16. Any other type is left to XLA."""
+    if network.placement.backend.name != "gpu":
+        return
+    types = {matrix[...].dtype.name for matrix in _matrices(network) if isinstance(matrix, QuantizedWeight)}
+    if types and "bfloat16" not in types:
+        log.warning(
+            "A GPU expands quantised weights to %s in every pass, which is slow: use dtype='bfloat16'.", min(types)
+        )
 
 
 def narrowed(matrix: Matrix, bits: int, placement: Placement) -> QuantizedWeight:

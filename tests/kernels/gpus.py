@@ -24,14 +24,18 @@ TARGETS = {"h100": "sm_90a", "a100": "sm_80", "l4": "sm_89"}
 
 def compile_for(chip, kernel, inputs):
     """Returns the PTX of each Mosaic kernel in the call, once the assembler has taken it for this chip."""
-    programs = _process(chip).submit(_compile, chip, kernel, inputs).result()
+    programs = in_process_for(chip, _compile, chip, kernel, inputs)
     assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in programs} == {TARGETS[chip]}
     return programs
 
 
+def in_process_for(chip, function, *arguments):
+    """Mosaic assembles for the first chip that a process shows it, so each chip has a process."""
+    return _process(chip).submit(function, *arguments).result()
+
+
 @lru_cache(1)
 def _process(chip):
-    """Mosaic assembles for the first chip that a process shows it."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 

@@ -14,13 +14,13 @@ from pallas_kernels.matmul import Quantized, grouped_matmul, kernel_for, matmul,
 from pallas_kernels.matmul.quantized import levels_of
 from pallas_kernels.selfcheck import product_inputs, random_quantized
 from tests.kernels.gpus import HOPPER as GPU
-from tests.kernels.gpus import compile_for, needs_mosaic
+from tests.kernels.gpus import compile_for, needs_interpreter, needs_mosaic
 
 TPU = Backend("tpu", interpret=True)
 # Bits, group and kind.
 FORMS = [(4, 128, "zeros"), (8, 64, "ordered"), (4, 16, "floats"), (8, 32, "floats")]
 both = pytest.mark.parametrize(
-    "backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_mosaic)]
+    "backend", [pytest.param(TPU, id="tpu"), pytest.param(GPU, id="gpu", marks=needs_interpreter)]
 )
 
 
@@ -96,7 +96,7 @@ def test_a_tpu_that_scales_results_equals_the_definition_in_float32(form):
     np.testing.assert_allclose(matmul(x, weights, 1, backend=TPU), expected, atol=1e-6 * np.abs(expected).max())
 
 
-@needs_mosaic
+@needs_interpreter
 def test_a_gpu_multiplies_only_live_tokens():
     case = product_inputs((131,), 72, 192, int8=False, layer=1)
     assert in_pallas(matmul, case | {"count": 1}, GPU)
@@ -106,14 +106,14 @@ def test_a_gpu_multiplies_only_live_tokens():
         np.testing.assert_allclose(got, by_hand(**case) * live, atol=2e-5)
 
 
-@needs_mosaic
+@needs_interpreter
 def test_a_gpu_splits_a_short_product_along_its_inputs():
     case = product_inputs((3,), 64, 1024, int8=False, layer=2)
     assert "f32[4,8,64]" in str(jax.make_jaxpr(partial(matmul, backend=GPU))(**case))
     np.testing.assert_allclose(matmul(**case, backend=GPU), by_hand(**case), atol=2e-5)
 
 
-@needs_mosaic
+@needs_interpreter
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_gpus_programs_take_more_lines_where_there_are_enough(int8, monkeypatch):
     from pallas_kernels.matmul import gpu

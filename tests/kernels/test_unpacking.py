@@ -11,7 +11,8 @@ import pytest
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import grouped_matmul, kernel_for, matmul
 from pallas_kernels.selfcheck import random_quantized
-from tests.kernels.gpus import HOPPER, compile_for, needs_mosaic
+from tests.kernels.gpus import HOPPER, compile_for, needs_interpreter, needs_mosaic
+from tests.kernels.test_matmul import either
 
 pytestmark = needs_mosaic
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
@@ -45,6 +46,7 @@ def assert_equals_the_definition(product, *operands):
     np.testing.assert_allclose(product(*operands, backend=HOPPER), expected, atol=1e-6 * np.abs(expected).max())
 
 
+@needs_interpreter
 @pytest.mark.parametrize(
     "form", ["int4", "AWQ", "FP8", "NVFP4", exhaustive("GPTQ"), exhaustive("GPTQ-8"), exhaustive("MXFP4")]
 )
@@ -52,10 +54,12 @@ def test_each_form_equals_the_definition(form):
     assert_equals_the_definition(matmul, tokens(3, 384), weights_in(form, 72, 384), 2)
 
 
+@needs_interpreter
 def test_each_tile_of_experts_has_its_own_layer_and_order():
     assert_equals_the_definition(grouped_matmul, tokens(3, 8, 128), weights_in("GPTQ", 64, 128), np.array([2, -1, 1]))
 
 
+@needs_interpreter
 def test_prefill_takes_a_group_in_several_steps(monkeypatch):
     from pallas_kernels.matmul import gpu
 
@@ -65,6 +69,7 @@ def test_prefill_takes_a_group_in_several_steps(monkeypatch):
     assert_equals_the_definition(matmul, tokens(130, 256), weights, 1)
 
 
+@needs_interpreter
 def test_each_split_of_the_inputs_reads_its_own_groups():
     from pallas_kernels.matmul import gpu
 
@@ -102,6 +107,6 @@ def chip(request):
 @pytest.mark.parametrize("tile", [8, 128])
 def test_each_form_compiles_for_the_tensor_cores(chip, form, tile):
     inputs = {"x": tokens(48, tile, 1024), "weights": weights_in(form, 256, 1024), "layers": np.zeros(48, np.int32)}
-    [ptx] = compile_for(chip, grouped_matmul, inputs)
+    [ptx] = compile_for(chip, either, inputs)
     assert ("wgmma.mma_async" if chip == "h100" else "mma.sync") in ptx
     assert ("e4m3x2" in ptx) == (form == "FP8" and chip != "a100")
