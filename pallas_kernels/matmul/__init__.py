@@ -15,7 +15,17 @@ from pallas_kernels.matmul.quantized import Quantized, panel_for
 from pallas_kernels.matmul.rounding import quantize
 from pallas_kernels.native import library
 
-__all__ = ["Quantized", "grouped_matmul", "has_kernel", "kernel_for", "matmul", "panel_for", "quantize", "tile_for"]
+__all__ = [
+    "XLA_COPIES_LAYERS",
+    "Quantized",
+    "grouped_matmul",
+    "has_kernel",
+    "kernel_for",
+    "matmul",
+    "panel_for",
+    "quantize",
+    "tile_for",
+]
 
 Weights = Float[Array, "*layers outputs inputs"] | Quantized
 
