@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
-from pallas_kernels.matmul import grouped_matmul, matmul, quantize
+from pallas_kernels.matmul import XLA_COPIES_LAYERS, grouped_matmul, matmul, quantize
 from pallas_kernels.matmul.quantized import GROUP, Quantized, in_panels, pack, panel_for
 from pallas_kernels.normalise import normalise
 from pallas_kernels.pages import TILE, write_tiles
@@ -112,7 +112,8 @@ def random_quantized(
 def _unpacking_cases(_: object) -> list[Inputs]:
     x = np.random.default_rng(0).standard_normal((5, 1024), np.float32)
     forms = (4, 128, "zeros"), (4, 32, "floats"), (8, 128, "floats")
-    return [{"x": x, "weights": random_quantized(200, 1024, *form), "layer": 1} for form in forms]
+    cases = [{"x": x, "weights": random_quantized(200, 1024, *form), "layer": 1} for form in forms]
+    return [*cases, cases[0] | {"x": np.tile(x, (26, 1))}]  # a TPU has another kernel for as many tokens as prefill's
 
 
 class Shape(NamedTuple):
@@ -182,13 +183,20 @@ CHECKS = {
         tolerance=(1e-3, 1e-3),
         backends=("gpu",),
     ),
+    "long_matmul": Check(
+        matmul,
+        lambda _: [product_inputs((200,), 200, 1024, int8=False, layer=1)],
+        lambda _: product_inputs((1024,), 4096, 4096, int8=False, layer=1),
+        tolerance=(1e-3, 1e-3),
+        backends=("gpu",) if XLA_COPIES_LAYERS else (),
+    ),
     "quantized_matmul": Check(
         matmul,
         lambda _: [product_inputs((5,), 200, 4608, int8=True, layer=1)],
         lambda _: product_inputs((8,), 4096, 4096, int8=True, layer=1),
         tolerance=(2e-2, 2e-2),  # XLA may leave a widened weight unrounded
     ),
-    "unpacking_matmul": Check(matmul, _unpacking_cases, None, (2e-2, 2e-2), ("tpu",)),
+    "unpacking_matmul": Check(matmul, _unpacking_cases, None, (2e-2, 2e-2)),
     "grouped_matmul": Check(
         grouped_matmul,
         lambda _: [product_inputs((4, 8), 200, 768, int8=x, layers=np.array([2, -1, 0, 0])) for x in (False, True)],

@@ -18,7 +18,7 @@ from jspec.models.transformer import Transformer
 from jspec.models.weights import Net, map_weights, named_weights, tensor_names
 from jspec.parallel import hosts
 from jspec.parallel.fit import check_mesh
-from jspec.parallel.kernels import choose_backend, predates_ampere
+from jspec.parallel.kernels import choose_backend, cuda_capability, objection, predates_ampere
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime.validation import check_choice
 
@@ -53,6 +53,9 @@ def choose_dtype(
     stored = _stated_name(raw)
     if tensors and stored != "float32":
         stored = _commonest_name(tensors)
+    if _unpacks_to_bfloat16(stored, raw, device):
+        log.warning("Using bfloat16, which drops three bits: a GPU's kernel unpacks quantised weights only to that.")
+        return jnp.dtype(jnp.bfloat16)
     chosen = _runs_in(stored or "float32", device)
     if stored == "bfloat16" and chosen == jnp.float32:
         log.warning("Using float32: a %s has no bfloat16, and float16 can overflow.", device.device_kind)
@@ -65,7 +68,15 @@ def expected_dtype(requested: DTypeLike, raw: dict[str, Any], device: jax.Device
     """Returns what `choose_dtype` should give once the tensors are there: the narrower type, if nothing says."""
     if (name := _requested_name(requested)) != "auto":
         return jnp.dtype(name)
+    if _unpacks_to_bfloat16(_stated_name(raw), raw, device):
+        return jnp.dtype(jnp.bfloat16)
     return _runs_in(_stated_name(raw) or "bfloat16", device)
+
+
+def _unpacks_to_bfloat16(stored: str | None, raw: dict[str, Any], device: jax.Device) -> bool:
+    """AWQ and GPTQ checkpoints are float16. Held in float32, a GPU would expand their weights in every pass."""
+    is_quantized = any(level.get("quantization_config") for level in (raw, raw.get("text_config") or {}))
+    return stored == "float16" and is_quantized and cuda_capability(device) is not None and not objection(device)
 
 
 def model_for(

@@ -1,5 +1,6 @@
 """By default a model holds the numbers that its checkpoint stores."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -62,6 +63,16 @@ def test_a_gpu_keeps_float16s_values_and_a_tpu_says_what_it_takes(caplog):
     assert choose_dtype("auto", {"torch_dtype": "float16"}, TPU) == jnp.bfloat16
     [message] = caplog.messages
     assert "a TPU has no float16" in message
+
+
+def test_a_gpu_with_kernels_runs_a_quantised_float16_checkpoint_in_bfloat16(monkeypatch, caplog):
+    raw = {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq"}}
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert choose_dtype("auto", raw, H100) == jnp.float32
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert choose_dtype("auto", raw, H100) == jnp.bfloat16
+    [message] = caplog.messages
+    assert "drops three bits" in message
 
 
 def test_a_float16_awq_checkpoint_keeps_its_embedding_and_stays_narrow(tmp_path):
