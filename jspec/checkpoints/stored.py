@@ -145,7 +145,9 @@ class Stored(NamedTuple):
 def _is_finite(halves: np.ndarray) -> bool:
     """From the bits of float16 numbers, which NumPy compares many times faster than the numbers."""
     infinity, minus_infinity = 0x7C00, 0xFC00
-    return halves.view(np.int16).max(initial=0) < infinity and halves.view(np.uint16).max(initial=0) < minus_infinity
+    highest = int(halves.view(np.int16).max(initial=0))
+    lowest = int(halves.view(np.uint16).max(initial=0))
+    return highest < infinity and lowest < minus_infinity
 
 
 def in_memory(array: np.ndarray) -> Stored:

@@ -38,13 +38,13 @@ class RecentLoad:
     def __init__(self, config: TransformerConfig) -> None:
         self._config = config
         self._load = np.zeros((config.num_layers, config.layer.experts))
-        self._reviewed: ArrayLike = 0  # the engine's total at that time
+        self._reviewed: np.ndarray | int = 0  # the engine's total at that time
 
-    def is_due(self, total: ArrayLike) -> bool:
+    def is_due(self, total: np.ndarray | int) -> bool:
         pairs_per_token = self._config.num_layers * self._config.layer.experts_per_token
         return bool(np.subtract(total, self._reviewed).sum() >= TOKENS_BETWEEN_REVIEWS * pairs_per_token)
 
-    def review(self, total: ArrayLike) -> Load:
+    def review(self, total: np.ndarray | int) -> Load:
         self._load = self._load / 2 + np.subtract(total, self._reviewed)
         self._reviewed = total
         if not self._load.any():

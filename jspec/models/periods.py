@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jspec.parallel.mesh import Placement, Tree
 
@@ -54,14 +53,14 @@ def scan_layers(
     outputs: dict[int, Any] = {}
     done = Counter[int]()
 
-    def one_run(stack: int, first_place: ArrayLike, carry: Tree, each: tuple) -> tuple[Tree, Any]:
+    def one_run(stack: int, first_place: Array | int, carry: Tree, each: tuple) -> tuple[Tree, Any]:
         def one_layer(turn: Array, carry: Tree, own: tuple) -> tuple[Tree, Any]:
             layer, layer_inputs = own
             return step(carry, LayerStep(stack, layer, first_place + turn, layer_inputs, outputs))
 
         return _counted_scan(placement.layer(one_layer), carry, each, unroll=placement.traits.layers_in_a_turn)
 
-    def one_period(runs: list[tuple[int, int]], repeat: ArrayLike, carry: Tree, each: list) -> tuple[Tree, list]:
+    def one_period(runs: list[tuple[int, int]], repeat: Array | int, carry: Tree, each: list) -> tuple[Tree, list]:
         results = []
         for (stack, count), own in zip(runs, each, strict=True):
             carry, result = one_run(stack, done[stack] + repeat * count, carry, own)
@@ -107,7 +106,7 @@ def _counted_scan(
         carry, output = step(turn, carry, own)
         return (turn + 1, carry), output
 
-    (_, carry), outputs = lax.scan(counted, (np.int32(0), carry), inputs, unroll=unroll)
+    (_, carry), outputs = lax.scan(counted, (jnp.int32(0), carry), inputs, unroll=unroll)
     return carry, outputs
 
 

@@ -7,7 +7,7 @@ products of tokens that it keeps for its own experts.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -114,8 +114,10 @@ class _Overlap:
     """Runs some products in their order, each beside one transfer."""
 
     def __init__(self, products: Products | None) -> None:
-        self.value = None if products is None else products.inputs  # and then the result of each product
-        self._remaining = [] if products is None else [products.gate, products.up, products.down]
+        self.value: Any = None if products is None else products.inputs  # and then the result of each product
+        self._remaining: list[Callable[[Any], Any]] = (
+            [] if products is None else [products.gate, products.up, products.down]
+        )
 
     def beside_next_product(self, transfer: Callable[[Array], Array], message: Array) -> Array:
         if not self._remaining:

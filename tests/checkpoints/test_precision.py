@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,6 +108,16 @@ def test_an_adapters_small_change_survives_rounding_to_float16():
     merged = rounded_without_bias(in_memory(exact), "name", np.float16).whole().astype(float)
     assert set(merged.ravel()) == {1.5, 1.5 + 2**-10}
     assert np.mean(merged - 1.5) == pytest.approx(2e-4, rel=0.2)
+
+
+def test_a_gpu_with_kernels_runs_a_quantised_float16_checkpoint_in_bfloat16(monkeypatch, caplog):
+    raw = {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq"}}
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert choose_dtype("auto", raw, H100) == jnp.float32
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert choose_dtype("auto", raw, H100) == jnp.bfloat16
+    [message] = caplog.messages
+    assert "drops three bits" in message
 
 
 def test_a_float16_awq_checkpoint_keeps_its_embedding_and_stays_narrow(tmp_path):
