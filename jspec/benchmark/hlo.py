@@ -13,6 +13,7 @@ COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "coll
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)")
 CALLS = re.compile(r"(?:body|condition|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{.*?\}|\S+)")
 NAME = re.compile(r"%([\w.-]+)")
+PRODUCT_CALL = re.compile(r'(?:custom_call_target|op_name)="[^"]*(?:gemm|matmul)')  # of a library, or of our kernels
 
 
 def kind_of(dtype: np.dtype) -> str:
@@ -65,6 +66,15 @@ class Collective(NamedTuple):
     kind: str
     times: int
     bytes: int  # that one device puts in, each time
+
+
+class Overlap(NamedTuple):
+    """What the schedule puts between the start and the end of an asynchronous collective."""
+
+    axis: str
+    kind: str
+    between: list[Instruction]
+    products: list[Instruction]  # those of `between` that multiply matrices, or call something that does
 
 
 class Frame(NamedTuple):
@@ -147,3 +157,52 @@ class Program:
                 size = sum(frame.computation[name].bytes for name in instruction.operands)
                 found.append(Collective(phase, instruction.attribute(r"/over_(\w+)") or "?", kind, count, size))
         return found
+
+    def overlaps(self) -> list[Overlap]:
+        """One for each collective of the whole program, whose text is in the order of its schedule.
+
+        Nothing lies within a collective that the compiler has made synchronous.
+        """
+        wrappers = [instruction for instruction in self._instructions() if instruction.opcode == "async-start"]
+        wrapped = [inner for wrapper in wrappers for inner in self.called(wrapper)]
+        found = []
+        for computation in self.computations.values():
+            if any(computation is inner for inner in wrapped):
+                continue
+            schedule = list(computation.values())
+            for place, instruction in enumerate(schedule):
+                collective = self._collective_begun_by(instruction)
+                if collective is None:
+                    continue
+                between = _until_done(instruction, schedule[place + 1 :])
+                axis = collective.attribute(r"/over_(\w+)") or instruction.attribute(r"/over_(\w+)") or "?"
+                products = [other for other in between if self.multiplies(other)]
+                found.append(Overlap(axis, collective.opcode.removesuffix("-start"), between, products))
+        return found
+
+    def multiplies(self, instruction: Instruction) -> bool:
+        """Whether it is a product of matrices, or a fusion, loop or branch that holds one."""
+        if instruction.opcode in ("dot", "convolution"):
+            return True
+        if instruction.opcode == "custom-call":
+            return PRODUCT_CALL.search(instruction.attributes) is not None
+        return any(self.multiplies(inner) for called in self.called(instruction) for inner in called.values())
+
+    def _instructions(self) -> Iterator[Instruction]:
+        for computation in self.computations.values():
+            yield from computation.values()
+
+    def _collective_begun_by(self, instruction: Instruction) -> Instruction | None:
+        candidates = [instruction]
+        if instruction.opcode == "async-start":
+            candidates = [inner for called in self.called(instruction) for inner in called.values()]
+        return next((x for x in candidates if x.opcode.removesuffix("-start") in COLLECTIVES), None)
+
+
+def _until_done(start: Instruction, later: list[Instruction]) -> list[Instruction]:
+    if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
+        return []
+    for place, instruction in enumerate(later):
+        if instruction.opcode.endswith("-done") and start.name in instruction.operands:
+            return later[:place]
+    return []
