@@ -13,7 +13,7 @@ from jspec.decoding.control import when
 from jspec.decoding.draft import Draft
 from jspec.models.packing import Packing
 from jspec.parallel.mesh import Placement, Tree
-from jspec.parallel.pipeline import micro_batches
+from jspec.parallel.pipeline import can_stagger, micro_batches
 
 ELASTIC_SIZES = 32
 
@@ -29,6 +29,7 @@ class Ladder(NamedTuple):
     sizes: tuple[int, ...]
     elastic: bool = False
     depths: tuple[int, ...] = ()  # if any, the only ones that a round may draft to, beside 0
+    staggered: bool = False  # each group has rounds of its own, a stage of the pipeline behind the group before
 
     @classmethod
     def of(cls, rows: int, nodes: int, placement: Placement, whole: bool = True) -> "Ladder":
@@ -37,17 +38,21 @@ class Ladder(NamedTuple):
         XLA's own operations run over an elastic pass's empty places too. So unless it must hold `whole` drafts, it
         ends where the arithmetic makes further nodes too dear anyway.
         """
-        if is_elastic(placement):
+        staggered = can_stagger(rows, placement)
+        if staggered:
+            rows //= placement.size("pipeline")
+        elif placement.size("pipeline") > 1:
+            rows //= micro_batches(rows, 2 * rows, placement)
+        if is_elastic(placement) or (staggered and placement.backend.skips_dead_tokens):
             cheap = max(placement.traits.elastic_places, 2 * rows, rows + nodes - 1)  # the last holds one whole draft
             most = rows * nodes if whole else min(rows * nodes, cheap)
             sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
-            return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True)
-        if placement.size("pipeline") > 1:
-            rows //= micro_batches(rows, 2 * rows, placement)
+            return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True, staggered=staggered)
         least, most = max(1, rows // 2), rows * (nodes - 1)
         sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
         sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
-        return cls(rows, tuple(sorted({least if rows >= 8 else rows, rows, *sizes[:-1].tolist(), rows * nodes})))
+        distinct = {least if rows >= 8 else rows, rows, *sizes[:-1].tolist(), rows * nodes}
+        return cls(rows, tuple(sorted(distinct)), staggered=staggered)
 
     @property
     def plain(self) -> int:
@@ -71,6 +76,10 @@ class Ladder(NamedTuple):
     def fit(self, draft: Draft, active: Bool[Array, " rows"], size: int) -> tuple[Draft, Packing]:
         """Lays out a draft whose valid nodes fit the size. A rigid pass with room for everything leaves nothing out."""
         rows = len(active)
+        if self.staggered and not self.elastic and len(self.sizes) > 1:
+            # The stages may run a group in different sizes. This way a token has the same place in all of them.
+            draft = draft.narrowed(draft.nodes)
+            return draft, Packing.ragged(draft.valid.sum(1) * active, draft.nodes, rows, max(size, draft.nodes))
         if not self.elastic and draft.nodes * self.group_rows <= size:
             return draft, Packing.regular(rows, draft.nodes)
         width = 1 if size == self.group_rows else min(draft.nodes, size)

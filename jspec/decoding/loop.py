@@ -14,8 +14,11 @@ from jspec.decoding.drafter import Drafter
 from jspec.decoding.planning import scheduled_draft
 from jspec.decoding.round import one_round, propose
 from jspec.decoding.scheduler import Scheduler
+from jspec.decoding.staggered import StaggeredLoop
 from jspec.decoding.state import LoopState
+from jspec.decoding.unverified import NoTarget
 from jspec.models.transformer import Transformer
+from jspec.parallel.pipeline import can_stagger
 
 Carry = tuple[Int[Array, ""], LoopState, Scheduler | None]  # first, the rounds that are done
 
@@ -48,8 +51,16 @@ def run(
     if scheduler is not None:
         state = with_draft(target, drafter, state, scheduler)
         scheduler = scheduler.replace(tally=jax.tree.map(jnp.zeros_like, scheduler.tally))
+    if _is_staggered(target, state, scheduler):
+        return StaggeredLoop(target, drafter, verifier, rounds, min_active).run(state, scheduler)
     _, state, scheduler = lax.while_loop(unfinished, next_round, (jnp.int32(0), state, scheduler))
     return state, scheduler
+
+
+def _is_staggered(target: Transformer, state: LoopState, scheduler: Scheduler | None) -> bool:
+    if scheduler is not None:
+        return scheduler.ladder.staggered and scheduler.may_draft
+    return not isinstance(target, NoTarget) and can_stagger(len(state.max_lengths), target.placement)
 
 
 def with_draft(target: Transformer, drafter: Drafter, state: LoopState, scheduler: Scheduler | None) -> LoopState:

@@ -19,8 +19,9 @@ from jspec.decoding.unverified import NoTarget, commit_unverified
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
 from jspec.models.cache import with_length
+from jspec.models.model_cache import ModelCache
 from jspec.models.packing import Packing
-from jspec.models.transformer import Transformer
+from jspec.models.transformer import Pass, Transformer
 
 
 def one_round(
@@ -72,23 +73,46 @@ def score_and_commit(
     target: Transformer, drafter: Drafter, state: LoopState, draft: Draft, verifier: str, packing: Packing
 ) -> LoopState:
     """Scores a draft, and commits the part that the target accepts."""
+    with jax.named_scope("score"):
+        block = block_of(state, draft, packing)
+        scored = target(packing.pack(draft.tokens), block, cache_to_read(state), feature_layers=drafter.feature_layers)
+        logits = target.logits(scored.hidden, block.live(target.placement))
+    return verify_and_commit(target, drafter, state, draft, verifier, block, scored, logits)
+
+
+def block_of(state: LoopState, draft: Draft, packing: Packing) -> Block:
+    start = state.context.lengths - 1
+    return Block.tree(start[:, None] + draft.depths(), draft.ancestors(), packing)
+
+
+def cache_to_read(state: LoopState) -> ModelCache:
+    """Attention skips finished rows."""
+    return with_length(state.cache, jnp.where(state.record.done, 0, state.context.lengths - 1))
+
+
+def verify_and_commit(
+    target: Transformer,
+    drafter: Drafter,
+    state: LoopState,
+    draft: Draft,
+    verifier: str,
+    block: Block,
+    scored: Pass,
+    logits: Float[Array, "runs length vocab"],
+) -> LoopState:
+    """The rest of a round, once the target has scored the draft."""
     context = state.context.on(target.placement)
     start = context.lengths - 1
     active = ~state.record.done
-    cache = with_length(state.cache, jnp.where(active, start, 0))  # attention skips finished rows
-
-    with jax.named_scope("score"):
-        depths = draft.depths()
-        block = Block.tree(start[:, None] + depths, draft.ancestors(), packing)
-        scored = target(packing.pack(draft.tokens), block, cache, feature_layers=drafter.feature_layers)
-        logits = target.logits(scored.hidden, block.live(target.placement))
+    cache = cache_to_read(state)
+    packing = block.packing
 
     with jax.named_scope("verify"):
         verdict, processed = verify(draft, logits, context, verifier, target.placement.backend, packing)
 
     with jax.named_scope("commit"):
         row = jnp.arange(len(active))
-        accepted = depths[row, verdict.node]
+        accepted = block.positions[row, verdict.node] - start
         path = draft.lineages()[row, verdict.node] if draft.branches else None
         consumed = _along(draft.tokens, path)
         emitted = jnp.roll(consumed, -1, axis=1).at[row, accepted].set(verdict.token)

@@ -136,6 +136,7 @@ class Packing(struct.PyTreeNode):
 
     def pipeline_cut(self, places: int, placement: Placement) -> tuple[int, int]:
         """Returns the axis of a packed array along which to cut micro-batches, and how many to cut."""
+        assert not self.shares_mask, "chunks of prompts go through the stages in `read_in_stretches`"
         if self.gathers is not None:
             return 0, self.groups
         by_rows = micro_batches(self.runs, places, placement)
@@ -149,17 +150,11 @@ class Packing(struct.PyTreeNode):
         if self.gathers is not None:
             counts = jnp.diff(jnp.asarray(self.offsets)[index])
             return Packing.ragged(counts, self.width, len(counts), self.capacity)
-        if self.shares_mask:  # it has one run, which is never cut this way
-            return self.replace(end=None)
         return Packing.regular(self.rows // parts, self.width)
 
-    def of_tokens(self, index: ArrayLike, parts: int) -> "Packing":
-        """The packing of one of `parts` equal stretches of every mask's tokens."""
-        width = self.width // parts
-        if self.shares_mask:
-            offsets = jnp.clip(jnp.asarray(self.offsets) - index * width, 0, width)
-            return Packing(offsets, None, width, width, shares_mask=True)
-        return Packing.regular(self.rows, width)
+    def of_tokens(self, parts: int) -> "Packing":
+        """The packing of one of `parts` equal stretches of every row's tokens."""
+        return Packing.regular(self.rows, self.width // parts)
 
     def as_one_group(self) -> "Packing":
         if self.groups == 1:

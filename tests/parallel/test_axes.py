@@ -103,7 +103,9 @@ def test_packed_passes_on_shards_and_micro_batches(method, mesh, kernels):
     priced(llm)
     curve = llm.runner.schedules.curve(llm.runner.sizes_for(Demand(), len(prompts)), None)
     assert curve.ladder.group_rows == 4 // mesh.get("pipeline", 1)
-    curve.survey = [(3, curve.ladder.plain + 2)] * 12  # a size between plain decoding and whole drafts
+    sizes, group_rows = curve.ladder.sizes, curve.ladder.group_rows
+    uneven = next(size for size in sizes if size > group_rows and size % group_rows)  # the rows cannot share it equally
+    curve.survey = [(3, sizes.index(uneven))] * 12
     results = llm.generate(prompts, max_new_tokens=12)
     assert len(set(verified(results))) > 1, "the rows must be ragged"
     for prompt, result in zip(prompts, results, strict=True):

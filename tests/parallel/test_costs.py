@@ -16,7 +16,7 @@ from jspec.checkpoints.layout import abstract
 from jspec.methods.ngram import NGram
 from jspec.models.transformer import Transformer
 from jspec.parallel.mesh import Placement, make_mesh
-from jspec.parallel.pipeline import micro_batches, run_pipeline, schedule
+from jspec.parallel.pipeline import micro_batches, run_pipeline
 from jspec.parallel.ring import stripe
 from tests.compiling import compile_program, lower_program, programs_for
 from tests.helpers import TINY
@@ -60,7 +60,8 @@ FINISHED = {("rows", "all-reduce"): 1}
 ROUND = {
     "data": FINISHED,
     "tensor": {("tensor", "all-reduce"): 1 + 2 * 2, ("tensor", "all-gather"): 1},  # and the embedding; the logits
-    "pipeline": {("pipeline", "collective-permute"): 5, ("pipeline", "all-reduce"): 1, ("pipeline", "all-gather"): 1},
+    # A turn of its loop is one tick.
+    "pipeline": {("pipeline", "collective-permute"): 1, ("pipeline", "all-reduce"): 1, ("pipeline", "all-gather"): 1},
     "expert": FINISHED | {("expert", "all-to-all"): 3 * 2},  # tokens, their routes, and the results
     "context": {("context", "all-gather"): 2},
 }
@@ -90,30 +91,33 @@ def test_the_tensor_axis_sends_the_models_type(name, collective, experts):
     assert set(types) == {"bf16"}
 
 
-@pytest.mark.parametrize(("stages", "parts"), [(2, 1), (2, 4), (4, 4), (4, 16)])
-def test_the_pipelines_idle_share(stages, parts):
-    placement, ran = Placement(make_mesh({"pipeline": stages})), []
+@pytest.mark.parametrize(("stages", "parts", "ticks"), [(2, 1, 2), (2, 4, 5), (4, 16, 19), (4, 32, 38)])
+def test_the_pipelines_idle_share(stages, parts, ticks):
+    """With the most parts, each spends a tick on its way from one stage to the next."""
+    placement, had_work = Placement(make_mesh({"pipeline": stages})), []
 
-    def stage(x, index, kept):
-        jax.debug.callback(lambda: ran.append(1))
-        return x + 1, kept.at[index].add(x + 1)
+    def stage(received, turn, _):
+        jax.debug.callback(lambda has_work: had_work.append(bool(has_work)), turn.has_work)
+        output = jnp.where(placement.index("pipeline") == 0, 10.0 * turn.index, received) + 1
+        return output, output
 
-    def on_device(inputs):
-        return run_pipeline(stage, inputs, jnp.zeros(parts), placement)[None]
+    def keep(kept, turn, output):
+        return kept.at[turn.index].add(jnp.where(turn.has_work, output, 0))
 
-    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec("pipeline"), "check_vma": False}
-    kept = np.asarray(jax.jit(jax.shard_map(on_device, mesh=placement.mesh, **specs))(10.0 * jnp.arange(parts)))
+    def on_device():
+        return run_pipeline(stage, keep, parts, jnp.zeros(()), jnp.zeros(parts), placement)[None]
+
+    specs = {"in_specs": (), "out_specs": PartitionSpec("pipeline"), "check_vma": False}
+    kept = np.asarray(jax.jit(jax.shard_map(on_device, mesh=placement.mesh, **specs))())
     jax.effects_barrier()
     # Every stage saw every part once, straight from the stage before.
     np.testing.assert_array_equal(kept, 10 * np.arange(parts) + np.arange(1, stages + 1)[:, None])
-    busy = schedule(np.arange(parts + stages - 1)[:, None], np.arange(stages), parts)[1]
-    assert (busy.size, busy.sum()) == (len(ran), kept.size)
-    assert 1 - busy.mean() == pytest.approx((stages - 1) / (parts + stages - 1))
+    assert (len(had_work), sum(had_work)) == (stages * ticks, stages * parts)
 
 
 def test_a_pass_is_cut_only_while_the_parts_stay_large():
     placement = Placement(make_mesh({"pipeline": 2}))
-    assert [micro_batches(rows, 2 * rows, placement) for rows in (1, 4, 7, 64)] == [1, 2, 1, 8]
+    assert [micro_batches(rows, 2 * rows, placement) for rows in (1, 4, 7, 64)] == [1, 2, 1, 16]
 
 
 def test_context_shards_are_even_at_every_length():
