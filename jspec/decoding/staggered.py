@@ -57,10 +57,10 @@ class Carry(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Every `count`-th row, so that the groups of a batch that is partly empty are equally full."""
+    """Every `stride`-th row, so that the groups of a batch that is partly empty are equally full."""
 
     number: ArrayLike
-    count: int
+    stride: int
     has_work: ArrayLike = True
 
     def read(self, state: LoopState) -> LoopState:
@@ -85,7 +85,7 @@ class Group(NamedTuple):
         return written.replace(context=written.context.replace(automata=state.context.automata))
 
     def _rows(self, state: LoopState) -> Int[Array, " rows"]:
-        return jnp.arange(0, len(state.max_lengths), self.count) + self.number
+        return jnp.arange(0, len(state.max_lengths), self.stride) + self.number
 
 
 class StaggeredLoop(NamedTuple):

@@ -53,15 +53,15 @@ def read_in_stretches(
         return TokenResults(output, streams, routes), entries
 
     def stage(received: Array, turn: Turn, so_far: SoFar) -> tuple[Array, StageOutput]:
-        results, entries = run(received, turn.index, so_far.cache)
+        results, entries = run(received, turn.number, so_far.cache)
         return results.output, (results, entries)
 
     def keep(so_far: SoFar, turn: Turn, part: StageOutput) -> SoFar:
         def put(stacked: Array, new: Array) -> Array:
-            return stacked.at[turn.index].set(jnp.where(turn.has_work, new, stacked[turn.index]))
+            return stacked.at[turn.number].set(jnp.where(turn.has_work, new, stacked[turn.number]))
 
         results, entries = part
-        in_stretch = counts_in(turn.index)
+        in_stretch = counts_in(turn.number)
         kept = jnp.where(turn.has_work, in_stretch, 0)
         own_packing = Packing.chunks(in_stretch, width, shards)
         cache = so_far.cache.append(entries, kept, striped=shards > 1, packing=own_packing)

@@ -44,7 +44,7 @@ def through_stages(
         return jax.tree.map(block.packing.in_runs, results), entries
 
     def stage(received: Array, turn: Turn, so_far: StageOutput) -> tuple[Array, StageOutput]:
-        index = turn.index
+        index = turn.number
 
         def cut(array: Array) -> Array:
             extent = array.shape[axis] // parts
@@ -66,8 +66,8 @@ def through_stages(
         all_results, all_entries = so_far
         results, entries = part
         if axis == 0:  # otherwise they are the whole scratch area already
-            entries = _insert(all_entries, entries, turn.index, axis=1)
-        return _insert(all_results, results, turn.index, axis), entries
+            entries = _insert(all_entries, entries, turn.number, axis=1)
+        return _insert(all_results, results, turn.number, axis), entries
 
     outline = jax.eval_shape(lambda: run_packed(x, block.replace(packing=packing.as_one_group()), cache, None))
     empty = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), outline)

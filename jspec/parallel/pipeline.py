@@ -21,7 +21,7 @@ MOST_PARTS_PER_STAGE = 8
 class Turn(NamedTuple):
     """What a stage does in one tick. One without work runs all the same, as its collectives must."""
 
-    index: Array  # of the micro-batch. Without work, that of the first or the last, whichever is nearer
+    number: Array  # of the micro-batch. Without work, that of the first or the last, whichever is nearer
     has_work: Array
 
 

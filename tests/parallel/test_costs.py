@@ -98,11 +98,11 @@ def test_the_pipelines_idle_share(stages, parts, ticks):
 
     def stage(received, turn, _):
         jax.debug.callback(lambda has_work: had_work.append(bool(has_work)), turn.has_work)
-        output = jnp.where(placement.index("pipeline") == 0, 10.0 * turn.index, received) + 1
+        output = jnp.where(placement.index("pipeline") == 0, 10.0 * turn.number, received) + 1
         return output, output
 
     def keep(kept, turn, output):
-        return kept.at[turn.index].add(jnp.where(turn.has_work, output, 0))
+        return kept.at[turn.number].add(jnp.where(turn.has_work, output, 0))
 
     def on_device():
         return run_pipeline(stage, keep, parts, jnp.zeros(()), jnp.zeros(parts), placement)[None]
