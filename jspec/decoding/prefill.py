@@ -15,6 +15,7 @@ from jspec.decoding.drafter import Chunk, Drafter
 from jspec.decoding.likeliest import Likeliest
 from jspec.decoding.sampling import log_probability
 from jspec.decoding.state import LoopState
+from jspec.decoding.stretches import read_in_stretches
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
@@ -61,7 +62,11 @@ def pass_over_chunks(
     placement = target.placement
     block = Block.chunks(cache.length, counts, width, placement.size("context"))
     row, _ = block.packing.owners(jnp.arange(width)[None])
-    output = target(tokens.at[row, block.positions].get(mode="clip"), block, cache, feature_layers=feature_layers)
+    chunks = tokens.at[row, block.positions].get(mode="clip")
+    if placement.size("pipeline") > 1:
+        output, cache = read_in_stretches(target, chunks, cache, counts, block.packing, feature_layers)
+        return ChunksRead(output, cache, block.packing)
+    output = target(chunks, block, cache, feature_layers=feature_layers)
     cache = cache.append(output.entries, counts, striped=block.is_striped(placement), packing=block.packing)
     return ChunksRead(output, cache, block.packing)
 

@@ -120,7 +120,7 @@ class Capacity:
         """On each shard."""
         if self.batch_size:
             return -(-self.batch_size // self.placement.row_shards)
-        return self.placement.traits.rows
+        return self.placement.traits.rows * self.placement.size("pipeline")  # each stage has a group of its own
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -275,7 +275,10 @@ class Capacity:
     def _rows(self, sequences: int, slots: int, refuse: bool) -> int:
         """On each shard."""
         needed = min(sequences, self.most_rows)
-        rows = min(self.most_rows, next((rows for rows in ROW_BUCKETS if rows >= needed), bucket(needed, 256)))
+        rows = next((rows for rows in ROW_BUCKETS if rows >= needed), bucket(needed, 256))
+        if rows > 1:
+            rows += -rows % self.placement.size("pipeline")  # so that the stages get equal groups
+        rows = min(self.most_rows, rows)
         free = self._free_beside_pool
         if free is None:
             return rows

@@ -29,6 +29,8 @@ GPU_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
     # To merge two products of one input, XLA would copy their weights side by side in every round.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # Without it, XLA waits for each collective at once, though a product could run meanwhile.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 
 CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")

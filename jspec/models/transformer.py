@@ -79,7 +79,6 @@ class Transformer(Network):
         a separate step, so that they are computed only where they are needed.
         """
         placement = self.placement
-        num_layers = self.config.num_layers
         if cache is None:
             cache = self.empty_cache(block.packing.rows, 0)
             placement = dataclasses.replace(placement, backend=REFERENCE)
@@ -94,7 +93,7 @@ class Transformer(Network):
         if self.embed_positions is not None:
             x += self.embed_positions.lookup(self._positions(block))
 
-        wanted = sorted({*feature_layers, num_layers} - {-1})
+        wanted = self._wanted(feature_layers)
         run = partial(self._run_stage, side=side, wanted=wanted, placement=placement)
         if placement.size("pipeline") > 1:
             results, entries = through_stages(run, x, block, cache, placement)
@@ -102,17 +101,42 @@ class Transformer(Network):
             results, entries = run(x, block, cache, scratch)
         streams = block.join_shares(results.streams, placement)
         routes = block.join_shares(results.routes, placement)
-
-        last_stream = streams[:, -1]
-        hidden = self.norm(last_stream, Scope(placement))
-        by_layer = {layer: streams[:, index] for index, layer in enumerate(wanted[:-1])}
-        by_layer |= {-1: last_stream, num_layers: hidden}
-        features = jnp.concatenate([hidden[:, :0], *(by_layer[layer] for layer in feature_layers)], axis=-1)
+        hidden, features = self.outputs(streams, feature_layers, placement)
 
         def as_given(flat: Array) -> Array:
             return flat.reshape(*shape, *flat.shape[1:])
 
         return Pass(as_given(hidden), as_given(features), as_given(routes), entries)
+
+    def stage(
+        self,
+        tokens: Int[Array, " places"],
+        received: Float[Array, "places width"],
+        block: Block,
+        cache: ModelCache,
+        feature_layers: tuple[int, ...],
+    ) -> StageOutput:
+        """This stage's part of a pass. The first begins with the tokens, and the others with what they received."""
+        x = self.embed(tokens)
+        if self.embed_positions is not None:
+            x += self.embed_positions.lookup(self._positions(block))
+        x = jnp.where(self.placement.index("pipeline") == 0, x, received)
+        wanted = self._wanted(feature_layers)
+        return self._run_stage(x, block, cache, None, side=None, wanted=wanted, placement=self.placement)
+
+    def outputs(
+        self, streams: Float[Array, "places wanted width"], feature_layers: tuple[int, ...], placement: Placement
+    ) -> tuple[Float[Array, "places width"], Float[Array, "places features"]]:
+        """Returns `hidden` and `features` of a pass, from the streams of all stages."""
+        last_stream = streams[:, -1]
+        hidden = self.norm(last_stream, Scope(placement))
+        by_layer = {layer: streams[:, index] for index, layer in enumerate(self._wanted(feature_layers)[:-1])}
+        by_layer |= {-1: last_stream, self.config.num_layers: hidden}
+        return hidden, jnp.concatenate([hidden[:, :0], *(by_layer[layer] for layer in feature_layers)], axis=-1)
+
+    def _wanted(self, feature_layers: tuple[int, ...]) -> list[int]:
+        """The streams that a pass keeps."""
+        return sorted({*feature_layers, self.config.num_layers} - {-1})
 
     def _run_stage(
         self,
