@@ -15,6 +15,7 @@ from jspec.decoding.observing import PackedChunks, observe_packed, observe_toget
 from jspec.decoding.pass_sizes import PassSizes
 from jspec.decoding.sampling import log_probability
 from jspec.decoding.state import LoopState
+from jspec.decoding.stretches import read_in_stretches
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
@@ -54,7 +55,8 @@ def pass_sizes(target: Transformer, prefill_tokens: int | None = None) -> PassSi
     if prefill_tokens is None:
         if isinstance(target, NoTarget) or not scales_to_large_passes(target):
             return PassSizes(small, small)
-        return PassSizes(small, max(small, placement.traits.large_prefill_tokens * shards))
+        stages = min(placement.size("pipeline"), 4)  # which need many stretches to stay busy
+        return PassSizes(small, max(small, placement.traits.large_prefill_tokens * shards * stages))
     if prefill_tokens < shards:
         raise ValueError(
             f"prefill_tokens={prefill_tokens} leaves some of the {shards} context shards without a token: "
@@ -86,7 +88,11 @@ def pass_over_chunks(
     placement = target.placement
     block = Block.chunks(cache.length, counts, width, placement.size("context"))
     row, _ = block.packing.owners(jnp.arange(width)[None])
-    output = target(tokens.at[row, block.positions].get(mode="clip"), block, cache, feature_layers=feature_layers)
+    chunks = tokens.at[row, block.positions].get(mode="clip")
+    if placement.size("pipeline") > 1:
+        output, cache = read_in_stretches(target, chunks, cache, counts, block.packing, feature_layers)
+        return ChunksRead(output, cache, block.packing)
+    output = target(chunks, block, cache, feature_layers=feature_layers)
     cache = cache.append(output.entries, counts, striped=block.is_striped(placement), packing=block.packing)
     return ChunksRead(output, cache, block.packing)
 
