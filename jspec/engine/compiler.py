@@ -38,8 +38,6 @@ GPU_OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 
-log = logging.getLogger("jspec")
-
 CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")
 
 _TRACING = threading.Lock()  # it holds Python's lock anyway, and a running stream should have only one rival for that
