@@ -38,7 +38,7 @@ def write(
 def write_tiles(
     pools: Sequence[PagePool],
     tiles: Sequence[Float[Array, "layers n kv_heads tile head_dim"]],
-    pages: Int[Array, "layers n"],
+    pages: Int[Array, "*layers n"],
     places: Int[Array, " n"],
     fresh: Bool[Array, "n tile"],
     *,
@@ -46,11 +46,16 @@ def write_tiles(
 ) -> list[PagePool]:
     """Writes the `fresh` slots of each tile to its place among the tiles of its page, unless that is negative.
 
+    If `pages` has no axis of layers, the layers have equal shares of the pool, and it counts within each share.
+
     A TPU runs a scatter one vector after another. This is one call there, for all pools, layers and heads.
     """
     backend, size = backend.of("write_tiles"), fresh.shape[1]
     if backend.name == "tpu":
         return import_module(f"{__name__}.tpu").write_tiles(pools, tiles, pages, places, fresh, backend.interpret)
+    if pages.ndim == 1:
+        layers = len(tiles[0])
+        pages = jnp.where(pages < 0, -1, pages + len(pools[0]) // layers * jnp.arange(layers)[:, None])
     slots = places[:, None] * size + jnp.arange(size)
     lines = line_numbers(pools[0], jnp.where(fresh & (slots < pools[0].shape[2]), pages[..., None], -1), slots)
     return [write(pool, lines, x, backend) for pool, x in zip(pools, tiles, strict=True)]

@@ -16,10 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_kernels.backend import REFERENCE, Backend
 from pallas_kernels.native import library
 from pallas_kernels.tree_attention import reference, xla
-from pallas_kernels.tree_attention.operands import Attended, Operands
+from pallas_kernels.tree_attention.operands import Operands
+from pallas_kernels.tree_attention.pieces import ByToken, Ragged
 from pallas_kernels.tree_attention.softmax import merge as merge
-
-PIECE_LINES = 64  # what one program takes on a GPU
 
 
 def tree_attention(
@@ -27,8 +26,8 @@ def tree_attention(
     block_keys: Float[Array, "rows kv_heads block head_dim"],
     block_values: Float[Array, "rows kv_heads block head_dim"],
     mask: Bool[Array, "rows width block"],
-    keys: Float[Array, "pages kv_heads page head_dim"],
-    values: Float[Array, "pages kv_heads page head_dim"],
+    keys: Float[Array, "pages kv_heads page vector"],
+    values: Float[Array, "pages kv_heads page head_dim"] | None,
     lengths: Int[Array, " rows"],
     *,
     table: Int[Array, "rows columns"] | None = None,
@@ -45,6 +44,7 @@ def tree_attention(
 
     Args:
         mask: which block keys the i-th query of a row sees: its ancestors in a tree, or any other pattern.
+        values: None if each vector of `keys` holds a key and then its value, as a TPU keeps small heads.
         lengths: the prefix is the positions below this. Other slots may hold anything, even NaN.
         table: the pages of each row, in order. Those that no query sees may be any number. By default row r has page r.
         first_page: is added to the table, so that a layer reads its part of a pool without a copy.
@@ -65,7 +65,10 @@ def tree_attention(
     table = jnp.arange(rows)[:, None] if table is None else table
     slots = table.shape[1] * page
     chex.assert_shape([block_keys, block_values], (blocks, kv_heads, block, head_dim))
-    chex.assert_shape([keys, values], (len(keys), kv_heads, page, head_dim))
+    if values is None:
+        chex.assert_shape(keys, (len(keys), kv_heads, page, 2 * head_dim))
+    else:
+        chex.assert_shape([keys, values], (len(keys), kv_heads, page, head_dim))
     chex.assert_shape([table, mask], [(rows, None), (rows if row_offsets is None else {1, rows}, width, block)])
     chex.assert_is_divisible(heads, kv_heads)
 
@@ -76,12 +79,15 @@ def tree_attention(
     chex.assert_shape(first, (blocks, width))
     if row_offsets is not None:
         chex.assert_shape(row_offsets, (rows + 1,))
-    entries = (x.astype(keys.dtype) for x in (block_keys, block_values, keys, values))
+    entries = jax.tree.map(lambda x: x.astype(keys.dtype), (block_keys, block_values, keys, values))
     pages = jnp.asarray(table, jnp.int32), jnp.asarray(first_page, jnp.int32)
     arguments: Any = queries, mask, *entries, first, slots_below(lengths), row_offsets, *pages
     scale = head_dim**-0.5 if scale is None else scale
-    if not backend.is_native:
-        output, log_sum = _by_lines(scale, backend.of("tree_attention"), *arguments)
+    backend = backend.of("tree_attention")
+    if backend.name in ("tpu", "gpu"):
+        output, log_sum = _by_pieces(scale, backend, *arguments)
+    elif not backend.is_native or values is None:  # the C++ reads keys and values from a pool each
+        output, log_sum = _by_lines(scale, backend, *arguments)
     else:
         native = library.transformed_as(partial(_by_lines, scale, REFERENCE), partial(_native, scale, backend))
         output, log_sum = native(*arguments)
@@ -100,18 +106,35 @@ def _native(scale: float, backend: Backend, queries: Array, mask: Array, *argume
     return library.call("tree_attention", backend, results, *arrays, scale=np.float32(scale))
 
 
+def _by_pieces(
+    scale: float, backend: Backend, queries: Array, mask: Array, block_keys: Array, block_values: Array,
+    keys: Array, values: Array | None, first: Array, end: Array, row_offsets: Array | None, table: Array,
+    first_page: Array,
+) -> ByToken:  # fmt: skip
+    block_keys, block_values = _with_finite_values(block_keys, block_values)
+    ragged = Ragged(
+        queries=queries.astype(keys.dtype),
+        block_keys=block_keys,
+        block_values=block_values,
+        mask=mask,
+        keys=keys,
+        values=values,
+        table=jnp.clip(table + first_page, 0, len(keys) - 1),
+        first=first,
+        end=end,
+        row_offsets=row_offsets,
+    )
+    # The Pallas modules are imported on use: they are experimental, and one failing must not take the rest along.
+    return import_module(f"{__name__}.{backend.name}").attend(ragged, scale, backend)
+
+
 def _by_lines(
     scale: float, backend: Backend, queries: Array, mask: Array, block_keys: Array, block_values: Array,
-    keys: Array, values: Array, first: Array, end: Array, row_offsets: Array | None, table: Array, first_page: Array,
-) -> tuple[Array, Array]:  # fmt: skip
+    keys: Array, values: Array | None, first: Array, end: Array, row_offsets: Array | None, table: Array,
+    first_page: Array,
+) -> ByToken:  # fmt: skip
     (tokens, heads, head_dim), (rows, width, _) = queries.shape, mask.shape
     group = heads // keys.shape[1]
-    if row_offsets is not None and rows < len(end) and backend.name == "gpu":  # where a loop would wait for the host
-        piece = max(1, PIECE_LINES // group)
-        owner, offsets = _pieces(row_offsets, tokens, piece)
-        seen, start = (x[0].at[offsets[:-1, None] + jnp.arange(piece)].get(mode="clip") for x in (mask, first))
-        cache = keys, values, start, end[owner], offsets, table[owner], first_page
-        return _by_lines(scale, backend, queries, seen, block_keys, block_values, *cache)
     if row_offsets is not None and rows < len(end):  # a shared block: one row after another, as far as any has queries
 
         def add_row(row: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -130,12 +153,11 @@ def _by_lines(
         counts = jnp.diff(row_offsets)
         by_row = queries.at[row_offsets[:-1, None] + jnp.arange(width)].get(mode="clip")
 
-    # A weight of zero does not hide a NaN. So a node's damage moves from its value to its key, which the mask hides.
-    damaged = ~jnp.isfinite(block_values).all(-1, keepdims=True)
+    block_keys, block_values = _with_finite_values(block_keys, block_values)
     operands = Operands(
         queries=rearrange(by_row.astype(keys.dtype), "r w (k g) d -> r k (w g) d", g=group),
-        block_keys=jnp.where(damaged, jnp.nan, block_keys),
-        block_values=jnp.where(damaged, 0, block_values),
+        block_keys=block_keys,
+        block_values=block_values,
         mask=jnp.repeat(mask, group, axis=1),
         keys=keys,
         values=values,
@@ -144,7 +166,7 @@ def _by_lines(
         end=jnp.where(counts > 0, end, 0),
         lines=counts * group,
     )
-    output, log_sum = _attend(operands, scale, backend)
+    output, log_sum = (xla if backend.name == "xla" else reference).attend(operands, scale)
     output = rearrange(output, "r k (w g) d -> (r w) (k g) d", g=group)
     log_sum = rearrange(log_sum, "r k (w g) -> (r w) (k g)", g=group)
     if row_offsets is None:
@@ -156,16 +178,7 @@ def _by_lines(
     return output.at[source].get(mode="fill", fill_value=0), log_sum.at[source].get(mode="fill", fill_value=-jnp.inf)
 
 
-def _pieces(row_offsets: Array, tokens: int, size: int) -> tuple[Array, Array]:
-    """Cuts the rows into a fixed number of pieces of at most `size` queries. Returns their rows and their offsets."""
-    counts = (jnp.diff(row_offsets) + size - 1) // size
-    ends, piece = jnp.cumsum(counts), jnp.arange(-(-tokens // size) + len(counts))
-    row = (piece[:, None] >= ends[:-1]).sum(1)
-    return row[:-1], jnp.minimum(row_offsets[row] + (piece - (ends - counts)[row]) * size, row_offsets[row + 1])
-
-
-def _attend(operands: Operands, scale: float, backend: Backend) -> Attended:
-    if backend.name in ("reference", "xla"):
-        return (xla if backend.name == "xla" else reference).attend(operands, scale)
-    # The Pallas modules are imported on use: they are experimental, and one failing must not take the rest along.
-    return import_module(f"{__name__}.{backend.name}").attend(operands, scale, backend)
+def _with_finite_values(keys: Array, values: Array) -> tuple[Array, Array]:
+    """A weight of zero does not hide a NaN. So a node's damage moves from its value to its key, which a mask hides."""
+    damaged = ~jnp.isfinite(values).all(-1, keepdims=True)
+    return jnp.where(damaged, jnp.nan, keys), jnp.where(damaged, 0, values)

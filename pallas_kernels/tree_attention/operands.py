@@ -1,4 +1,4 @@
-"""What every back end receives, once packing, head groups and positions have been resolved."""
+"""What the definition and the XLA version receive, once packing, head groups and positions have been resolved."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ class Operands(NamedTuple):
     """A `line` is one query head of one token. The heads that share a KV head are consecutive lines."""
 
     queries: Float[Array, "rows kv_heads lines head_dim"]
-    block_keys: Float[Array, "rows kv_heads block head_dim"]  # on a GPU, all rows may share one
+    block_keys: Float[Array, "rows kv_heads block head_dim"]
     block_values: Float[Array, "rows kv_heads block head_dim"]
     mask: Bool[Array, "rows lines block"]
-    keys: Float[Array, "pages kv_heads page head_dim"]
-    values: Float[Array, "pages kv_heads page head_dim"]
+    keys: Float[Array, "pages kv_heads page vector"]
+    values: Float[Array, "pages kv_heads page head_dim"] | None  # None if they lie beside their keys
     table: Int[Array, "rows columns"]  # the page that holds each run of a row's slots
     first: Int[Array, "rows lines"]  # a line sees the slots first <= s < end
     end: Int[Array, " rows"]
@@ -29,10 +29,27 @@ class Operands(NamedTuple):
 
     def read(self, slot: Int[Array, " count"]) -> list[Float[Array, "rows kv_heads count head_dim"]]:
         """Keys and values. Those that no line sees are zero, since a weight of zero does not hide a NaN."""
-        page = max(1, self.keys.shape[2])
-        lines = line_numbers(self.keys, self.table.at[:, slot // page].get(mode="clip"), slot % page)
-        held = ((slot >= self.first.min(1, keepdims=True)) & (slot < self.end[:, None]))[:, None, :, None]
-        return [jnp.where(held, lax.collapse(x, 0, 3).at[lines].get(mode="clip"), 0) for x in (self.keys, self.values)]
+        held = (slot >= self.first.min(1, keepdims=True)) & (slot < self.end[:, None])
+        return read_slots(self.keys, self.values, self.table, slot, held)
 
 
 Attended = tuple[Float[Array, "rows kv_heads lines head_dim"], Float[Array, "rows kv_heads lines"]]
+
+
+def read_slots(
+    keys: Float[Array, "pages kv_heads page vector"],
+    values: Float[Array, "pages kv_heads page head_dim"] | None,
+    table: Int[Array, "rows columns"],
+    slot: Int[Array, " count"],
+    held: Bool[Array, "rows count"],
+) -> list[Float[Array, "rows kv_heads count head_dim"]]:
+    """Returns each row's keys and values at these slots, with zero for those that are not `held`."""
+    page = max(1, keys.shape[2])
+    lines = line_numbers(keys, table.at[:, slot // page].get(mode="clip"), slot % page)
+
+    def read(pool: Array) -> Array:
+        return jnp.where(held[:, None, :, None], lax.collapse(pool, 0, 3).at[lines].get(mode="clip"), 0)
+
+    if values is None:
+        return jnp.split(read(keys), 2, axis=3)
+    return [read(keys), read(values)]
