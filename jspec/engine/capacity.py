@@ -1,6 +1,7 @@
 """How many rows and pages the devices have room for, worked out from shapes before anything is allocated."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,12 +18,13 @@ from jspec.engine.inputs import IDLE, prompts_of
 from jspec.engine.pages import Paging
 from jspec.engine.programs import with_paging
 from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, Tables, bucket
-from jspec.models.cache import caches, is_cache
+from jspec.models.cache import Pools, caches, is_cache
 from jspec.models.recurrent import RecurrentState
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache, fingerprint, host_memory
+from pallas_kernels.backend import round_up
 
 LOGIT_COPIES = 4  # the target's and the drafter's, each before and after the row's settings
 
@@ -139,12 +141,15 @@ class Capacity:
 
     @functools.cached_property
     def page_bytes(self) -> np.ndarray:
-        """For the target and the drafter, of a page of each kind."""
+        """For the target and the drafter, of a page of each kind, with the padding that the device adds."""
+        lanes = self.placement.traits.lanes
 
         def of_kind(kind: int) -> list[int]:
             def bytes_of_pools(state: LoopState) -> list[int]:
-                owners = state.cache, state.memory
-                return [_bytes([cache.entries for cache in caches(owner) if kind in cache.kinds]) for owner in owners]
+                return [
+                    _padded_bytes([cache.entries for cache in caches(owner) if kind in cache.kinds], lanes)
+                    for owner in (state.cache, state.memory)
+                ]
 
             one_page = tuple(int(other == kind) for other in range(len(self.windows)))
             return self._outlines.figure(bytes_of_pools, self.page, Paging(self.page, self.windows, one_page))
@@ -299,6 +304,12 @@ class Capacity:
 def _agreed(size: int) -> int:
     """In whole megabytes, which an int32 holds."""
     return int(hosts.agree(np.int32(size >> 20))) << 20
+
+
+def _padded_bytes(pools: list[Pools], lanes: int) -> int:
+    return sum(
+        math.prod(x.shape[:-1]) * round_up(x.shape[-1], lanes) * x.dtype.itemsize for x in jax.tree.leaves(pools)
+    )
 
 
 def _bytes(tree: Any) -> int:

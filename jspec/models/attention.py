@@ -71,10 +71,12 @@ class Attention(Module):
                 entries = view.scratch.write(entries, view.block.scratch_slot)
 
         attended = self._attend(self._heads(q, self.q_norm, view.rotation, scope), entries, view, scope)
-        attended, entries = in_order(attended, None if borrows else entries, placement)
         flat = attended.reshape(len(q), -1)
         if self.gated:
             flat *= jax.nn.sigmoid(gate)
+        if not placement.traits.is_host:
+            flat = flat.astype(self.dtype)  # as the product will. Behind the barrier that would be a sweep of its own
+        flat, entries = in_order(flat, None if borrows else entries, placement)
         output = fan_in(lambda y: product(y, self.o_proj.weight, scope), flat, self.dtype, placement)
         return self.o_proj.add_bias(output, scope), entries
 
@@ -99,7 +101,7 @@ class Attention(Module):
         attend = partial(attend, row_offsets=view.block.row_offsets(placement))
 
         def on(queries: Array, mask: Array, start: Array | None) -> Partial:
-            arrays: Any = queries, *entries, mask, *prefix, cache.length
+            arrays: Any = queries, *entries, mask, prefix.keys, prefix.values, cache.length
             return attend(*arrays, window_start=start, sinks=sinks, backend=placement.backend)
 
         if not view.block.is_striped(placement):

@@ -41,6 +41,20 @@ def written(old: Array, new: Array, slot: ArrayLike) -> Array:
     return lax.dynamic_update_slice_in_dim(old, new, slot, new.ndim - 2)
 
 
+class SideBySide(NamedTuple):
+    """One pool in place of two, for a device that would pad a key and a value each to the length of both."""
+
+    keys: Float[Array, "pages kv_heads page 2*head_dim"]  # each is followed by its value
+
+    @property
+    def values(self) -> None:
+        """As `tree_attention` takes them."""
+        return None
+
+
+Pools = Entries | SideBySide
+
+
 class SharedPrefix(NamedTuple):
     """In training, many rows draft from one sequence. Each sees its entries from `first` up to the row's length."""
 
@@ -51,11 +65,11 @@ class SharedPrefix(NamedTuple):
 class KVCache(struct.PyTreeNode):
     """Row r holds positions 0 to `length[r] - 1`. Later slots are scratch, so rejection erases nothing.
 
-    `entries` is one pool, [pages, kv_heads, page, head_dim], of which each layer has a run of `pages[kind]`. Layers of
+    `entries` are pools, [pages, kv_heads, page, vector], of which each layer has a run of `pages[kind]`. Layers of
     a kind share a table, which lists each row's pages within such a run, with -1 where it has none.
     """
 
-    entries: Entries
+    entries: Pools
     length: Int[Array, " rows"]
     placement: Placement = struct.field(pytree_node=False)
     table: Int[Array, "rows kinds columns"] = struct.field(default=None)
@@ -67,8 +81,12 @@ class KVCache(struct.PyTreeNode):
         cls, config: LayerConfig, layers: int, rows: int, slots: int, dtype: DTypeLike, placement: Placement
     ) -> "KVCache":
         """This device's share of a cache in which each row has one long page."""
-        like = jnp.zeros((0, max(1, config.kv_heads // placement.size("tensor")), 0, config.head_dim), dtype)
-        cache = cls(Entries(like, like), jnp.zeros(rows, jnp.int32), placement, jnp.arange(rows)[:, None, None])
+        kv_heads = max(1, config.kv_heads // placement.size("tensor"))
+        like = jnp.zeros((0, kv_heads, 0, config.head_dim), dtype)
+        pools: Pools = Entries(like, like)
+        if 2 * config.head_dim <= placement.traits.lanes:
+            pools = SideBySide(jnp.concatenate(pools, axis=3))
+        cache = cls(pools, jnp.zeros(rows, jnp.int32), placement, jnp.arange(rows)[:, None, None])
         return cache.with_pool((0,) * layers * placement.size("pipeline"), (rows,), slots)
 
     def with_pool(self, kinds: tuple[int, ...], pages: tuple[int, ...], page: int) -> "KVCache":
@@ -77,9 +95,9 @@ class KVCache(struct.PyTreeNode):
         # An array of size 0 would lose its sharding.
         shape = max(1, cache._runs().sum(1).max()), like.shape[1], -(-page // placement.size("context")), like.shape[3]
         if placement.backend.is_native and page:
-            pools = library.reserve(placement.backend, *[jax.ShapeDtypeStruct(shape, like.dtype)] * 2)
-            return cache.replace(entries=Entries(*pools))
-        return cache.replace(entries=Entries(*(jnp.zeros(shape, like.dtype) for _ in range(2))))
+            pools = library.reserve(placement.backend, *[jax.ShapeDtypeStruct(shape, like.dtype)] * len(self.entries))
+            return cache.replace(entries=self.entries._make(pools))
+        return cache.replace(entries=self.entries._make(jnp.zeros(shape, like.dtype) for _ in self.entries))
 
     def _runs(self) -> Int[np.ndarray, "stages layers"]:
         return np.array([self.pages[kind] for kind in self.kinds], int).reshape(self.placement.size("pipeline"), -1)
@@ -99,8 +117,10 @@ class KVCache(struct.PyTreeNode):
 
     def scratch(self, slots: int) -> Entries:
         """Room for the entries of draft nodes, which are no part of the prefix."""
-        layers, rows = self._runs().shape[1], len(self.length)
-        return jax.tree.map(lambda x: jnp.zeros((layers, rows, x.shape[1], slots, x.shape[3]), x.dtype), self.entries)
+        _, kv_heads, _, vector = self.entries.keys.shape
+        head_dim = vector // 2 if isinstance(self.entries, SideBySide) else vector
+        zeros = jnp.zeros((self._runs().shape[1], len(self.length), kv_heads, slots, head_dim), self.entries.keys.dtype)
+        return Entries(zeros, zeros)
 
     def append(
         self,
@@ -121,10 +141,13 @@ class KVCache(struct.PyTreeNode):
         tiled = self.placement.backend.of("write_tiles").name == "tpu" and block.keys.size and page and whole_tiles
         write = self._with_tiles if tiled else self._with_lines
         packing = packing or Packing.regular(len(self.length), block.keys.shape[3])
-        entries = write(block, jnp.asarray(count), path, striped, packing)
-        return self.replace(entries=entries, length=self.length + count)
+        vectors = SideBySide(jnp.concatenate(block, axis=-1)) if isinstance(self.entries, SideBySide) else block
+        pools = write(vectors, jnp.asarray(count), path, striped, packing)
+        return self.replace(entries=self.entries._make(pools), length=self.length + count)
 
-    def _with_lines(self, block: Entries, count: Array, path: Array | None, striped: bool, packing: Packing) -> Entries:
+    def _with_lines(
+        self, block: Pools, count: Array, path: Array | None, striped: bool, packing: Packing
+    ) -> list[Array]:
         """`append` from the block's side: finds the place of each entry."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         count = jnp.broadcast_to(count, self.length.shape)
@@ -139,9 +162,11 @@ class KVCache(struct.PyTreeNode):
         pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
         pages = self._in_pool(jnp.where(((step < count[row]) & (owner == here))[..., None], pages, -1))
         lines, backend = paged.line_numbers(self.entries.keys, pages, slot), self.placement.backend
-        return Entries(*(paged.write(pool, lines, x, backend) for pool, x in zip(self.entries, block, strict=True)))
+        return [paged.write(pool, lines, x, backend) for pool, x in zip(self.entries, block, strict=True)]
 
-    def _with_tiles(self, block: Entries, count: Array, path: Array | None, striped: bool, packing: Packing) -> Entries:
+    def _with_tiles(
+        self, block: Pools, count: Array, path: Array | None, striped: bool, packing: Packing
+    ) -> list[Array]:
         """`append` from the pool's side: lists the tiles that gain entries, and finds the entry for each slot."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         page, (block_rows, _, width, _) = self.entries.keys.shape[2], block.keys.shape[1:]
@@ -167,14 +192,16 @@ class KVCache(struct.PyTreeNode):
         tiles = [rearrange(jnp.take(x, source, 0, mode="clip"), "n t l h d -> l n h t d") for x in by_token]
 
         pages = self.table.at[row, :, first // page].get(mode="fill", fill_value=-1)
-        pages = self._in_pool(jnp.where((index < bounds[-1])[:, None], pages, -1))
+        pages = jnp.where((index < bounds[-1])[:, None], pages, -1)
+        pages = pages[:, self.kinds[0]] if len(set(self.kinds)) == 1 else self._in_pool(pages)
         places, backend = first % page // size, self.placement.backend
-        return Entries(*paged.write_tiles(self.entries, tiles, pages, places, fresh, backend=backend))
+        return paged.write_tiles(self.entries, tiles, pages, places, fresh, backend=backend)
 
     def with_copies(self, sources: Int[Array, "copies kinds"], destinations: Int[Array, "copies kinds"]) -> "KVCache":
         """Copies pages in every layer, unless the destination is -1."""
         old, new = self._in_pool(sources), self._in_pool(destinations)
-        return self.replace(entries=Entries(*(paged.copy(x, old, new, self.placement.backend) for x in self.entries)))
+        pools = (paged.copy(pool, old, new, self.placement.backend) for pool in self.entries)
+        return self.replace(entries=self.entries._make(pools))
 
     def _in_pool(self, pages: Int[Array, "*n kinds"]) -> Int[Array, "layers *n"]:
         kinds, first = self._own_layers()
@@ -202,6 +229,6 @@ def map_rows(function: Callable[..., Array], *trees: Any) -> Any:
     """Over the arrays that have an axis of rows. Pools have none, and come from the last tree as they are."""
 
     def is_pool(node: Any) -> bool:
-        return isinstance(node, Entries | SharedPrefix)
+        return isinstance(node, Pools | SharedPrefix)
 
     return jax.tree.map(lambda *nodes: nodes[-1] if is_pool(nodes[0]) else function(*nodes), *trees, is_leaf=is_pool)
