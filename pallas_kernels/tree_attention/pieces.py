@@ -1,4 +1,4 @@
-"""What the Pallas kernels receive, and how they cut it into work: pieces of rows, and the tiles that each piece sees."""
+"""What the Pallas kernels receive, and how they cut it into work: pieces of rows, and the tiles that each sees."""
 
 from typing import NamedTuple, Self
 
