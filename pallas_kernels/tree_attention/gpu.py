@@ -45,7 +45,7 @@ class Job(NamedTuple):
 
     row: Array
     start: Array  # of its queries
-    count: Array
+    length: Array
     place: Array  # of its first query in `first` and in the mask
     end: Array  # of its row's slots
     first_cached: Array  # tiles
@@ -153,14 +153,14 @@ def _kernel(
             steps=jnp.clip(tiles - begin, 0, share), stages=sizes.stages, copies=2, meanwhile=load_queries,
         )  # fmt: skip
 
-    @pl.when((job.count > 0) & (split < job.splits))
+    @pl.when((job.length > 0) & (split < job.splits))
     def _attend_and_store() -> None:
         shapes = (TILE, sizes.head_dim), (sizes.stages, TILE, sizes.head_dim), (sizes.stages, TILE, channels)
         peak, total, weighted = pl.run_scoped(attend, *(mosaic.shared(shape, queries.dtype) for shape in shapes))
         output = weighted * _across(1 / jnp.where(total == 0, 1.0, total), channels)
         log_sum = mosaic.accumulator(_across(peak + jnp.log(total), sizes.stored - channels))
         lines = jnp.concatenate([output, log_sum], axis=1)
-        _store(lines, results.at[split, part, head], job.start * sizes.group, job.count * sizes.group)
+        _store(lines, results.at[split, part, head], job.start * sizes.group, job.length * sizes.group)
 
 
 def _store(lines: Array, destination: Ref, start: Array, count: Array) -> None:
@@ -227,7 +227,7 @@ def _in_whole_tiles(x: Ragged, pieces: Pieces) -> Ragged:
     rows = jnp.arange(len(x.end), dtype=jnp.int32)[:, None]
     slot = jnp.arange(round_up(x.table.shape[1] * x.keys.shape[2], TILE))
     seen = pieces.cache_span(x, tile=1)
-    earliest = jnp.where((pieces.row == rows) & (seen.count > 0), seen.first, len(slot)).min(1, keepdims=True)
+    earliest = jnp.where((pieces.row == rows) & (seen.tiles > 0), seen.first, len(slot)).min(1, keepdims=True)
     keys, values = read_slots(x.keys, x.values, x.table, slot, (slot >= earliest) & (slot < x.end[:, None]))
     return x._replace(
         queries=pad_axis(x.queries, 2, DEPTH),
@@ -263,8 +263,8 @@ def _most_splits(x: Ragged, programs_per_piece: int) -> int:
 
 def splits_of_rows(pieces: Pieces, cached: Span, programs_per_piece: int, most: int) -> Array:
     """A row is split only as far as it has more tiles than one multiprocessor's share of all rows'."""
-    share = jnp.maximum(TILES_PER_SPLIT, cached.count.sum() * programs_per_piece // PROGRAMS)
-    tiles = cached.count.at[pieces.first_of_row].get(mode="clip")
+    share = jnp.maximum(TILES_PER_SPLIT, cached.tiles.sum() * programs_per_piece // PROGRAMS)
+    tiles = cached.tiles.at[pieces.first_of_row].get(mode="clip")
     return jnp.clip(pl.cdiv(tiles, share), 1, most)
 
 
@@ -301,14 +301,14 @@ def attend(x: Ragged, scale: float, backend: Backend) -> ByToken:
     jobs = Job(
         row=pieces.row,
         start=pieces.start,
-        count=pieces.count,
+        length=pieces.length,
         place=pieces.place,
         end=pieces.of_row(x.end),
         first_cached=cached.first,
-        cached=cached.count,
+        cached=cached.tiles,
         block_origin=pieces.row % blocks * block // ALIGNMENT,
         first_in_block=in_block.first,
-        in_block=in_block.count,
+        in_block=in_block.tiles,
         splits=pieces.of_row(splits),
     )
     words = as_bits(rearrange(mask, "b w (n bit) -> n (b w) bit", bit=WORD), 2)

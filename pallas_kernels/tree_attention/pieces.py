@@ -56,7 +56,7 @@ class Span(NamedTuple):
     """For each piece, a run of tiles."""
 
     first: Int[Array, " pieces"]
-    count: Int[Array, " pieces"]
+    tiles: Int[Array, " pieces"]
 
 
 class Pieces(NamedTuple):
@@ -64,7 +64,7 @@ class Pieces(NamedTuple):
 
     row: Int[Array, " pieces"]
     start: Int[Array, " pieces"]  # among all queries
-    count: Int[Array, " pieces"]
+    length: Int[Array, " pieces"]
     place: Int[Array, " pieces"]  # of the first query, among the lines of all masks
     first_of_row: Int[Array, " rows"]  # a row's pieces are consecutive
     size: int
@@ -93,12 +93,12 @@ class Pieces(NamedTuple):
             row_start = jnp.repeat(offsets[:-1], each)
             row_count = jnp.repeat(counts, each)
             place = row * width + skipped
-        count = jnp.clip(row_count - skipped, 0, size)
-        return cls(row, row_start + skipped, count, place, first_of_row, size, x.shares_block)
+        length = jnp.clip(row_count - skipped, 0, size)
+        return cls(row, row_start + skipped, length, place, first_of_row, size, x.shares_block)
 
     @property
     def filled(self) -> Bool[Array, "pieces size"]:
-        return jnp.arange(self.size) < self.count[:, None]
+        return jnp.arange(self.size) < self.length[:, None]
 
     def cut(self, x: Shaped[Array, "blocks width *rest"]) -> Shaped[Array, "pieces size *rest"]:
         """Gives each piece its part of an array that is shaped as the mask is. What is not `filled` means nothing."""
@@ -122,7 +122,7 @@ class Pieces(NamedTuple):
         """From the first to the last tile of the block in which a piece sees a key. `keys` are whole tiles."""
         tiles = mask.shape[2] // tile
         if tiles == 1:
-            return Span(jnp.zeros_like(self.count), jnp.minimum(self.count, 1))
+            return Span(jnp.zeros_like(self.length), jnp.minimum(self.length, 1))
         by_query = mask.reshape(*mask.shape[:2], tiles, tile).any(3)
         seen = (self.cut(by_query) & self.filled[..., None]).any(1)
         first = jnp.where(seen, jnp.arange(tiles), tiles - 1).min(1)

@@ -101,22 +101,22 @@ class Schedule(NamedTuple):
     def of(cls, x: Ragged, pieces: Pieces, mask: Array, tiling: Tiling) -> Self:
         cached = pieces.cache_span(x, tiling.tile)
         in_block = pieces.block_span(mask, tiling.block_tile)
-        steps = jnp.maximum(pl.cdiv(cached.count, tiling.tiles), in_block.count)
-        steps = jnp.where(pieces.count > 0, jnp.maximum(steps, 1), 0)
+        steps = jnp.maximum(pl.cdiv(cached.tiles, tiling.tiles), in_block.tiles)
+        steps = jnp.where(pieces.length > 0, jnp.maximum(steps, 1), 0)
         first_step = jnp.pad(jnp.cumsum(steps), (1, 0))
 
         row_tiles = x.table.shape[1] * pl.cdiv(x.keys.shape[2], tiling.tile)
         most_steps = len(steps) * max(pl.cdiv(row_tiles, tiling.tiles), mask.shape[2] // tiling.block_tile)
-        uses = jnp.arange(tiling.tiles) < cached.count[:, None]
+        uses = jnp.arange(tiling.tiles) < cached.tiles[:, None]
         return cls(
             piece=(jnp.arange(most_steps)[:, None] >= first_step[1:-1]).sum(1),
             first_step=first_step,
             row=pieces.row,
             end=pieces.of_row(x.end),
             first_cached=cached.first,
-            cached=cached.count,
+            cached=cached.tiles,
             first_in_block=in_block.first,
-            in_block=in_block.count,
+            in_block=in_block.tiles,
             last_user=lax.cummax(jnp.where(uses, jnp.arange(len(steps))[:, None], 0)).reshape(-1),
             table=x.table.reshape(-1),
         )

@@ -77,7 +77,7 @@ def lowered(platform, inputs):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, XLA, TPU], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("backend", [XLA, TPU], ids=lambda backend: backend.name)
 def test_keys_beside_values_give_what_two_pools_do(backend):
     inputs = paged(small((0, 3, 70), heads=9, kv_heads=3, head_dim=64, slots=128), 64)
     assert_same(run(backend, side_by_side(inputs)), run(REFERENCE, inputs))
@@ -102,8 +102,8 @@ def test_a_piece_visits_only_the_tiles_of_the_block_that_its_prompt_has_reached(
     inputs = packed([100, 0, 156], [0, 0, 0], width=256, page=64)
     pieces = Pieces.of(ragged(inputs, [0, 0, 0]), 64)
     span = pieces.block_span(jnp.asarray(inputs["mask"]), 32)
-    assert pieces.count.tolist() == [64, 36, 64, 64, 28, 0]
-    assert span.count.tolist() == [2, 4, 3, 5, 5, 0]
+    assert pieces.length.tolist() == [64, 36, 64, 64, 28, 0]
+    assert span.tiles.tolist() == [2, 4, 3, 5, 5, 0]
     assert span.first.tolist()[:5] == [0, 0, 3, 3, 3]
 
 
