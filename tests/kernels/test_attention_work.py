@@ -166,6 +166,7 @@ def test_a_tpu_writes_a_tile_of_36_layers_in_three_steps():
 
 @needs_mosaic
 @pytest.mark.compilers
-@pytest.mark.parametrize(("chip", "heads"), [("l4", 32), pytest.param("h100", 8, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("chip", "heads"), [("l4", 32), ("h100", 8)])
 def test_4096_packed_tokens_compile_for_a_gpu(chip, heads):
     assert len(compile_for(chip, tree_attention, full_size(16, 4096, 64, shared=True, heads=heads))) == 1
