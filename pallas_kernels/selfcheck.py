@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import REFERENCE, XLA, Backend, round_up
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
+from pallas_kernels.gated_matmul import FEWEST_OUTPUTS, gated_matmul
 from pallas_kernels.matmul import grouped_matmul, matmul, quantize
 from pallas_kernels.matmul.quantized import GROUP, Quantized, in_panels, pack, panel_for
 from pallas_kernels.normalise import normalise
@@ -135,7 +136,16 @@ class Check(NamedTuple):
 def _attention_cases(shape: Shape) -> list[Inputs]:
     inputs = paged(attention_inputs([0, 77, 600], **shape._asdict(), width=5, slots=640), 64)
     packed = {"row_offsets": np.array([0, 2, 7, 8], np.int32), "window_start": np.full((3, 5), 40, np.int32)}
-    return [inputs, inputs | packed]
+    if 2 * shape.head_dim > 128:
+        return [inputs, inputs | packed]
+    side_by_side = {"keys": np.concatenate([inputs["keys"], inputs["values"]], axis=3), "values": None}  # as on a TPU
+    return [inputs, inputs | packed | side_by_side]
+
+
+def _gated_inputs(_: Shape) -> list[Inputs]:
+    inputs = product_inputs((300,), FEWEST_OUTPUTS, 512, int8=False, layer=1, count=140)
+    gate = inputs.pop("weights")
+    return [inputs | {"gate": gate, "up": gate[::-1, ::-1]}]
 
 
 def _tile_inputs(shape: Shape) -> Inputs:
@@ -152,6 +162,12 @@ def _tile_inputs(shape: Shape) -> Inputs:
         "places": np.array([3, 0, 1, 2], np.int32),
         "fresh": random.random((4, TILE)) < 0.5,
     }
+
+
+def _tile_cases(shape: Shape) -> list[Inputs]:
+    """Layers with pages of their own, and layers that are alike."""
+    inputs = _tile_inputs(shape)
+    return [inputs, inputs | {"pages": inputs["pages"][0]}]
 
 
 # By the name that a kernel gives to `Backend.of`.
@@ -195,7 +211,8 @@ CHECKS = {
         None,
         tolerance=(2e-2, 2e-2),
     ),
-    "write_tiles": Check(write_tiles, lambda shape: [_tile_inputs(shape)], None, (0, 0), ("tpu",)),
+    "gated_matmul": Check(gated_matmul, _gated_inputs, None, (2e-2, 2e-2), ("gpu",)),
+    "write_tiles": Check(write_tiles, _tile_cases, None, (0, 0), ("tpu",)),
 }
 
 

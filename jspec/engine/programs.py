@@ -33,7 +33,7 @@ from jspec.engine.messages import Message
 from jspec.engine.pages import Paging
 from jspec.engine.sequence import Progress
 from jspec.engine.sizes import Sizes
-from jspec.models.cache import Entries, KVCache, caches, map_caches, with_length
+from jspec.models.cache import KVCache, Pools, caches, map_caches, with_length
 from jspec.models.transformer import Transformer
 from jspec.models.weights import on_devices
 from jspec.parallel.mesh import AXES, ROW_AXES, Placement
@@ -140,7 +140,7 @@ class Programs:
             return traced.lower()
 
     @functools.cached_property
-    def outline(self) -> tuple[LoopState, list[Entries]]:
+    def outline(self) -> tuple[LoopState, list[Pools]]:
         """The shapes of all rows' state and of the pools, over all devices."""
         sizes = self.sizes
 
@@ -246,7 +246,7 @@ class Programs:
         with jax.named_scope("over_rows"):
             return lax.all_gather(message, ROW_AXES, tiled=True)
 
-    def _unflattened(self, arrays: Arrays) -> tuple[LoopState, list[Entries]]:
+    def _unflattened(self, arrays: Arrays) -> tuple[LoopState, list[Pools]]:
         outline, pools = self.outline
 
         def like(tree: Any, leaves: list[Array]) -> Any:
@@ -298,7 +298,7 @@ def with_paging(target: Transformer, state: LoopState, paging: Paging) -> LoopSt
     return state.replace(cache=map_caches(paged_target, state.cache), memory=map_caches(paged_drafter, state.memory))
 
 
-def _flattened(state: LoopState, pools: list[Entries]) -> Arrays:
+def _flattened(state: LoopState, pools: list[Pools]) -> Arrays:
     rows = jax.tree.leaves(state.replace(cache=None, draft=None))
     return Arrays(rows, jax.tree.leaves(state.cache), jax.tree.leaves(state.draft), jax.tree.leaves(pools))
 
@@ -307,12 +307,12 @@ def _under(state: LoopState, automata: Automata | None) -> LoopState:
     return state.replace(context=state.context.replace(automata=automata))
 
 
-def _attached(state: LoopState, pools: list[Entries], tables: Array) -> LoopState:
+def _attached(state: LoopState, pools: list[Pools], tables: Array) -> LoopState:
     remaining = iter(pools)
     return map_caches(lambda cache: cache.replace(entries=next(remaining), table=tables), state)
 
 
-def _detached(state: LoopState) -> tuple[LoopState, list[Entries]]:
+def _detached(state: LoopState) -> tuple[LoopState, list[Pools]]:
     """Leaves only arrays that have an axis of rows."""
     pools = [cache.entries for cache in caches(state)]
     return map_caches(lambda cache: cache.replace(entries=None, table=None), _under(state, None)), pools

@@ -13,6 +13,7 @@ from jspec.models.config import LayerConfig
 from jspec.models.linear import Linear, each, product
 from jspec.models.weights import Module, Scope
 from jspec.parallel.tensor import fan_in, fan_out
+from pallas_kernels.gated_matmul import gated_matmul, is_fused
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -41,5 +42,9 @@ class MLP(Module):
         activate = ACTIVATIONS[self.activation]
         if self.gate_proj is None:
             return activate(self.up_proj(x, scope))
+        if self.activation == "silu" and self.up_proj.bias is None:
+            weights = self.gate_proj.weight[...], self.up_proj.weight[...]
+            if is_fused(len(x), *weights, scope.count, scope.placement.backend):
+                return gated_matmul(x, *weights, scope.layer, scope.count, backend=scope.placement.backend)
         gate, up = each((self.gate_proj, self.up_proj), x, scope)
         return activate(gate) * up

@@ -8,6 +8,7 @@ import jax
 class Traits(NamedTuple):
     is_host: bool  # its memory is the host's, and its cores also run the compiler
     page: int  # positions in a page of the cache, on each context shard: a tile of the attention kernel
+    lanes: int  # its memory pads an array's last axis to a multiple of this
     prefill_tokens: int  # the fewest in a pass that keep the arithmetic busy
     prefill_prompts: int  # that may share a pass
     rows: int  # beyond these a round is bound by arithmetic, and more only leave more of them idle at the end
@@ -21,6 +22,7 @@ class Traits(NamedTuple):
 CPU = Traits(
     is_host=True,
     page=64,
+    lanes=1,
     prefill_tokens=32,
     prefill_prompts=8,
     rows=16,
@@ -33,6 +35,7 @@ CPU = Traits(
 GPU = Traits(
     is_host=False,
     page=64,
+    lanes=1,
     prefill_tokens=256,
     prefill_prompts=16,
     rows=256,
@@ -45,6 +48,7 @@ GPU = Traits(
 TPU = Traits(
     is_host=False,
     page=256,
+    lanes=128,
     prefill_tokens=256,
     prefill_prompts=16,
     rows=256,

@@ -55,7 +55,7 @@ def test_experts_never_wait_for_the_host_and_copy_no_weights(topology, mesh, tok
 
 @pytest.mark.parametrize(
     ("prefill", "kernels"),
-    [pytest.param(False, 4 * 7, marks=pytest.mark.exhaustive), (True, 0)],
+    [pytest.param(False, 4 * 5, marks=pytest.mark.exhaustive), (True, 0)],
     ids=["live", "prefill"],
 )
 def test_a_long_pass_copies_no_layer_out_of_its_stack(prefill, kernels):
