@@ -8,6 +8,7 @@ import jax
 class Traits(NamedTuple):
     is_host: bool  # its memory is the host's, and its cores also run the compiler
     page: int  # positions in a page of the cache, on each context shard: a tile of the attention kernel
+    lanes: int  # its memory pads an array's last axis to a multiple of this
     prefill_tokens: int  # in a small pass, which takes little longer than reading the weights
     large_prefill_tokens: int  # in a large pass, which is bound by arithmetic
     prefill_prompts: int  # that may share a pass
@@ -23,6 +24,7 @@ class Traits(NamedTuple):
 CPU = Traits(
     is_host=True,
     page=64,
+    lanes=1,
     prefill_tokens=32,
     large_prefill_tokens=32,
     prefill_prompts=8,
@@ -37,6 +39,7 @@ CPU = Traits(
 GPU = Traits(
     is_host=False,
     page=64,
+    lanes=1,
     prefill_tokens=256,
     large_prefill_tokens=2048,
     prefill_prompts=16,
@@ -51,6 +54,7 @@ GPU = Traits(
 TPU = Traits(
     is_host=False,
     page=256,
+    lanes=128,
     prefill_tokens=256,
     large_prefill_tokens=2048,
     prefill_prompts=16,
