@@ -32,7 +32,8 @@ from pallas_kernels import selfcheck
 from pallas_kernels.backend import XLA, Backend
 from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
-from pallas_kernels.matmul import Weights, grouped_matmul, has_kernel, kernel_for, matmul, tile_for
+from pallas_kernels.gated_matmul import gated_matmul, is_fused
+from pallas_kernels.matmul import FREE_TOKENS, Weights, grouped_matmul, has_kernel, kernel_for, matmul, tile_for
 
 log = logging.getLogger("jspec")
 
@@ -131,7 +132,6 @@ def _sampling_trials(vocab: int, nodes: int) -> Iterator[Trial]:
 def _product_trials(network: Network, nodes: int, prefill_tokens: int) -> Iterator[Trial]:
     """On this process's first share of the network's own matrices."""
     placement = network.placement
-    places = placement.traits.elastic_places
     for matrix in named_matrices(network).values():
         weights = jax.tree.map(lambda array: array.addressable_data(0), matrix[...])
         form = f"weights of {', '.join(str(jax.typeof(array)) for array in jax.tree.leaves(weights))}"
@@ -139,17 +139,26 @@ def _product_trials(network: Network, nodes: int, prefill_tokens: int) -> Iterat
             for tile in (tile_for(1), tile_for(prefill_tokens)):
                 yield Trial("grouped_matmul", f"tiles of {tile} and {form}", partial(_grouped_product, weights, tile))
             continue
-        passes = [(nodes, None), (places, places // 3), (2 * places, places // 3)]
+        # A round of one row, and scheduled passes of one tile and of two, which are partly filled.
+        passes = [(nodes, None), (FREE_TOKENS, FREE_TOKENS // 3), (2 * FREE_TOKENS, FREE_TOKENS + 9)]
         if "vocab" not in matrix.dims:  # prefill gives a head only each prompt's last token
             passes.append((prefill_tokens, None))
         for tokens, count in passes:
             if kernel := kernel_for(tokens, weights, count, placement.backend):
                 yield Trial(kernel, f"{tokens} tokens and {form}", partial(_product, weights, tokens, count))
+            if matrix.dims[-2] == "mlp" and is_fused(tokens, weights, weights, count, placement.backend):
+                run = partial(_gated_product, weights, tokens, count)
+                yield Trial("gated_matmul", f"{tokens} tokens and {form}", run)
 
 
 def _product(weights: Weights, tokens: int, count: int | None, backend: Backend) -> Array:
     x = np.random.default_rng(0).standard_normal((tokens, weights.shape[-1]), np.float32)
     return matmul(x, weights, _last_layer(weights), count, backend=backend)
+
+
+def _gated_product(weights: Weights, tokens: int, count: int | None, backend: Backend) -> Array:
+    x = np.random.default_rng(0).standard_normal((tokens, weights.shape[-1]), np.float32)
+    return jax.jit(partial(gated_matmul, backend=backend))(x, weights, weights, _last_layer(weights), count)
 
 
 def _grouped_product(weights: Weights, tile: int, backend: Backend) -> Array:

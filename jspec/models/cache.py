@@ -96,8 +96,8 @@ class KVCache(struct.PyTreeNode):
         shape = max(1, cache._runs().sum(1).max()), like.shape[1], -(-page // placement.size("context")), like.shape[3]
         if placement.backend.is_native and page:
             pools = library.reserve(placement.backend, *[jax.ShapeDtypeStruct(shape, like.dtype)] * len(self.entries))
-            return cache.replace(entries=self.entries._make(pools))
-        return cache.replace(entries=self.entries._make(jnp.zeros(shape, like.dtype) for _ in self.entries))
+            return cache.replace(entries=type(self.entries)(*pools))
+        return cache.replace(entries=jax.tree.map(lambda _: jnp.zeros(shape, like.dtype), self.entries))
 
     def _runs(self) -> Int[np.ndarray, "stages layers"]:
         return np.array([self.pages[kind] for kind in self.kinds], int).reshape(self.placement.size("pipeline"), -1)
@@ -143,7 +143,7 @@ class KVCache(struct.PyTreeNode):
         packing = packing or Packing.regular(len(self.length), block.keys.shape[3])
         vectors = SideBySide(jnp.concatenate(block, axis=-1)) if isinstance(self.entries, SideBySide) else block
         pools = write(vectors, jnp.asarray(count), path, striped, packing)
-        return self.replace(entries=self.entries._make(pools), length=self.length + count)
+        return self.replace(entries=type(self.entries)(*pools), length=self.length + count)
 
     def _with_lines(
         self, block: Pools, count: Array, path: Array | None, striped: bool, packing: Packing
@@ -201,7 +201,7 @@ class KVCache(struct.PyTreeNode):
         """Copies pages in every layer, unless the destination is -1."""
         old, new = self._in_pool(sources), self._in_pool(destinations)
         pools = (paged.copy(pool, old, new, self.placement.backend) for pool in self.entries)
-        return self.replace(entries=self.entries._make(pools))
+        return self.replace(entries=type(self.entries)(*pools))
 
     def _in_pool(self, pages: Int[Array, "*n kinds"]) -> Int[Array, "layers *n"]:
         kinds, first = self._own_layers()

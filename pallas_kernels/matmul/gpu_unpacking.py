@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
@@ -20,7 +21,7 @@ class Groups(NamedTuple):
     zeros: list[Array]  # empty if the weights have none
 
 
-def load_groups(weights: Quantized, lines: slice, step: Array, depth: int) -> Groups:
+def load_groups(weights: Quantized, lines: pl.Slice | slice, step: Array, depth: int) -> Groups:
     """Reads them from global memory, for the step's `depth` inputs. A group may span several steps."""
     first = lax.div(step * depth, weights.group)
     count = max(1, depth // weights.group)

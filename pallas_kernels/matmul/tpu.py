@@ -51,8 +51,9 @@ def _scaling_results(form: Form, _: Ref, x: list[Ref], stacks: list[Ref], output
         register, first = divmod(start // form.group_bytes, LANES)
         if first == 0:  # a result has its lines along the lanes
             scales, *zeros = (stack[:, pl.ds(register * LANES, LANES)].astype(jnp.float32).T for stack in of_groups)
-        columns = pl.ds(start, min(LANES, width - start))
-        groups = columns.size // form.group_bytes
+        size = min(LANES, width - start)
+        columns = pl.ds(start, size)
+        groups = size // form.group_bytes
         tokens = [_once_for_each_group(strand[:, columns], groups) for strand in x]
         levels = levels_of(values[:, columns], form.bits, form.floating)
         dtype = x[0].dtype  # which holds every level exactly

@@ -45,9 +45,10 @@ class Ragged(NamedTuple):
 
     def owners(self) -> tuple[Int[Array, " tokens"], Bool[Array, " tokens"]]:
         """Returns each query's row, and whether it has one at all."""
-        token = np.arange(len(self.queries))
+        count = len(self.queries)
         if self.row_offsets is None:
-            return jnp.asarray(token // self.mask.shape[1]), jnp.ones(len(token), bool)
+            return jnp.asarray(np.arange(count) // self.mask.shape[1]), jnp.ones(count, bool)
+        token = jnp.arange(count)
         row = (token[:, None] >= self.row_offsets[1:-1]).sum(1)
         return row, (token >= self.row_offsets[0]) & (token < self.row_offsets[-1])
 

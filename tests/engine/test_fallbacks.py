@@ -10,6 +10,7 @@ import pytest
 import jspec
 from jspec.engine import compiler, cuda_graphs
 from jspec.interface import trials
+from jspec.methods.ngram import NGram
 from jspec.methods.vanilla import Vanilla
 from jspec.models.quantization import quantized
 from jspec.runtime.out_of_memory import explained, is_out_of_memory
@@ -45,6 +46,19 @@ def test_the_trials_have_the_shapes_of_the_target_and_of_the_drafter(pair):
     products = [shapes for kernel, shapes in found if kernel == "quantized_matmul"]
     assert any(shapes.startswith("96 tokens and weights of int8[2,64,128]") for shapes in products)
     assert ("block_verify", "5 nodes and a vocabulary of 32") in found
+
+
+def test_a_gpu_tries_every_kernel_that_its_model_will_call():
+    wide = random_model(dtype=jnp.bfloat16, kernels="xla", hidden_size=64, intermediate_size=6144, num_hidden_layers=1)
+    found = {trial.kernel for trial in trials.trials_for(on(Backend("gpu"), wide), NGram(), 2048)}
+    assert found - {"long_matmul"} == {
+        "block_verify",
+        "cut_off",
+        "tree_attention",
+        "short_matmul",
+        "live_matmul",
+        "gated_matmul",
+    }
 
 
 @pytest.mark.slow
