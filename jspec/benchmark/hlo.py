@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter", "collective-permute")
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)")
 CALLS = re.compile(r"(?:body|condition|calls|to_apply|(?:true|false)_computation|branch_computations)=(\{.*?\}|\S+)")
 NAME = re.compile(r"%([\w.-]+)")
@@ -154,8 +154,13 @@ class Program:
             if kind in COLLECTIVES and not (chain and chain in seen):
                 seen.add(chain)
                 phase = instruction.attribute(r"/(draft|score|verify|commit|prefill)/") or "loop"
-                size = sum(frame.computation[name].bytes for name in instruction.operands)
-                found.append(Collective(phase, instruction.attribute(r"/over_(\w+)") or "?", kind, count, size))
+                axis = instruction.attribute(r"/over_(\w+)") or "?"
+                operands = instruction.operands
+                if kind == "ragged-all-to-all":  # which loses its scope in XLA, and sends at most its first operand
+                    axis = "expert"
+                    operands = operands[:1]
+                size = sum(frame.computation[name].bytes for name in operands)
+                found.append(Collective(phase, axis, kind, count, size))
         return found
 
     def overlaps(self) -> list[Overlap]:
