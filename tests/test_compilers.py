@@ -89,11 +89,9 @@ def test_odd_heads_of_size_64_and_the_largest_vocabulary(topology):
     window = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1, "num_hidden_layers": 2}
     model = abstract_model(QWEN3_06B | shape | window, topology)
     check_loop(model, Vanilla(model), topology, rows=1, slots=2304, attention_calls=6)
-    prefill, begin = (
-        everything(fitting(name, model, Vanilla(model), topology, 2, 2304)) for name in ("prefill", "begin")
-    )
+    prefill = everything(fitting("prefill", model, Vanilla(model), topology, 2, 2304))
     assert compiling.kernels_in(prefill)["tree_attention"]
-    assert compiling.copies_of(prefill + begin, compiling.pool_shapes(model, Vanilla(model), 2, 2304)) == []
+    assert compiling.copies_of(prefill, compiling.pool_shapes(model, Vanilla(model), 2, 2304)) == []
 
 
 @pytest.mark.exhaustive

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jspec.parallel.mesh import Placement, Tree
+from pallas_kernels.backend import OLDEST_JAX_FOR_GPU
 
 
 class Period(NamedTuple):
@@ -58,7 +59,7 @@ def scan_layers(
             layer, layer_inputs = own
             return step(carry, LayerStep(stack, layer, first_place + turn, layer_inputs, outputs))
 
-        return _counted_scan(placement.layer(one_layer), carry, each, unroll=placement.traits.layers_in_a_turn)
+        return _counted_scan(placement.layer(one_layer), carry, each, unroll=_layers_in_a_turn(placement))
 
     def one_period(runs: list[tuple[int, int]], repeat: Array | int, carry: Tree, each: list) -> tuple[Tree, list]:
         results = []
@@ -92,8 +93,19 @@ def in_layer_order(by_stack: Sequence[Array], stacks: Sequence[int]) -> Array:
     return joined[np.argsort(stacks, stable=True).argsort()]
 
 
+def _layers_in_a_turn(placement: Placement) -> int | bool:
+    """True stands for all of them, which take twice as long to compile.
+
+    A jax that is too old for the GPU's kernels copies each layer out of its stack, unless its place is a constant.
+    """
+    has_no_kernels = placement.backend.name == "xla" and jax.__version_info__ < OLDEST_JAX_FOR_GPU
+    if has_no_kernels and placement.traits.copies_layers:
+        return True
+    return placement.traits.layers_in_a_turn
+
+
 def _counted_scan(
-    step: Callable[[Array, Tree, Any], tuple[Tree, Any]], carry: Tree, inputs: Any, unroll: int = 1
+    step: Callable[[Array, Tree, Any], tuple[Tree, Any]], carry: Tree, inputs: Any, unroll: int | bool = 1
 ) -> tuple[Tree, Any]:
     """As `lax.scan`, but `step` is also given the number of its turn.
 

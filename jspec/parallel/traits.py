@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     cheap_branches: bool  # on a GPU, a branch or a loop of unknown length waits for the host
     merges_products: bool  # its compiler would copy weights to join products that share an input
     ragged_exchanges: bool  # an all-to-all may send each device a number of tokens that depends on the data
+    copies_layers: bool  # its compiler may copy a layer out of its stack, to multiply by it
     layers_in_a_turn: int  # of the loop over layers
 
 
@@ -33,6 +34,7 @@ CPU = Traits(
     micro_batch_tokens=4,
     cheap_branches=True,
     merges_products=False,
+    copies_layers=False,
     ragged_exchanges=False,
     layers_in_a_turn=1,
 )
@@ -48,6 +50,7 @@ GPU = Traits(
     micro_batch_tokens=256,
     cheap_branches=False,
     merges_products=True,
+    copies_layers=True,
     ragged_exchanges=True,
     layers_in_a_turn=4,  # which share the small kernels that a turn launches. More take long to compile
 )
@@ -63,6 +66,7 @@ TPU = Traits(
     micro_batch_tokens=256,
     cheap_branches=True,
     merges_products=False,
+    copies_layers=False,
     ragged_exchanges=False,  # it has them, but ours have never been through its compiler
     layers_in_a_turn=1,
 )
