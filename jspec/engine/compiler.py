@@ -55,6 +55,8 @@ class Compiler:
         self.blueprint = blueprint
         self._may_drop_kernels = may_drop_kernels and blueprint.placement.backend.name in ("gpu", "tpu")
         self._announced: set[str] = set()  # the fallbacks that the user has been told of
+        # Apart from `_lock`, which a caller holds while several processes compile in step.
+        self._announcing = threading.Lock()
         self.fingerprint = fingerprint.of_value(jax.tree.flatten(blueprint._replace(limits=None, verifier=None)))  # type: ignore[arg-type]
         self._placement = blueprint.placement
         self._lock = threading.Lock()
@@ -173,7 +175,7 @@ class Compiler:
             return program
 
     def _announce(self, fallback: str, error: Exception) -> None:
-        with self._lock:
+        with self._announcing:
             if fallback not in self._announced:
                 log.warning("Using %s for a program that did not compile otherwise (%s).", fallback, first_line(error))
             self._announced.add(fallback)

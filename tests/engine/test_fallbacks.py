@@ -1,6 +1,7 @@
 """A first run on a new device cannot fail: what does not compile or is wrong there gives way to XLA, and says so."""
 
 import dataclasses
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,18 @@ def test_a_program_that_fails_with_our_options_gets_xlas_defaults(monkeypatch, c
         assert own._compile(None, jax.jit(jnp.negative).lower(number))(number) == -number
     [message] = caplog.messages
     assert message.startswith("Using XLA's default options")
+
+
+def test_a_fallback_is_announced_while_the_caller_waits_for_processes_to_compile_in_step(monkeypatch, caplog):
+    blueprint = jspec.LLM(random_model()).runner.compiler.blueprint
+    in_step = compiler.Compiler(blueprint._replace(limits=blueprint.limits._replace(alone=False)))
+    monkeypatch.setattr(compiler, "compiler_options", lambda *_: {"xla_no_such_option": True})
+    monkeypatch.setattr(in_step, "_build", lambda _: in_step._compile(None, jax.jit(jnp.negative).lower(1.0)))
+    caller = threading.Thread(target=in_step.start, args=["any sizes"], daemon=True)
+    caller.start()
+    caller.join(60)
+    assert not caller.is_alive()
+    assert len(caplog.messages) == 1
 
 
 def test_cuda_graphs_are_given_up_once_if_their_trial_is_wrong(monkeypatch, caplog):
