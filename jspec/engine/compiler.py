@@ -236,8 +236,7 @@ def _without_kernels(blueprint: Blueprint) -> Blueprint:
     """Its programs take and give the same arrays."""
 
     def on_xla(network: Net) -> Net:
-        backend = dataclasses.replace(network.placement.backend, withdrawn=True)
-        return network.replace(placement=dataclasses.replace(network.placement, backend=backend))
+        return network.with_backend(dataclasses.replace(network.placement.backend, withdrawn=True))
 
     return blueprint._replace(target=on_xla(blueprint.target), drafter=blueprint.drafter.map_networks(on_xla))
 

@@ -1,6 +1,5 @@
 """From `LLM`'s arguments to a target and a drafter that are loaded, placed and quantised."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -183,4 +182,4 @@ def _move(old: Net, new: Net, drafter: bool = False) -> Net:
         raise ValueError("these weights are split another way: load them again, with load_model or load_drafter")
     if old.placement.backend == new.placement.backend:
         return old
-    return old.replace(placement=dataclasses.replace(old.placement, backend=new.placement.backend))
+    return old.with_backend(new.placement.backend)

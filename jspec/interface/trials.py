@@ -4,8 +4,6 @@ Tiles, splits and the use of fast memory all follow the shapes, so a kernel that
 """
 
 import dataclasses
-import itertools
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,8 +21,8 @@ from jspec.models.cache import Entries, KVCache
 from jspec.models.config import LayerConfig, TransformerConfig
 from jspec.models.quantization import named_matrices
 from jspec.models.transformer import Transformer
-from jspec.models.weights import Net, Network, Scope, initialise, is_network
-from jspec.parallel import hosts
+from jspec.models.weights import Network, Scope, initialise, is_network
+from jspec.parallel.kernels import without_faulty
 from jspec.parallel.mesh import Placement, make_mesh
 from jspec.runtime import disk_cache, fingerprint, progress
 from jspec.runtime.validation import first_line
@@ -34,8 +32,6 @@ from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
 from pallas_kernels.gated_matmul import gated_matmul, is_fused
 from pallas_kernels.matmul import FREE_TOKENS, Weights, grouped_matmul, has_kernel, kernel_for, matmul, tile_for
-
-log = logging.getLogger("jspec")
 
 ROWS = 3  # of a trial of attention: an empty one, a short one and a long one
 TOLERANCE = 0.03  # of a token's error over its size. Rounding to bfloat16 gives a tenth of that
@@ -54,19 +50,10 @@ def with_tried_kernels(target: Transformer, drafter: Drafter, prefill_tokens: in
         return target, drafter
     with progress.step("Checking the kernels"):
         faults = faults_of(trials_for(target, drafter, prefill_tokens), backend)
-    names = list(selfcheck.CHECKS)
-    dropped = tuple(itertools.compress(names, hosts.anywhere(np.array([name in faults for name in names]))))
-    if not dropped:
+    sound = without_faulty(backend, faults, target.placement.device)
+    if sound == backend:
         return target, drafter
-    for name in dropped:
-        cause = faults.get(name, "another process does")
-        log.warning("Using XLA for %s on this %s: %s.", name, target.placement.device.device_kind, cause)
-    sound = dataclasses.replace(backend, except_for=(*backend.except_for, *dropped))
-
-    def on_sound_kernels(network: Net) -> Net:
-        return network.replace(placement=dataclasses.replace(network.placement, backend=sound))
-
-    return on_sound_kernels(target), drafter.map_networks(on_sound_kernels)
+    return target.with_backend(sound), drafter.map_networks(lambda network: network.with_backend(sound))
 
 
 def faults_of(trials: list[Trial], backend: Backend) -> dict[str, str]:

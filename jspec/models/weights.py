@@ -5,7 +5,7 @@ import itertools
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Dims, Placement, Tree
-from pallas_kernels.backend import layer_of
+from pallas_kernels.backend import Backend, layer_of
 
 Net = TypeVar("Net", bound="Network")
 
@@ -53,6 +53,10 @@ class Network(Module):
     @property
     def scope(self) -> Scope:
         return Scope(self.placement)
+
+    def with_backend(self, backend: Backend) -> Self:
+        """The same weights on other kernels."""
+        return self.replace(placement=replace(self.placement, backend=backend))
 
     def specs(self) -> Self:
         return map_weights(lambda _, weight: self.placement.spec(weight.dims), self)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -92,13 +93,18 @@ def choose_backend(
     if kernels == "pallas":
         return backend
     names = [name for name, check in selfcheck.CHECKS.items() if backend.name in check.backends]
-    faults = {name: _fault(name, backend, device, shape) for name in names}
-    dropped = tuple(itertools.compress(names, hosts.anywhere(np.array([bool(faults[name]) for name in names]))))
+    faults = {name: fault for name in names if (fault := _fault(name, backend, device, shape))}
+    return without_faulty(backend, faults, device)
+
+
+def without_faulty(backend: Backend, faults: Mapping[str, str], device: jax.Device) -> Backend:
+    """Leaves to XLA each kernel that has a fault on any process, and says why."""
+    names = list(selfcheck.CHECKS)
+    dropped = tuple(itertools.compress(names, hosts.anywhere(np.array([name in faults for name in names]))))
     for name in dropped:
-        log.warning(
-            "Using XLA for %s on this %s: %s.", name, device.device_kind, faults[name] or "another process does"
-        )
-    return dataclasses.replace(backend, except_for=dropped)
+        cause = faults.get(name, "another process does")
+        log.warning("Using XLA for %s on this %s: %s.", name, device.device_kind, cause)
+    return dataclasses.replace(backend, except_for=(*backend.except_for, *dropped))
 
 
 def objection(device: jax.Device) -> str | None:
