@@ -185,17 +185,25 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
-        request = self._one_request("stream", prompt, options)
+        [request] = self.requests(_one_prompt("stream", prompt, options), options)
+        request.sequence.streamed = True
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
         return Stream(request)
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Starts on one prompt in the background, with the options of `generate`, and returns at once."""
-        request = self._one_request("submit", prompt, options)
-        self.engine.submit([request.sequence])
-        self.engine.work_in_background()
+        [request] = self.submit_all(_one_prompt("submit", prompt, options), **options)
         return request
+
+    def submit_all(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Request]:
+        """As `submit`, with `n` requests for each prompt, in order. If one prompt is refused, none is started."""
+        requests = self.requests(as_prompts(prompts), options)
+        for request in requests:
+            request.sequence.streamed = True
+        self.engine.submit(request.sequence for request in requests)
+        self.engine.work_in_background()
+        return requests
 
     def warm_up(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> None:
         """Compiles what `generate` would need for these arguments, so that it starts at once."""
@@ -347,15 +355,6 @@ class LLM:
             for index, sequence in enumerate(sequences)
         ]
 
-    def _one_request(self, method: str, prompt: Prompt, options: Options) -> Request:
-        if len(prompts := as_prompts(prompt)) != 1:
-            raise ValueError(f"{method} takes one prompt, not {len(prompts)}: use generate for several")
-        if options.get("n") not in (None, 1):
-            raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use generate for several")
-        [request] = self.requests(prompts, options)
-        request.sequence.streamed = True
-        return request
-
     def _sequences(self, prompts: list[Any], options: Options, first: int = 0) -> list[Sequence]:
         return self._intake.sequences(prompts, options, first)
 
@@ -414,3 +413,13 @@ class LLM:
             raise ValueError("a drafter whose head was cut can neither learn nor be saved: leave out drafter_vocab")
         self._learner = self._learner or Learner(self.target, self.drafter, self._drafter_origin)
         return self._learner
+
+
+def _one_prompt(method: str, prompt: Prompt, options: Options) -> list[Prompt]:
+    prompts = as_prompts(prompt)
+    for_several = "submit_all" if method == "submit" else "generate"
+    if len(prompts) != 1:
+        raise ValueError(f"{method} takes one prompt, not {len(prompts)}: use {for_several} for several")
+    if options.get("n") not in (None, 1):
+        raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use {for_several} for several")
+    return prompts
