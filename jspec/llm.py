@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jspec.checkpoints.files import Checkpoint, Source
 from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.drafter import Drafter
-from jspec.decoding.scoring import scores
 from jspec.engine.capacity import Capacity
 from jspec.engine.compiler import Compiler
 from jspec.engine.engine import Engine
@@ -27,6 +25,7 @@ from jspec.engine.sequence import Sequence, demand_of
 from jspec.engine.sizes import Demand
 from jspec.interface.generation_config import WITHOUT_UNSUPPORTED, GenerationConfig
 from jspec.interface.intake import Intake, rounds_by_size
+from jspec.interface.likelihoods import ScoredRequest, Scorer
 from jspec.interface.options import (
     DEFAULT_NEW_TOKENS,
     LOADING,
@@ -39,19 +38,9 @@ from jspec.interface.options import (
 )
 from jspec.interface.origin import DrafterOrigin
 from jspec.interface.preparation import is_scheduled, prepare
-from jspec.interface.rebalancing import (
-    WORTHWHILE_GAIN,
-    Imbalance,
-    RecentLoad,
-    checked_load,
-    has_room_to_move,
-    may_share_experts,
-    moved_experts,
-    propose,
-)
+from jspec.interface.rebalancing import Imbalance, Rebalancer, moved_experts
 from jspec.interface.requests import Call, Request, Stream, results
 from jspec.interface.updates import Updater
-from jspec.models.arrangement import is_arranged
 from jspec.models.transformer import Transformer
 from jspec.parallel.balance import Plan
 from jspec.result import Lesson, Result, Usage
@@ -60,7 +49,7 @@ from jspec.runtime.out_of_memory import explained
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import check_integer, check_number
 from jspec.text.detokenizer import Detokenizer
-from jspec.text.prompts import Prompt, PromptError, as_prompts
+from jspec.text.prompts import Prompt, as_prompts
 
 if TYPE_CHECKING:
     from jspec.trainer.learner import Learner
@@ -141,10 +130,7 @@ class LLM:
         self._private_salts = None if settings["prefix_cache"] else itertools.count()
         self._learner: Learner | None = None
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
-        self._recent_load = RecentLoad(config)
-        self._rebalances = settings["rebalance"] and is_arranged(self.target)
-        # Moving the experts of a model that the caller holds frees no memory.
-        self._borrows_experts = isinstance(model, Transformer) and may_share_experts(model, self.target)
+        self._rebalancer = Rebalancer(model, self.target, settings["rebalance"])
 
         self.tokenizer = tokenizer.result()
         ends = [*generation.eos_token_ids, *as_list(getattr(self.tokenizer, "eos_token_id", None))]
@@ -217,8 +203,9 @@ class LLM:
             for future in futures:
                 future.result()
             self.engine.choose_again()
+            if (top := options.get("prompt_logprobs")) is not None:
+                self._scorer("prompt_logprobs").warm_up([sequence.prompt for sequence in sequences], top)
 
-    @explained("scoring", "give shorter texts, or a smaller cache_tokens, which leaves more beside the pages")
     def score(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -230,25 +217,24 @@ class LLM:
         tools: abc.Sequence[Any] | None = None,
     ) -> list[list[float]]:
         """The log-probability of each token of each completion, which is text or ids. One prompt may serve them all."""
-        self._needs_target("score")
-        temperature = check_number("temperature", temperature, 0, 1e6, above=True)
-        options = checked(OPTIONS, {"raw": raw, "chat_template_kwargs": chat_template_kwargs, "tools": tools})
-        before, after, pairs = as_prompts(prompts), as_prompts(completions), []
-        if len(before) not in (1, len(after)):
-            raise ValueError(f"there are {len(before)} prompts for {len(after)} completions: give one, or one for each")
-        for index, completion in enumerate(after):
-            try:
-                pairs.append(self._intake.continued(before[index % len(before)], completion, options))
-            except ValueError as error:
-                raise PromptError(index, str(error)) from error
-        each = scores(self.target, [ids + more for ids, more in pairs], temperature, self.settings["prefill_tokens"])
-        for index, logprobs in enumerate(each):
-            if np.isnan(logprobs).any():
-                raise ValueError(
-                    f"the model's logits for completion {index} are NaN: "
-                    "its weights may be damaged, or it overflows its type and needs dtype='float32'"
-                )
-        return [own[len(ids) - 1 :].tolist() for own, (ids, _) in zip(each, pairs, strict=True)]
+        template_options = {"raw": raw, "chat_template_kwargs": chat_template_kwargs, "tools": tools}
+        return self._scorer("score").completions(prompts, completions, temperature, template_options)
+
+    def choice_probabilities(
+        self,
+        prompts: Prompt | Result | Iterable[Prompt | Result],
+        choices: abc.Sequence[str],
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: abc.Sequence[Any] | None = None,
+    ) -> list[dict[str, float]]:
+        """For each prompt, the probability that the whole answer is each choice, given that it is one of them.
+
+        In place of a prompt, give a result of `generate(choices=...)` to weigh the choices after its thinking.
+        """
+        template_options = {"raw": raw, "chat_template_kwargs": chat_template_kwargs, "tools": tools}
+        return self._scorer("choice_probabilities").choices(prompts, choices, template_options)
 
     @explained("it held the old weights and the new", "give LLM a smaller cache_tokens, which leaves room for both")
     def update_weights(
@@ -266,7 +252,7 @@ class LLM:
         self._needs_target("update_weights")
         with self._learning:
             update = self._updater.update(model, self.drafter, revision, adapter_config)
-            self._borrows_experts = False
+            self._rebalancer.note_own_experts()
             if update.unrounded is None:
                 self._swap(target=update.target)
                 return
@@ -281,15 +267,8 @@ class LLM:
         The programs stay as they are, and requests under way go on. Cached prefixes are dropped only to make room.
         """
         self._needs_target("rebalance_experts")
-        if not is_arranged(self.target):
-            raise ValueError(
-                "rebalance_experts moves experts between devices, but the mesh has no expert axis: "
-                "give LLM a mixture of experts and a mesh such as {'expert': 4}"
-            )
         with self._learning:
-            if load is None:
-                load = self._recent_load.review(self.engine.expert_load)
-            proposal = propose(self.target, checked_load(load, self.target.config))
+            proposal = self._rebalancer.proposal(self.target, load, self.engine.expert_load)
             if proposal.gain > 1:
                 self._move_experts(proposal.plan)
             return proposal.imbalance
@@ -346,14 +325,16 @@ class LLM:
         if sequences := self._sequences(prompts, options, first):
             self.runner.capacity.sizes(demand_of(sequences), len(sequences), refuse=True)
         if options.get("seed") is not None:
-            self._rebalances = False  # other places round a token's sum differently, and a seed must repeat its text
+            self._rebalancer.note_seed()
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
         call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
-        return [
-            Request(call, sequence, first + index // (options.get("n") or 1))
-            for index, sequence in enumerate(sequences)
-        ]
+        samples = options.get("n") or 1
+        numbered = [(first + place // samples, sequence) for place, sequence in enumerate(sequences)]
+        if (top := options.get("prompt_logprobs")) is None:
+            return [Request(call, sequence, index) for index, sequence in numbered]
+        scores = self._scorer("prompt_logprobs").prompts([sequence.prompt for sequence in sequences[::samples]], top)
+        return [ScoredRequest(call, sequence, index, scores[index - first]) for index, sequence in numbered]
 
     def _sequences(self, prompts: list[Any], options: Options, first: int = 0) -> list[Sequence]:
         return self._intake.sequences(prompts, options, first)
@@ -372,6 +353,10 @@ class LLM:
             rounds_by_size=rounds_by_size(self.target),
         )
 
+    def _scorer(self, method: str) -> Scorer:
+        self._needs_target(method)
+        return Scorer(self.engine, lambda: self.target, self._intake, self.settings["prefill_tokens"])
+
     def _needs_target(self, method: str) -> None:
         if self.lossy:
             raise ValueError(f"verify='none' has no {method}, because the model is not loaded: use verify='auto'")
@@ -385,26 +370,22 @@ class LLM:
 
     def _rebalance_if_due(self) -> None:
         """Only where that holds nobody up, drops nothing, and takes no memory for good."""
-        if not self._rebalances or self._borrows_experts or self.engine.busy or self._learning.locked():
+        if not self._rebalancer.moves_unasked or self.engine.busy or self._learning.locked():
             return
         with self._learning:
-            total = self.engine.expert_load
-            if not self._recent_load.is_due(total):
-                return
-            proposal = propose(self.target, self._recent_load.review(total))
-            if proposal.gain >= WORTHWHILE_GAIN and has_room_to_move(self.target):
-                self._move_experts(proposal.plan)
+            plan = self._rebalancer.due_plan(self.target, self.engine.expert_load)
+            if plan is not None:
+                self._move_experts(plan)
 
     def _move_experts(self, plan: Plan) -> None:
-        # The cache's pool could not come back beside a second copy of the experts that stays.
-        keeps_cache = self._borrows_experts or has_room_to_move(self.target)
+        keeps_cache = self._rebalancer.keeps_cache(self.target)
         with self.engine.paused() if keeps_cache else self.engine.changing_weights(of_target=False):
             vars(self)["target"] = moved_experts(self.target, plan)
             self.runner.set_weights(self.target, self.drafter)
             self._updater.follow(self.target)
             if self._learner is not None:
                 self._learner.follow(self.target)
-        self._borrows_experts = False
+        self._rebalancer.note_own_experts()
 
     def _own_learner(self) -> "Learner":
         from jspec.trainer.learner import Learner  # optax's optimisers take time to import

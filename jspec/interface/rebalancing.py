@@ -52,6 +52,53 @@ class RecentLoad:
         return self._load
 
 
+class Rebalancer:
+    """The policy of one `LLM`, which makes the moves. `total` is always the engine's count of each expert's tokens."""
+
+    def __init__(self, given: object, target: Transformer, automatic: bool) -> None:
+        """`given` is the model as the caller gave it."""
+        self._recent_load = RecentLoad(target.config)
+        self._automatic = automatic and is_arranged(target)
+        # Moving the experts of a model that the caller holds frees no memory.
+        self._borrows_experts = isinstance(given, Transformer) and may_share_experts(given, target)
+
+    @property
+    def moves_unasked(self) -> bool:
+        return self._automatic and not self._borrows_experts
+
+    def note_seed(self) -> None:
+        """Other places round a token's sum differently, and a seed must repeat its text."""
+        self._automatic = False
+
+    def note_own_experts(self) -> None:
+        """The target's experts are now in arrays that the caller does not hold."""
+        self._borrows_experts = False
+
+    def proposal(self, target: Transformer, load: ArrayLike | None, total: np.ndarray | int) -> Proposal:
+        """Returns the best places for this load, or without one for the recent load."""
+        if not is_arranged(target):
+            raise ValueError(
+                "rebalance_experts moves experts between devices, but the mesh has no expert axis: "
+                "give LLM a mixture of experts and a mesh such as {'expert': 4}"
+            )
+        if load is None:
+            load = self._recent_load.review(total)
+        return propose(target, checked_load(load, target.config))
+
+    def due_plan(self, target: Transformer, total: np.ndarray | int) -> Plan | None:
+        """Returns new places if a review is due, they gain enough, and the move fits beside the cache."""
+        if not self._recent_load.is_due(total):
+            return None
+        proposal = propose(target, self._recent_load.review(total))
+        if proposal.gain < WORTHWHILE_GAIN or not has_room_to_move(target):
+            return None
+        return proposal.plan
+
+    def keeps_cache(self, target: Transformer) -> bool:
+        """Whether a move leaves the cache's pool alone. It could not come back beside a second copy that stays."""
+        return self._borrows_experts or has_room_to_move(target)
+
+
 def checked_load(given: ArrayLike, config: TransformerConfig) -> Load:
     shape = config.num_layers, config.layer.experts
     advice = (
