@@ -18,7 +18,7 @@ from jspec.interface.options import Options, as_list, logit_biases, per_prompt
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime.validation import check_integer
-from jspec.text.constraints import CONSTRAINTS, Automaton, automaton_for
+from jspec.text.constraints import CONSTRAINTS, Constraint, constraint_for
 from jspec.text.prompts import PromptError, characters, check_ids, completion_ids, encode
 
 LONGEST_TOKEN = 128  # characters, on average over a prompt
@@ -68,7 +68,7 @@ class Intake:
         biases = [*generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
         logprobs, top = options.get("logprobs"), options.get("top_logprobs") or 0
         common: dict[str, Any] = {
-            "automaton": self._automaton(options, stops),
+            "constraint": self._constraint(options, stops),
             "reports_sampled": logprobs == "sampled" or bool(top and not logprobs),
             "top": top,
             "has_stop_strings": bool(self.stop_strings(options)),
@@ -160,7 +160,7 @@ class Intake:
                     "give a temperature above 0 to sample, or temperature=0 to decode greedily all the same"
                 )
 
-    def _automaton(self, options: Mapping[str, Any], stops: list[int]) -> Automaton | None:
+    def _constraint(self, options: Mapping[str, Any], stops: list[int]) -> Constraint | None:
         if (name := next((name for name in CONSTRAINTS if options.get(name) is not None), None)) is None:
             return None
         if self.verifier == "none":
@@ -170,7 +170,7 @@ class Intake:
         if not stops:
             way_out = "leave out ignore_eos" if self.eos_token_ids else "give stop_token_ids"
             raise ValueError(f"an answer that keeps to {name} needs a token to end with: {way_out}")
-        return automaton_for(name, options[name], self.tokenizer, self.vocab, stops)
+        return constraint_for(name, options[name], self.tokenizer, self.vocab, stops)
 
     def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
         for setting in settings if self.drafter.tape_temperature is not None else ():

@@ -83,6 +83,7 @@ class Sizing(TypedDict, total=False):
 
 _VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
 _LOGPROBS = "adds each token's log-probability; followed by 'sampled', after penalties, temperature and filters"
+_PROMPT_LOGPROBS = "adds the log-probability of each token of the prompt, and this many of the likeliest in its place"
 _SKIP_SPECIAL = "leaves all special tokens out of the text; by default, only those that begin, end or pad a text"
 _PREFILL_TOKENS = "the most tokens in one pass of prefill; by default, from the device"
 _LOSSLESS = "cannot change checked output"
@@ -140,6 +141,7 @@ class Options(PerPrompt, total=False):
         bool | Literal["sampled"] | None, Option(_LOGPROBS, None, bool, _check_logprobs, word="sampled")
     ]
     top_logprobs: Annotated[int | None, whole("adds this many of the likeliest tokens at each position", 0, 64)]
+    prompt_logprobs: Annotated[int | None, whole(_PROMPT_LOGPROBS, 0, 64)]
     json_schema: Annotated[Any | None, Option("the answer is JSON of this schema", "JSON", _as_text, check_constraint)]
     regex: Annotated[str | None, Option("the whole answer matches this", "PATTERN", str, check_constraint)]
     choices: Annotated[

@@ -1,14 +1,16 @@
-"""Structured output. A constraint becomes a regular expression, an automaton over bytes, and then one over tokens."""
+"""Structured output. An option becomes a grammar, and llguidance says on the host which tokens may come next."""
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
-from jspec.text.constraints import patterns, schemas
-from jspec.text.constraints.tokens import Automaton, over_tokens, spellings
+from jspec.text.constraints import lark
+from jspec.text.constraints.grammar import Grammar
+from jspec.text.constraints.matcher import Constraint, ConstraintError, Matcher
+from jspec.text.constraints.vocabulary import vocabulary_of
 
-__all__ = ["CONSTRAINTS", "Automaton", "automaton_for", "check_constraint"]
+__all__ = ["CONSTRAINTS", "Constraint", "ConstraintError", "Matcher", "check_constraint", "constraint_for"]
 
 CONSTRAINTS = ("json_schema", "regex", "choices")
 MOST_CHARACTERS = 100_000
@@ -30,20 +32,20 @@ def check_constraint(name: str, given: Any) -> str:
     return text
 
 
-def automaton_for(name: str, given: Any, tokenizer: Any, vocab: int, ends: Sequence[int]) -> Automaton:
-    """The `ends` are allowed where the text is complete, and nowhere else."""
-    return _compiled(name, check_constraint(name, given), tokenizer, vocab, tuple(ends))
+def constraint_for(name: str, given: Any, tokenizer: Any, vocab: int, stops: Collection[int]) -> Constraint:
+    """The `stops` are allowed where the text is complete, and nowhere else."""
+    return _compiled(name, check_constraint(name, given), tokenizer, vocab, frozenset(stops))
 
 
 @functools.lru_cache(16)
-def _compiled(name: str, text: str, tokenizer: Any, vocab: int, ends: tuple[int, ...]) -> Automaton:
+def _compiled(name: str, text: str, tokenizer: Any, vocab: int, stops: frozenset[int]) -> Constraint:
     try:
         if name == "json_schema":
-            pattern = schemas.as_pattern(text)
+            answer = lark.json_of(text)
         elif name == "regex":
-            pattern = "".join(patterns.pieces(text))
+            answer = lark.regex(text)
         else:
-            pattern = "|".join(map(patterns.literal, json.loads(text)))
-        return over_tokens(*patterns.over_bytes(pattern), spellings(tokenizer, vocab), ends)
+            answer = lark.one_of(json.loads(text))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+    return Grammar(name, f"start: {answer}", vocabulary_of(tokenizer, vocab), stops)

@@ -1,0 +1,128 @@
+"""A grammar in llguidance's dialect of Lark, as a constraint."""
+
+import itertools
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jspec.text.constraints.matcher import ConstraintError
+from jspec.text.constraints.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# Otherwise, where only one text can follow, llguidance allows only one way to split it into tokens.
+EVERY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
+MOST_FORCED_BYTES = 256  # that a hint covers
+TOO_COMPLEX = re.compile("too (many|complex|big|large)|fuel|limit|max is", re.IGNORECASE)
+
+
+class Grammar:
+    """The whole answer is a text of the grammar, and then a stop token. `name` is the option that errors blame."""
+
+    def __init__(self, name: str, lark: str, vocabulary: Vocabulary, stops: frozenset[int]) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self.name = name
+        self.vocabulary = vocabulary
+        self.stops = stops
+        self.stop_mask = vocabulary.mask_of(stops)
+        self.text_mask = vocabulary.full_mask & ~self.stop_mask
+        self._start = LLMatcher(
+            vocabulary.for_llguidance,
+            LLMatcher.grammar_from_lark(EVERY_TOKENIZATION + lark),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+        if self._start.is_error():
+            raise ValueError(f"{name}: {_cause(self._start)}")
+        self.matcher().fill_mask(np.empty(vocabulary.words, np.uint32))  # some faults only show at the first mask
+
+    def matcher(self) -> "GrammarMatcher":
+        return GrammarMatcher(self, self._start.deep_copy())
+
+
+class GrammarMatcher:
+    """A stop token is allowed where the text is complete, and leaves the place in the grammar as it is."""
+
+    is_free = False
+
+    def __init__(self, grammar: Grammar, parser: "LLMatcher") -> None:
+        self._grammar = grammar
+        self._vocabulary = grammar.vocabulary
+        self._parser = parser
+        self._steps: list[int] = []  # for each token that was consumed, how many ids the parser was given
+
+    def consume(self, token: int) -> bool:
+        if not 0 <= token < self._vocabulary.size:
+            return False
+        if token not in self._grammar.stops:
+            return self._advance([int(token)])
+        return self._is_complete() and self._advance([])
+
+    def consume_bytes(self, text: bytes) -> bool:
+        """As `consume`, for the end of a token that began before the grammar did."""
+        return self._advance(self._vocabulary.byte_ids(text))
+
+    def rollback(self, count: int) -> None:
+        given = sum(self._steps.pop() for _ in range(count))
+        self._parser.rollback(given)
+        self._check()
+
+    def fill_mask(self, out: np.ndarray) -> None:
+        allowed = np.frombuffer(self._parser.compute_bitmask(), np.uint32, self._vocabulary.words)
+        mask = out.view(np.uint32)
+        np.bitwise_and(allowed, self._grammar.text_mask, out=mask)
+        if self._is_complete():
+            mask |= self._grammar.stop_mask
+        elif not mask.any():
+            raise ConstraintError(
+                f"{self._grammar.name}: the model's tokens cannot spell the text that must come next: "
+                "leave out characters that the tokenizer lacks, and stop_token_ids that the text needs"
+            )
+
+    def forced_tokens(self) -> list[int]:
+        text = self._parser.compute_ff_bytes()
+        self._check()
+        if not text:
+            return []
+        # The parser has now run ahead over that text, and only a rollback brings it back.
+        first = self._vocabulary.tokenize(text[:16])[:1] or self._vocabulary.byte_ids(text[:1])
+        self._parser.consume_tokens(first)
+        self._parser.rollback(1)
+        self._check()
+        tokens = self._vocabulary.tokenize(text[:MOST_FORCED_BYTES])
+        return list(itertools.takewhile(lambda token: token not in self._grammar.stops, tokens))
+
+    def _advance(self, ids: list[int]) -> bool:
+        taken = self._parser.try_consume_tokens(ids) if ids else 0
+        if taken < len(ids):
+            self._parser.rollback(taken)
+            self._check()
+            return False
+        self._check()
+        self._steps.append(taken)
+        return True
+
+    def _is_complete(self) -> bool:
+        is_complete = self._parser.is_accepting()
+        self._check()
+        return is_complete
+
+    def _check(self) -> None:
+        """llguidance raises nothing. After a fault it offers its end token, as if the text were complete."""
+        if self._parser.is_error():
+            raise ConstraintError(f"{self._grammar.name}: {_cause(self._parser)}")
+
+
+def _cause(parser: "LLMatcher") -> str:
+    """llguidance's error, in one line and without its excerpts of our grammar."""
+    lines = [line.strip() for line in parser.get_error().splitlines()]
+    lines = [line for line in lines if line and not re.match(r"\d* *\||\^+$|<non-verbose/>", line)]
+    cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(line[:200] for line in lines))[:400]
+    if "NoExtension" in cause:
+        return "no text can keep to it"
+    if TOO_COMPLEX.search(cause):
+        return f"it is too complex ({cause}): use fewer alternatives, or smaller bounded repeats"
+    return cause
