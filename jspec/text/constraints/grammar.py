@@ -53,6 +53,8 @@ class GrammarMatcher:
         self._vocabulary = grammar.vocabulary
         self._parser = parser
         self._steps: list[int] = []  # for each token that was consumed, how many ids the parser was given
+        self._last_mask_at = 0  # the steps that had been taken when the parser last computed a mask
+        self._mask_is_stale = False  # whether some of those steps have been taken back
 
     def consume(self, token: int) -> bool:
         if not 0 <= token < self._vocabulary.size:
@@ -68,10 +70,11 @@ class GrammarMatcher:
     def rollback(self, count: int) -> None:
         given = sum(self._steps.pop() for _ in range(count))
         self._parser.rollback(given)
+        self._mask_is_stale |= len(self._steps) < self._last_mask_at
         self._check()
 
     def fill_mask(self, out: np.ndarray) -> None:
-        allowed = np.frombuffer(self._parser.compute_bitmask(), np.uint32, self._vocabulary.words)
+        allowed = np.frombuffer(self._parser_mask(), np.uint32, self._vocabulary.words)
         mask = out.view(np.uint32)
         np.bitwise_and(allowed, self._grammar.text_mask, out=mask)
         if self._is_complete():
@@ -95,7 +98,16 @@ class GrammarMatcher:
         tokens = self._vocabulary.tokenize(text[:MOST_FORCED_BYTES])
         return list(itertools.takewhile(lambda token: token not in self._grammar.stops, tokens))
 
+    def _parser_mask(self) -> bytes:
+        self._last_mask_at = len(self._steps)
+        self._mask_is_stale = False
+        return self._parser.compute_bitmask()
+
     def _advance(self, ids: list[int]) -> bool:
+        if self._mask_is_stale:
+            # llguidance keeps its last mask through a rollback, and would reuse it at a like place on another branch:
+            # within a string, say, that must be followed by something else. A mask from here replaces it.
+            self._parser_mask()
         taken = self._parser.try_consume_tokens(ids) if ids else 0
         if taken < len(ids):
             self._parser.rollback(taken)
