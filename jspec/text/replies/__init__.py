@@ -1,0 +1,1 @@
+"""A reply as data: its thinking, its content and its calls of tools."""
