@@ -13,7 +13,7 @@ import numpy as np
 from jspec.decoding.needs import Needs
 from jspec.engine.pages import PageTable
 from jspec.engine.sizes import Demand
-from jspec.text.constraints import Automaton
+from jspec.text.constraints import Automaton, Constraint
 
 AnyArray = Any  # jax's inside a program, and NumPy's on the host
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -64,6 +64,7 @@ class Sequence:
     coupled: bool = False
     biases: abc.Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
     automaton: Automaton | None = None
+    constraint: Constraint | None = None
     reports_sampled: bool = False  # its log-probabilities are after its settings
     top: int = 0  # how many of the likeliest tokens it reports
     repeatable: bool = False  # its tokens could follow the sizes of passes, which must then not follow a clock
