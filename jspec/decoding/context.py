@@ -11,9 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.counts import TokenCounts
+from jspec.decoding.masks import RowConstraints
 from jspec.decoding.needs import Needs
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
@@ -64,8 +64,7 @@ class Context(struct.PyTreeNode):
     bias: Bias | None = None
     target_cache: Any = None  # a `ModelCache`, while a drafter proposes: every committed token but the root
     group: Group | None = None
-    states: Int[Array, " rows"] | None = None  # in the `automata`, after the committed tokens
-    automata: Automata | None = None  # alone of these arrays, they have no axis of rows
+    constraints: RowConstraints | None = None
     reporting: Reporting | None = None
     # Of the committed tokens, in a loop that `needs` penalties. They are right only for the rows that have one.
     counts: TokenCounts | None = None
@@ -78,9 +77,15 @@ class Context(struct.PyTreeNode):
 
     def map_rows(self, function: Callable[[Array], Array]) -> "Context":
         """`function` picks rows from an array, in any order and any number of times."""
-        mapped = jax.tree.map(function, self.replace(automata=None, counts=None))
+        mapped = jax.tree.map(function, self.replace(counts=None))
         counts = None if self.counts is None else self.counts.map_rows(function)
-        return mapped.replace(automata=self.automata, counts=counts)
+        return mapped.replace(counts=counts)
+
+    def constraining(self, rows: Bool[Array, " rows"]) -> "Context":
+        """The host is not asked about the other rows."""
+        if self.constraints is None:
+            return self
+        return self.replace(constraints=self.constraints.only(rows))
 
     def with_counts(self, vocab: int, placement: Placement) -> "Context":
         """Counts the text so far, once, if the program has penalties. From then on a commit adds its own tokens."""
@@ -120,8 +125,8 @@ class Context(struct.PyTreeNode):
         if self.bias is not None:
             depths = 0 if paths is None else (paths >= 0).sum(-1)
             logits = self.bias(logits, (self.lengths - self.prompt_lengths)[:, None] + depths)
-        if self.automata is not None and self.states is not None:
-            logits = self._constrained(logits, paths, self.automata, self.states)
+        if self.constraints is not None:
+            logits = self.constraints.mask(logits, paths, self.backend)
 
         def penalised() -> Array:
             vocab = logits.shape[-1]
@@ -140,14 +145,6 @@ class Context(struct.PyTreeNode):
         sampling, needs = self.sampling, self.needs
         wanted = sampling.sampled | sampling.penalised
         return self.if_any(needs.sampling or needs.penalties, wanted, processed, lambda: logits)
-
-    def _constrained(self, logits: Array, paths: Array | None, automata: Automata, states: Array) -> Array:
-        def masked() -> Array:
-            if paths is not None:
-                return automata.mask(logits, automata.walk(states, paths))
-            return automata.mask(logits, jnp.where(jnp.arange(logits.shape[1]) == 0, states[:, None], FREE))
-
-        return self.if_any(True, states != FREE, masked, lambda: logits)
 
     def key(self, purpose: Purpose, depths: Int[ArrayLike, "*rows levels"]) -> UInt32[Array, "rows levels 2"]:
         """A key for each row and depth. It depends on no other row, so the batch cannot change a row's text."""

@@ -190,6 +190,7 @@ def _first_token(
     rows = len(counts)
     ending = ((counts > 0) & (state.cache.length == context.lengths)).astype(jnp.int32)
     in_use = _rows_in_use(target, ending)
+    context = context.constraining(ending > 0)
 
     def sample() -> tuple[Array, Array, Likeliest | None]:
         logits = target.logits(hidden, in_use if backend.is_native else None)

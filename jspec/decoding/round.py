@@ -64,8 +64,8 @@ def propose(
     record = record.replace(drafter_nan=record.drafter_nan | (~record.done & draft.not_numbers().any(1)))
     draft = _confident(_trusted(draft, drafter, context.root, target.config.vocab), drafter)
     # To drop a sampled node for its own token would bias the output. The target rejects it instead.
-    if context.automata is not None and context.states is not None and draft.origin != "sampled":
-        draft = draft.keep(context.automata.allows(context.states, draft.paths()))
+    if context.constraints is not None and draft.origin != "sampled":
+        draft = draft.keep(context.constraints.allows(draft.paths(), context.backend))
     return state.replace(memory=memory, record=record), draft
 
 

@@ -66,10 +66,9 @@ class Group(NamedTuple):
     def read(self, state: LoopState) -> LoopState:
         """The rows of a group without work look finished."""
         rows = self._rows(state)
-        own = map_rows(lambda x: x.at[rows].get(mode="promise_in_bounds"), _without_automata(state))
-        context = own.context.replace(automata=state.context.automata)
+        own = map_rows(lambda x: x.at[rows].get(mode="promise_in_bounds"), state)
         done = own.record.done | jnp.logical_not(self.has_work)
-        return own.replace(context=context, record=own.record.replace(done=done))
+        return own.replace(context=own.context.constraining(~done), record=own.record.replace(done=done))
 
     def write(self, state: LoopState, before: LoopState, after: LoopState) -> LoopState:
         """Puts back what has changed since `read`.
@@ -81,8 +80,7 @@ class Group(NamedTuple):
         def put_back(whole: Array, old: Array, new: Array) -> Array:
             return whole if new is old else whole.at[rows].set(new, mode="drop")
 
-        written = map_rows(put_back, *map(_without_automata, (state, before, after)))
-        return written.replace(context=written.context.replace(automata=state.context.automata))
+        return map_rows(put_back, state, before, after)
 
     def _rows(self, state: LoopState) -> Int[Array, " rows"]:
         return jnp.arange(0, len(state.max_lengths), self.stride) + self.number
@@ -245,11 +243,6 @@ def _ladder(state: LoopState, scheduler: Scheduler | None) -> Ladder:
 def _to_score(state: LoopState, flight: Flight) -> Draft:
     assert state.draft is not None
     return state.draft.replace(valid=flight.chosen)
-
-
-def _without_automata(state: LoopState) -> LoopState:
-    """They have no axis of rows."""
-    return state.replace(context=state.context.replace(automata=None))
 
 
 def _at(stacked: Tree, number: Array) -> Tree:

@@ -121,15 +121,16 @@ class LoopState(Prompts):
         path = jnp.where(kept, tokens, -1)
         if context.counts is not None:
             context = context.replace(counts=context.counts.add(path))
-        if context.automata is not None and context.states is not None:
-            context = context.replace(states=context.automata.walk(context.states, path[:, None])[:, 0])
+        if context.constraints is not None:
+            context = context.replace(constraints=context.constraints.after(tokens, gained))
+        done = record.done | stopped | target_nan | (lengths >= self.max_lengths)
         return self.replace(
-            context=context,
+            context=context.constraining(~done),
             record=record.replace(
                 tokens=record.tokens + gained,
                 logprobs=put(record.logprobs, places, logprobs, kept),
                 likeliest=jax.tree.map(lambda old, new: put(old, places, new, kept), record.likeliest, likeliest),
-                done=record.done | stopped | target_nan | (lengths >= self.max_lengths),
+                done=done,
                 stopped=stopped,
                 target_nan=target_nan,
             ),

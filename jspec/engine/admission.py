@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jspec.decoding.guides import Guide
 from jspec.decoding.pass_sizes import PassSizes
 from jspec.engine.answers import Answers
 from jspec.engine.device import Beginning, Device, PromptChunk, RecurrentState
@@ -14,7 +15,6 @@ from jspec.engine.pages import PageTable, Pool, reusable_length
 from jspec.engine.sequence import Sequence, Status
 from jspec.engine.sizes import Sizes
 from jspec.engine.snapshots import Snapshots
-from jspec.text.constraints import Automaton
 
 WORTH_WAITING = 16  # tokens that a row in prefill is about to cache, for which a prompt that shares them waits
 TEMPLATE_TAIL = 8  # a prompt's last tokens, which a chat template may write otherwise in the next turn
@@ -57,7 +57,6 @@ class Admission:
         self.overtaking = True  # whether a sequence may pass one that these sizes cannot serve
         self.large_pass_is_compiling = False
         self._snapshots = Snapshots(0)
-        self._automata: list[Automaton] = []
         self._refusal: Refusal | None = None
 
     def resize(self, sizes: Sizes) -> None:
@@ -68,13 +67,13 @@ class Admission:
             self.pools = [[Pool(pages) for pages in sizes.paging.pages] for _ in range(self.limits.shards)]
             self._snapshots = Snapshots(sizes.paging.snapshots)
         self.sizes = sizes
-        self._automata = []
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's row and pages. Unless it is finished, it goes to the front of the queue."""
         del self.running[sequence.row]
         _pages(sequence).release()
         sequence.pages = None
+        sequence.guide = None
         self._refusal = None
         if sequence.finished:
             self._answers.add(sequence)
@@ -225,7 +224,7 @@ class Admission:
         """Gives the next sequence a row on the shard that has most of it cached, unless it does better to wait."""
         shards = [shard for shard in shards if len(self._running_on(shard)) < self._rows_per_shard]
         sequence = self.next_waiting() if shards else None
-        if sequence is None or self._was_refused(sequence, shards) or not self._place_automaton(sequence):
+        if sequence is None or self._was_refused(sequence, shards):
             return None
         # A sequence that goes on needs no first token, so its last token is left to the next round.
         end = len(sequence.tokens) - bool(sequence.answer_length)
@@ -263,6 +262,8 @@ class Admission:
         sequence.pauses = self._pauses(sequence, match.in_pages, limit)
         sequence.last_snapshot = 0
         sequence.earlier = self._answers.to(sequence)
+        if sequence.constraint is not None:  # a new one, as a step that was abandoned may still be asking the last
+            sequence.guide = Guide(sequence.constraint, sequence.answer, sequence.stop_tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = match.cached
 
@@ -278,25 +279,6 @@ class Admission:
         if refusal is None or refusal.sequence is not sequence or refusal.shards != shards:
             return False
         return self._available_pages() <= refusal.available_pages
-
-    def _place_automaton(self, sequence: Sequence) -> bool:
-        """Puts a sequence's automaton on the devices, unless every place is in use, and notes its state there."""
-        automaton = sequence.automaton
-        if automaton is None:
-            return True
-        if automaton not in self._automata:
-            in_use = {other.automaton for other in self.running.values()}
-            unused = [place for place, other in enumerate(self._automata) if other not in in_use]
-            if len(self._automata) < self.sizes.tables.automata:
-                self._automata.append(automaton)
-            elif unused:
-                self._automata[unused[0]] = automaton
-            else:
-                return False
-            self.device.set_automata(self._automata)
-        first_state = self._automata.index(automaton) * self.sizes.tables.states
-        sequence.automaton_state = first_state + automaton.after(sequence.answer)
-        return True
 
     def _match(self, sequence: Sequence, shard: int, limit: int) -> Match:
         sizes = self.sizes

@@ -18,7 +18,7 @@ from jspec.engine.inputs import IDLE, prompts_of
 from jspec.engine.pages import Paging
 from jspec.engine.pass_memory import large_pass_within
 from jspec.engine.programs import with_paging
-from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, Tables, bucket
+from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, bucket
 from jspec.models.cache import Pools, caches, is_cache
 from jspec.models.recurrent import RecurrentState
 from jspec.models.transformer import Transformer
@@ -37,8 +37,6 @@ ROOMY_BYTES = 1 << 20  # that a row may take for slots that it does not need
 FEWEST_STOP_TOKENS = 16
 FEWEST_BIASES = 64
 TOP_BUCKETS = (20, 64)
-AUTOMATA = 4  # at once. A sequence with yet another waits for a place
-FEWEST_STATES = 1024  # of an automaton, and classes of tokens
 
 POOL_SHARE = 0.7  # of the memory that the weights leave
 CPU_POOL_SHARE = 0.3  # since a CPU's has other users
@@ -235,15 +233,16 @@ class Capacity:
         return Needs(rejection=needs.rejection or is_free)
 
     def _extras(self, demand: Demand) -> dict[str, Any]:
-        """Biases, top log-probabilities and constraints come together, in one fuller program."""
+        """Biases, top log-probabilities and constraints come together, in one fuller program.
+
+        Without the native kernels, a program that can ask the host cannot be stored, so only constraints get that one.
+        """
         if not demand.has_extras:
             return {}
-        vocab = self.target.config.vocab
-        states = bucket(demand.states, FEWEST_STATES)
         return {
             "biases": bucket(demand.biases, FEWEST_BIASES),
             "top": next(top for top in TOP_BUCKETS if top >= demand.top),
-            "tables": Tables(AUTOMATA, states, bucket(demand.classes, FEWEST_STATES), vocab),
+            "constrained": demand.constrained or self.placement.backend.is_native,
         }
 
     def _large_pass(self, rows: int, slots: int) -> int:

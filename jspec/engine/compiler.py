@@ -181,7 +181,8 @@ class Compiler:
             self._announced.add(fallback)
 
     def _key(self, sizes: Sizes, name: str) -> str | None:
-        if self.fingerprint is None:
+        """None for a program that must be traced to be known, or that holds a callback of jax's."""
+        if self.fingerprint is None or (sizes.constrained and not self._placement.backend.is_native):
             return None
         return fingerprint.of_value((self.fingerprint, self.blueprint.verifier, self.blueprint.limits, sizes, name))
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from jspec.engine.sequence import Progress, Sequence
 from jspec.engine.sizes import Demand, Sizes
-from jspec.text.constraints import Automaton
 
 RecurrentState = object  # a copy on the devices, which the host only keeps and hands back
 
@@ -97,8 +96,6 @@ class Device(Protocol):
 
     def rest(self) -> None:
         """Is called when no work is left."""
-
-    def set_automata(self, automata: abc.Sequence[Automaton]) -> None: ...
 
     def prefill(self, chunks: abc.Sequence[PromptChunk], large: bool) -> PendingStep: ...
 

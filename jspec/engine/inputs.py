@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.context import Context, Group, Reporting
+from jspec.decoding.guides import FREE
+from jspec.decoding.masks import RowConstraints
 from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.scheduler import Costs
 from jspec.decoding.state import Prompts
 from jspec.engine.device import Limits, PromptChunk
 from jspec.engine.sequence import Sequence
-from jspec.engine.sizes import Sizes, Tables
-from jspec.text.constraints import Automaton
+from jspec.engine.sizes import Sizes
 
 IDLE = Sequence([0], max_length=0)  # fills a lane that no prompt needs
 
@@ -78,7 +78,7 @@ def prefill_inputs(sizes: Sizes, limits: Limits, chunks: abc.Iterable[PromptChun
         inputs.restored[chunk.lane] = chunk.beginning.recurrent_state is not None
         if chunk.beginning.copy is not None:
             inputs.copies[chunk.lane] = chunk.beginning.copy
-    return inputs._replace(prompts=prompts_of(sizes, beginning))
+    return inputs._replace(prompts=prompts_of(sizes, beginning, limits.round_tokens))
 
 
 def rounds_inputs(
@@ -104,8 +104,8 @@ def rounds_inputs(
     return RoundsInputs(tables, live, for_each_shard(rounds, np.int32), for_each_shard(min_active, np.int32), schedule)
 
 
-def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence]) -> Prompts:
-    """The text and the settings of sequences, a row for each."""
+def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence], round_tokens: int = 1) -> Prompts:
+    """The text and the settings of sequences, a row for each. One round may add `round_tokens` to a row."""
 
     def column(values: abc.Iterable[Any], dtype: type) -> Any:
         return np.array(list(values), dtype)
@@ -132,9 +132,13 @@ def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence]) -> Prompts:
             top=sizes.top,
         )
         context = context.replace(reporting=reporting)
-    if sizes.tables.automata:
-        states = (FREE if sequence.automaton is None else sequence.automaton_state for sequence in sequences)
-        context = context.replace(states=column(states, np.int32))
+    if sizes.constrained:
+        constraints = RowConstraints(
+            handles=column((sequence.guide.handle if sequence.guide else FREE for sequence in sequences), np.int32),
+            lengths=column((sequence.answer_length for sequence in sequences), np.int32),
+            recent=_padded([()] * len(sequences), round_tokens, 0),  # a new guide knows the whole answer
+        )
+        context = context.replace(constraints=constraints)
     if sizes.recalls:
         names = column((sequence.group for sequence in sequences), np.int32)
         earlier = _padded([sequence.earlier for sequence in sequences], sizes.recalls, -1)
@@ -142,20 +146,6 @@ def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence]) -> Prompts:
     max_lengths = column((sequence.max_length for sequence in sequences), np.int32)
     stop_tokens = _padded([sequence.stop_tokens for sequence in sequences], sizes.stop_tokens, -1)
     return Prompts(context, max_lengths, stop_tokens)
-
-
-def stacked_automata(tables: Tables, automata: abc.Iterable[Automaton] = ()) -> Automata | None:
-    if not tables.automata:
-        return None
-    classes: Any = np.zeros((tables.automata, tables.vocab), np.int32)
-    moves: Any = np.full((tables.automata, tables.states, tables.classes), -1, np.int16)
-    forced: Any = np.full((tables.automata, tables.states), -1, np.int32)
-    for place, automaton in enumerate(automata):
-        states, token_classes = automaton.moves.shape
-        classes[place] = automaton.classes
-        moves[place, :states, :token_classes] = automaton.moves
-        forced[place, :states] = automaton.forced
-    return Automata(classes, moves, forced)
 
 
 def _padded(lists: abc.Sequence[abc.Sequence[float]], width: int, fill: int, dtype: type = np.int32) -> Any:

@@ -19,7 +19,6 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
-from jspec.decoding.automata import FREE, Automata
 from jspec.decoding.context import Context
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.ladder import Ladder
@@ -29,7 +28,7 @@ from jspec.decoding.sampling import Sampling
 from jspec.decoding.scheduler import Scheduler, Tally
 from jspec.decoding.state import LoopState, Prompts
 from jspec.engine.device import Limits
-from jspec.engine.inputs import IDLE, Schedule, prefill_inputs, prompts_of, rounds_inputs, stacked_automata
+from jspec.engine.inputs import IDLE, Schedule, prefill_inputs, prompts_of, rounds_inputs
 from jspec.engine.messages import Message
 from jspec.engine.pages import Paging
 from jspec.engine.sequence import Progress
@@ -117,25 +116,23 @@ class Programs:
         self._array_specs = Arrays(self._by_row, self._by_row, self._by_row, POOLS)  # type: ignore[arg-type]
         self._weights, self._models = jax.tree.flatten((blueprint.target, blueprint.drafter))
         self._scheduler, self._scheduler_structure = jax.tree.flatten(blueprint.blank_scheduler(sizes))
-        self._automata, self._automata_structure = jax.tree.flatten(stacked_automata(sizes.tables))
 
     def trace(self, name: str) -> jax.stages.Traced:
         """`name` is "prefill", "large_prefill", "rounds" or "plain_rounds".
 
-        Each takes weights, `Arrays`, a message and the automata, and returns the `Arrays` and a message. Rounds also
-        take the scheduler last, and return it.
+        Each takes weights, `Arrays` and a message, and returns the `Arrays` and a message. Rounds also take the
+        scheduler last, and return it.
         """
         arrays = self._placed(_flattened(*self.outline), self._array_specs)
-        automata = self._placed(self._automata, WHOLE)
         with lowering_for(self._placement):
             if name in ("prefill", "large_prefill"):
                 width = self.blueprint.limits.pass_tokens if name == "prefill" else self.sizes.large_pass
                 message = self._abstract_message(self.messages.to_prefill)
                 program = self._program(functools.partial(self._prefill, width=width), name, ())
-                return program.trace(self._weights, arrays._replace(draft=[]), message, automata)
+                return program.trace(self._weights, arrays._replace(draft=[]), message)
             message = self._abstract_message(self.messages.to_rounds)
             program = self._program(functools.partial(self._rounds, may_draft=name == "rounds"), name, (WHOLE,))
-            return program.trace(self._weights, arrays, message, automata, self._placed(self._scheduler, WHOLE))
+            return program.trace(self._weights, arrays, message, self._placed(self._scheduler, WHOLE))
 
     def lower(self, name: str) -> jax.stages.Lowered:
         traced = self.trace(name)
@@ -147,23 +144,23 @@ class Programs:
         """The shapes of all rows' state and of the pools, over all devices."""
         sizes = self.sizes
 
-        def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any, automata: Any) -> Any:
-            state = _under(empty_state(target, drafter, prompts, sizes), automata)
+        def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any) -> Any:
+            state = empty_state(target, drafter, prompts, sizes)
             kinds = len(sizes.paging.pages)
             state = map_caches(lambda cache: cache.replace(table=cache.table.repeat(kinds, 1)), state)
             return _detached(with_draft(target, drafter, state, scheduler))
 
         def shapes(models: tuple[Transformer, Drafter], *arguments: Any) -> Any:
-            return on_devices(on_device, models, (self._by_row, WHOLE, WHOLE), (self._by_row, POOLS))(*arguments)
+            return on_devices(on_device, models, (self._by_row, WHOLE), (self._by_row, POOLS))(*arguments)
 
         blueprint = self.blueprint
-        prompts = prompts_of(sizes, [IDLE] * sizes.rows)
-        arguments = prompts, blueprint.blank_scheduler(sizes), stacked_automata(sizes.tables)
+        prompts = prompts_of(sizes, [IDLE] * sizes.rows, blueprint.limits.round_tokens)
+        arguments = prompts, blueprint.blank_scheduler(sizes)
         with lowering_for(self._placement):
             return jax.eval_shape(shapes, (blueprint.target, blueprint.drafter), *arguments)
 
     def _prefill(
-        self, target: Transformer, drafter: Drafter, arrays: Arrays, message: Array, automata: list[Array], width: int
+        self, target: Transformer, drafter: Drafter, arrays: Arrays, message: Array, width: int
     ) -> tuple[Arrays, Array]:
         inputs = self.messages.to_prefill.unpack_on_device(message)
         state, pools = self._unflattened(arrays)
@@ -176,7 +173,6 @@ class Programs:
 
         lanes = _attached(lanes, pools, inputs.tables)
         lanes = map_caches(lambda cache: cache.with_copies(inputs.copies[:, 0], inputs.copies[:, 1]), lanes)
-        lanes = _under(lanes, jax.tree.unflatten(self._automata_structure, automata))
         lanes, pools = _detached(read_chunks(target, drafter, lanes, inputs.counts, inputs.drafter_only, width))
 
         lanes, progress = _reported(lanes, 1)
@@ -189,7 +185,6 @@ class Programs:
         drafter: Drafter,
         arrays: Arrays,
         message: Array,
-        automata: list[Array],
         scheduler_leaves: list[Array],
         *,
         may_draft: bool,
@@ -206,7 +201,7 @@ class Programs:
         record = before.record.replace(done=before.record.done | ~live)
         state = before.replace(context=_idle_unless(live, before.context), record=record)
         state = map_caches(lambda cache: cache.replace(length=cache.length * live), state)
-        state = _under(_attached(state, pools, inputs.tables), jax.tree.unflatten(self._automata_structure, automata))
+        state = _attached(state, pools, inputs.tables)
         verifier = self.blueprint.verifier
         state, scheduler = run(target, drafter, state, verifier, inputs.rounds[0], inputs.min_active[0], scheduler)
         report = None
@@ -220,7 +215,7 @@ class Programs:
             tokens=state.context.tokens,
             counts=state.context.counts,
             lengths=jnp.where(live, state.context.lengths, before.context.lengths),
-            states=_where(live, state.context.states, before.context.states),
+            constraints=_where(live, state.context.constraints, before.context.constraints),
         )
         state = state.replace(
             context=context,
@@ -233,7 +228,7 @@ class Programs:
         return _flattened(state, pools), message, jax.tree.leaves(scheduler)
 
     def _program(self, on_device: Callable[..., Any], name: str, scheduler_spec: tuple[PartitionSpec, ...]) -> Any:
-        in_specs = (self._array_specs, self._by_row, WHOLE, *scheduler_spec)
+        in_specs = (self._array_specs, self._by_row, *scheduler_spec)
         out_specs = (self._array_specs, WHOLE, *scheduler_spec)
 
         def program(weights: list[Array], *arguments: Any) -> Any:
@@ -307,10 +302,6 @@ def _flattened(state: LoopState, pools: list[Pools]) -> Arrays:
     return Arrays(rows, jax.tree.leaves(state.cache), jax.tree.leaves(state.draft), jax.tree.leaves(pools))
 
 
-def _under(state: LoopState, automata: Automata | None) -> LoopState:
-    return state.replace(context=state.context.replace(automata=automata))
-
-
 def _attached(state: LoopState, pools: list[Pools], tables: Array) -> LoopState:
     remaining = iter(pools)
     return map_caches(lambda cache: cache.replace(entries=next(remaining), table=tables), state)
@@ -319,7 +310,7 @@ def _attached(state: LoopState, pools: list[Pools], tables: Array) -> LoopState:
 def _detached(state: LoopState) -> tuple[LoopState, list[Pools]]:
     """Leaves only arrays that have an axis of rows."""
     pools = [cache.entries for cache in caches(state)]
-    return map_caches(lambda cache: cache.replace(entries=None, table=None), _under(state, None)), pools
+    return map_caches(lambda cache: cache.replace(entries=None, table=None), state), pools
 
 
 def _where(rows: Bool[Array, " rows"], chosen: Any, others: Any) -> Any:
@@ -330,8 +321,7 @@ def _idle_unless(live: Bool[Array, " rows"], context: Context) -> Context:
     """Other rows hold one token, and ask for nothing that would cost the live ones time."""
     lengths = jnp.where(live, context.lengths, 1)
     context = context.replace(lengths=lengths, sampling=_where(live, context.sampling, Sampling()))
-    if context.states is not None:
-        context = context.replace(states=jnp.where(live, context.states, FREE))
+    context = context.constraining(live)
     if context.reporting is not None:
         context = context.replace(reporting=context.reporting.replace(wanted=context.reporting.wanted & live))
     return context

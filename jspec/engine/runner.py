@@ -21,7 +21,8 @@ from jspec.engine.choice import WORTH_COMPILING_SECONDS
 from jspec.engine.compiler import Compiler, Executables
 from jspec.engine.costs import Schedules, Turn
 from jspec.engine.device import Limits, Outcome, PendingStep, PromptChunk, Readiness, RecurrentState
-from jspec.engine.inputs import Schedule, prefill_inputs, rounds_inputs, stacked_automata
+from jspec.engine.guided import GuidedRows
+from jspec.engine.inputs import Schedule, prefill_inputs, rounds_inputs
 from jspec.engine.large_pass import most_in_a_pass, passes_of
 from jspec.engine.messages import Message
 from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
@@ -33,12 +34,12 @@ from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
 from jspec.runtime.threads import Worker
-from jspec.text.constraints import Automaton
 
 
 class Fetched(NamedTuple):
     words: np.ndarray
     seconds: float
+    guided: GuidedRows
 
 
 def blueprint_of(
@@ -82,7 +83,6 @@ class Runner:
         self.arrays: Arrays | None = None
         self._placement = target.placement
         self._sizes = Sizes(0, 0, 0)
-        self._automata: list[Array] = []
         # A thread waits for each step, so that its time is known however late the host comes to read it.
         self._fetcher = Worker("jspec-fetcher")
         self._idle_since = 0.0
@@ -124,7 +124,6 @@ class Runner:
         zeros = zeros_by_row(shapes._replace(pools=[]), self._placement)
         self.arrays = zeros._replace(pools=pools or self.compiler.empty_pools(shapes.pools))
         self._sizes = sizes
-        self.set_automata([])
 
     def clear(self) -> None:
         self.arrays = None
@@ -136,10 +135,6 @@ class Runner:
     def rest(self) -> None:
         self.schedules.store()
 
-    def set_automata(self, automata: abc.Sequence[Automaton]) -> None:
-        tables = jax.tree.leaves(stacked_automata(self._sizes.tables, automata))
-        self._automata = hosts.to_devices(tables, self._placement.sharding(()))
-
     def prefill(self, chunks: abc.Sequence[PromptChunk], large: bool) -> PendingStep:
         began = time.perf_counter()
         for chunk in chunks:
@@ -150,13 +145,16 @@ class Runner:
         message = self._upload(messages.to_prefill, prefill_inputs(self._sizes, self.limits, chunks))
         program = self.compiler.start_large_pass(self._sizes).result() if large else self._executables.prefill
         assert program is not None
-        arrays, reply = program(self._weights, self.arrays._replace(draft=[]), message, self._automata)
+        arrays, reply = program(self._weights, self.arrays._replace(draft=[]), message)
         self.arrays = arrays._replace(draft=self.arrays.draft)
-        fetched = self._fetcher.submit(partial(self._fetch, reply, began))
+        guided = GuidedRows({chunk.lane: chunk.sequence for chunk in chunks})
+        fetched = self._fetcher.submit(partial(self._fetch, reply, began, guided))
 
         def wait() -> Outcome:
-            words, seconds = fetched.result()
-            return Outcome(messages.from_prefill.unpack_on_host(words), self._agreed(seconds))
+            words, seconds, guided = fetched.result()
+            progress = messages.from_prefill.unpack_on_host(words)
+            guided.end_failed(progress)
+            return Outcome(progress, self._agreed(seconds))
 
         return wait
 
@@ -217,15 +215,17 @@ class Runner:
         began = time.perf_counter()
         inputs = rounds_inputs(self._sizes, self.limits, sequences, rounds, min_active, schedule)
         message = self._upload(self._messages.to_rounds, inputs)
-        self.arrays, reply, scheduler = program(self._weights, self.arrays, message, self._automata, scheduler)
-        return self._fetcher.submit(partial(self._fetch, reply, began)), scheduler
+        self.arrays, reply, scheduler = program(self._weights, self.arrays, message, scheduler)
+        guided = GuidedRows({sequence.row: sequence for sequence in sequences})
+        return self._fetcher.submit(partial(self._fetch, reply, began, guided)), scheduler
 
     def _outcome(
         self, fetched: Future[Fetched], messages: Messages, turn: Turn | None = None, was_plain: bool = False
     ) -> Outcome:
-        words, seconds = fetched.result()
+        words, seconds, guided = fetched.result()
         seconds = self._agreed(seconds)
         progress, reports = messages.from_rounds.unpack_on_host(words)
+        guided.end_failed(progress)
         if turn is None:
             return Outcome(progress, seconds)
         report = jax.tree.map(lambda of_each_shard: of_each_shard[0], reports)
@@ -248,12 +248,14 @@ class Runner:
     def _upload(self, layout: Message, inputs: Any) -> Array:
         return self._by_row(layout.pack_on_host(inputs))
 
-    def _fetch(self, reply: Array, began: float) -> Fetched:
+    def _fetch(self, reply: Array, began: float, guided: GuidedRows) -> Fetched:
+        if guided:  # its guides must live until the last device has stopped asking them, even if nobody reads the step
+            reply.block_until_ready()
         words = np.asarray(reply.addressable_data(0))
         now = time.perf_counter()
         seconds = now - max(began, self._idle_since)  # it could not start before the last had ended
         self._idle_since = now
-        return Fetched(words, seconds)
+        return Fetched(words, seconds, guided)
 
     def _agreed(self, seconds: float) -> float:
         return float(hosts.agree(np.float32(seconds)))

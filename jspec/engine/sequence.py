@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jspec.decoding.guides import Guide
 from jspec.decoding.needs import Needs
 from jspec.engine.pages import PageTable
 from jspec.engine.sizes import Demand
-from jspec.text.constraints import Automaton, Constraint
+from jspec.text.constraints import Constraint
 
 AnyArray = Any  # jax's inside a program, and NumPy's on the host
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -63,7 +64,6 @@ class Sequence:
     key: abc.Sequence[int] = (0, 0)
     coupled: bool = False
     biases: abc.Sequence[tuple[int, float, int]] = ()  # as `Bias` has them
-    automaton: Automaton | None = None
     constraint: Constraint | None = None
     reports_sampled: bool = False  # its log-probabilities are after its settings
     top: int = 0  # how many of the likeliest tokens it reports
@@ -93,7 +93,7 @@ class Sequence:
     unread: int = 0  # the most tokens that steps which are still on the device may add
     pauses: frozenset[int] = frozenset()  # where prefill stops to keep a recurrent state
     last_snapshot: int = 0  # the position of the last state that was kept while decoding
-    automaton_state: int = -1  # among the automata on the devices
+    guide: Guide | None = None  # which the devices ask for its masks
     earlier: abc.Sequence[int] = ()  # answers that its drafter may look in
 
     # What it has become.
@@ -149,9 +149,9 @@ class Sequence:
         return zlib.crc32(self.salt + self.tokens[: self.prompt_length].tobytes()) >> 1
 
     def own_demand(self) -> Demand:
-        states, classes = (0, 0) if self.automaton is None else self.automaton.moves.shape
+        constrained = self.constraint is not None
         top = max(self.top, int(self.reports_sampled))
-        return Demand(self.max_length, len(self.stop_tokens), len(self.biases), top, states, classes, self.needs)
+        return Demand(self.max_length, len(self.stop_tokens), len(self.biases), top, constrained, self.needs)
 
     def finish(self) -> None:
         self.status = Status.FINISHED

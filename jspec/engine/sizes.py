@@ -28,8 +28,7 @@ class Demand(NamedTuple):
     stop_tokens: int = 0
     biases: int = 0
     top: int = 0  # likeliest tokens to report. Sampled log-probabilities count as 1
-    states: int = 0  # of a constraint's automaton
-    classes: int = 0  # of tokens in that automaton
+    constrained: bool = False
     needs: Needs = GREEDY
 
     @classmethod
@@ -40,17 +39,8 @@ class Demand(NamedTuple):
 
     @property
     def has_extras(self) -> bool:
-        """Whether it needs the fuller of the two programs."""
-        return bool(self.biases or self.top or self.states)
-
-
-class Tables(NamedTuple):
-    """The sizes of the constraints' `Automata`."""
-
-    automata: int = 0
-    states: int = 0
-    classes: int = 0
-    vocab: int = 0
+        """Whether it needs a fuller program."""
+        return bool(self.biases or self.top or self.constrained)
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class Sizes:
     paging: Paging = Paging(1, (), ())  # noqa: RUF009
     needs: Needs = Needs()  # noqa: RUF009
     top: int = 0
-    tables: Tables = Tables()  # noqa: RUF009
+    constrained: bool = False  # it can ask the host for masks
     recalls: int = 0
     large_pass: int = 0  # tokens in the larger pass of prefill, if there is one
     longest: int = field(default=UNLIMITED, repr=False)  # sequence that the slots and the pool hold
@@ -84,7 +74,6 @@ class Sizes:
             and demand.stop_tokens <= self.stop_tokens
             and demand.biases <= self.biases
             and demand.top <= self.top
-            and demand.states <= self.tables.states
-            and demand.classes <= self.tables.classes
+            and demand.constrained <= self.constrained
             and self.needs.covers(demand.needs)
         )

@@ -38,15 +38,15 @@ class NGram(Drafter):
     def guess(self, context: Context, count: int, depth: Array, shared: Bool[ArrayLike, "*rows"]) -> Found:
         """What a constraint forces comes before any lookup. The `shared` rows may see the target's noise."""
         found = self.search(context, count, depth, shared)
-        if context.automata is None or context.states is None:
+        if context.constraints is None:
             return found
-        forced = context.automata.forced_tokens(context.states, count)
+        forced = context.constraints.forced_tokens(count, context.backend)
         # Where the lookup begins in the same way, it knows better how the model spells the text.
         instead = (forced[:, :1] >= 0) & ((found.tokens[:, :1] != forced[:, :1]) | (found.matched[:, :1] == 0))
         tokens = jnp.where(instead, forced.clip(0), found.tokens)
         matched = jnp.where((forced == tokens) & (forced >= 0), LONGEST_MATCH, jnp.where(instead, 0, found.matched))
-        allowed = context.automata.allows(context.states, jnp.where(jnp.tri(count, dtype=bool), tokens[:, None], -1))
-        return Found(tokens, matched * allowed)
+        paths = jnp.where(jnp.tri(count, dtype=bool) & (matched > 0)[..., None], tokens[:, None], -1)
+        return Found(tokens, matched * context.constraints.allows(paths, context.backend))
 
     def search(self, context: Context, count: int, depth: Array, shared: Bool[ArrayLike, "*rows"]) -> Found:
         tokens, matched = look_up(context, count)

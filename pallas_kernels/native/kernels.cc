@@ -149,6 +149,32 @@ static ffi::Error reserve(ffi::RemainingRets results) {
   return ffi::Error::Success();
 }
 
+struct HostBuffer {
+  int32_t* numbers;
+  int64_t rank;
+  const int64_t* shape;
+};
+using Host = bool (*)(const char* name, const HostBuffer* buffers, int64_t count);
+static std::atomic<Host> host{nullptr};
+
+// Lets the Python function of this name fill the result, on this thread. See `host.py`.
+static ffi::Error call_host(ffi::RemainingArgs arguments, ffi::Result<S32> result, std::string_view name) {
+  auto described = [](S32 buffer) {
+    return HostBuffer{buffer.typed_data(), int64_t(buffer.dimensions().size()), buffer.dimensions().begin()};
+  };
+  std::vector<HostBuffer> buffers{described(*result)};
+  for (size_t i = 0; i < arguments.size(); i++) {
+    auto argument = arguments.get<S32>(i);
+    if (!argument.has_value()) return argument.error();
+    buffers.push_back(described(*argument));
+  }
+  std::fill_n(result->typed_data(), result->element_count(), 0);
+  std::string function(name);
+  Host run = host;
+  if (run && run(function.c_str(), buffers.data(), buffers.size())) return ffi::Error::Success();
+  return ffi::Error::Internal(function + " failed on the host");
+}
+
 // clang-format off
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_matmul, matmul,
@@ -166,7 +192,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write, write_lines, ffi::Ffi::Bind().Arg<Any
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_threefry, encrypt_counters,
     ffi::Ffi::Bind().Arg<U32>().Arg<U32>().Ret<U32>().Ret<U32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_call_host, call_host,
+    ffi::Ffi::Bind().RemainingArgs().Ret<S32>().Attr<std::string_view>("name"));
 // clang-format on
+
+extern "C" void jspec_set_host(Host function) { host = function; }
 
 // How many of the builds in `library.py` this processor can run. Each needs what those before it do.
 extern "C" int jspec_level() {

@@ -11,9 +11,10 @@ import jax
 from jax.custom_batching import custom_vmap
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.native import host
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
-FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve")
+FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve", "call_host")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
 
@@ -43,6 +44,7 @@ def load(build: str, path: Path | None = None) -> Backend:
     for name in FUNCTIONS:
         handler = jax.ffi.pycapsule(getattr(library, f"jspec_{name}"))
         jax.ffi.register_ffi_target(f"jspec_{name}_{build}", handler, platform="cpu")
+    host.connect(library)
     return Backend("native", build=build)
 
 

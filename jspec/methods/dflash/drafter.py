@@ -143,7 +143,7 @@ class DFlash(GrowingDrafter):
         hidden = self.network(target, context.root, memory)[:, : self.draft_tokens]
         logits = self.network.widen(self.network.head(target, hidden))
 
-        if self.tree_nodes is not None or context.automata is not None:  # a mask depends on the tokens before
+        if self.tree_nodes is not None or context.constraints is not None:  # a mask depends on the tokens before
             return self.tree(context, depth, logits), memory
 
         # Each convention's authors measured acceptance their own way: sampled proposals, or the likeliest ones.

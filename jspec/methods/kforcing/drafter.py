@@ -158,7 +158,7 @@ class KForcing(Drafter):
         hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
 
         logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
-        steered = context.bias is not None or context.automata is not None
+        steered = context.bias is not None or context.constraints is not None
         tokens = context.if_any(
             context.needs.penalties or steered,
             context.sampling.penalised | steered,
