@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jspec.text.colours import LEGEND, Kind, Span, as_ansi, as_html
+from jspec.text.replies.parser import AssistantMessage, Parsed
 from jspec.text.transcript import Transcript
 
 
@@ -46,6 +48,18 @@ class Result:
     stats: Stats
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids in order
     prompt_token_ids: list[int] = field(default_factory=list, repr=False)
+    # With the option `prompt_logprobs`: an entry for each token of the prompt, which is None for the first.
+    prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
+
+    @cached_property
+    def message(self) -> AssistantMessage:
+        """The assistant's turn in OpenAI's form, with `content`, `reasoning` and `tool_calls`, to append to the chat.
+
+        If the prompt skipped the chat template, the content is `text`.
+        """
+        read_message = vars(self).get("_read_message")
+        return Parsed(content=self.text).message() if read_message is None else read_message()
 
     @property
     def decoded(self) -> int:
@@ -88,12 +102,20 @@ class Result:
         vars(self)["_new_transcript"] = new_transcript
         return self
 
+    def read_by(self, read_message: Callable[[], AssistantMessage]) -> "Result":
+        """The reply is parsed when `message` is first asked for, or when the result is pickled."""
+        vars(self)["_read_message"] = read_message
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return fields | {"message": self.message}
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
         fields["stats"]["tokens_per_round"] = self.stats.tokens_per_round
+        if self.prompt_logprobs is None:
+            del fields["prompt_logprobs"], fields["prompt_top_logprobs"]
         return fields
 
 

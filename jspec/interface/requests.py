@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
@@ -14,8 +13,10 @@ import numpy as np
 
 from jspec.engine.engine import Engine
 from jspec.engine.sequence import Sequence
+from jspec.interface.deltas import Delta, DeltaMaker, Piece
 from jspec.result import Result, Stats
 from jspec.text.detokenizer import Detokenizer
+from jspec.text.replies.reader import ReplyRules
 from jspec.text.transcript import PRECEDING_TOKENS, Transcript
 
 
@@ -33,23 +34,21 @@ class Call:
     @cached_property
     def hidden(self) -> dict[int, str]:
         """The special tokens that a stop string holds, and that the text leaves out."""
-        if self.detokenizer is None:
-            return {}
-        skipped = self.detokenizer.skipped.items()
-        return {token: text for token, text in skipped if any(text in stop for stop in self.stops)}
+        return {} if self.detokenizer is None else self.detokenizer.hidden_in(self.stops)
 
 
 class Request:
     """`result()` waits for the answer, as `await` does. `for` and `async for` give its text in pieces."""
 
-    def __init__(self, call: Call, sequence: Sequence, index: int) -> None:
+    def __init__(self, call: Call, sequence: Sequence, index: int, rules: ReplyRules | None = None) -> None:
         self.call = call
         self.sequence = sequence
         self._index = index
+        self._rules = rules
         sequence.listener = self._update
         self._transcript: Transcript | None = None
         self._outcome: Result | Exception | None = None
-        self._pieces: list[str] = []
+        self._pieces: list[Piece] = []
         self._wakers: list[Callable[[], Any]] = []
 
     def done(self) -> bool:
@@ -68,27 +67,51 @@ class Request:
             warnings.warn("the drafter returned NaN: the output is right, but slow", RuntimeWarning, 2)
         return self._outcome
 
+    def deltas(self) -> "Deltas":
+        """The answer as it comes, with its tokens and the parts of its message, for `for` or `async for`."""
+        return Deltas(self)
+
     def __iter__(self) -> Iterator[str]:
         self._needs_tokenizer()
-        for count in itertools.count():
-            self.call.engine.wait(partial(self._has_more, count))
-            if count == len(self._pieces):
-                self.result()
-                return
-            yield self._pieces[count]
+        for pieces in self._new_pieces():
+            yield from (piece.text for piece in pieces if piece.text)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         self._needs_tokenizer()
-        for count in itertools.count():
-            await self._until(partial(self._has_more, count))
-            if count == len(self._pieces):
-                self.result()
-                return
-            yield self._pieces[count]
+        async for pieces in self._new_pieces_async():
+            for piece in pieces:
+                if piece.text:
+                    yield piece.text
 
     def __await__(self) -> Generator[Any, None, Result]:
         yield from self._until(self.done).__await__()
         return self.result()
+
+    def _new_pieces(self) -> Iterator[list[Piece]]:
+        """Each time, all the pieces that have come since the last. It raises the request's error after them."""
+        given = 0
+        while True:
+            self.call.engine.wait(partial(self._has_more, given))
+            pieces = self._pieces[given:]
+            if not pieces:
+                self.result()
+                return
+            given += len(pieces)
+            yield pieces
+
+    async def _new_pieces_async(self) -> AsyncIterator[list[Piece]]:
+        given = 0
+        while True:
+            await self._until(partial(self._has_more, given))
+            pieces = self._pieces[given:]
+            if not pieces:
+                self.result()
+                return
+            given += len(pieces)
+            yield pieces
+
+    def _delta_maker(self) -> DeltaMaker:
+        return DeltaMaker(self.sequence, self._rules, self.call.logprobs)
 
     def _has_more(self, pieces: int) -> bool:
         return self.done() or len(self._pieces) > pieces
@@ -144,14 +167,37 @@ class Request:
             self._transcript = new_transcript(stops=call.stops, hidden=call.hidden)
         transcript = self._transcript
         end = len(sequence.tokens) - sequence.stopped  # the stop token is no part of the text
-        transcript.extend(sequence.tokens[start + transcript.count : end].tolist())
-        done = sequence.finished or transcript.stopped
-        if (piece := transcript.take(done)) and sequence.streamed:
-            self._pieces.append(piece)
-        if not done:
+        new_tokens = sequence.tokens[start + transcript.count : end].tolist()
+        transcript.extend(new_tokens)
+        if not (sequence.finished or transcript.stopped):
+            if sequence.streamed and new_tokens:
+                self._pieces.append(Piece(transcript.take(False), transcript.count, transcript.count, final=False))
             return None
+
         result = _result(sequence, transcript, call)
+        self._pieces.append(Piece(transcript.take(True), len(result.tokens), transcript.count, final=True))
+        if self._rules is not None:
+            result.read_by(partial(self._rules.message, result.prompt_token_ids, result.tokens[: transcript.count]))
         return result if call.detokenizer is None else result.cut_by(new_transcript)
+
+
+class Deltas:
+    """The deltas of one request, from its first token. A reader who falls behind gets fewer and larger ones."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __iter__(self) -> Iterator[Delta]:
+        maker = self._request._delta_maker()
+        for pieces in self._request._new_pieces():
+            if delta := maker.delta(pieces):
+                yield delta
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        maker = self._request._delta_maker()
+        async for pieces in self._request._new_pieces_async():
+            if delta := maker.delta(pieces):
+                yield delta
 
 
 def results(requests: Iterable[Request]) -> Iterator[Result]:

@@ -41,7 +41,7 @@ def render(messages: Sequence[Any], tokenizer: Any, options: Mapping[str, Any], 
     """
     if tools := options.get("tools"):
         check_tools("tools", tools)
-        options = {**options, "tools": [_schema(tool) for tool in tools]}
+        options = {**options, "tools": [tool_schema(tool) for tool in tools]}
     template = Template(tokenizer, options)
     chat = [normalized(plain(message), template.words) for message in messages]
 
@@ -66,7 +66,8 @@ def render(messages: Sequence[Any], tokenizer: Any, options: Mapping[str, Any], 
     return best.text
 
 
-def _schema(tool: Any) -> Mapping[str, Any]:
+def tool_schema(tool: Any) -> Mapping[str, Any]:
+    """A tool is given as its schema, or as a function with type hints and a docstring."""
     if isinstance(tool, Mapping):
         return tool
     from transformers.utils import get_json_schema
