@@ -7,7 +7,7 @@ import numpy as np
 
 from jspec.decoding.context import Context, Group, Reporting
 from jspec.decoding.guides import FREE
-from jspec.decoding.masks import RowConstraints
+from jspec.decoding.row_constraints import RowConstraints
 from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.scheduler import Costs
 from jspec.decoding.state import Prompts

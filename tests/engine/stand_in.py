@@ -60,7 +60,7 @@ class StandIn:
 
     def sizes_for(self, demand, sequences):
         rows = self.limits.shards if sequences <= self.limits.shards else self.most_rows
-        extras = {"top": 20 * demand.has_extras, "biases": 64 * demand.has_extras}
+        extras = {"top": 20 * demand.has_extras, "biases": 64 * demand.has_extras, "constrained": demand.has_extras}
         return Sizes(rows, SLOTS, 4, paging=self.paging, large_pass=self.large_pass, **extras)
 
     def prepare(self, sizes, when_done):

@@ -31,6 +31,13 @@ settings = dict(jax.config.values)
 assert all(jax.config.values[name] == value for name, value in settings.items())
 print(json.dumps([result.tokens, result.stats.accepted, events]))
 """
+CONSTRAINED_START = """
+import json, sys, jax, jspec
+events = []
+jax.monitoring.register_event_duration_secs_listener(lambda event, _, **details: events.append(details.get("fun_name")))
+[result] = jspec.LLM(sys.argv[1], kernels=sys.argv[2]).generate([3], choices=[sys.argv[3]])
+print(json.dumps([result.text, "jit(rounds)" in events]))
+"""
 
 
 @pytest.mark.slow
@@ -56,6 +63,18 @@ def test_a_warm_start_traces_nothing_and_a_changed_source_or_a_damaged_entry_is_
     source = tmp_path / "jspec/decoding/context.py"
     source.write_text(source.read_text().replace("lax.argmax(x,", "lax.argmin(x,"))
     assert start()[0] != tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("xla", marks=pytest.mark.exhaustive)])
+def test_a_constrained_program_is_stored_unless_it_holds_a_callback_of_jax(chat_model, tmp_path, kernels):
+    def start(choice):
+        environment = os.environ | {"JSPEC_CACHE": str(tmp_path)}
+        command = [sys.executable, "-c", CONSTRAINED_START, chat_model, kernels, choice]
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
+
+    assert start("first") == ["first", True]
+    assert start("second") == ["second", kernels == "xla"]
 
 
 def key_of(target, drafter):
