@@ -48,8 +48,10 @@ from jspec.runtime.option import checked, taking
 from jspec.runtime.out_of_memory import explained
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import check_integer, check_number
+from jspec.text.constraints import CONSTRAINTS
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, as_prompts
+from jspec.text.replies.reader import reply_rules
 
 if TYPE_CHECKING:
     from jspec.trainer.learner import Learner
@@ -329,12 +331,15 @@ class LLM:
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
         call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
+        constrained = any(options.get(name) is not None for name in CONSTRAINTS)
+        with_markers = self._detokenizers.get(None)
+        rules = [reply_rules(prompt, options, with_markers, call.stops, constrained) for prompt in prompts]
         samples = options.get("n") or 1
-        numbered = [(first + place // samples, sequence) for place, sequence in enumerate(sequences)]
+        by_prompt = [(place // samples, sequence) for place, sequence in enumerate(sequences)]
         if (top := options.get("prompt_logprobs")) is None:
-            return [Request(call, sequence, index) for index, sequence in numbered]
+            return [Request(call, sequence, first + i, rules[i]) for i, sequence in by_prompt]
         scores = self._scorer("prompt_logprobs").prompts([sequence.prompt for sequence in sequences[::samples]], top)
-        return [ScoredRequest(call, sequence, index, scores[index - first]) for index, sequence in numbered]
+        return [ScoredRequest(call, sequence, first + i, rules[i], scores[i]) for i, sequence in by_prompt]
 
     def _sequences(self, prompts: list[Any], options: Options, first: int = 0) -> list[Sequence]:
         return self._intake.sequences(prompts, options, first)

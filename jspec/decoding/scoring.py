@@ -168,7 +168,12 @@ def _in_chunks(
 
 
 def _of_chunk(
-    model: Transformer, hidden: Float[Array, "chunk width"], following: Array, count: Array, temperature: Array, top: int
+    model: Transformer,
+    hidden: Float[Array, "chunk width"],
+    following: Array,
+    count: Array,
+    temperature: Array,
+    top: int,
 ) -> TokenScores:
     """Scores the first `count` following tokens. It holds the logits of a small pass at a time."""
     backend = model.placement.backend

@@ -22,6 +22,7 @@ from jspec.runtime.option import checked
 from jspec.runtime.out_of_memory import explained
 from jspec.runtime.validation import check_number
 from jspec.text.prompts import PromptError, as_prompts, check_ids, completion_ids
+from jspec.text.replies.reader import ReplyRules
 
 
 class PromptScores(NamedTuple):
@@ -34,13 +35,15 @@ class PromptScores(NamedTuple):
 class ScoredRequest(Request):
     """A request whose prompt was scored before it started."""
 
-    def __init__(self, call: Call, sequence: Sequence, index: int, prompt_scores: PromptScores) -> None:
-        super().__init__(call, sequence, index)
+    def __init__(
+        self, call: Call, sequence: Sequence, index: int, rules: ReplyRules | None, prompt_scores: PromptScores
+    ) -> None:
+        super().__init__(call, sequence, index, rules)
         self.prompt_scores = prompt_scores
 
     def result(self) -> Result:
         result = super().result()
-        vars(result).update(self.prompt_scores._asdict())  # a copy would lose what cuts its text into tokens
+        vars(result).update(self.prompt_scores._asdict())  # a copy would lose what reads its message and its spans
         return result
 
 
@@ -117,7 +120,9 @@ class Scorer:
 
         nodes = tree_nodes(endings)
         found = {}
-        for index, scores in self._results(ending_runs(self.target(), texts, endings, stop_tokens, self.prefill_tokens)):
+        for index, scores in self._results(
+            ending_runs(self.target(), texts, endings, stop_tokens, self.prefill_tokens)
+        ):
             logprobs = np.array([logprob_of(branch, scores) for branch in branches_of(endings[index], nodes)])
             _refuse_nan(logprobs, f"prompt {index}")
             weights = np.exp(logprobs - logprobs.max())
@@ -145,7 +150,9 @@ class Scorer:
         Devices that met the engine's collectives and a run's in different orders would wait for each other for ever.
         """
         for run in runs:
-            with explained("scoring", "give shorter texts, or a smaller cache_tokens, which leaves more beside the pages"):
+            with explained(
+                "scoring", "give shorter texts, or a smaller cache_tokens, which leaves more beside the pages"
+            ):
                 run.compile(self.target())
                 self._let_the_engine_advance()
                 with self.engine.paused():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from functools import partial
 
 import jax
 import numpy as np
@@ -175,11 +176,12 @@ def exhaustive(*values):
 def test_meshes_and_other_layers_give_the_same(model, mesh):
     model = model()
     llm = jspec.LLM(model, mesh=mesh)
-    texts = random_prompts(70, 1, 4)
+    some = partial(random_prompts, vocab=model.config.vocab)
+    texts = some(70, 1, 4)
     for result in llm.generate(texts, max_new_tokens=0, prompt_logprobs=3):
         assert_scored(model, result, 3)
 
-    endings = [random_prompts(2, 20, 0, 15), random_prompts(3), random_prompts(1, 31)]
+    endings = [some(2, 20, 0, 15), some(3), some(1, 31)]
     found = {}
     for run in ending_runs(llm.target, texts, endings, [2, 3], None):
         found |= run.results(llm.target)
