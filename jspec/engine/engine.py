@@ -74,6 +74,16 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._submitted or self.sequences)
 
+    @property
+    def running(self) -> int:
+        """How many sequences have a row. Any thread may ask, and does not wait for a step."""
+        return len(self.admission.running)
+
+    @property
+    def waiting(self) -> int:
+        """How many unfinished sequences have no row."""
+        return max(0, len(self._submitted) + len(self.sequences) - self.running)
+
     def submit(self, sequences: abc.Iterable[Sequence], *, last: bool = False) -> None:
         """Unless they go `last`, calls take turns at the front, so a short one does not wait for all of a long one."""
         sequences = list(sequences)
@@ -99,6 +109,11 @@ class Engine:
                 sequence.cancelled = True
                 self._cancelled.append(sequence)
                 self._news.set()
+
+    def cancel_all(self) -> None:
+        with self._turns.changed:
+            unfinished = [*self._submitted, *self.sequences]
+        self.cancel(unfinished)
 
     def choose_again(self) -> None:
         """Tells the engine of a program that was compiled without its asking, and may suit its sequences better."""
