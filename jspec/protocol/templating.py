@@ -35,10 +35,14 @@ def template_arguments(body: TemplateFields, model: ServedModel) -> dict[str, An
     return arguments
 
 
-def prompt_ids(prompt: Any, options: Mapping[str, Any], model: ServedModel) -> list[int]:
-    # Tokenising a huge text would take minutes.
+def check_characters(prompt: Any, model: ServedModel) -> None:
+    """Tokenising a huge text would take minutes."""
     if (size := characters(prompt)) > MOST_CHARACTERS_PER_TOKEN * model.max_length:
         raise ValueError(f"it has {size} characters, over the context of {model.max_length} tokens: shorten it")
+
+
+def prompt_ids(prompt: Any, options: Mapping[str, Any], model: ServedModel) -> list[int]:
+    check_characters(prompt, model)
     ids = encode(
         prompt,
         model.tokenizer,

@@ -26,11 +26,8 @@ SAME_NAMES = (
 
 def prompts_and_options(body: ChatBody | CompletionBody, model: ServedModel) -> tuple[list[Any], Options]:
     """It tokenises the prompts, to check that they and their answers fit the context."""
+    count_answers(body)
     prompts = body.prompts
-    if len(prompts) * body.n > MOST_ANSWERS:
-        cause = f"{len(prompts)} prompts with n={body.n} are over the limit of {MOST_ANSWERS} answers in one request"
-        raise ProtocolError(f"{cause}: split it", "prompt")
-
     options = _sampling(body, model) | _constraint(body)
     if isinstance(body, ChatBody):
         options |= _chat_options(body, model)
@@ -38,6 +35,15 @@ def prompts_and_options(body: ChatBody | CompletionBody, model: ServedModel) -> 
         options |= _completion_options(body)
     options["max_new_tokens"] = _max_new_tokens(body, _longest_prompt(body, prompts, options, model), model)
     return prompts, cast(Options, {name: value for name, value in options.items() if value is not None})
+
+
+def count_answers(body: ChatBody | CompletionBody) -> int:
+    """Raises if there are too many for one request."""
+    prompts = 1 if isinstance(body, ChatBody) else len(body.prompts)
+    if prompts * body.n > MOST_ANSWERS:
+        cause = f"{prompts} prompts with n={body.n} are over the limit of {MOST_ANSWERS} answers in one request"
+        raise ProtocolError(f"{cause}: split it", "prompt")
+    return prompts * body.n
 
 
 def _sampling(body: GenerationBody, model: ServedModel) -> dict[str, Any]:
