@@ -11,9 +11,10 @@ import numpy as np
 from jspec.engine.admission import Admission
 from jspec.engine.choice import Chooser
 from jspec.engine.device import Device, PendingStep, PromptChunk, Readiness
-from jspec.engine.large_pass import cut_to_small_pass, most_in_a_pass, suits_large_pass
+from jspec.engine.inbox import Inbox
+from jspec.engine.large_pass import cut_to_small_pass, suits_large_pass
 from jspec.engine.pages import PageTable
-from jspec.engine.sequence import Sequence, Status, demand_of
+from jspec.engine.sequence import Sequence, Status
 from jspec.engine.turns import Turns
 from jspec.result import Usage
 from jspec.runtime import progress
@@ -53,16 +54,13 @@ class Engine:
 
         # All that other threads touch while one is stepping.
         self._turns = Turns()
-        self._submitted = deque[Sequence]()
-        self._cancelled = deque[Sequence]()
-        self._news = threading.Event()  # a sequence has arrived or been cancelled, or a program has compiled
+        self._inbox = Inbox(device.limits, self._turns.changed)
         self._has_worker = False
-        self._serving_ticket = 0
-        self._last_ticket = 0
+        self._relay: abc.Callable[[list[Sequence]], None] | None = None
 
         self.admission = Admission(device)
         self.sequences: dict[Sequence, float] = {}  # the unfinished, with the total of compile_seconds before each
-        self._chooser = Chooser(device, self._news.set)
+        self._chooser = Chooser(device, self._inbox.news.set)
         self._in_flight: Step | None = None
         self._must_choose = True
         self._rounds = 1  # in the next step of decoding
@@ -72,7 +70,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._submitted or self.sequences)
+        return bool(self._inbox.submitted or self.sequences)
 
     @property
     def running(self) -> int:
@@ -82,42 +80,40 @@ class Engine:
     @property
     def waiting(self) -> int:
         """How many unfinished sequences have no row."""
-        return max(0, len(self._submitted) + len(self.sequences) - self.running)
+        return max(0, len(self._inbox.submitted) + len(self.sequences) - self.running)
 
     def submit(self, sequences: abc.Iterable[Sequence], *, last: bool = False) -> None:
         """Unless they go `last`, calls take turns at the front, so a short one does not wait for all of a long one."""
-        sequences = list(sequences)
-        if not sequences:
-            return
-        demand = demand_of(sequences)
-        call_tokens = most_in_a_pass(sequences, self.device.limits)
-        with self._turns.changed:
-            ticket = self._last_ticket if last else self._serving_ticket
-            for sequence in sequences:
-                ticket += 1
-                sequence.ticket = ticket
-                sequence.demand = demand
-                sequence.call_tokens = call_tokens
-            self._last_ticket = max(ticket, self._last_ticket)
-            self._submitted += sequences
-        self._news.set()
+        self._inbox.submit(list(sequences), last)
 
-    def cancel(self, sequences: abc.Iterable[Sequence]) -> None:
-        """Each ends with the tokens that it has, in the next step."""
-        for sequence in sequences:
-            if not sequence.finished:
-                sequence.cancelled = True
-                self._cancelled.append(sequence)
-                self._news.set()
+    def cancel(self, sequences: abc.Iterable[Sequence], *, agreed: bool = False) -> None:
+        """Each ends with the tokens that it has, in the next step. After `hand_over`, that must first be `agreed`."""
+        unfinished = [sequence for sequence in sequences if not sequence.finished]
+        if self._relay is None or agreed:
+            self._inbox.cancel(unfinished)
+        else:
+            self._relay(unfinished)
 
     def cancel_all(self) -> None:
         with self._turns.changed:
-            unfinished = [*self._submitted, *self.sequences]
+            unfinished = [*self._inbox.submitted, *self.sequences]
         self.cancel(unfinished)
+
+    def hand_over(self, relay: abc.Callable[[list[Sequence]], None]) -> None:
+        """Leaves all stepping to one thread of the caller's. Those who wait then only wait, and `relay` gets what they
+        cancel, so that the caller can make several processes cancel it in the same step.
+        """
+        self._relay = relay
+
+    def abandon(self, error: Exception) -> None:
+        """Fails every unfinished sequence, with no further step."""
+        with self._turns.take_first():
+            self._take_orders()
+            self._fail_all(error)
 
     def choose_again(self) -> None:
         """Tells the engine of a program that was compiled without its asking, and may suit its sequences better."""
-        self._news.set()
+        self._inbox.news.set()
 
     def step(self, unless: abc.Callable[[], bool] = lambda: False) -> None:
         """Dispatches one step, and reads the one before. It waits for its turn, `unless` that becomes needless."""
@@ -127,11 +123,16 @@ class Engine:
                     self._step()
 
     def wait(self, ready: abc.Callable[[], bool]) -> None:
+        if self._relay is not None:
+            with self._turns.changed:
+                self._turns.changed.wait_for(ready)
         while not ready():
             self.step(unless=ready)
 
     def work_in_background(self) -> bool:
         """Steps until nothing is left, or the program ends. Several processes cannot, as they must step alike."""
+        if self._relay is not None:
+            return True
         with self._turns.changed:
             if not self._has_worker and self.device.limits.alone:
                 threading.Thread(target=self._work, name="jspec").start()
@@ -183,8 +184,8 @@ class Engine:
             self.step()
 
     def _step(self) -> None:
-        if self._news.is_set():
-            self._news.clear()
+        if self._inbox.news.is_set():
+            self._inbox.news.clear()
             self._take_orders()
             self._must_choose = True
         if not self.sequences:
@@ -201,12 +202,12 @@ class Engine:
 
     def _take_orders(self) -> None:
         with self._turns.changed:
-            arrived = list(self._submitted)
+            arrived = list(self._inbox.submitted)
             if arrived and not self.sequences:
                 self._start_afresh()
             self.sequences |= dict.fromkeys(arrived, self._totals["compile_seconds"])
-            self._submitted.clear()
-            cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
+            self._inbox.submitted.clear()
+            cancelled = self._inbox.take_cancelled()
         if arrived:
             queue = sorted([*self.admission.waiting, *arrived], key=lambda sequence: sequence.ticket)
             self.admission.waiting = deque(queue)
@@ -253,7 +254,7 @@ class Engine:
     def _wait_for_news(self) -> None:
         self._read_in_flight()
         with self.waiting_for_the_compiler():
-            self._news.wait()
+            self._inbox.news.wait()
 
     def _dispatch(self) -> Step | None:
         """A pass of prefill or some rounds, or None if the next step depends on the one that is on the device."""
@@ -365,7 +366,7 @@ class Engine:
             rounds = int(gained.rounds.max())
             self._totals.update({"decode_seconds": seconds, "draft_seconds": draft_seconds, "rounds": rounds})  # type: ignore[dict-item]
             self._pace(rounds, seconds, streamed=any(sequence.streamed for sequence in advanced))
-        self._serving_ticket = max([self._serving_ticket, *(sequence.ticket for sequence in advanced)])
+        self._inbox.note_served(advanced)
         self._tell(advanced)
 
     def _pace(self, rounds: int, seconds: float, streamed: bool) -> None:
@@ -414,6 +415,12 @@ class Engine:
         self.admission.waiting = deque(sorted(self.sequences, key=lambda sequence: sequence.ticket))
         self._must_choose = True
 
+    def _fail_all(self, error: Exception) -> None:
+        self._drop_cache()
+        for sequence in self.sequences:
+            sequence.error = error
+        self._end(list(self.sequences))
+
     @contextlib.contextmanager
     def _recovering(self) -> abc.Iterator[None]:
         """A step that is cut short may have consumed the arrays. An error fails every sequence, and Ctrl-C none."""
@@ -423,14 +430,10 @@ class Engine:
             ):
                 yield
         except Exception as error:
-            self._drop_cache()
-            for sequence in self.sequences:
-                sequence.error = error
-            self._end(list(self.sequences))
+            self._fail_all(error)
         except BaseException:
             self._drop_cache()
-            self._cancelled += [sequence for sequence in self.sequences if sequence.finished or sequence.cancelled]
-            self._news.set()
+            self._inbox.end_again([sequence for sequence in self.sequences if sequence.finished or sequence.cancelled])
             raise
 
 

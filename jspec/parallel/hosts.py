@@ -1,9 +1,11 @@
 """Several processes, each of which runs the same program on the same prompts with its own devices."""
 
+import itertools
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed  # its key-value store has no public name
 from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 from numpy.typing import ArrayLike
@@ -11,6 +13,8 @@ from numpy.typing import ArrayLike
 from jspec.runtime.validation import check_integer
 
 HEARTBEAT_SECONDS = 30  # how long the others outlive a process that has died
+SHORTEST_MESSAGE = 4096  # bytes
+LONGEST_SLEEP_MS = 3_600_000  # after which a process that waits at a doorbell asks again
 
 
 def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
@@ -59,11 +63,54 @@ def agree(value: ArrayLike) -> np.ndarray:
     return np.asarray(value if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(value))
 
 
+def agree_on_bytes(message: bytes, size: int) -> bytes:
+    """Process 0's message, whose size all must know. It is padded to a power of two, since each size is compiled."""
+    padded_size = max(SHORTEST_MESSAGE, 1 << (size - 1).bit_length())
+    words = np.frombuffer(message.ljust(padded_size, b"\0"), np.int32)
+    return agree(words).tobytes()[:size]
+
+
+def gather(value: ArrayLike) -> np.ndarray:
+    """Every process's value, along a new first axis."""
+    return np.asarray([value] if jax.process_count() == 1 else multihost_utils.process_allgather(value))
+
+
 def anywhere(flags: ArrayLike) -> np.ndarray:
     """Whether each holds on any process."""
-    return np.asarray(flags if jax.process_count() == 1 else multihost_utils.process_allgather(flags).any(0))
+    return np.asarray(flags if jax.process_count() == 1 else gather(flags).any(0))
 
 
 def meet() -> None:
     """Waits until every process is here."""
     agree(np.zeros((), np.int32))
+
+
+class Doorbell:
+    """Lets the other processes sleep for any time, until process 0 wakes them.
+
+    A collective would time out, and keep a device busy meanwhile. This goes through jax's coordinator instead.
+    All processes make their doorbells in the same order, and share a collective between one ring and the next.
+    """
+
+    _made = itertools.count()
+
+    def __init__(self) -> None:
+        self._client: Any = distributed.global_state.client
+        self._name = f"jspec/doorbell/{next(self._made)}"
+        self._rings = 0
+
+    def ring(self) -> None:
+        self._client.key_value_set(f"{self._name}/{self._rings}", "rung")
+        if self._rings:
+            self._client.key_value_delete(f"{self._name}/{self._rings - 1}")
+        self._rings += 1
+
+    def wait(self) -> None:
+        while True:
+            try:
+                self._client.blocking_key_value_get(f"{self._name}/{self._rings}", LONGEST_SLEEP_MS)
+                break
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+        self._rings += 1

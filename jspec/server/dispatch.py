@@ -1,48 +1,61 @@
 """How the server's routes reach the model."""
 
 from collections import abc
-from typing import Any
+from typing import Any, Protocol
 
 from jspec.interface.options import Options
 from jspec.interface.requests import Request
 from jspec.llm import LLM
+from jspec.server.lockstep import Lockstep
 
 
-class Dispatcher:
-    """Hands requests to the engine of one process, which steps in the background. Any thread may call it."""
+class Dispatcher(Protocol):
+    """Hands requests to an engine that steps in the background. Any thread may call it."""
 
-    leads = True  # whether this process serves. One that does not runs `follow`
-
-    def __init__(self, llm: LLM) -> None:
-        self.llm = llm
+    llm: LLM
+    leads: bool  # whether this process serves. One that does not runs `follow`
 
     def submit(self, prompts: list[Any], options: Options) -> list[Request]:
         """Starts `n` requests for each prompt. A bad prompt or option raises ValueError, and starts none."""
-        requests = self.llm.requests(prompts, options)
-        for request in requests:
-            request.sequence.streamed = True
-        self.llm.engine.submit(request.sequence for request in requests)
-        self.llm.engine.work_in_background()
-        return requests
 
     def cancel(self, requests: abc.Iterable[Request]) -> None:
         """Frees the rows of those that are unfinished. It returns at once."""
-        self.llm.engine.cancel(request.sequence for request in requests)
 
     def warm_up(self, prompts: list[Any], options: Options) -> None:
         """Compiles what such requests would need."""
+
+    def close(self) -> None:
+        """Cancels what is unfinished, waits for the engine to come to rest, and lets the other processes go."""
+
+    def follow(self) -> None:
+        """Does what the process that serves does, until that one closes."""
+
+
+class OneProcess:
+    """The `Dispatcher` of a process that has the whole mesh."""
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm = llm
+        self.leads = True
+
+    def submit(self, prompts: list[Any], options: Options) -> list[Request]:
+        return self.llm.submit_all(prompts, **options)
+
+    def cancel(self, requests: abc.Iterable[Request]) -> None:
+        self.llm.engine.cancel(request.sequence for request in requests)
+
+    def warm_up(self, prompts: list[Any], options: Options) -> None:
         self.llm.warm_up(prompts, **options)
 
     def close(self) -> None:
-        """Cancels what is unfinished, and waits for the engine to come to rest."""
         engine = self.llm.engine
         engine.cancel_all()
         engine.wait(lambda: not engine.busy)
 
     def follow(self) -> None:
-        """Does what the process that serves does, until that one closes."""
         raise ValueError("this process serves, so it has none to follow: call follow only where `leads` is false")
 
 
 def dispatcher_for(llm: LLM) -> Dispatcher:
-    return Dispatcher(llm)
+    """Every process must call it."""
+    return OneProcess(llm) if llm.engine.device.limits.alone else Lockstep(llm)
