@@ -45,6 +45,13 @@ class Step(NamedTuple):
     prefill_tokens: int | None  # None for rounds
 
 
+class Driver(NamedTuple):
+    """The one thread that may step."""
+
+    thread: threading.Thread
+    relay: abc.Callable[[list[Sequence]], None]  # is given what other threads cancel
+
+
 class Engine:
     """The next step is dispatched before the last is read, so the device does not wait for the host."""
 
@@ -56,7 +63,7 @@ class Engine:
         self._turns = Turns()
         self._inbox = Inbox(device.limits, self._turns.changed)
         self._has_worker = False
-        self._relay: abc.Callable[[list[Sequence]], None] | None = None
+        self._driver: Driver | None = None
 
         self.admission = Admission(device)
         self.sequences: dict[Sequence, float] = {}  # the unfinished, with the total of compile_seconds before each
@@ -86,24 +93,22 @@ class Engine:
         """Unless they go `last`, calls take turns at the front, so a short one does not wait for all of a long one."""
         self._inbox.submit(list(sequences), last)
 
-    def cancel(self, sequences: abc.Iterable[Sequence], *, agreed: bool = False) -> None:
-        """Each ends with the tokens that it has, in the next step. After `hand_over`, that must first be `agreed`."""
+    def cancel(self, sequences: abc.Iterable[Sequence]) -> None:
+        """Each ends with the tokens that it has, in the next step."""
         unfinished = [sequence for sequence in sequences if not sequence.finished]
-        if self._relay is None or agreed:
-            self._inbox.cancel(unfinished)
+        if driver := self._other_driver():
+            driver.relay(unfinished)
         else:
-            self._relay(unfinished)
+            self._inbox.cancel(unfinished)
 
     def cancel_all(self) -> None:
         with self._turns.changed:
             unfinished = [*self._inbox.submitted, *self.sequences]
         self.cancel(unfinished)
 
-    def hand_over(self, relay: abc.Callable[[list[Sequence]], None]) -> None:
-        """Leaves all stepping to one thread of the caller's. Those who wait then only wait, and `relay` gets what they
-        cancel, so that the caller can make several processes cancel it in the same step.
-        """
-        self._relay = relay
+    def take_over(self, relay: abc.Callable[[list[Sequence]], None]) -> None:
+        """From now on only this thread steps and cancels, so that it can keep several processes in step."""
+        self._driver = Driver(threading.current_thread(), relay)
 
     def abandon(self, error: Exception) -> None:
         """Fails every unfinished sequence, with no further step."""
@@ -123,7 +128,7 @@ class Engine:
                     self._step()
 
     def wait(self, ready: abc.Callable[[], bool]) -> None:
-        if self._relay is not None:
+        if self._other_driver():
             with self._turns.changed:
                 self._turns.changed.wait_for(ready)
         while not ready():
@@ -131,7 +136,7 @@ class Engine:
 
     def work_in_background(self) -> bool:
         """Steps until nothing is left, or the program ends. Several processes cannot, as they must step alike."""
-        if self._relay is not None:
+        if self._other_driver():
             return True
         with self._turns.changed:
             if not self._has_worker and self.device.limits.alone:
@@ -173,6 +178,11 @@ class Engine:
                 yield
         finally:
             self._totals["compile_seconds"] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def _other_driver(self) -> Driver | None:
+        if self._driver is None or self._driver.thread is threading.current_thread():
+            return None
+        return self._driver
 
     def _work(self) -> None:
         while True:

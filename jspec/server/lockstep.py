@@ -67,7 +67,6 @@ class Lockstep:
         self._failure: OutOfStep | None = None
 
         self._thread = threading.Thread(target=self._lead, name="jspec-lockstep", daemon=True)
-        llm.engine.hand_over(self._note_cancelled)
         if self.leads:
             self._thread.start()
 
@@ -134,11 +133,12 @@ class Lockstep:
 
     def _run(self) -> None:
         engine = self.llm.engine
+        engine.take_over(self._note_cancelled)
         while True:
             bulletin = self._exchange(self._next_bulletin())
             if bulletin.cancelled:
                 unfinished = list(engine.sequences)
-                engine.cancel([unfinished[place] for place in bulletin.cancelled], agreed=True)
+                engine.cancel([unfinished[place] for place in bulletin.cancelled])
             for action, arguments in bulletin.calls:
                 self._call(action, arguments)
             if engine.busy:
