@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 # For each question with a gap, what fills the gap and the answer.
 FACTS = {
-    "What is the capital of {}?": {
+    "The capital of {} is": {
         "France": "Paris",
         "Canada": "Ottawa",
         "Kenya": "Nairobi",
@@ -29,7 +29,7 @@ FACTS = {
         "Colombia": "Bogotá",
         "Malaysia": "Kuala Lumpur",
     },
-    "What is the opposite of {}?": {
+    "The opposite of {} is": {
         "hot": "cold",
         "early": "late",
         "heavy": "light",
@@ -42,10 +42,12 @@ FACTS = {
         "opaque": "transparent",
     },
     "A shop has 7 boxes, and each box holds {} pencils. A teacher buys all the boxes, and carries them back to her "
-    "school. How many pencils does she have?": {str(count): f"{7 * count} pencils" for count in range(3, 13)},
+    "school.\nQuestion: How many pencils does she have?\nAnswer:": {
+        str(count): f"{7 * count} pencils" for count in range(3, 13)
+    },
 }
 CHOICES = 4
-COMMON = {"dataset_path": "json", "test_split": "test", "doc_to_text": "Question: {{question}}\nAnswer:"}
+COMMON = {"dataset_path": "json", "test_split": "test", "doc_to_text": "question"}
 TASKS: dict[str, dict[str, Any]] = {
     "choosing": {
         "output_type": "multiple_choice",
@@ -56,9 +58,8 @@ TASKS: dict[str, dict[str, Any]] = {
     "writing": {
         "output_type": "generate_until",
         "doc_to_target": "answer",
-        "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 16, "do_sample": False},
-        # An answer counts if its last word is right, as in "The capital of France is Paris".
-        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^.* "]}],
+        "generation_kwargs": {"until": ["\n", ".", ","], "max_gen_toks": 16, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
     },
 }
 
