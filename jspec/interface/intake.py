@@ -14,12 +14,12 @@ from jspec.decoding.sampling import NO_FILTERS
 from jspec.decoding.unverified import check_alone, unlearned
 from jspec.engine.sequence import Sequence
 from jspec.interface.generation_config import ALWAYS, GenerationConfig
-from jspec.interface.options import Options, as_list, logit_biases, per_prompt
+from jspec.interface.options import Options, as_list, is_listed, logit_biases, options_by_prompt, per_prompt
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime.validation import check_integer
-from jspec.text.constraints import CONSTRAINTS, Constraint, constraint_for
-from jspec.text.prompts import PromptError, characters, check_ids, completion_ids, encode
+from jspec.text.constraints import Constraint, reply_constraint, requirements_of
+from jspec.text.prompts import PromptError, characters, check_ids, completion_ids, encode, template_options
 
 LONGEST_TOKEN = 128  # characters, on average over a prompt
 
@@ -68,7 +68,6 @@ class Intake:
         biases = [*generation.biases, *((token, amount, ALWAYS) for token, amount in nudges.items())]
         logprobs, top = options.get("logprobs"), options.get("top_logprobs") or 0
         common: dict[str, Any] = {
-            "constraint": self._constraint(options, stops),
             "reports_sampled": logprobs == "sampled" or bool(top and not logprobs),
             "top": top,
             "has_stop_strings": bool(self.stop_strings(options)),
@@ -76,11 +75,19 @@ class Intake:
         }
 
         sequences, entropy = [], hosts.agree(np.random.SeedSequence().generate_state(4)).tolist()
+        by_prompt = options_by_prompt(options, len(prompts))
+        options_differ = any(is_listed(name, value) for name, value in options.items())
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
-                ids = self.encode(prompt, options)
+                ids = self.encode(prompt, by_prompt[index])
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
+            try:
+                constraint = self._constraint(prompt, ids, by_prompt[index], stops)
+            except ValueError as error:
+                if options_differ:
+                    raise PromptError(index, str(error)) from error
+                raise
             seed, (fewest, most) = setting.pop("seed", None), generation.limits(setting, len(ids))
             own = [*biases, *((x, -math.inf, fewest) for x in {*stops, *self.eos_token_ids})] if fewest else biases
             # A prompt with a seed of its own gets the stream that it would get alone.
@@ -101,6 +108,7 @@ class Intake:
                     key=key.tolist(),
                     coupled=is_coupled(self.verifier, seed),
                     biases=own,
+                    constraint=constraint,
                     repeatable=repeatable,
                     whole_drafts=whole_drafts,
                     salt=salt,
@@ -113,11 +121,12 @@ class Intake:
         return self.generation.stop if options.get("stop") is None else as_list(options.get("stop"))
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> list[int]:
-        raw, template_options = options.get("raw", False), options.get("chat_template_kwargs")
+        raw = options.get("raw", False)
+        template_kwargs = options.get("chat_template_kwargs")
         # Tokenising a huge text would take minutes.
         if (size := characters(prompt)) > LONGEST_TOKEN * self.max_length:
             raise ValueError(f"it has {size} characters, over the limit of {self.max_length} tokens: shorten it")
-        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_options, tools=options.get("tools"))
+        ids = encode(prompt, self.tokenizer, raw=raw, chat_template_kwargs=template_kwargs, tools=options.get("tools"))
         if len(ids) > self.max_length:
             raise ValueError(f"it has {len(ids)} tokens, over the limit of {self.max_length}: shorten it")
         check_ids(ids, self.vocab)
@@ -160,17 +169,25 @@ class Intake:
                     "give a temperature above 0 to sample, or temperature=0 to decode greedily all the same"
                 )
 
-    def _constraint(self, options: Mapping[str, Any], stops: list[int]) -> Constraint | None:
-        if (name := next((name for name in CONSTRAINTS if options.get(name) is not None), None)) is None:
+    def _constraint(
+        self, prompt: Any, ids: list[int], options: Mapping[str, Any], stops: list[int]
+    ) -> Constraint | None:
+        """`options` are the prompt's own."""
+        for_template = template_options(prompt, options.get("chat_template_kwargs"), options.get("tools"))
+        requirements = requirements_of(options, for_template.get("tools"))
+        name = requirements.option
+        if name is None:
             return None
         if self.verifier == "none":
             raise ValueError(f"verify='none' cannot keep to {name}, because the model is not run: use verify='auto'")
         if self.tokenizer is None:
             raise ValueError(f"{name} needs a tokenizer, and the model has none")
-        if not stops:
+        if requirements.must_end and not stops:
             way_out = "leave out ignore_eos" if self.eos_token_ids else "give stop_token_ids"
             raise ValueError(f"an answer that keeps to {name} needs a token to end with: {way_out}")
-        return constraint_for(name, options[name], self.tokenizer, self.vocab, stops)
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        known_stops = frozenset(token for token in stops if token < self.vocab)
+        return reply_constraint(requirements, text, self.tokenizer, self.vocab, known_stops)
 
     def _check_against_tape(self, settings: list[dict[str, Any]]) -> None:
         for setting in settings if self.drafter.tape_temperature is not None else ():

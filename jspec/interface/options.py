@@ -17,11 +17,13 @@ import numpy as np
 from jspec.runtime.option import Option, checked, choice, from_json, mapping, number, table, whole, whole_or
 from jspec.runtime.validation import check_integer, check_number
 from jspec.text.chats import check_tools
-from jspec.text.constraints import CONSTRAINTS, check_constraint
+from jspec.text.constraints import CONSTRAINTS, check_constraint, check_tool_choice
+from jspec.text.prompts import PromptError
 
 DEFAULT_NEW_TOKENS = 256
 Integers = int | Sequence[int | None] | None
 Numbers = float | Sequence[float | None] | None
+ToolChoice = str | Mapping[str, Any]
 
 
 def _parse_mesh(text: str) -> dict[str, int]:
@@ -35,6 +37,10 @@ def _parse_mesh(text: str) -> dict[str, int]:
 def _as_text(text: str) -> str:
     """Unlike `str`, it lets a preset give a mapping."""
     return text
+
+
+def _parse_tool_choice(text: str) -> ToolChoice:
+    return from_json(dict, text) if text.lstrip().startswith("{") else text
 
 
 def _check_switch(name: str, value: Any) -> None:
@@ -84,6 +90,7 @@ class Sizing(TypedDict, total=False):
 _VERIFY = "auto is coupled with a seed, and block without; none is for a K-Forcing student alone, and is lossy"
 _LOGPROBS = "adds each token's log-probability; followed by 'sampled', after penalties, temperature and filters"
 _PROMPT_LOGPROBS = "adds the log-probability of each token of the prompt, and this many of the likeliest in its place"
+_TOOL_CHOICE = "whether the reply may, must not or must call a tool, or the tool that it must call"
 _SKIP_SPECIAL = "leaves all special tokens out of the text; by default, only those that begin, end or pad a text"
 _PREFILL_TOKENS = "the most tokens in one pass of prefill; by default, from the device"
 _LOSSLESS = "cannot change checked output"
@@ -128,7 +135,34 @@ class PerPrompt(TypedDict, total=False):
     ]
 
 
-class Options(PerPrompt, total=False):
+class Shaping(TypedDict, total=False):
+    """These shape a prompt or its reply. They too take one value, or a list with one for each prompt."""
+
+    json_schema: Annotated[Any | None, Option("the answer is JSON of this schema", "JSON", _as_text, check_constraint)]
+    regex: Annotated[
+        str | Sequence[str | None] | None, Option("the whole answer matches this", "PATTERN", str, check_constraint)
+    ]
+    choices: Annotated[
+        Sequence[str] | Sequence[Sequence[str] | None] | None,
+        Option("the answer is one of these", "TEXT", str, check_constraint, many=True),
+    ]
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None, mapping('such as {"enable_thinking": false}')
+    ]
+    tools: Annotated[
+        Sequence[Any] | None, Option("the schemas of functions to call", "JSON", partial(from_json, list), check_tools)
+    ]
+    tool_choice: Annotated[
+        ToolChoice | Sequence[ToolChoice | None] | None,
+        Option(_TOOL_CHOICE, "auto|none|required|NAME", _parse_tool_choice, check_tool_choice),
+    ]
+    parallel_tool_calls: Annotated[
+        bool | Sequence[bool | None] | None, Option("lets a reply make several calls", None, bool, _check_switch)
+    ]
+    thinking_budget: Annotated[Integers, whole("the most tokens of thinking, after which its end is forced", 0)]
+
+
+class Options(PerPrompt, Shaping, total=False):
     """The keywords of `generate`. None is the same as leaving one out. `LLM` checks token ids against the model."""
 
     n: Annotated[int | None, whole("the results for each prompt, each from its own random stream", default=1)]
@@ -142,26 +176,18 @@ class Options(PerPrompt, total=False):
     ]
     top_logprobs: Annotated[int | None, whole("adds this many of the likeliest tokens at each position", 0, 64)]
     prompt_logprobs: Annotated[int | None, whole(_PROMPT_LOGPROBS, 0, 64)]
-    json_schema: Annotated[Any | None, Option("the answer is JSON of this schema", "JSON", _as_text, check_constraint)]
-    regex: Annotated[str | None, Option("the whole answer matches this", "PATTERN", str, check_constraint)]
-    choices: Annotated[
-        Sequence[str] | None, Option("the answer is one of these", "TEXT", str, check_constraint, many=True)
-    ]
     raw: Annotated[bool, Option("skips the chat template", parse=bool)]
-    chat_template_kwargs: Annotated[Mapping[str, Any] | None, mapping('such as {"enable_thinking": false}')]
-    tools: Annotated[
-        Sequence[Any] | None, Option("the schemas of functions to call", "JSON", partial(from_json, list), check_tools)
-    ]
 
 
 LOADING, SIZING, SETTINGS, PER_PROMPT, OPTIONS = map(table, (Loading, Sizing, Settings, PerPrompt, Options))
+SHAPING = table(Shaping)
 
 
 def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts: int) -> list[dict[str, Any]]:
     """Checks every option, and returns those of `PerPrompt` that are set for each prompt."""
-    checked(OPTIONS, {name: value for name, value in options.items() if name not in PER_PROMPT})
-    if len(given := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
-        raise ValueError(f"give only one of {' and '.join(given)}")
+    for_all = {name: value for name, value in options.items() if not is_listed(name, value)}
+    checked(OPTIONS, {name: value for name, value in for_all.items() if name not in PER_PROMPT})
+    _check_one_constraint(for_all)
     settings: list[dict[str, Any]] = [{} for _ in range(prompts)]
     for name, option in PER_PROMPT.items():
         own: Any = options.get(name)
@@ -174,6 +200,40 @@ def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts:
             elif name in defaults:
                 setting[name] = option.check(f"generation_config.json's {name}", defaults[name])
     return settings
+
+
+def is_listed(name: str, value: Any) -> bool:
+    """Whether an option of `Shaping` has been given a value for each prompt."""
+    if name not in SHAPING or not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        return False
+    if name in ("choices", "tools"):  # whose one value is a list too
+        return len(value) > 0 and all(item is None or isinstance(item, list | tuple) for item in value)
+    return True
+
+
+def options_by_prompt(options: Mapping[str, Any], prompts: int) -> list[Mapping[str, Any]]:
+    """The options as each prompt has them, with its own value of those of `Shaping`."""
+    listed = {name: as_list(value) for name, value in options.items() if is_listed(name, value)}
+    for name, values in listed.items():
+        if len(values) != prompts:
+            raise ValueError(f"{name} has {len(values)} values for {prompts} prompts: give one, or one for each")
+    if not listed:
+        return [options] * prompts
+    by_prompt: list[Mapping[str, Any]] = []
+    for index in range(prompts):
+        own = {name: values[index] for name, values in listed.items()}
+        by_prompt.append({**options, **own})
+        try:
+            checked(SHAPING, own)
+            _check_one_constraint(by_prompt[-1])
+        except ValueError as error:
+            raise PromptError(index, str(error)) from error
+    return by_prompt
+
+
+def _check_one_constraint(options: Mapping[str, Any]) -> None:
+    if len(given := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
+        raise ValueError(f"give only one of {' and '.join(given)}")
 
 
 def logit_biases(name: str, given: Any, vocab: int) -> dict[int, float]:

@@ -64,7 +64,6 @@ class GrammarMatcher:
         return self._is_complete() and self._advance([])
 
     def consume_bytes(self, text: bytes) -> bool:
-        """As `consume`, for the end of a token that began before the grammar did."""
         return self._advance(self._vocabulary.byte_ids(text))
 
     def rollback(self, count: int) -> None:

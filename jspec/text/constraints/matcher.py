@@ -37,3 +37,16 @@ class Constraint(Protocol):
 
     def matcher(self) -> Matcher:
         """A new matcher, at the start of an answer."""
+
+
+class AnswerMatcher(Matcher, Protocol):
+    """A matcher for the part of a reply that comes after any thinking."""
+
+    def consume_bytes(self, text: bytes) -> bool:
+        """As `consume`, for the end of a token that began in the thinking. It counts as one token."""
+
+
+class Answer(Protocol):
+    """A constraint on that part."""
+
+    def matcher(self) -> AnswerMatcher: ...

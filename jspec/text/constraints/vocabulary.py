@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,8 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTES = {chr(x): x for x in _PRINTABLE} | {chr(256 + n): x for n, x in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 NOT_TEXT = b"\xff"  # No UTF-8 has this byte, and llguidance begins every special token with it.
 TOKEN_BY_ID = re.compile(rb"\xff\[(\d+)\]")  # how llguidance writes a special token among bytes
-LONGEST_HINT = 32  # bytes, of a token that is offered to a drafter
+MARKER = re.compile(r"<.+>|\[.+\]")  # Some tokenizers add runs of spaces and newlines as tokens too.
+LONGEST_TOKEN = 32  # bytes, of those that a forced text is split into
 
 
 class Vocabulary:
@@ -27,9 +28,10 @@ class Vocabulary:
     one to end with, so that it need not know a request's stop tokens.
     """
 
-    def __init__(self, spellings: list[bytes], special: frozenset[int]) -> None:
+    def __init__(self, spellings: list[bytes], special: frozenset[int], markers: Mapping[str, int]) -> None:
         self.spellings = spellings
         self.special = special
+        self.markers = markers  # the added tokens, such as <think>, which need not be special
         self.size = len(spellings)
         self.words = -(-self.size // 32)
 
@@ -50,6 +52,19 @@ class Vocabulary:
         """The ids of single bytes that only llguidance has."""
         return [self.size + byte for byte in text]
 
+    def pieces(self, text: str) -> list[str | int]:
+        """Splits a text of a chat template into its markers, as ids, and the texts between them."""
+        found = sorted((marker for marker in self.markers if marker in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+        return [self.markers.get(part, part) for part in parts if part]
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a text of a chat template."""
+        tokens = []
+        for piece in self.pieces(text):
+            tokens += [piece] if isinstance(piece, int) else self.tokenize(piece.encode())
+        return tokens
+
     def tokenize(self, text: bytes) -> list[int]:
         """The longest token at each place, as far as there is one. `text` may name special tokens as llguidance does."""
         return list(self._longest_tokens(text))
@@ -61,7 +76,7 @@ class Vocabulary:
                 yield int(named[1])
                 start = named.end()
                 continue
-            ends = range(min(start + LONGEST_HINT, len(text)), start, -1)
+            ends = range(min(start + LONGEST_TOKEN, len(text)), start, -1)
             end = next((end for end in ends if text[start:end] in self._text_ids), None)
             if end is None:
                 return
@@ -99,14 +114,20 @@ class _TokenTable:
         return [self._first_byte_id + byte for byte in text]
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(8)
 def vocabulary_of(tokenizer: "PreTrainedTokenizerFast", size: int, reserved: frozenset[int] = frozenset()) -> Vocabulary:
     """`size` is the model's, which may differ from the tokenizer's. The `reserved` tokens count as special."""
-    special = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
-    return Vocabulary(spellings(tokenizer, size), frozenset(special | reserved))
+    if reserved:
+        usual = vocabulary_of(tokenizer, size)
+        if reserved <= usual.special:
+            return usual
+        return Vocabulary(usual.spellings, usual.special | reserved, usual.markers)
+    added = {token: entry for token, entry in tokenizer.added_tokens_decoder.items() if token < size}
+    special = frozenset(token for token, entry in added.items() if entry.special)
+    markers = {entry.content: token for token, entry in added.items() if MARKER.fullmatch(entry.content)}
+    return Vocabulary(spellings(tokenizer, size), special, markers)
 
 
-@functools.lru_cache(2)
 def spellings(tokenizer: "PreTrainedTokenizerFast", size: int) -> list[bytes]:
     """What each token adds to a text. An id that the tokenizer lacks adds nothing."""
     backend = tokenizer.backend_tokenizer
