@@ -5,6 +5,33 @@ import numpy as np
 from jspec.text.constraints import ConstraintError
 
 TEXT_TOKENS = range(2, 258)
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    },
+    "required": ["name", "age"],
+}
+SCHEMAS = [
+    PERSON,
+    {"type": "array", "items": {"enum": ['a"b', 1.5, None, {"k": [1]}, "é"]}, "minItems": 1, "maxItems": 3},
+    {
+        "$defs": {"P": PERSON},
+        "properties": {"who": {"anyOf": [{"$ref": "#/$defs/P", "title": "W"}, {"type": "null"}]}, 'q"\\': {"const": 1}},
+        "required": ['q"\\', "unlisted"],
+        "additionalProperties": {"type": ["boolean", "number"], "exclusiveMinimum": -3, "maximum": 1},
+    },
+    {
+        "prefixItems": [
+            {"pattern": r'^(.\d|[^a]"\S)$|^x\\$'},
+            {"format": "date"},
+            {"format": "email"},
+            {"format": "uri"},
+        ]
+    },
+    {"type": "object", "properties": {"anything": {}}, "additionalProperties": False},
+]
 NESTED = {
     "$defs": {
         "Node": {

@@ -13,9 +13,8 @@ from jspec.methods.published import random_drafter
 from jspec.methods.vanilla import Vanilla
 from jspec.result import acceptance
 from jspec.text.constraints import ConstraintError
-from tests.constraints import NESTED, TEXT_TOKENS, Breaking, Cycle
+from tests.constraints import NESTED, PERSON, SCHEMAS, TEXT_TOKENS, Breaking, Cycle
 from tests.helpers import TINY, full_logits, perturbed
-from tests.text.test_constraints import PERSON, SCHEMAS
 
 REGEX = "[abc](x[ab]|y[bc]z)|c"
 BLOCK = TINY | {"vocab_size": 258, "block_size": 4, "mask_token_id": 0, "target_layer_ids": [0], "dflash_config": {}}
