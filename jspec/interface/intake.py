@@ -18,7 +18,7 @@ from jspec.interface.options import Options, as_list, is_listed, logit_biases, o
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.runtime.validation import check_integer
-from jspec.text.constraints import Constraint, reply_constraint, requirements_of
+from jspec.text.constraints import Constraint, Requirements, reply_constraint, requirements_of
 from jspec.text.prompts import PromptError, characters, check_ids, completion_ids, encode, template_options
 
 LONGEST_TOKEN = 128  # characters, on average over a prompt
@@ -80,10 +80,11 @@ class Intake:
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
                 ids = self.encode(prompt, by_prompt[index])
+                requirements = _requirements(prompt, by_prompt[index])
             except ValueError as error:
                 raise PromptError(index, str(error)) from error
             try:
-                constraint = self._constraint(prompt, ids, by_prompt[index], stops)
+                constraint = self._constraint(requirements, ids, stops)
             except ValueError as error:
                 if options_differ:
                     raise PromptError(index, str(error)) from error
@@ -169,12 +170,7 @@ class Intake:
                     "give a temperature above 0 to sample, or temperature=0 to decode greedily all the same"
                 )
 
-    def _constraint(
-        self, prompt: Any, ids: list[int], options: Mapping[str, Any], stops: list[int]
-    ) -> Constraint | None:
-        """`options` are the prompt's own."""
-        for_template = template_options(prompt, options.get("chat_template_kwargs"), options.get("tools"))
-        requirements = requirements_of(options, for_template.get("tools"))
+    def _constraint(self, requirements: Requirements, prompt_ids: list[int], stops: list[int]) -> Constraint | None:
         name = requirements.option
         if name is None:
             return None
@@ -185,7 +181,7 @@ class Intake:
         if requirements.must_end and not stops:
             way_out = "leave out ignore_eos" if self.eos_token_ids else "give stop_token_ids"
             raise ValueError(f"an answer that keeps to {name} needs a token to end with: {way_out}")
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
         known_stops = frozenset(token for token in stops if token < self.vocab)
         return reply_constraint(requirements, text, self.tokenizer, self.vocab, known_stops)
 
@@ -196,6 +192,11 @@ class Intake:
             elif cause := unlearned(setting, self.drafter):
                 warnings.warn(f"{cause}: with another, the output is right, but slow", RuntimeWarning, 5)
                 return
+
+
+def _requirements(prompt: Any, options: Mapping[str, Any]) -> Requirements:
+    for_template = template_options(prompt, options.get("chat_template_kwargs"), options.get("tools"))
+    return requirements_of(options, for_template.get("tools") or for_template.get("xml_tools"))  # SmolLM3's name
 
 
 def _filters_in(setting: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jspec.text.constraints.matcher import Constraint, ConstraintError, Matcher
 from jspec.text.constraints.reply import reply_constraint
-from jspec.text.constraints.requirements import CONSTRAINTS, check_constraint, check_tool_choice, requirements_of
+from jspec.text.constraints.requirements import CONSTRAINTS, Requirements, check_constraint, check_tool_choice, requirements_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -15,6 +15,7 @@ __all__ = [
     "Constraint",
     "ConstraintError",
     "Matcher",
+    "Requirements",
     "check_constraint",
     "check_tool_choice",
     "constraint_for",

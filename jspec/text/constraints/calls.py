@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jspec.text.chats import tool_schema
 from jspec.text.constraints import lark
 from jspec.text.constraints.arguments import GEMMA_QUOTE, GemmaWriter, ParameterWriter
 from jspec.text.constraints.vocabulary import Vocabulary
@@ -28,11 +29,7 @@ def tools_of(tools: Sequence[Any]) -> tuple[Tool, ...]:
     """From schemas in OpenAI's form or bare, and from Python's functions."""
     found = []
     for tool in tools:
-        if callable(tool):
-            from transformers.utils import get_json_schema
-
-            tool = get_json_schema(tool)
-        function = function_of(tool)
+        function = function_of(tool_schema(tool))
         name = function.get("name")
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
             raise ValueError(f"tools has the name {name!r:.80}: name each tool with letters, digits and _ . : / -")

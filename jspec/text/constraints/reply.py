@@ -15,10 +15,12 @@ from jspec.text.constraints.matcher import Answer, Constraint
 from jspec.text.constraints.requirements import Requirements
 from jspec.text.constraints.thinking import ThinkingFirst
 from jspec.text.constraints.vocabulary import vocabulary_of
-from jspec.text.replies.forms import Calls, ReplyForm, Start, form_of
+from jspec.text.replies.forms import GEMMA_THINKING, Calls, ReplyForm, Start, form_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+GEMMA_THINKING_ON = "<|think|>"  # in the system turn
 
 
 def reply_constraint(
@@ -35,13 +37,16 @@ def reply_constraint(
                 "none that jspec knows: leave it out, and describe the call with json_schema or regex"
             )
         requirements = replace(requirements, tools=())
-    return _compiled(Reply(requirements, form, _start(form, prompt), tokenizer, vocab, stops))
+    return _compiled(Reply(requirements, form, _start(form, prompt, requirements), tokenizer, vocab, stops))
 
 
-def _start(form: ReplyForm, prompt: str) -> Start:
+def _start(form: ReplyForm, prompt: str, requirements: Requirements) -> Start:
     start = form.start(prompt)
     if start is not Start.IN_THINKING and form.turn and not re.search(form.turn, prompt):
         return Start.PAST_THINKING  # a plain text goes on with no header and no thinking
+    if start is Start.BEFORE_THINKING and form.thinking == GEMMA_THINKING and GEMMA_THINKING_ON not in prompt:
+        # Thinking is off. A constraint then leaves no room for it, but a budget alone still bounds it.
+        return start if requirements.option == "thinking_budget" else Start.PAST_THINKING
     return start
 
 
