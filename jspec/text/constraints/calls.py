@@ -10,11 +10,12 @@ from jspec.text.constraints import lark
 from jspec.text.constraints.arguments import GEMMA_QUOTE, GemmaWriter, ParameterWriter
 from jspec.text.constraints.vocabulary import Vocabulary
 from jspec.text.messages import function_of
-from jspec.text.replies.forms import HARMONY_CALLS, Calls
+from jspec.text.replies.forms import HARMONY_CALLS, MISTRAL_LIST, MISTRAL_SPACED_LIST, Calls
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")  # what every form can write without an escape
 ANY_ARGUMENTS = {"type": "object"}
 BARE_CALL_START = r'/\s*\{\s*"(?:name|type)"(?s:.*)/'
+MISTRAL_ID = '/, "id": "[A-Za-z0-9]{9}"/'  # Its template writes one, and only some of its models do.
 # gpt-oss's template names the tool before the channel. Left to itself, the model names it after.
 HARMONY_BEFORE_NAME = "<|channel|>commentary to=functions."
 HARMONY_AFTER_NAME = " <|constrain|>json<|message|>"
@@ -102,6 +103,8 @@ class CallWriter:
     def _call(self, after_name: str) -> str:
         """From its name to its end."""
         end = self._rules.text(self._form.after_arguments)
+        if self._form in (MISTRAL_LIST, MISTRAL_SPACED_LIST):
+            end = f"{MISTRAL_ID}? {end}"
         calls = (f"{self._rules.text(name + after_name)} {arguments} {end}" for name, arguments in self._arguments.items())
         return self._rules.rule(" | ".join(calls))
 

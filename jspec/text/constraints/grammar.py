@@ -22,25 +22,21 @@ class Grammar:
     """The whole answer is a text of the grammar, and then a stop token. `name` is the option that errors blame."""
 
     def __init__(self, name: str, lark: str, vocabulary: Vocabulary, stops: frozenset[int]) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
         self.name = name
         self.vocabulary = vocabulary
         self.stops = stops
         self.stop_mask = vocabulary.mask_of(stops)
         self.text_mask = vocabulary.full_mask & ~self.stop_mask
-        self._start = LLMatcher(
-            vocabulary.for_llguidance,
-            LLMatcher.grammar_from_lark(EVERY_TOKENIZATION + lark),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
-        if self._start.is_error():
-            raise ValueError(f"{name}: {_cause(self._start)}")
-        self.matcher().fill_mask(np.empty(vocabulary.words, np.uint32))  # some faults only show at the first mask
+        self._lark = EVERY_TOKENIZATION + lark
+        self.matcher().fill_mask(np.empty(vocabulary.words, np.uint32))  # so that a fault shows before any work
 
     def matcher(self) -> "GrammarMatcher":
-        return GrammarMatcher(self, self._start.deep_copy())
+        """Compiles the grammar anew. llguidance's copies share a lexer, so one that met a limit would end them all."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        grammar = LLMatcher.grammar_from_lark(self._lark)
+        return GrammarMatcher(self, LLMatcher(self.vocabulary.for_llguidance, grammar, log_level=0, limits=limits))
 
 
 class GrammarMatcher:

@@ -1,6 +1,7 @@
 """What a request's options ask of its reply, checked as far as needs no tokenizer."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from jspec.text.messages import function_of
 
 CONSTRAINTS = ("json_schema", "regex", "choices")
 MOST_CHARACTERS = 100_000
+SURROGATE = re.compile("[\ud800-\udfff]")
 TOOL_MODES = ("auto", "none", "required")
 
 
@@ -100,4 +102,6 @@ def check_constraint(name: str, given: Any) -> str:
         raise ValueError(f"{name} is not JSON ({error})") from None
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"{name} has {len(text):,} characters, over the limit of {MOST_CHARACTERS:,}")
+    if SURROGATE.search(text):
+        raise ValueError(f"{name} is not valid Unicode: it has half of a surrogate pair")
     return text
