@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jspec.text.chats import tool_schema
-from jspec.text.constraints import lark
+from jspec.text.constraints import lark, schemas
 from jspec.text.constraints.arguments import GEMMA_QUOTE, GemmaWriter, ParameterWriter
 from jspec.text.constraints.vocabulary import Vocabulary
 from jspec.text.messages import function_of
@@ -112,11 +112,11 @@ class CallWriter:
         schema = json.loads(tool.parameters)
         try:
             if self._form.arguments == "json":
-                return self._rules.rule(lark.json_as_in_templates(schema))
+                return self._rules.rule(lark.json_as_in_templates(schemas.prepared(schema)))
             if self._form.arguments == "gemma":
                 return GemmaWriter(self._rules, schema, [GEMMA_QUOTE, self._form.after_arguments]).arguments()
             return ParameterWriter(self._rules, schema, ["</parameter>", *self._form.after_arguments.split()]).arguments()
-        except (TypeError, AttributeError, LookupError, RecursionError) as error:
-            raise ValueError(f"the parameters of the tool {tool.name} are not a valid schema ({error!r})") from None
+        except RecursionError:
+            raise ValueError(f"the parameters of the tool {tool.name} are nested too deeply: flatten them") from None
         except ValueError as error:
             raise ValueError(f"the tool {tool.name}: {error}") from None

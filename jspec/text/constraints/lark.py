@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from jspec.text.constraints import schemas
 from jspec.text.constraints.vocabulary import Vocabulary
@@ -68,15 +69,14 @@ def one_of(texts: Iterable[str]) -> str:
     return "/(?:" + "|".join(map(escaped, texts)) + ")/"
 
 
-def json_of(schema: Mapping[str, object] | bool | str) -> str:
+def json_of(schema: str) -> str:
     return "%json " + json.dumps(schemas.prepared(schema), ensure_ascii=False)
 
 
-def json_as_in_templates(schema: Mapping[str, object]) -> str:
-    """As `json_of`, with the one spacing that a chat template's `tojson` writes."""
-    ready = schemas.prepared(schema)
-    options = {name: value for name, value in ready.get("x-guidance", {}).items() if name != "whitespace_pattern"}
-    return "%json " + json.dumps({**ready, "x-guidance": options | TEMPLATE_SPACING}, ensure_ascii=False)
+def json_as_in_templates(prepared: Mapping[str, Any]) -> str:
+    """JSON of a schema that has been prepared, with the one spacing that a chat template's `tojson` writes."""
+    options = {**prepared.get("x-guidance", {}), **TEMPLATE_SPACING}
+    return "%json " + json.dumps({**prepared, "x-guidance": options}, ensure_ascii=False)
 
 
 def text_without(texts: Iterable[str]) -> str:
