@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jspec.text.family_forms import REWRITES
 from jspec.text.messages import Message, Parts, function_of, normalized, plain, shaped, to_json
 from jspec.text.omissions import Omission, omissions
+from jspec.text.replies.history import amended, with_replies_as_written
 from jspec.text.templates import Template
 
 PLACEHOLDER = "\ue000"  # Python would print it as an escape
@@ -44,6 +45,10 @@ def render(messages: Sequence[Any], tokenizer: Any, options: Mapping[str, Any], 
         options = {**options, "tools": [tool_schema(tool) for tool in tools]}
     template = Template(tokenizer, options)
     chat = [normalized(plain(message), template.words) for message in messages]
+    source = amended(template.source, chat, has_tools=bool(tools))
+    if source != template.source:
+        template = Template(tokenizer, {**options, "chat_template": source})
+    chat = with_replies_as_written(chat, template)
 
     best = _rendering(chat, template)
     for rewrite in REWRITES:

@@ -74,13 +74,22 @@ def normalized(message: Mapping[str, Any], template_words: Collection[str]) -> M
         if function not in map(function_of, calls):
             calls.append({"type": "function", "function": function})
     if calls:
-        fields["tool_calls"] = calls
+        fields["tool_calls"] = [_with_name_first(call) for call in calls]
 
     content = message.get("content")
     if content is None or content == "":
         content = fields.pop("refusal", "")
     fields["content"] = _content(content, fields["role"])
     return fields
+
+
+def _with_name_first(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Mistral's templates print a call's function as it is. OpenAI's client puts the name last, and adds a key."""
+    function = call.get("function")
+    if not isinstance(function, Mapping) or "name" not in function:
+        return call
+    rest = {key: value for key, value in function.items() if key != "parsed_arguments"}
+    return {**call, "function": {"name": function["name"], **rest}}
 
 
 def _role(written: Any, template_words: Collection[str]) -> str:

@@ -13,6 +13,7 @@ THINKING_KEYS = ("reasoning", "reasoning_content", "reasoning_details", "thinkin
 BOOKKEEPING_KEYS = (
     *("id", "uuid", "message_id", "tool_call_id", "call_id", "type", "status", "model", "finish_reason", "weight"),
     *("timestamp", "created_at", "metadata", "annotations", "cache_control", "provider_specific_fields"),
+    "parsed",  # the content again, as OpenAI's client has read it
 )
 # Letters and digits come through a template's JSON, and through its trimming, as they are.
 MARK = re.compile(r"jspecmark\d+x")

@@ -132,7 +132,8 @@ LLAMA_CALLS = Calls(
     after_name='", "parameters": ',
     after_arguments="}",
     arguments="json",
-    field={"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name|type)")', "content": "json"},
+    # The template has no place for content beside a call, so a call is all of a reply.
+    field={"open_pattern": r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")', "content": "json"},
 )
 MISTRAL_LIST = Calls(
     marker="[TOOL_CALLS]",
@@ -234,7 +235,8 @@ def form_of(tokenizer: Any) -> ReplyForm | None:
     if isinstance(source, Mapping):  # one template for chats, and one for tools
         source = "".join(source.values())
     form = form_in(source)
-    if response_template := getattr(tokenizer, "response_template", None):
+    response_template = getattr(tokenizer, "response_template", None)
+    if isinstance(response_template, Mapping) and response_template.get("fields"):
         return _with_response_template(form, response_template)
     if form.thinking is None and form.calls is None:
         return None

@@ -4,11 +4,12 @@ transformers' response parser finds the regions. It raises at a malformed call, 
 is given each call as one delimiter, markers and all, which `CallReader` then reads or leaves as content.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from jspec.text.replies.calls import CallIds, CallReader
+from jspec.text.replies.call_reader import CallIds, CallReader
 from jspec.text.replies.forms import HARMONY_FIELDS, REASONING_KEYS, Field, ReplyForm, pattern_of
 
 # For each syntax of arguments, a value within which a marker is only text. It may be cut off by the end of the reply.
@@ -72,22 +73,27 @@ class ReplyParser:
         self._reasoning = _Prose()
         self._ids = CallIds(prompt)
         self._calls_made = 0
-        self._call_readers: dict[str, CallReader] = {}
+        self._call_reader: CallReader | None = None
 
         syntax = None
         if form.response_template is None and form.calls is not None:
             syntax = form.calls.arguments
+        fields = _fields(form)
+        # Where content has a header, that of a call must be recognised even with no tools, or it would pass for one.
+        finds_calls = bool(tools) or _is_marked(fields.get("content", {}))
         regions = {}
-        for name, spec in _fields(form).items():
+        for name, spec in fields.items():
             if name != "tool_calls":
                 regions[name] = _text_region(name, spec, constrained)
-            elif tools and pattern_of(spec, "open") is not None:
+            elif finds_calls and _is_marked(spec):
                 regions[name] = _call_region(spec, syntax)
-                self._call_readers[name] = CallReader(spec, tools, syntax)
-        if all(pattern_of(region, "open") is not None for region in regions.values()):
-            regions["other_text"] = {}  # transformers would drop what is outside every region
+                self._call_reader = CallReader(spec, tools, syntax)
+        # transformers drops what is outside every region. Only a tokenizer's own template may mean it to.
+        drops_other_text = form.response_template is not None and "content" in regions
+        if not drops_other_text and all(map(_is_marked, regions.values())):
+            regions["other_text"] = {}
         self._regions = ResponseParser({"start_anchor_pattern": r"\A", "fields": regions}, prefix=form.written(prompt))
-        self._marked = {name for name, region in regions.items() if pattern_of(region, "open") is not None}
+        self._marked = {name for name, region in regions.items() if _is_marked(region)}
 
     def feed(self, text: str, final: bool = False) -> Parsed:
         """What `text` adds. An ending that may begin a marker is held back, and so is a call until it is whole."""
@@ -98,9 +104,9 @@ class ReplyParser:
         parsed = Parsed()
         for event in events:
             name = event["field"]
-            if name in self._call_readers:
+            if name == "tool_calls":
                 if event["type"] == "region_close":
-                    self._add_calls(self._call_readers[name], event["value"], parsed)
+                    self._add_calls(event["value"], parsed)
             elif event["type"] == "region_chunk":
                 if name in REASONING_KEYS:
                     parsed.reasoning += self._reasoning.add(event["text"])
@@ -115,9 +121,10 @@ class ReplyParser:
             parsed.content += self._content.finish()
         return parsed
 
-    def _add_calls(self, reader: CallReader, text: str, parsed: Parsed) -> None:
+    def _add_calls(self, text: str, parsed: Parsed) -> None:
+        assert self._call_reader is not None
         within_answer = self._constrained and self._content.begun
-        calls = [] if within_answer else reader.read(text)
+        calls = [] if within_answer else self._call_reader.read(text)
         if not calls:
             parsed.content += self._content.add(text)
             return
@@ -175,14 +182,19 @@ def _fields(form: ReplyForm) -> Mapping[str, Field]:
         fields |= HARMONY_FIELDS
     elif form.thinking is not None:
         # Only a reply's first words open a thinking. Later, the marker is something that the answer talks about.
-        opening = _at_start(pattern_of({"open": form.thinking.open}, "open"))
+        opening = _at_start(re.escape(form.thinking.open))
         fields["reasoning"] = {"open_pattern": opening, "close": form.thinking.close}
     if form.calls is not None:
         fields["tool_calls"] = form.calls.field
     return fields
 
 
-def _at_start(pattern: str | None) -> str:
+def _is_marked(spec: Field) -> bool:
+    """Whether a field has an opening delimiter. One that has none takes the text outside the others."""
+    return pattern_of(spec, "open") is not None
+
+
+def _at_start(pattern: str) -> str:
     return rf"\A\s*(?:{pattern})"
 
 

@@ -57,7 +57,7 @@ class CallReader:
         """The calls that `text` consists of, or none if any part of it is malformed or missing."""
         from transformers.utils.chat_parsing import parse_response
 
-        if not self._may_be_whole(text):
+        if not self._names or not self._may_be_whole(text):
             return []
         if self._syntax == "gemma":
             text = GEMMA_WORD.sub(_gemma_word_as_json, text)
