@@ -33,7 +33,8 @@ def test_model_output_is_inert_in_a_notebook_and_on_a_terminal(whole):
     assert result._repr_html_().count("</pre>") == 2
     assert not set("\x1b\x07\x9b") & set(result.coloured().replace("\x1b[32m", "").replace("\x1b[0m", ""))
     released = ["text", "tokens", "finish_reason", "logprobs", "stats"]
-    assert list(dataclasses.asdict(result)) == [*released, "top_logprobs", "prompt_token_ids"]
+    added = ["top_logprobs", "prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"]
+    assert list(dataclasses.asdict(result)) == [*released, *added]
 
 
 def test_an_empty_answer_shows_nothing():

@@ -40,7 +40,7 @@ class CallReader:
     def __init__(self, field: Field, tools: Sequence[Mapping[str, Any]], syntax: str | None) -> None:
         """`syntax` is that of `Calls.arguments`, or None for a field from a tokenizer's own template."""
         self._syntax = syntax
-        self._names = [function_of(tool).get("name") for tool in tools]
+        self.tool_names = [function_of(tool).get("name") for tool in tools]
         self._is_json = field.get("content") == "json"
         # JSON has types of its own. transformers would change them, and the chat would then differ from the reply.
         self._tools = [] if self._is_json else [_with_plain_types(tool) for tool in tools]
@@ -57,7 +57,7 @@ class CallReader:
         """The calls that `text` consists of, or none if any part of it is malformed or missing."""
         from transformers.utils.chat_parsing import parse_response
 
-        if not self._names or not self._may_be_whole(text):
+        if not self.tool_names or not self._may_be_whole(text):
             return []
         if self._syntax == "gemma":
             text = GEMMA_WORD.sub(_gemma_word_as_json, text)
@@ -89,7 +89,7 @@ class CallReader:
             raise ValueError("a call has a name")
 
         arguments = function.get("arguments", function.get("parameters"))
-        if function.keys() == {"name"} and name in self._names:
+        if function.keys() == {"name"} and name in self.tool_names:
             arguments = {}
         if isinstance(arguments, str):
             arguments = json.loads(arguments)

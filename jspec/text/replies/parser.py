@@ -123,8 +123,12 @@ class ReplyParser:
 
     def _add_calls(self, text: str, parsed: Parsed) -> None:
         assert self._call_reader is not None
-        within_answer = self._constrained and self._content.begun
-        calls = [] if within_answer else self._call_reader.read(text)
+        calls = self._call_reader.read(text)
+        if self._constrained:
+            # Llama's calls are bare JSON, so an answer may look like one.
+            names_other_tool = any(call.name not in self._call_reader.tool_names for call in calls)
+            if self._content.begun or names_other_tool:
+                calls = []
         if not calls:
             parsed.content += self._content.add(text)
             return

@@ -30,14 +30,15 @@ class ReplyRules:
 def reply_rules(
     prompt: Any, options: Mapping[str, Any], detokenizer: Detokenizer | None, stops: Sequence[str], constrained: bool
 ) -> ReplyRules | None:
-    """None for a prompt that skips the chat template, whose reply is only text."""
+    """None for a prompt that skips the chat template, whose reply is only text. `options` are that prompt's."""
     if detokenizer is None or options.get("raw") or not detokenizer.tokenizer.chat_template:
         return None
     if not isinstance(prompt, str) and not is_message(prompt[0]):
         return None
     for_template = template_options(prompt, options.get("chat_template_kwargs"), options.get("tools"))
     tools = for_template.get("tools") or for_template.get("xml_tools") or ()
-    if options.get("tool_choice") == "none":
+    # A pattern or a choice is the whole answer, even if it spells out a call.
+    if options.get("tool_choice") == "none" or options.get("regex") is not None or options.get("choices") is not None:
         tools = ()
     tools = tuple(tool for tool in tools if isinstance(tool, Mapping) or callable(tool))
     return ReplyRules(form_of(detokenizer.tokenizer) or ReplyForm(), detokenizer, stops, tools, constrained)

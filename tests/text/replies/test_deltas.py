@@ -1,6 +1,7 @@
-"""Messages and deltas through `LLM`, with an engine that plays a given reply. Nothing here compiles."""
+"""Messages and deltas through `LLM`, with an engine that plays a given reply. Only the last test compiles."""
 
 import asyncio
+import json
 import pickle
 
 import pytest
@@ -10,7 +11,7 @@ import jspec
 from jspec.result import Result
 from jspec.text.replies.parser import ReplyParser
 from tests.helpers import write_model
-from tests.text.replies.families import FAMILIES, OSLO, TOOLS, joined, summary, tagged
+from tests.text.replies.families import FAMILIES, OSLO, QUESTION, THINKING_OFF, TOOLS, joined, summary, tagged
 
 QWEN3 = FAMILIES["Qwen3"]
 SPECIAL = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -136,6 +137,23 @@ def test_tools_may_be_functions_or_come_with_the_templates_options(llm):
     assert played(llm, QWEN3.reply).result().message["tool_calls"] == []
 
 
+def test_each_prompts_own_options_decide_what_is_a_call(llm):
+    reply = tagged(OSLO[1])
+    requests = llm.requests(
+        ["Rain?"] * 4,
+        {
+            "tools": [TOOLS, None, TOOLS, TOOLS],
+            "tool_choice": [None, None, "none", None],
+            "choices": [None, None, None, [reply]],
+        },
+    )
+    messages = []
+    for request in requests:
+        request.call.engine = Player(request.sequence, llm.tokenizer.encode(reply), step=1000)
+        messages.append(summary(request.result().message))
+    assert messages == [(None, None, (OSLO,)), *[(None, reply, ())] * 3]
+
+
 def test_a_reply_is_parsed_only_when_its_message_is_asked_for(llm, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(ReplyParser, "feed")
@@ -147,3 +165,26 @@ def test_a_reply_is_parsed_only_when_its_message_is_asked_for(llm, monkeypatch):
     assert isinstance(copy, Result)
     assert copy == result
     assert summary(copy.message) == (QWEN3.reasoning, QWEN3.content, QWEN3.calls)
+
+
+@pytest.mark.slow
+def test_a_real_engines_call_is_streamed_and_the_next_turn_finds_it_cached(llm):
+    city = "Llanfairpwllgwyngyll " * 6  # several pages
+    parameters = {"type": "object", "properties": {"city": {"const": city}}, "required": ["city"]}
+    options = {
+        "tools": [{"type": "function", "function": {"name": "weather", "parameters": parameters}}],
+        "tool_choice": "weather",
+        "chat_template_kwargs": THINKING_OFF,
+        "top_logprobs": 1,
+    }
+    request = llm.submit(QUESTION, **options)
+    deltas = list(request.deltas())
+    first = request.result()
+    assert_deltas_join(deltas, first)
+    [call] = first.message["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": city}
+
+    chat = [*QUESTION, first.message, {"role": "tool", "tool_call_id": call["id"], "content": "Sunny"}]
+    second = llm.submit(chat, **options).result()
+    assert second.stats.cached_tokens > first.stats.prompt_tokens + len(first.tokens) // 2
+    assert second.message["tool_calls"][0]["id"] != call["id"]

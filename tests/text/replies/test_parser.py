@@ -187,6 +187,14 @@ def test_markers_in_a_constrained_answer_are_content(name, before):
     assert read_both_ways(FAMILIES[name].reader(constrained=True), before + answer) == ("Hm.", answer, ())
 
 
+def test_a_constrained_answer_that_looks_like_llamas_call_is_one_only_if_it_names_a_tool():
+    family = FAMILIES["Llama"]
+    read = family.reader(constrained=True)
+    answer = family.reply.replace("weather", "Ada")
+    assert read_both_ways(read, answer) == (None, answer, ())
+    assert read_both_ways(read, family.reply) == (None, None, family.calls)
+
+
 @pytest.mark.parametrize("ending", ["", "<|end|>", "<|end|><|start|>", "<|end|><|start|>assistant<|channel|>fin"])
 def test_a_header_that_is_cut_off_is_no_content(ending):
     assert read_both_ways(reader("gpt-oss"), "<|channel|>analysis<|message|>Hm." + ending) == ("Hm.", "", ())
