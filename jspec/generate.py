@@ -1,7 +1,9 @@
 """Generates text, faster with a drafter and otherwise the same.
 
   python -m jspec.generate "Why is the sky blue?"
+  python -m jspec.generate --chat
   python -m jspec.generate --prompts FILE --out FILE --model M --drafter D
+  python -m jspec.generate --prompts reviews.csv --template "Summarise: {review}" --out results.parquet
 
 Without --model or --config, SmolLM2-1.7B-Instruct answers and SmolLM2-135M-Instruct drafts, after a lookup.
 """
@@ -14,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jspec.cli import command, flags
+from jspec.cli import answers, command, flags
 from jspec.cli.bulk import Bulk, Counts
 from jspec.cli.output import reporting
 from jspec.cli.questions import Question, Questioner, read_questions, requests_for
@@ -25,20 +27,38 @@ from jspec.result import Result
 from jspec.runtime import progress
 from jspec.text.colours import LEGEND, as_ansi, printable
 from jspec.text.prompt_files import Record
+from jspec.text.prompt_template import PromptTemplate
 from jspec.text.prompts import PromptError
 
 if TYPE_CHECKING:
     from jspec.llm import LLM
 
 SOME_RECORDS_FAILED = 1  # an exit status. That of a mistake which ends the run is 2
+FOR_FILES = ("out", "template", "option_fields")
+# A chat shows one reply as text, and has nobody to run a tool. Several hosts would each need the keyboard.
+NOT_FOR_CHATS = (
+    *("json", "color", "raw", "logprobs", "top_logprobs", "prompt_logprobs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "coordinator", "num_processes"),
+)
 
 
 def parser() -> command.Parser:
     parser = command.Parser("generate", __doc__)
-    parser.usage = "%(prog)s (PROMPT | --prompts FILE) [options]"
+    parser.usage = "%(prog)s (PROMPT | --prompts FILE | --chat) [options]"
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed")
-    parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt on each line")
-    parser.add_argument("--out", metavar="FILE", help="JSON Lines, for the results of --prompts; a run resumes there")
+    parser.add_argument("--chat", **flags.switch("talk to the model in the terminal"))
+    parser.add_argument("--system", metavar="TEXT", help="the system message, for each prompt that has none")
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="JSON Lines, a JSON array, CSV, Parquet, one of OpenAI's batch files, or a prompt on each line",
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="JSON Lines or .parquet, for the results of --prompts; a run resumes there"
+    )
+    parser.add_argument(
+        "--template", metavar="TEXT|FILE", help="makes each prompt from a record's fields, as in 'Summarise: {review}'"
+    )
     parser.add_argument("--encoding", **flags.ENCODING)
     parser.add_argument(
         "--data-fields",
@@ -46,6 +66,13 @@ def parser() -> command.Parser:
         action="extend",
         metavar="NAME",
         help="fields of the records that only share an option's name, such as choices, and are not to be applied",
+    )
+    parser.add_argument(
+        "--option-fields",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="with --template, the fields that are options, such as max_tokens or system; all others are data",
     )
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
@@ -58,25 +85,60 @@ def parser() -> command.Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     values = parser().values(arguments)
-    if ("prompt" in values) == ("prompts" in values):
-        raise ValueError('give either a prompt, as in `python -m jspec.generate "Hello"`, or --prompts FILE')
-    if values.get("json") and values.get("color"):
-        raise ValueError("--json has no colours: leave out one of --json and --color")
-    if values.get("prompt") == "":
-        raise ValueError("the prompt is empty")
+    _check_combination(values)
     generation = flags.pick(values, flags.GENERATION)
     # A setting out of range should not have to wait for the model to load.
     options.per_prompt(generation, {}, 1)
-    questioner = Questioner(generation, values.get("data_fields", ()))
+    if values.get("chat"):
+        return _chat(values, generation)
+    questioner = Questioner(
+        generation,
+        values.get("data_fields", ()),
+        template=PromptTemplate.from_flag(values["template"]) if "template" in values else None,
+        option_fields=values.get("option_fields", ()),
+        system=values.get("system") or None,
+    )
     if "out" in values:
         return _to_file(values, questioner)
     _to_stdout(values, questioner)
     return 0
 
 
+def _check_combination(values: command.Values) -> None:
+    if ["prompt" in values, "prompts" in values, bool(values.get("chat"))].count(True) != 1:
+        raise ValueError('give either a prompt, as in `python -m jspec.generate "Hello"`, or --prompts FILE, or --chat')
+    if values.get("prompt") == "":
+        raise ValueError("the prompt is empty")
+    if values.get("json") and values.get("color"):
+        raise ValueError("--json has no colours: leave out one of --json and --color")
+    if "out" in values and values.get("color"):
+        raise ValueError("--out has no colours: leave out --color")
+    if values.get("system") and values.get("raw"):
+        raise ValueError("--system goes into the chat template, which --raw skips: leave out one of them")
+    for name in FOR_FILES:
+        if name in values and "prompts" not in values:
+            raise ValueError(f"{flags.spelling(name)} is for --prompts FILE: leave it out")
+    if "option_fields" in values and "template" not in values:
+        raise ValueError("--option-fields is for --template. Without one, a field with an option's name is applied")
+    if both := set(values.get("option_fields", ())) & set(values.get("data_fields", ())):
+        raise ValueError(f"{min(both)} is in both --option-fields and --data-fields: keep one")
+    if values.get("chat"):
+        for name in NOT_FOR_CHATS:
+            if values.get(name, False) is not False:
+                raise ValueError(f"--chat cannot be used with {flags.spelling(name)}: leave out one of them")
+        if values.get("n", 1) > 1:
+            raise ValueError("--chat gives one reply in each turn: leave out --n")
+
+
+def _chat(values: command.Values, generation: command.Values) -> int:
+    from jspec.cli.terminal_chat import TerminalChat
+    from jspec.llm import LLM
+
+    chat = TerminalChat(LLM(**flags.pick(values, flags.MODEL)), generation, values.get("system"))
+    return 0 if chat.run(values.get("encoding")) else SOME_RECORDS_FAILED
+
+
 def _to_file(values: command.Values, questioner: Questioner) -> int:
-    if "prompt" in values or values.get("color"):
-        raise ValueError("--out is for --prompts FILE, and has no colours")
     bulk = Bulk(values["prompts"], values.get("encoding"), values["out"], questioner)
     counts = bulk.counts
     with command.joined(values) as first, bulk.file.locked() if first else contextlib.nullcontext():
@@ -85,7 +147,7 @@ def _to_file(values: command.Values, questioner: Questioner) -> int:
 
         model = ModelFiles(flags.pick(values, flags.MODEL))
         if first:
-            bulk.resume(Layout(model, questioner.flags))
+            bulk.resume(Layout(model, questioner, bulk.file.has_fields))
         bulk.share()
         figures = []
         announced: set[str] = set()
@@ -97,11 +159,11 @@ def _to_file(values: command.Values, questioner: Questioner) -> int:
                 llm = LLM(**model.settings)
             totals = Totals(llm)
             with _progress(counts, first) as on_progress:
-                bulk.run(llm, totals, on_progress)
+                bulk.run(llm, str(values["model"]), totals, on_progress)
             figures = totals.lines()
-        if first:
-            _say_applied(questioner, announced)  # those of a pipe are known only now
-            _say([*_shortfalls(counts), *figures, str(counts)])
+    if first:
+        _say_applied(questioner, announced)  # those of a pipe are known only now
+        _say([*_shortfalls(counts), *figures, str(counts)])
     return SOME_RECORDS_FAILED if counts.errors else 0
 
 
@@ -137,6 +199,9 @@ def _say_applied(questioner: Questioner, announced: set[str]) -> None:
     if names := [name for name in questioner.applied if name not in announced]:
         _say([f"Fields taken as options: {', '.join(names)}. --data-fields names any that are only data"])
         announced.update(names)
+    if names := [name for name in questioner.passed_over if name not in announced]:
+        _say([f"Fields taken as data: {', '.join(names)}. --option-fields names any that are options"])
+        announced.update(names)
 
 
 def _to_stdout(values: command.Values, questioner: Questioner) -> None:
@@ -151,9 +216,9 @@ def _to_stdout(values: command.Values, questioner: Questioner) -> None:
             _say_applied(questioner, set())
         llm = LLM(**flags.pick(values, flags.MODEL))
         totals = Totals(llm)
-        answers = sum(question.samples for question in questions)
-        streams = "prompt" in values and answers == 1 and not (values.get("json") or values.get("color"))
-        status = reporting(lambda: f"{totals.results:,} of {answers:,} answers done")
+        total = sum(question.samples for question in questions)
+        streams = "prompt" in values and total == 1 and not (values.get("json") or values.get("color"))
+        status = reporting(lambda: f"{totals.results:,} of {total:,} answers done")
         with status if first and not sys.stdout.isatty() else contextlib.nullcontext():
             if streams:
                 _stream(llm, questions[0], totals)
@@ -187,13 +252,13 @@ def _print_answers(llm: "LLM", questions: Sequence[Question], values: command.Va
             result = requests.popleft().result()
             if has_samples and not values.get("json"):  # stdout is for results alone
                 _say([f"--- prompt {question.index + 1}, sample {sample + 1} of {question.samples}"])
-            print(_formatted(result, llm, values), flush=True)
+            print(_formatted(result, question, llm, values), flush=True)
             totals.add(result, question.record.where, question.samples)
 
 
-def _formatted(result: Result, llm: "LLM", values: command.Values) -> str:
+def _formatted(result: Result, question: Question, llm: "LLM", values: command.Values) -> str:
     if values.get("json"):
-        return json.dumps(result.to_dict())
+        return json.dumps(answers.printed(llm, question, result))
     if values.get("color"):
         return result.coloured()
     if llm.tokenizer is None:

@@ -5,17 +5,20 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from jspec.cli import answers, openai_batch
 from jspec.cli.questions import Question, Questioner, RecordError, requests_for
-from jspec.cli.result_lines import Layout, changed
-from jspec.cli.results_file import Line, ResultsFile, Span
+from jspec.cli.result_lines import Layout, Outcome, changed, located
+from jspec.cli.results_file import Line, ResultsFile, Span, has_result_lines
 from jspec.cli.totals import Totals
 from jspec.interface.options import Options
 from jspec.result import Result
+from jspec.text.file_kinds import check_pyarrow, has_parquet_name
 from jspec.text.prompts import PromptError
 
 if TYPE_CHECKING:
@@ -33,10 +36,21 @@ class Task(NamedTuple):
     replaces: Span | None = None  # the record's lines, unless the new ones only follow them
 
 
+class Work(NamedTuple):
+    """What one line waits for."""
+
+    requests: list["Request"]  # several only for a batch file's line
+    report: Callable[[list[Result]], dict[str, Any]]
+
+
 class Pending(NamedTuple):
     task: Task
     sample: int
-    request: "Request | str"  # a string is an error
+    work: Work | ValueError
+
+    @property
+    def requests(self) -> list["Request"]:
+        return self.work.requests if isinstance(self.work, Work) else []
 
 
 @dataclass
@@ -65,15 +79,23 @@ class Bulk:
     """Every process makes one and does the same work. Only the one that calls `resume` reads and writes the file."""
 
     def __init__(self, prompts: str, encoding: str | None, out: str, questioner: Questioner) -> None:
-        self.file = ResultsFile(out)
         self._prompts = prompts
         self._questioner = questioner
         self._flags_checked = False
+        self._model_name = ""
+        self._batch_model: openai_batch.BatchModel | None = None
         prompts_path = Path(prompts).expanduser()
+        out_path = Path(out).expanduser()
+        is_file = prompts != "-" and prompts_path.is_file()  # a pipe can be read only once
+        if is_file and out_path.exists() and out_path.samefile(prompts_path):
+            raise ValueError(f"--out would overwrite the prompts in {prompts}: name another file")
+        # An older jspec wrote its lines under any name, and such a run goes on as it began.
+        if has_parquet_name(out) and not has_result_lines(out_path):
+            self.file = _parquet_results(prompts, encoding, out, questioner, is_file)
+        else:
+            self.file = ResultsFile(out)
         total = None
-        if prompts != "-" and prompts_path.is_file():  # a pipe can be read only once
-            if self.file.path.exists() and self.file.path.samefile(prompts_path):
-                raise ValueError(f"--out would overwrite the prompts in {prompts}: name another file")
+        if is_file:
             # This also finds the fields that are options, and a fault that would end the run, before it starts.
             total = sum(1 for _ in questioner.read(prompts, encoding))
         self.counts = Counts(total)
@@ -119,7 +141,8 @@ class Bulk:
         self._questions = itertools.chain(upcoming, self._questions)
         return bool(self._unfinished or upcoming)
 
-    def run(self, llm: "LLM", totals: Totals, on_progress: Callable[[], None]) -> None:
+    def run(self, llm: "LLM", model_name: str, totals: Totals, on_progress: Callable[[], None]) -> None:
+        self._model_name = model_name
         fresh = (Task(question, list(range(question.samples))) for question in self._questions)
         for tasks in (self._unfinished, fresh):
             self._answer(llm, tasks, totals, on_progress)
@@ -127,8 +150,8 @@ class Bulk:
                 self.file.merge()
 
     def _take_stock(self, question: Question, lines: list[Line], layout: Layout) -> None:
-        answered = [line for line in lines if "error" not in line.values]
-        self.counts.cut_earlier += sum(line.values.get("finish_reason") == "length" for line in answered)
+        answered = [line for line in lines if not line.is_error]
+        self.counts.cut_earlier += sum(_was_cut_short(line, question) for line in answered)
         version_1 = sum(line.mark["version"] == 1 for line in answered)
         self.counts.version_1 += version_1
         if version_1:
@@ -140,7 +163,7 @@ class Bulk:
             self.counts.done += 1
             return
         if question.error:
-            again = [layout.line(question, sample, question.error) for sample in range(question.samples)]
+            again = [layout.line(question, sample, RecordError(question.error)) for sample in range(question.samples)]
             if again == [line.content for line in lines]:  # so no model has to be loaded for it
                 self.counts.done += 1
                 for _ in lines:
@@ -152,14 +175,12 @@ class Bulk:
         self._unfinished.append(Task(question, missing, None if only_appends else span))
 
     def _answer(self, llm: "LLM", tasks: Iterable[Task], totals: Totals, on_progress: Callable[[], None]) -> None:
-        outcomes: dict[int, Result | str] = {}  # of the task under way
-        for task, sample, request in self._submitted(llm, tasks):
+        outcomes: dict[int, Outcome] = {}  # of the task under way
+        for task, sample, work in self._submitted(llm, tasks):
             question = task.question
-            outcome = outcomes[sample] = _outcome(request, question)
-            if isinstance(outcome, str):
-                self.counts.add_error(outcome)
-            else:
-                totals.add(outcome, question.record.where, question.samples)
+            outcome = outcomes[sample] = _outcome(work, question, totals)
+            if isinstance(outcome, ValueError):
+                self.counts.add_error(located(outcome, question))
             if self._layout is not None and task.replaces is None:
                 self.file.append(self._layout.line(question, sample, outcome))
             if sample == task.samples[-1]:
@@ -169,7 +190,7 @@ class Bulk:
                 self.counts.done += 1
                 on_progress()
 
-    def _replace(self, span: Span, question: Question, outcomes: dict[int, Result | str], layout: Layout) -> None:
+    def _replace(self, span: Span, question: Question, outcomes: dict[int, Outcome], layout: Layout) -> None:
         """The record's results stay as they are."""
         old = self.file.read(span)
         lines = [
@@ -184,7 +205,7 @@ class Bulk:
         ahead = deque[Pending]()
         while True:
             new = list(itertools.islice(coming, BATCHES_AHEAD * llm.batch_size - len(ahead)))
-            sequences = [pending.request.sequence for pending in new if not isinstance(pending.request, str)]
+            sequences = [request.sequence for pending in new for request in pending.requests]
             llm.engine.submit(sequences, last=True)
             ahead += new
             if not ahead:
@@ -193,17 +214,29 @@ class Bulk:
 
     def _pending(self, llm: "LLM", task: Task) -> list[Pending]:
         question = task.question
-        failure = question.error
-        if failure is None:
-            self._check_flags(llm)
-            try:
-                requests = list(requests_for(llm, [question]))
-                return [Pending(task, sample, requests[sample]) for sample in task.samples]
-            except RecordError as error:
-                failure = str(error)
-            except ValueError as error:
-                failure = f"{question.record.where}: {error}"
-        return [Pending(task, sample, failure) for sample in task.samples]
+        if question.error:
+            return [Pending(task, sample, RecordError(question.error)) for sample in task.samples]
+        if question.is_request:
+            return [Pending(task, 0, self._batch_work(llm, question))]
+        self._check_flags(llm)
+        try:
+            requests = list(requests_for(llm, [question]))
+        except ValueError as error:
+            return [Pending(task, sample, error) for sample in task.samples]
+
+        def report(results: list[Result]) -> dict[str, Any]:
+            return answers.stored(llm, question, results[0])
+
+        return [Pending(task, sample, Work([requests[sample]], report)) for sample in task.samples]
+
+    def _batch_work(self, llm: "LLM", question: Question) -> Work | ValueError:
+        if self._batch_model is None:
+            self._batch_model = openai_batch.BatchModel(llm, self._model_name)
+        try:
+            body = openai_batch.body_of(question.record)
+            return Work(self._batch_model.requests(body), partial(self._batch_model.response, body))
+        except ValueError as error:
+            return error
 
     def _check_flags(self, llm: "LLM") -> None:
         """A mistake that is every record's ends the run. Where records have options, those may mend the flags."""
@@ -213,12 +246,40 @@ class Bulk:
                 llm.requests([[0]], cast(Options, self._questioner.flags))
 
 
-def _outcome(request: "Request | str", question: Question) -> Result | str:
-    if isinstance(request, str):
-        return request
+def _parquet_results(
+    prompts: str, encoding: str | None, out: str, questioner: Questioner, is_file: bool
+) -> ResultsFile:
+    check_pyarrow(out)
+    from jspec.cli.parquet_results import ParquetResults
+    from jspec.cli.typed_records import TypedRecords
+
+    if not is_file and (prompts == "-" or Path(prompts).expanduser().exists()):
+        raise ValueError(f"--out {out} gets the columns of --prompts at the end, so those must be a file, and no pipe")
+    with contextlib.closing(questioner.read(prompts, encoding)) as questions:
+        if next(questions).is_request:
+            raise ValueError(
+                f"{prompts} is one of OpenAI's batch files, whose output is JSON Lines: name a .jsonl file"
+            )
+    return ParquetResults(out, TypedRecords(prompts, encoding, questioner.columns))
+
+
+def _was_cut_short(line: Line, question: Question) -> bool:
+    if question.is_request:
+        return openai_batch.was_cut_short(line.values)
+    return line.values.get("finish_reason") == "length"
+
+
+def _outcome(work: Work | ValueError, question: Question, totals: Totals) -> Outcome:
+    """Waits for the results, and adds them to the totals."""
+    if isinstance(work, ValueError):
+        return work
     try:
-        return request.result()
+        results = [request.result() for request in work.requests]
+        values = work.report(results)
     except ValueError as error:
-        if request.sequence.error:  # the engine's, and not this prompt's
+        if any(request.sequence.error for request in work.requests):  # the engine's, and not this prompt's
             raise
-        return f"{question.record.where}: {error}"
+        return error
+    for result in results:
+        totals.add(result, question.record.where, max(question.samples, len(results)))
+    return values

@@ -27,6 +27,10 @@ HOSTS = {
 ENCODING: Any = {"metavar": "NAME", "help": "of the input file, such as cp1252; UTF-8, UTF-16 and UTF-32 need none"}
 
 
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def switch(description: str) -> dict[str, Any]:
     return {"action": argparse.BooleanOptionalAction, "help": description}
 
@@ -39,7 +43,7 @@ def add(parser: "Parser", title: str, flags: Mapping[str, Option], swept: Collec
         form = switch(text) if option.parse is bool else {"type": option.parse, "metavar": option.metavar, "help": text}
         if option.many or name in swept:
             form |= {"nargs": "+", "action": "extend" if option.many else "store"}
-        flag = "--" + name.replace("_", "-")
+        flag = spelling(name)
         if option.word:
             with_word = group.add_argument(
                 f"{flag}={option.word}", dest=name, action="store_const", const=option.word, help=argparse.SUPPRESS

@@ -4,23 +4,28 @@ import itertools
 import json
 import math
 from argparse import ArgumentTypeError
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from jspec.cli import openai_batch
+from jspec.cli.flags import spelling as flag_spelling
 from jspec.interface.options import OPTIONS, PER_PROMPT, Options, per_prompt
 from jspec.runtime.validation import check_integer, did_you_mean
 from jspec.text import textfile
 from jspec.text.constraints import CONSTRAINTS
 from jspec.text.prompt_files import Record, read_records
+from jspec.text.prompt_template import PromptTemplate
 from jspec.text.prompts import PromptError
+from jspec.text.records import prompt_of, with_default_system
 
 if TYPE_CHECKING:
     from jspec.interface.requests import Request
     from jspec.llm import LLM
 
 MOST_SAMPLES = 4096  # that a record may ask for. A larger `n` is likelier a column of data, and would fill the memory
+KIND_SEARCH_RECORDS = 100
 
 # From a field's name to its option. `tools` is left out, since the reader makes it a part of the prompt.
 OPTION_NAMES = {name: name for name in OPTIONS if name != "tools"} | {
@@ -43,8 +48,10 @@ FOREIGN_OPTIONS = {
     "do_sample": "write a temperature, which is 0 for greedy",
     "enable_thinking": "put it inside chat_template_kwargs",
     "reasoning_effort": "put it inside chat_template_kwargs",
-    **dict.fromkeys(["num_beams", "best_of", "typical_p", "no_repeat_ngram_size", "tool_choice"], "leave it out"),
+    **dict.fromkeys(["num_beams", "best_of", "typical_p", "no_repeat_ngram_size"], "leave it out"),
 }
+CHAT_FIELDS = ("system", "system_prompt", "tools", "functions")  # they become a part of the prompt
+SETTABLE = {*OPTION_NAMES, *CHAT_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class Question:
     option_fields: Mapping[str, str] = field(default_factory=dict)  # for each option of its own, the field that set it
     data_fields: Collection[str] = ()  # those that have an option's name, and are not applied
     error: str | None = None
+    is_request: bool = False  # of one of OpenAI's batch files. Its body has the options, and one line all its answers
 
     @property
     def samples(self) -> int:
@@ -89,20 +97,47 @@ def requests_for(llm: "LLM", questions: Sequence[Question]) -> Iterator["Request
 class Questioner:
     """Makes questions of records, and remembers which fields it has taken for options."""
 
-    def __init__(self, flags: Mapping[str, Any], data_fields: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        data_fields: Collection[str] = (),
+        *,
+        template: PromptTemplate | None = None,
+        option_fields: Collection[str] = (),
+        system: str | None = None,
+    ) -> None:
+        """With a `template`, every field is data but the `option_fields`. `system` is for prompts that have none."""
         self.flags = flags
+        self.template = template
+        self.system = system
         self.applied: dict[str, None] = {}  # the names, in the order that they were met
-        self._data_fields = {_spelling(name) for name in data_fields}
-        known = OPTION_NAMES.keys() | FOREIGN_OPTIONS.keys()
-        for name in sorted(self._data_fields - known):
-            raise ValueError(f"--data-fields takes names of options, not {name}: {did_you_mean(name, known)}")
+        self.passed_over: dict[str, None] = {}  # those with an option's name, which a template made data
+        self._data_fields = _known_names("--data-fields", data_fields, {*OPTION_NAMES, *FOREIGN_OPTIONS})
+        self._option_fields = _known_names("--option-fields", option_fields, SETTABLE)
 
-    def read(self, path: str, encoding: str | None) -> Iterator[Question]:
-        """One by one, from a file of any size."""
-        for index, record in enumerate(read_records(path, encoding=encoding)):
+    @property
+    def columns(self) -> Sequence[str]:
+        """The fields that the template needs."""
+        return self.template.names if self.template else ()
+
+    def read(self, path: str, encoding: str | None) -> Generator[Question, None, None]:
+        """One by one, from a file of any size. Its first prompt or request says whether it is a batch file."""
+        records = read_records(path, encoding, self.columns)
+        first_records = []
+        for record in itertools.islice(records, KIND_SEARCH_RECORDS):
+            first_records.append(record)
+            if record.error is None or openai_batch.is_request(record):
+                break
+        records = itertools.chain(first_records, records)
+        if openai_batch.is_request(first_records[-1]):
+            yield from self._requests(path, records)
+            return
+        for index, record in enumerate(records):
             yield self.question(index, record)
 
     def question(self, index: int, record: Record) -> Question:
+        if not record.error:
+            record = self._with_prompt(record)
         if record.error:
             return Question(index, record, self.flags, error=record.error)
         options = dict(self.flags)
@@ -110,17 +145,44 @@ class Questioner:
         data_fields = []
         for name, value in record.fields.items():
             spelling = _spelling(name)
+            if self.template and spelling not in self._option_fields:
+                if spelling in SETTABLE and name not in self.template.names:
+                    self.passed_over[name] = None
+                continue
             if spelling not in OPTION_NAMES and spelling not in FOREIGN_OPTIONS:
                 continue
             if spelling in self._data_fields or _is_plainly_data(spelling, value):
                 data_fields.append(name)
-            elif not _is_unset(spelling, value):
+            elif not _is_unset(spelling, value, self.flags):
                 try:
                     self._apply(name, value, options, option_fields)
                 except (ValueError, OverflowError) as error:
                     return Question(index, record, self.flags, error=f"{record.where}: {error}{_if_data([name])}")
         self.applied |= dict.fromkeys(option_fields.values())
         return Question(index, record, options, option_fields, data_fields)
+
+    def _with_prompt(self, record: Record) -> Record:
+        """A field that the template lacks is raised, since it is more often the template's fault than the record's."""
+        prompt = record.prompt
+        text = self.template and self.template.fill(record.fields, record.where)
+        try:
+            if text is not None:
+                chat_names = self._option_fields.intersection(CHAT_FIELDS)
+                chat_fields = {name: value for name, value in record.fields.items() if _spelling(name) in chat_names}
+                prompt = prompt_of({"prompt": text, **chat_fields}, record.where, ["prompt"])
+            if self.system:
+                prompt = with_default_system(prompt, self.system, record.where)
+        except ValueError as error:
+            return record._replace(error=str(error))
+        return record._replace(prompt=prompt)
+
+    def _requests(self, path: str, records: Iterator[Record]) -> Iterator[Question]:
+        ignored = [*self.flags, *(["system"] if self.system else [])]
+        if ignored:
+            flag = flag_spelling(ignored[0])
+            raise ValueError(f"{path} is one of OpenAI's batch files, whose bodies have the options: leave out {flag}")
+        for index, record in enumerate(openai_batch.checked_requests(records)):
+            yield Question(index, record, {}, error=record.error, is_request=True)
 
     def _apply(self, field_name: str, written: Any, options: dict[str, Any], option_fields: dict[str, str]) -> None:
         """Puts one field among a record's `options`, and notes it in `option_fields`."""
@@ -148,6 +210,8 @@ def read_questions(path: str, encoding: str | None, questioner: Questioner) -> l
     questions = []
     size = 0  # a pipe has none to ask for
     for question in questioner.read(path, encoding):
+        if question.is_request:
+            raise ValueError(f"{path} is one of OpenAI's batch files, whose responses go to a file: add --out FILE")
         if question.error:
             raise ValueError(question.error)
         size += sum(len(str(value)) for value in question.record.fields.values())
@@ -166,9 +230,16 @@ def _drop_constraint_of_flags(name: str, value: Any, options: dict[str, Any], op
             raise ValueError(f"the record has both {other} and {name}: keep one")
         if name == "choices":
             # With `--choices A B C D`, a multiple-choice data set's own `choices` are the texts behind those letters.
-            flag = "--" + other.replace("_", "-")
+            flag = flag_spelling(other)
             raise ValueError(f"the record has choices, and the command has {flag}: leave out one of them")
         del options[other]
+
+
+def _known_names(flag: str, names: Collection[str], known: Collection[str]) -> set[str]:
+    spellings = {_spelling(name) for name in names}
+    for name in sorted(spellings.difference(known)):
+        raise ValueError(f"{flag} takes names of options, not {name}: {did_you_mean(name, known)}")
+    return spellings
 
 
 def _spelling(name: str) -> str:
@@ -180,11 +251,13 @@ def _if_data(names: Collection[str]) -> str:
     return f" (if the record's {' or '.join(names)} is data and no option, name it, as in --data-fields {flag})"
 
 
-def _is_unset(name: str, value: Any) -> bool:
+def _is_unset(name: str, value: Any, flags: Mapping[str, Any]) -> bool:
     """Tables and data frames have several ways to write a missing value."""
     if isinstance(value, float):
         return math.isnan(value)
-    return value in (None, "") or (name, value) in (("choices", []), ("tool_choice", "auto"))
+    if (name, value) == ("tool_choice", "auto"):
+        return "tool_choice" not in flags
+    return value in (None, "") or (name, value) == ("choices", [])
 
 
 def _is_plainly_data(name: str, value: Any) -> bool:

@@ -28,7 +28,6 @@ WAY_OUT = "the lines so far are kept, so make room there and run the same comman
 
 # What a name promises, where that is not JSON Lines. `.json` is missing, since much JSON Lines goes by that name.
 OTHER_FORMATS = {
-    "Parquet": (".parquet", ".pq"),
     "Arrow": (".arrow", ".feather"),
     "CSV": (".csv",),
     "TSV": (".tsv",),
@@ -54,6 +53,10 @@ class Line(NamedTuple):
     def mark(self) -> dict[str, Any]:
         return self.values[MARK]
 
+    @property
+    def is_error(self) -> bool:
+        return self.values.get("error") is not None
+
 
 class Span(NamedTuple):
     """Lines that follow each other."""
@@ -69,6 +72,8 @@ class Span(NamedTuple):
 
 
 class ResultsFile:
+    has_fields = True  # whether its lines hold copies of their records' fields
+
     def __init__(self, name: str) -> None:
         self.name = name
         given = Path(name).expanduser()
@@ -84,21 +89,8 @@ class ResultsFile:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out, and finishes the replacements of one that was killed."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._beside("lock"), blocking=False).acquire()
-        except Timeout:
-            raise ValueError(f"another run is writing to {self.name}: wait for it, or name another file") from None
-        except OSError as error:
-            raise OSError(f"could not create {self.name} ({error}): name another file") from error
-        with lock:
-            try:
-                self.merge()
-                self._add(self.path, b"")  # a file that cannot be written should not have to wait for the model
-                yield
-                self._sync()
-            finally:
-                self._close()
+        with self._lock(), self._writing():
+            yield
 
     def lines(self) -> Iterator[Line]:
         """Reads them all. A last one that a kill cut short is passed over."""
@@ -150,6 +142,25 @@ class ResultsFile:
         finally:
             copy.unlink(missing_ok=True)
         self._journal.unlink()
+
+    def _lock(self) -> contextlib.AbstractContextManager[Any]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            return FileLock(self._beside("lock"), blocking=False).acquire()
+        except Timeout:
+            raise ValueError(f"another run is writing to {self.name}: wait for it, or name another file") from None
+        except OSError as error:
+            raise OSError(f"could not create {self.name} ({error}): name another file") from error
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.merge()
+            self._add(self.path, b"")  # a file that cannot be written should not have to wait for the model
+            yield
+            self._sync()
+        finally:
+            self._close()
 
     def _write_merged(self, copy: Path) -> None:
         with self.path.open("rb") as old, copy.open("wb") as new:
@@ -203,18 +214,19 @@ class ResultsFile:
 
     def _check_suffix(self, given: Path) -> None:
         for kind, suffixes in OTHER_FORMATS.items():
-            if given.suffix.lower() in suffixes and not self._has_results():
+            if given.suffix.lower() in suffixes and not has_result_lines(self.path):
                 plain = given.name.partition(".")[0] + ".jsonl"
                 raise ValueError(
-                    f"--out {self.name} names {kind}, but results are written as plain JSON Lines, so that a run can "
-                    f"resume: write to {plain}, and convert it afterwards"
+                    f"--out {self.name} names {kind}, but results are written as plain JSON Lines or as Parquet: "
+                    f"write to {plain}, and convert it afterwards"
                 )
 
-    def _has_results(self) -> bool:
-        if not self.path.exists():
-            return False
-        with self.path.open("rb") as file:
-            return file.read(len(LINE_START)) == LINE_START
+
+def has_result_lines(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(LINE_START)) == LINE_START
 
 
 def _parsed(content: bytes, where: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Files that people give in place of text, known by their extension or by their first bytes."""
 
+import importlib.util
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +18,11 @@ class FileKind(NamedTuple):
     way_out: str
 
 
+PARQUET = FileKind(
+    "a Parquet file", ".parquet .pq", rb"PAR1\x15", "records are read from Parquet only in a file, and not from a pipe"
+)
 FILE_KINDS = (
-    FileKind(
-        "a Parquet file",
-        ".parquet .pq",
-        rb"PAR1\x15",
-        "convert it with pandas.read_parquet(FILE).to_json('prompts.jsonl', orient='records', lines=True)",
-    ),
+    PARQUET,
     FileKind(
         "an Arrow file",
         ".arrow .feather",
@@ -58,8 +57,29 @@ FILE_KINDS = (
 def check_is_text(path: str | Path, start: bytes) -> None:
     """The extension is asked first, since many kinds are zip archives inside."""
     extension = Path(path).suffix.lower()
-    kinds = [kind for kind in FILE_KINDS if extension in kind.extensions.split()]
+    kinds = [kind for kind in FILE_KINDS if extension in kind.extensions.split() and kind is not PARQUET]
     kinds += [kind for kind in FILE_KINDS if kind.signature and re.match(kind.signature, start)]
     if kinds:
         name = "standard input" if path == "-" else path
-        raise ValueError(f"{name} is {kinds[0].name}, and jspec reads only text files: {kinds[0].way_out}")
+        raise ValueError(f"{name} is {kinds[0].name}, not text: {kinds[0].way_out}")
+
+
+def has_parquet_name(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in PARQUET.extensions.split()
+
+
+def is_parquet(path: str) -> bool:
+    """Whether it is a regular file with Parquet's extension or first bytes."""
+    file = Path(path).expanduser()
+    if path == "-" or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        start = stream.read(SIGNATURE_BYTES)
+    if start.startswith(b"version https://git-lfs"):  # a pointer has the name of the file that it stands for
+        return False
+    return has_parquet_name(path) or start.startswith(b"PAR1\x15")
+
+
+def check_pyarrow(path: str) -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ValueError(f"{path} is Parquet, which needs pyarrow: run `pip install pyarrow`")

@@ -100,26 +100,27 @@ class Window:
             return value
 
 
-def values(head: str, stream: TextIO, path: str, whole: bool) -> Iterator[tuple[str, Any]]:
+def values(head: str, stream: TextIO, path: str, whole: bool, has_chats: bool) -> Iterator[tuple[str, Any]]:
     """Each with its place. A faulty one is a `ValueError`, but after a fault in an array nothing can be read.
 
     `head` is the start of the file, which may be the `whole` of it.
+    If it `has_chats`, an array of messages is one value.
     """
     window = Window(head, stream, path)
     try:
-        yield from _items(window) if _is_array(head, whole) else _sequence(window)
+        yield from _items(window) if _is_array(head, whole, has_chats) else _sequence(window)
     except OverflowError as error:
         raise ValueError(str(error)) from None
 
 
-def _is_array(head: str, whole: bool) -> bool:
+def _is_array(head: str, whole: bool, has_chats: bool) -> bool:
     if not (head := head.lstrip()).startswith("["):
         return False
     try:
         first, end = DECODER.raw_decode(head)
     except (ValueError, RecursionError) as error:
         return not whole and is_cut_short(error, head)
-    return not head[end:].strip() and not is_one_prompt(first)
+    return not head[end:].strip() and not (has_chats and is_one_prompt(first))
 
 
 def _items(window: Window) -> Iterator[tuple[str, Any]]:

@@ -39,6 +39,17 @@ def prompt_of(record: Any, where: str, keys: Sequence[str]) -> Any:
         raise ValueError(f"{where}: {error}") from None
 
 
+def with_default_system(prompt: Any, system: str, where: str) -> Any:
+    """Puts a system message before a prompt that has none."""
+    first = prompt[0] if isinstance(prompt, list) else None
+    if isinstance(first, dict) and first["role"] in ("system", "developer"):
+        return prompt
+    try:
+        return _with_setting(prompt, system, getattr(prompt, "tools", None))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
 def _value(record: dict[str, Any], keys: Sequence[str]) -> Any:
     names = {key: key.strip().lower() for key in record}
     candidates = [key for key in record if names[key] in keys]

@@ -1,11 +1,14 @@
-"""Tables with a `prompt` column: separated by commas, semicolons, tabs or bars, or in Markdown."""
+"""Tables: separated by commas, semicolons, tabs or bars, or in Markdown.
+
+A header is known by the columns that are `wanted`: `prompt`, or those that a template names.
+"""
 
 import contextlib
 import csv
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 HEADER_SEARCH_LINES = 20
@@ -30,21 +33,33 @@ class Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    column: int  # the first of those that are wanted
 
 
-def _header(lines: list[str]) -> Header | None:
+def _header(lines: list[str], wanted: Sequence[str]) -> Header | None:
+    """The first line that has any of the wanted columns."""
+    lowered = {name.lower() for name in wanted}
     for number, line in enumerate(lines[:HEADER_SEARCH_LINES], 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            names = [name.strip().strip('"*`').strip() for name in line.split(delimiter)]
-            if "prompt" in map(str.lower, names):
-                return Header(number, delimiter, names)
+            for cells in _splits(line, delimiter):
+                names = [cell.strip().strip('"*`').strip() for cell in cells]
+                columns = [column for column, name in enumerate(names) if name.lower() in lowered]
+                if columns:
+                    return Header(number, delimiter, names, columns[0])
     return None
 
 
-def is_table(text: str, stated_text: bool) -> bool:
+def _splits(line: str, delimiter: str) -> Iterator[list[str]]:
+    """A quoted name may hold the delimiter. But a header's quotes may also be misplaced."""
+    with contextlib.suppress(csv.Error):
+        yield from csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+    yield line.split(delimiter)
+
+
+def is_table(text: str, stated_text: bool, wanted: Sequence[str]) -> bool:
     """For a file whose name does not say so. Prose may hold the word `prompt` too, but has spaces after its commas."""
     lines = [line for line in text.split("\n", 2 * HEADER_SEARCH_LINES)[: 2 * HEADER_SEARCH_LINES] if line.strip()]
-    if (header := _header(lines)) is None:
+    if (header := _header(lines, wanted)) is None:
         return False
     if len(header.names) == 1:
         return header.line == 1
@@ -69,12 +84,14 @@ class Cells(dict[str, str]):
         return {name: cells.get(name) for name in COLUMNS}
 
 
-def records(lines: Iterator[str], path: str, stated_table: bool) -> Iterator[tuple[str, Cells | ValueError]]:
+def records(
+    lines: Iterator[str], path: str, stated_table: bool, wanted: Sequence[str]
+) -> Iterator[tuple[str, Cells | ValueError]]:
     """Each row with its place. `stated_table` is whether the file's name says that it is a table."""
     first = list(itertools.islice(lines, HEADER_SEARCH_LINES + 1))
-    header = _header(first)
+    header = _header(first, wanted)
     if header is None:
-        raise ValueError(f"{path} needs a header with exactly one column named prompt")
+        raise ValueError(f"{path} needs a header with exactly one column named {' and one named '.join(wanted)}")
     if len(header.names) == 1 and path.lower().endswith(".tsv"):
         header = header._replace(delimiter="\t")
     above = first[: header.line - 1]
@@ -146,8 +163,7 @@ def _check_title(above: list[str], header: Header, path: str, stated_table: bool
 def _fills_a_row(line: str, header: Header) -> bool:
     """Whether a line has text in the column of prompts, and in another."""
     cells = [cell.strip() for cell in line.split(header.delimiter)]
-    column = [name.lower() for name in header.names].index("prompt")
-    return any(cells[column : column + 1]) and sum(map(bool, cells)) > 1
+    return any(cells[header.column : header.column + 1]) and sum(map(bool, cells)) > 1
 
 
 def _reads_as_prompt(text: str) -> bool:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,82 +19,9 @@ from jspec.cli.bulk import Bulk
 from jspec.cli.questions import Questioner
 from jspec.cli.result_lines import Layout
 from jspec.parallel import hosts
-from jspec.result import Result, Stats
+from tests.cli.echo import Killed, bulk, echo_llm, half_done, texts, write_prompts, written  # noqa: F401
 from tests.cli.test_commands import run
 from tests.helpers import read_checkpoint, write_checkpoint, write_tokenizer
-
-
-class Killed(BaseException):
-    pass
-
-
-class Echo:
-    """Answers with the prompt and the sample's number."""
-
-    batch_size, max_length, tokenizer = 1, 100, object()
-    target = SimpleNamespace(placement=None, config=SimpleNamespace(max_positions=200))
-    engine = SimpleNamespace(submit=lambda sequences, last=False: None)
-
-    def __init__(self):
-        self.outcomes = {}  # for an answer's text, an exception or the number of tokens at which it is cut
-        self.answered = []
-        self.options = {}
-        self.loads = 0
-        self.seconds = 0
-
-    def load(self, **settings):
-        self.loads += 1
-        return self
-
-    def requests(self, prompts, options, first=0):
-        self.options |= {str(prompt): dict(options) for prompt in prompts}
-        texts = [f"{prompt}{sample}" for prompt in prompts for sample in range(options.get("n", 1))]
-        return [SimpleNamespace(sequence=SimpleNamespace(error=None), result=lambda x=x: self.answer(x)) for x in texts]
-
-    def answer(self, text):
-        time.sleep(self.seconds)
-        outcome = self.outcomes.get(text)
-        if isinstance(outcome, BaseException):
-            raise outcome
-        self.answered.append(text)
-        return Result(text, [7] * (outcome or 1), "length" if outcome else "stop", None, Stats([], 10, 0, 0, 0))
-
-
-@pytest.fixture
-def llm(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "cache"))
-    tensors = {name: np.zeros((300, 300), np.float32) for name in "abc"}
-    write_tokenizer(write_checkpoint(Path("model"), {"model_type": "llama"}, tensors))
-    write_prompts(*"abcd")
-    echo = Echo()
-    monkeypatch.setattr("jspec.llm.LLM", echo.load)
-    monkeypatch.setattr("jspec.parallel.kernels.describe", lambda placement: "a stand-in")
-    return echo
-
-
-def write_prompts(*records):
-    Path("in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-
-
-def bulk(*more):
-    return generate.main(["--model", "model", "--prompts", "in.jsonl", "--out", "out.jsonl", *map(str, more)])
-
-
-def written():
-    return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
-
-
-def texts():
-    return [line.get("text") for line in written()]
-
-
-def half_done(llm, *flags):
-    llm.outcomes = {"c0": Killed()}
-    with pytest.raises(Killed):
-        bulk(*flags)
-    llm.outcomes = {}
-    return Path("out.jsonl").read_bytes()
 
 
 def change_one_number():
@@ -277,7 +203,7 @@ def test_another_process_does_the_same_work_as_the_one_that_writes(llm, monkeypa
     with pytest.raises(Killed):
         bulk("--n", 2)
     first, other = (Bulk("in.jsonl", None, "out.jsonl", Questioner({"n": 2})) for _ in range(2))
-    first.resume(Layout(model_files.ModelFiles({"model": "model"}), {"n": 2}))
+    first.resume(Layout(model_files.ModelFiles({"model": "model"}), Questioner({"n": 2})))
     sent = []
     monkeypatch.setattr(hosts, "agree", lambda value: sent.append(value) or value)
     first.share()
@@ -290,7 +216,7 @@ def test_another_process_does_the_same_work_as_the_one_that_writes(llm, monkeypa
     other.share()
     before = Path("out.jsonl").read_bytes()
     llm.outcomes, llm.answered = {}, []
-    other.run(llm, generate.Totals(llm), lambda: None)
+    other.run(llm, "model", generate.Totals(llm), lambda: None)
     assert llm.answered == ["a1", "c1", "d0", "d1"]
     assert (str(other.counts), Path("out.jsonl").read_bytes()) == ("5 of 5 prompts done, error lines: 2", before)
 
@@ -321,7 +247,6 @@ def test_data_with_an_options_name_is_not_copied_out_as_if_applied(llm):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("x.parquet", "names Parquet"),
         ("x.CSV", "names CSV"),
         ("x.jsonl.gz", "names a gzip file.*write to x.jsonl"),
         ("x.xlsx", "names a spreadsheet"),

@@ -225,8 +225,7 @@ def test_a_record_that_says_one_thing_twice_has_an_error(record, cause, layout, 
 @pytest.mark.parametrize(
     ("name", "content", "kind"),
     [
-        ("x.parquet", b"PAR1\x15\x04\x00", "a Parquet file, .*read_parquet"),
-        ("x", b"PAR1\x15\x04\x00", "a Parquet file"),
+        ("x.parquet", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("x.XLSX", b"PK\x03\x04\x00", "an Excel workbook, .*CSV"),
         ("x.csv", b"PK\x03\x04\x00", "a zip archive"),
         ("x.jsonl.gz", gzip.compress(b'"a"', mtime=0), "compressed with gzip, .*unpack"),

@@ -1,4 +1,4 @@
-"""Remakes `bulk-version-1.zip`. Run it in an empty folder, with commit 1b3a4a7 on PYTHONPATH.
+"""Remakes `bulk-version-N.zip`. Run it in an empty folder, with commit 1b3a4a7 (1) or 86ca229 (2) on PYTHONPATH.
 
 The archive holds a tiny model, its prompts, the results of an unbroken run, and those of a run that was killed in the
 middle of a line. The killed run had too small a cache for one prompt, and so has error lines that a rerun can mend.
@@ -33,7 +33,8 @@ def main() -> None:
     Path("half.jsonl").write_bytes(b"".join(lines[:WHOLE_LINES]) + lines[WHOLE_LINES][:50])
     for lock in Path().glob(".*.lock"):
         lock.unlink()
-    shutil.make_archive("../bulk-version-1", "zip")
+    version = json.loads(lines[0])["jspec"]["version"]
+    shutil.make_archive(f"../bulk-version-{version}", "zip")
 
 
 if __name__ == "__main__":
