@@ -79,7 +79,7 @@ class ParquetResults(ResultsFile):
             finally:
                 is_unchanged = _identity(self.path) == restored and not self._journal.exists()
                 if is_unchanged or self.path.stat().st_size == 0:
-                    self.path.unlink()
+                    self.path.unlink(missing_ok=True)
             if self.path.exists():
                 self._write_final(final_before)
                 self.path.unlink()

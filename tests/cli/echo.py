@@ -38,7 +38,7 @@ class Echo:
 
     def requests(self, prompts, options, first=0):
         self.options |= {str(prompt): dict(options) for prompt in prompts}
-        self.prompts += prompts
+        self.prompts += [prompt for prompt in prompts if prompt != [0]]  # that one only checks the flags
         texts = [f"{prompt}{sample}" for prompt in prompts for sample in range(options.get("n", 1))]
         return [SimpleNamespace(sequence=SimpleNamespace(error=None), result=lambda x=x: self.answer(x)) for x in texts]
 

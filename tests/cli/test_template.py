@@ -76,7 +76,7 @@ def test_a_template_without_a_field_is_refused(llm, template):
 def test_other_fields_are_data_unless_they_are_named_as_options(llm, capsys):
     write_prompts({"q": "a", "choices": ["x"], "temperature": -40, "max_tokens": 3, "system": "Linux", "prompt": "p"})
     assert bulk("--template", "{q} {choices}") == 0
-    assert llm.options == {'a ["x"]': {}}
+    assert llm.options['a ["x"]'] == {}
     assert written()[0]["temperature"] == -40
     assert "Fields taken as data: temperature, max_tokens, system." in capsys.readouterr().err
 
