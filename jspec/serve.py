@@ -12,7 +12,6 @@ import importlib.util
 import json
 import os
 import shlex
-import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -20,11 +19,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jspec.cli import command, flags
+from jspec.interface import options
 from jspec.runtime.option import Option
 from jspec.runtime.validation import check_integer
 from jspec.text.colours import printable
 
 if TYPE_CHECKING:
+    from jspec.protocol import ServedModel
     from jspec.server.access import Access
     from jspec.server.dispatch import Dispatcher
 
@@ -37,13 +38,24 @@ SERVER = {
     "served_model_name": Option("the model's name in requests; by default its hub id, or its folder's name", "NAME"),
     "max_queue": Option("the most answers that may run or wait; further requests get 429", "N", int, default=1024),
 }
+SAMPLING_DEFAULTS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 def parser() -> command.Parser:
     parser = command.Parser("serve", __doc__)
-    parser.unread = flags.GENERATION.keys()
     flags.add(parser, "server", SERVER)
     flags.add(parser, "model and drafter", flags.MODEL)
+    defaults = flags.pick(flags.GENERATION, [*SAMPLING_DEFAULTS, "chat_template_kwargs"])
+    flags.add(parser, "defaults, for requests that leave them out", defaults)
     flags.add(parser, "several hosts (run the same command on each; process 0 serves)", flags.HOSTS)
     return parser
 
@@ -51,6 +63,7 @@ def parser() -> command.Parser:
 def main(arguments: Sequence[str] | None = None) -> None:
     values = {name: option.default for name, option in SERVER.items()} | parser().values(arguments)
     check_integer("max_queue", values["max_queue"], 1)
+    settings = _llm_settings(values)
     _check_extra()
     from jspec.server.access import Access
     from jspec.server.listener import listen
@@ -61,27 +74,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if first:  # before the model loads, so that a taken port is reported at once
             listener = cleanup.enter_context(listen(values["host"], values["port"], access.has_keys))
         from jspec.llm import LLM
+        from jspec.protocol import ServedModel
         from jspec.server.dispatch import dispatcher_for
 
-        dispatcher = dispatcher_for(LLM(**flags.pick(values, flags.MODEL)))
+        llm = LLM(**settings)
+        name = values["served_model_name"] or _public_name(values["model"])
+        model = ServedModel.of(llm, name, values.get("chat_template_kwargs"))
+        dispatcher = dispatcher_for(llm)
         if listener is None:
-            # A cluster signals every process. This one must go on until process 0 has finished its requests.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             dispatcher.follow()
         else:
-            _serve(dispatcher, listener, access, values)
-            dispatcher.close()
+            _serve(dispatcher, model, listener, access, values)
 
 
-def _serve(dispatcher: "Dispatcher", listener: socket.socket, access: "Access", values: command.Values) -> None:
-    from jspec.protocol import ServedModel
+def _serve(
+    dispatcher: "Dispatcher", model: "ServedModel", listener: socket.socket, access: "Access", values: command.Values
+) -> None:
     from jspec.server.app import make_app
     from jspec.server.listener import url_of
     from jspec.server.routes import Routes
     from jspec.server.running import HttpServer
     from jspec.server.warm_up import warm_up
 
-    model = ServedModel.of(dispatcher.llm, values["served_model_name"] or _public_name(values["model"]))
     print("Warming up. The programs are kept on the disk, so later starts are faster.", file=sys.stderr, flush=True)
     warm_up(dispatcher, model)
     app = make_app(Routes(dispatcher, model, values["max_queue"], aliases=[values["model"]]), access)
@@ -90,7 +104,20 @@ def _serve(dispatcher: "Dispatcher", listener: socket.socket, access: "Access", 
     gc.freeze()
     gc.set_threshold(10_000)
     greeting = _greeting(url_of(listener), model.name, bool(model.tokenizer.chat_template), access.has_keys)
-    HttpServer(app, when_ready=lambda: print(greeting, flush=True)).run_until_signalled(listener)
+    with contextlib.closing(dispatcher):
+        HttpServer(app, when_ready=lambda: print(greeting, flush=True)).run_until_signalled(listener)
+
+
+def _llm_settings(values: command.Values) -> command.Values:
+    """The defaults for sampling take the place of the model's own."""
+    settings = flags.pick(values, flags.MODEL)
+    defaults = flags.pick(values, SAMPLING_DEFAULTS)
+    options.per_prompt(defaults, {}, 1)  # one that is out of range should not have to wait for the model to load
+    if "temperature" in defaults:
+        defaults["do_sample"] = defaults["temperature"] > 0
+    if defaults:
+        settings["generation_config"] = {**settings.get("generation_config", {}), **defaults}
+    return settings
 
 
 def _check_extra() -> None:
@@ -114,7 +141,7 @@ def _public_name(model: str) -> str:
 
 def _greeting(url: str, name: str, has_template: bool, has_keys: bool) -> str:
     route = "chat/completions"
-    body = {"model": name, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
+    body: dict[str, object] = {"model": name, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
     if not has_template:
         route = "completions"
         body = {"model": name, "prompt": "The sky is blue because", "max_tokens": 100}

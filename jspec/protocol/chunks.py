@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from jspec.interface.requests import Delta
+from jspec.interface.deltas import Delta
 from jspec.protocol.bodies import ChatBody, CompletionBody
 from jspec.protocol.logprobs import AnswerOffsets, chat_logprobs, completion_logprobs
 from jspec.protocol.responses import echoed_text, finish_reason, heading, reasoning_fields, usage
@@ -45,6 +45,7 @@ class ChatChunks(Chunks):
         super().__init__(body, model)
         self._body = body
         self._heading["object"] = "chat.completion.chunk"
+        self._with_calls: set[int] = set()
 
     def opening(self, index: int, prompt_ids: list[int]) -> Chunk:
         chunk = self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
@@ -60,6 +61,7 @@ class ChatChunks(Chunks):
             added["content"] = delta.content
         if delta.tool_calls:
             added["tool_calls"] = delta.tool_calls
+            self._with_calls.add(index)
         by_token: dict[str, Any] = {}
         if delta.logprobs:
             by_token["logprobs"] = chat_logprobs(delta.tokens, delta.logprobs, delta.top_logprobs, self._model)
@@ -70,7 +72,7 @@ class ChatChunks(Chunks):
         return self._chunk(index, {"delta": added, **by_token})
 
     def ending(self, index: int, result: Result) -> Chunk:
-        has_calls = bool(result.message.get("tool_calls"))
+        has_calls = index in self._with_calls
         return self._chunk(index, {"delta": {}, "finish_reason": finish_reason(result, has_calls)})
 
 

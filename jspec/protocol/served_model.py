@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jspec.engine.sizes import Demand
@@ -24,9 +24,11 @@ class ServedModel:
     max_length: int  # of a prompt and its answer
     cache_length: int  # the longest of those that the cache holds without growing
     defaults: Mapping[str, Any]  # the options that its generation config sets
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs, under a request's own
 
     @classmethod
-    def of(cls, llm: "LLM", name: str) -> "ServedModel":
+    def of(cls, llm: "LLM", name: str, template_defaults: Mapping[str, Any] | None = None) -> "ServedModel":
+        """Several processes must all call it, since they agree on the size of the cache."""
         if llm.tokenizer is None:
             raise ValueError("the model has no tokenizer, and OpenAI's protocol needs text: add one to its folder")
         return cls(
@@ -37,6 +39,7 @@ class ServedModel:
             max_length=llm.max_length,
             cache_length=min(llm.max_length, _cache_length(llm)),
             defaults=llm._generation.defaults,
+            template_defaults=template_defaults or {},
         )
 
     def decode(self, tokens: Sequence[int]) -> str:

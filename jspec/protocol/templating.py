@@ -26,6 +26,7 @@ def template_arguments(body: TemplateFields, model: ServedModel) -> dict[str, An
         variables["add_generation_prompt"] = body.add_generation_prompt
     if body.reasoning_effort is not None:
         variables = _thinking_switch(body.reasoning_effort, model) | variables
+    variables = {**model.template_defaults, **variables}
 
     arguments: dict[str, Any] = {}
     if variables:

@@ -151,7 +151,7 @@ def _max_new_tokens(body: ChatBody | CompletionBody, prompt_tokens: int, model: 
     if asked is not None:
         return asked
     if isinstance(body, CompletionBody):
-        return min(COMPLETION_TOKENS, room)
+        return min(room, COMPLETION_TOKENS)
     if prompt_tokens < model.cache_length:
         room = model.cache_length - prompt_tokens
     return min(room, model.defaults.get("max_new_tokens", room))

@@ -1,0 +1,1 @@
+"""The HTTP server: access, limits, routes and metrics, over `LLM` and `jspec.protocol`."""
