@@ -55,21 +55,50 @@ def transformers(command: list[str]) -> Iterator[Callable[[str, list[list[int]],
         yield run
 
 
+class Listening(NamedTuple):
+    process: subprocess.Popen
+    port: int
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self.port}/{path}", body and json.dumps(body).encode()) as response:
+            return response.read()
+
+
 @contextlib.contextmanager
-def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads: int) -> Iterator[Contender]:
-    """A server of its own on the loopback address, which sleeps between requests."""
+def listening(command: list[str], *, quiet: bool = True) -> Iterator[Listening]:
+    """Starts a server on a free port of the loopback address, and waits until it is healthy."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL if quiet else None) as process:
+        server = Listening(process, port)
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError):
+                    server.ask("health")
+                    break
+                time.sleep(0.2)
+            else:
+                raise OSError(f"this ended with status {process.returncode}: {' '.join(command)}")
+            yield server
+        finally:
+            process.terminate()
 
-    def ask(path: str, body: dict[str, Any] | None = None) -> Any:
-        with opener.open(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode()) as response:
-            return json.load(response)
+
+def llama_command(server: str, arguments: list[str], rows: int, length: int, threads: int) -> list[str]:
+    sizes = ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
+    return [server, "--offline", *sizes, *arguments]
+
+
+@contextlib.contextmanager
+def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads: int) -> Iterator[Contender]:
+    """A server of its own on the loopback address, which sleeps between requests."""
 
     def complete(limit: int, cached: bool, slot: int, prompt: list[int]) -> dict[str, Any]:
         body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "ignore_eos": rows > 1}
-        return ask("completion", body | {"cache_prompt": cached, "id_slot": slot})["timings"]
+        return json.loads(running.ask("completion", body | {"cache_prompt": cached, "id_slot": slot}))["timings"]
 
     def run(prompts: list[list[int]], limit: int) -> Timing:
         if rows == 1:
@@ -83,17 +112,5 @@ def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads
             tokens = sum(t["predicted_n"] for t in pool.map(partial(complete, limit, True), range(rows), prompts))
         return Timing(tokens, time.perf_counter() - read, read - began)
 
-    sizes = ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
-    command = [server, "--host", "127.0.0.1", "--port", str(port), "--offline", *sizes, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError):
-                    ask("health")
-                    break
-                time.sleep(0.2)
-            else:
-                raise OSError(f"this ended with status {process.returncode}: {' '.join(command)}")
-            yield run
-        finally:
-            process.terminate()
+    with listening(llama_command(server, arguments, rows, length, threads)) as running:
+        yield run

@@ -161,7 +161,7 @@ class Lockstep:
         return Bulletin(calls, [place for place, sequence in enumerate(unfinished) if sequence in cancelled])
 
     def _exchange(self, own: Bulletin) -> Bulletin:
-        """Returns process 0's. With nothing to tell, this is one small collective, which checks that all are in step."""
+        """Returns process 0's. With nothing to tell, one small collective only checks that all are in step."""
         message = b"" if own == Bulletin() else json.dumps(asdict(own)).encode()
         lengths = [len(sequence.tokens) for sequence in self.llm.engine.sequences]
         sizes, states = hosts.gather(np.array([len(message), _checksum(lengths)], np.int32)).T
