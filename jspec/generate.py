@@ -195,13 +195,16 @@ def _shortfalls(counts: Counts) -> Iterator[str]:
 
 
 def _say_applied(questioner: Questioner, announced: set[str]) -> None:
-    """Names the fields that are not yet among those `announced`, and adds them."""
-    if names := [name for name in questioner.applied if name not in announced]:
-        _say([f"Fields taken as options: {', '.join(names)}. --data-fields names any that are only data"])
-        announced.update(names)
-    if names := [name for name in questioner.passed_over if name not in announced]:
-        _say([f"Fields taken as data: {', '.join(names)}. --option-fields names any that are options"])
-        announced.update(names)
+    """Says what was made of the fields, unless that is among the notes already `announced`, and adds it to those."""
+    notes = [f"The template's {name!r} is empty, first in {where}" for name, where in questioner.first_empty.items()]
+    if questioner.applied:
+        names = ", ".join(questioner.applied)
+        notes.append(f"Fields taken as options: {names}. --data-fields names any that are only data")
+    if questioner.passed_over:
+        names = ", ".join(questioner.passed_over)
+        notes.append(f"Fields taken as data: {names}. --option-fields names any that are options")
+    _say(note for note in notes if note not in announced)
+    announced.update(notes)
 
 
 def _to_stdout(values: command.Values, questioner: Questioner) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from jspec.cli import openai_batch
 from jspec.cli.flags import spelling as flag_spelling
-from jspec.interface.options import OPTIONS, PER_PROMPT, Options, per_prompt
+from jspec.interface.options import OPTIONS, PER_PROMPT, Options, is_listed, per_prompt
 from jspec.runtime.validation import check_integer, did_you_mean
 from jspec.text import textfile
 from jspec.text.constraints import CONSTRAINTS
@@ -112,6 +112,7 @@ class Questioner:
         self.system = system
         self.applied: dict[str, None] = {}  # the names, in the order that they were met
         self.passed_over: dict[str, None] = {}  # those with an option's name, which a template made data
+        self.first_empty: dict[str, str] = {}  # for each field of the template, the first record where it is blank
         self._data_fields = _known_names("--data-fields", data_fields, {*OPTION_NAMES, *FOREIGN_OPTIONS})
         self._option_fields = _known_names("--option-fields", option_fields, SETTABLE)
 
@@ -146,7 +147,7 @@ class Questioner:
         for name, value in record.fields.items():
             spelling = _spelling(name)
             if self.template and spelling not in self._option_fields:
-                if spelling in SETTABLE and name not in self.template.names:
+                if spelling in SETTABLE and not self.template.uses(name):
                     self.passed_over[name] = None
                 continue
             if spelling not in OPTION_NAMES and spelling not in FOREIGN_OPTIONS:
@@ -164,7 +165,11 @@ class Questioner:
     def _with_prompt(self, record: Record) -> Record:
         """A field that the template lacks is raised, since it is more often the template's fault than the record's."""
         prompt = record.prompt
-        text = self.template and self.template.fill(record.fields, record.where)
+        text = None
+        if self.template:
+            text = self.template.fill(record.fields, record.where)
+            for name in self.template.empty_fields(record.fields):
+                self.first_empty.setdefault(name, record.where)
         try:
             if text is not None:
                 chat_names = self._option_fields.intersection(CHAT_FIELDS)
@@ -288,6 +293,8 @@ def _checked(name: str, written: Any) -> Any:
         check_integer(name, value, 1, MOST_SAMPLES)
     if name in PER_PROMPT:  # whose list would pass for one value for each prompt
         option.check(name, value)
+    if is_listed(name, value):
+        raise ValueError(f"{name} has a list of values, as if for several prompts: a record takes one")
     per_prompt({name: value}, {}, 1)
     return value
 

@@ -50,6 +50,13 @@ class PromptTemplate:
         texts = {name: _text_of(name, fields, where) for name in self.names}
         return "".join(texts[part.name] if isinstance(part, Field) else part for part in self._parts)
 
+    def empty_fields(self, fields: Mapping[str, Any]) -> list[str]:
+        """Those of its names that are blank in a record. A table has no other way to say that a value is missing."""
+        return [name for name in self.names if not _text_of(name, fields, "").strip()]
+
+    def uses(self, field_name: str) -> bool:
+        return field_name.strip().lower() in map(str.lower, self.names)
+
 
 def _parts(source: str) -> Iterator[str | Field]:
     opened: list[str] = []  # as each brace that is still open was written
@@ -73,14 +80,23 @@ def _parts(source: str) -> Iterator[str | Field]:
     yield source[position:]
 
 
+def _key_for(name: str, fields: Mapping[str, Any]) -> str | None:
+    """The field of that name, or else the only one that differs from it in case alone."""
+    if name in fields:
+        return name
+    keys = [key for key in fields if key.strip().lower() == name.lower()]
+    return keys[0] if len(keys) == 1 else None
+
+
 def _text_of(name: str, fields: Mapping[str, Any], where: str) -> str:
-    if name not in fields:
+    key = _key_for(name, fields)
+    if key is None:
         way_out = did_you_mean(name, list(fields)) if fields else "it is empty"
         raise ValueError(
             f"{where}: the record has no field {name!r} for --template ({way_out}). "
             f"If the braces are meant as text, double them: {{{{{name}}}}}"
         )
-    value = fields[name]
+    value = fields[key]
     if value is None or (isinstance(value, float) and math.isnan(value)):
         raise ValueError(
             f"{where}: the field {name!r} is null, and --template needs it: fill it in, or drop the record"

@@ -32,6 +32,9 @@ def question(fields, flags=None, data_fields=()):
         ("logprobs", "1", True),
         ("logit_bias", '{"4": -1}', {"4": -1}),
         ("regex", "[0-9]+", "[0-9]+"),
+        ("thinking_budget", "64", 64),
+        ("tool_choice", "required", "required"),
+        ("tool_choice", '{"function": {"name": "f"}}', {"function": {"name": "f"}}),
         ("json_schema", '{"type": "null"}', '{"type": "null"}'),
         ("chat_template_kwargs", '{"enable_thinking": false}', {"enable_thinking": False}),
     ],
@@ -52,6 +55,10 @@ def test_a_constraint_replaces_that_of_the_flags_and_a_mapping_adds_to_theirs():
     assert question(fields, flags).options == fields | {"chat_template_kwargs": {"a": 1, "b": 2}}
 
 
+def test_a_tool_choice_of_auto_replaces_that_of_the_flags():
+    assert question({"tool_choice": "auto"}, {"tool_choice": "required"}).options == {"tool_choice": "auto"}
+
+
 def test_the_choices_of_a_data_set_do_not_displace_those_of_the_flags():
     fields, flags = {"choices": ["Paris", "Rome"]}, {"choices": ["A", "B"]}
     assert "--data-fields choices" in question(fields, flags).error
@@ -64,6 +71,7 @@ def test_the_choices_of_a_data_set_do_not_displace_those_of_the_flags():
         ({"max_new_tokens": "many"}, "max_new_tokens='many' is out of range"),
         ({"max_new_tokens": 2.5}, "max_new_tokens=2.5 is out of range"),
         ({"temperature": [1]}, "temperature=[1] is out of range"),
+        ({"thinking_budget": [1]}, "a record takes one"),
         ({"n": 10**6}, "n=1000000 is out of range"),
         ({"ignore_eos": "no"}, "must be true or false"),
         ({"choices": "a|b"}, "choices must be a list"),

@@ -18,7 +18,7 @@ FIELDS = {"q": "Why?", "first name": "A", "a.b": "dot", "0": "zero", "n": 3, "li
 @pytest.mark.parametrize(
     ("source", "prompt"),
     [
-        ("{q} {first name} {a.b} {0} { q }", "Why? A dot zero Why?"),
+        ("{q} {first name} {a.b} {0} { Q }", "Why? A dot zero Why?"),
         ("{n} {list}", '3 ["é", null]'),
         ("{braces}", "{q} {{q}}"),
         ('{q} as {"a": {"b": [{}]}}', 'Why? as {"a": {"b": [{}]}}'),
@@ -58,7 +58,7 @@ def test_every_kind_of_file_gives_the_same_prompts(llm, name):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [({"Text": "b"}, "no field 'text'.*did you mean Text"), ({"text": None}, "is null"), ({"text": math.nan}, "is null")],
+    [({"texts": "b"}, "no field 'text'.*did you mean texts"), ({"text": None}, "is null"), ({"text": math.nan}, "is null")],
 )
 def test_a_missing_or_null_field_is_named_before_any_work(llm, record, message):
     write_prompts({"text": "a"}, record)
@@ -83,6 +83,13 @@ def test_other_fields_are_data_unless_they_are_named_as_options(llm, capsys):
     assert bulk("--template", "{q}", "--option-fields", "max_tokens", "system", "--out", "other.jsonl") == 0
     assert llm.prompts[-1] == [{"role": "system", "content": "Linux"}, {"role": "user", "content": "a"}]
     assert llm.options[str(llm.prompts[-1])] == {"max_new_tokens": 3}
+
+
+def test_an_empty_cell_is_empty_text_and_is_pointed_out(llm, capsys):
+    Path("in.csv").write_text("task,input\na,b\nc,\nd,\n")
+    assert bulk("--prompts", "in.csv", "--template", "{task}:{input}") == 0
+    assert llm.prompts == ["a:b", "c:", "d:"]
+    assert capsys.readouterr().err.count("The template's 'input' is empty, first in in.csv, line 3") == 1
 
 
 def test_a_changed_template_is_refused_and_the_same_one_resumes(llm):
