@@ -204,7 +204,8 @@ def per_prompt(options: Mapping[str, Any], defaults: Mapping[str, Any], prompts:
 
 def is_listed(name: str, value: Any) -> bool:
     """Whether an option of `Shaping` has been given a value for each prompt."""
-    if name not in SHAPING or not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+    is_array = len(getattr(value, "shape", ())) > 0
+    if name not in SHAPING or not (is_array or isinstance(value, list | tuple)):
         return False
     if name in ("choices", "tools"):  # whose one value is a list too
         return len(value) > 0 and all(item is None or isinstance(item, list | tuple) for item in value)

@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from jspec.text.constraints.matcher import Constraint, ConstraintError, Matcher
 from jspec.text.constraints.reply import reply_constraint
-from jspec.text.constraints.requirements import CONSTRAINTS, Requirements, check_constraint, check_tool_choice, requirements_of
+from jspec.text.constraints.requirements import (
+    CONSTRAINTS,
+    Requirements,
+    check_constraint,
+    check_tool_choice,
+    requirements_of,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

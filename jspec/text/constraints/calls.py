@@ -105,7 +105,9 @@ class CallWriter:
         end = self._rules.text(self._form.after_arguments)
         if self._form in (MISTRAL_LIST, MISTRAL_SPACED_LIST):
             end = f"{MISTRAL_ID}? {end}"
-        calls = (f"{self._rules.text(name + after_name)} {arguments} {end}" for name, arguments in self._arguments.items())
+        calls = (
+            f"{self._rules.text(name + after_name)} {arguments} {end}" for name, arguments in self._arguments.items()
+        )
         return self._rules.rule(" | ".join(calls))
 
     def _arguments_of(self, tool: Tool) -> str:
@@ -115,7 +117,9 @@ class CallWriter:
                 return self._rules.rule(lark.json_as_in_templates(schemas.prepared(schema)))
             if self._form.arguments == "gemma":
                 return GemmaWriter(self._rules, schema, [GEMMA_QUOTE, self._form.after_arguments]).arguments()
-            return ParameterWriter(self._rules, schema, ["</parameter>", *self._form.after_arguments.split()]).arguments()
+            return ParameterWriter(
+                self._rules, schema, ["</parameter>", *self._form.after_arguments.split()]
+            ).arguments()
         except RecursionError:
             raise ValueError(f"the parameters of the tool {tool.name} are nested too deeply: flatten them") from None
         except ValueError as error:

@@ -61,7 +61,9 @@ def requirements_of(options: Mapping[str, Any], tools: Sequence[Any] | None) -> 
     if function is not None:
         names = [tool.name for tool in constrained]
         if function not in names:
-            raise ValueError(f"tool_choice names {function!r}, which is not among tools: {did_you_mean(function, names)}")
+            raise ValueError(
+                f"tool_choice names {function!r}, which is not among tools: {did_you_mean(function, names)}"
+            )
         constrained = (constrained[names.index(function)],)
     return Requirements(
         kind=kind,

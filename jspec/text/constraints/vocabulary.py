@@ -66,7 +66,7 @@ class Vocabulary:
         return tokens
 
     def tokenize(self, text: bytes) -> list[int]:
-        """The longest token at each place, as far as there is one. `text` may name special tokens as llguidance does."""
+        """The longest token at each place, as far as there is one. `text` may name special tokens by id."""
         return list(self._longest_tokens(text))
 
     def _longest_tokens(self, text: bytes) -> Iterator[int]:
@@ -115,7 +115,9 @@ class _TokenTable:
 
 
 @functools.lru_cache(8)
-def vocabulary_of(tokenizer: "PreTrainedTokenizerFast", size: int, reserved: frozenset[int] = frozenset()) -> Vocabulary:
+def vocabulary_of(
+    tokenizer: "PreTrainedTokenizerFast", size: int, reserved: frozenset[int] = frozenset()
+) -> Vocabulary:
     """`size` is the model's, which may differ from the tokenizer's. The `reserved` tokens count as special."""
     if reserved:
         usual = vocabulary_of(tokenizer, size)

@@ -59,7 +59,9 @@ def forced_text(walker, matcher):
     """Follows the masks for as long as they allow one text."""
     text = ""
     while not matcher.is_free and (tokens := matcher.forced_tokens()):
-        assert all(text_of.startswith(walker.text(tokens)[0]) for text_of in map(walker.text, zip(walker.allowed(matcher))))
+        assert all(
+            text_of.startswith(walker.text(tokens)[0]) for text_of in map(walker.text, zip(walker.allowed(matcher)))
+        )
         assert all(matcher.consume(token) for token in tokens)
         text += walker.text(tokens)
     return text

@@ -31,5 +31,5 @@ def test_a_thinking_may_end_in_the_middle_of_a_draft(chat_model):
     for result, request in zip(results, llm.requests(["Hi"] * 4, options), strict=True):
         assert result.tokens == masked_greedy(llm, request.sequence)
         assert max(result.stats.accepted) == 4
-    assert all(re.search(r"</think>\n\nyes\d\d\Z", result.text) for result in results[:3])
+    assert all(re.fullmatch(r"yes\d\d", result.message["content"]) for result in results[:3])
     assert llm.tokenizer.decode(results[3].tokens[6:17]) == "\n</think>\n\n"

@@ -30,7 +30,12 @@ TRIP = {
 }
 SCHEMAS = {"trip": TRIP, "trip_count": {"type": "object", "properties": {}, "additionalProperties": False}}
 TRIP_TOOLS = [{"type": "function", "function": {"name": name, "parameters": x}} for name, x in SCHEMAS.items()]
-ANSWER = {"type": "object", "properties": {"name": {"const": "Bob"}}, "required": ["name"], "additionalProperties": False}
+ANSWER = {
+    "type": "object",
+    "properties": {"name": {"const": "Bob"}},
+    "required": ["name"],
+    "additionalProperties": False,
+}
 CALLERS = ["Qwen2.5", "Qwen3.5", "Llama", "Mistral", "Magistral", "Gemma 4", "gpt-oss"]
 each_caller = pytest.mark.parametrize("family", CALLERS)
 
