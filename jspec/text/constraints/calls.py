@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jspec.text.chats import tool_schema
-from jspec.text.constraints import lark
+from jspec.text.constraints import lark, schemas
 from jspec.text.constraints.arguments import GEMMA_QUOTE, GemmaWriter, ParameterWriter
 from jspec.text.constraints.vocabulary import Vocabulary
 from jspec.text.messages import function_of
-from jspec.text.replies.forms import HARMONY_CALLS, Calls
+from jspec.text.replies.forms import HARMONY_CALLS, MISTRAL_LIST, MISTRAL_SPACED_LIST, Calls
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")  # what every form can write without an escape
 ANY_ARGUMENTS = {"type": "object"}
 BARE_CALL_START = r'/\s*\{\s*"(?:name|type)"(?s:.*)/'
+MISTRAL_ID = '/, "id": "[A-Za-z0-9]{9}"/'  # Its template writes one, and only some of its models do.
 # gpt-oss's template names the tool before the channel. Left to itself, the model names it after.
 HARMONY_BEFORE_NAME = "<|channel|>commentary to=functions."
 HARMONY_AFTER_NAME = " <|constrain|>json<|message|>"
@@ -102,6 +103,8 @@ class CallWriter:
     def _call(self, after_name: str) -> str:
         """From its name to its end."""
         end = self._rules.text(self._form.after_arguments)
+        if self._form in (MISTRAL_LIST, MISTRAL_SPACED_LIST):
+            end = f"{MISTRAL_ID}? {end}"
         calls = (f"{self._rules.text(name + after_name)} {arguments} {end}" for name, arguments in self._arguments.items())
         return self._rules.rule(" | ".join(calls))
 
@@ -109,11 +112,11 @@ class CallWriter:
         schema = json.loads(tool.parameters)
         try:
             if self._form.arguments == "json":
-                return self._rules.rule(lark.json_as_in_templates(schema))
+                return self._rules.rule(lark.json_as_in_templates(schemas.prepared(schema)))
             if self._form.arguments == "gemma":
                 return GemmaWriter(self._rules, schema, [GEMMA_QUOTE, self._form.after_arguments]).arguments()
             return ParameterWriter(self._rules, schema, ["</parameter>", *self._form.after_arguments.split()]).arguments()
-        except (TypeError, AttributeError, LookupError, RecursionError) as error:
-            raise ValueError(f"the parameters of the tool {tool.name} are not a valid schema ({error!r})") from None
+        except RecursionError:
+            raise ValueError(f"the parameters of the tool {tool.name} are nested too deeply: flatten them") from None
         except ValueError as error:
             raise ValueError(f"the tool {tool.name}: {error}") from None
