@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jspec.cli.schema_files import schema_or_file
 from jspec.interface import options
 from jspec.runtime.option import Option
 
@@ -18,7 +19,10 @@ MODEL = {
     ),
     **options.SETTINGS,
 }
-LOADING, GENERATION = options.LOADING, options.OPTIONS
+LOADING = options.LOADING
+GENERATION = options.OPTIONS | {
+    "json_schema": options.OPTIONS["json_schema"]._replace(metavar="JSON|FILE", parse=schema_or_file)
+}
 HOSTS = {
     "coordinator": Option("the address of process 0, or 'auto' to ask a TPU pod or a cluster", "HOST:PORT"),
     "num_processes": Option("how many there are", "N", int),

@@ -84,6 +84,15 @@ def test_the_results_follow_the_columns_of_the_input_with_their_types(table, mon
     assert (out.schema.metadata[b"jspec.version"], left_behind()) == (b"1", [])
 
 
+def test_a_message_keeps_its_thinking_and_its_calls(llm, monkeypatch):
+    call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    message = {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [call]}
+    monkeypatch.setattr("jspec.result.Result.message", message)
+    write_prompts("a", [5, 6])
+    assert bulk(*TO_PARQUET) == 0
+    assert column("message") == [message, None]
+
+
 def test_records_of_text_get_the_types_of_their_values(llm, monkeypatch):
     monkeypatch.setattr(typed_records, "BATCH_ROWS", 1)
     write_prompts(
