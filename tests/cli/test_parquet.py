@@ -112,15 +112,20 @@ def test_a_killed_run_loses_nothing_and_shows_no_half_of_a_file(llm, table, mome
     bulk("--prompts", "in.parquet", "--out", "whole.parquet")
     llm.answered.clear()
 
-    def killed(*_, **__):
-        raise Killed
+    unlink = Path.unlink
 
-    if moment == "answering":
-        llm.outcomes = {"c0": Killed()}
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        if moment != "answering":
+    def killed(path, *_, **options):
+        if moment == "renaming" or path.suffix == ".unfinished":
+            raise Killed
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        if moment == "answering":
+            llm.outcomes = {"c0": Killed()}
+        else:
             patch.setattr(Path, "replace" if moment == "renaming" else "unlink", killed)
-        bulk(*IN_KIND)
+        with pytest.raises(Killed):
+            bulk(*IN_KIND)
     assert Path("out.parquet").exists() == (moment == "removing the lines")
     with open("out.parquet.unfinished", "ab") as lines:
         lines.write(b'{"jspec": {"ver')

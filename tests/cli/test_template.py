@@ -58,7 +58,11 @@ def test_every_kind_of_file_gives_the_same_prompts(llm, name):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [({"texts": "b"}, "no field 'text'.*did you mean texts"), ({"text": None}, "is null"), ({"text": math.nan}, "is null")],
+    [
+        ({"texts": "b"}, "no field 'text'.*did you mean texts"),
+        ({"text": None}, "is null"),
+        ({"text": math.nan}, "is null"),
+    ],
 )
 def test_a_missing_or_null_field_is_named_before_any_work(llm, record, message):
     write_prompts({"text": "a"}, record)
