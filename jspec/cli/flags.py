@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jspec.cli.schema_files import schema_or_file
 from jspec.interface import options
 from jspec.runtime.option import Option
 
@@ -18,13 +19,20 @@ MODEL = {
     ),
     **options.SETTINGS,
 }
-LOADING, GENERATION = options.LOADING, options.OPTIONS
+LOADING = options.LOADING
+GENERATION = options.OPTIONS | {
+    "json_schema": options.OPTIONS["json_schema"]._replace(metavar="JSON|FILE", parse=schema_or_file)
+}
 HOSTS = {
     "coordinator": Option("the address of process 0, or 'auto' to ask a TPU pod or a cluster", "HOST:PORT"),
     "num_processes": Option("how many there are", "N", int),
     "process_id": Option("which this is, from 0", "I", int),
 }
 ENCODING: Any = {"metavar": "NAME", "help": "of the input file, such as cp1252; UTF-8, UTF-16 and UTF-32 need none"}
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def switch(description: str) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def add(parser: "Parser", title: str, flags: Mapping[str, Option], swept: Collec
         form = switch(text) if option.parse is bool else {"type": option.parse, "metavar": option.metavar, "help": text}
         if option.many or name in swept:
             form |= {"nargs": "+", "action": "extend" if option.many else "store"}
-        flag = "--" + name.replace("_", "-")
+        flag = spelling(name)
         if option.word:
             with_word = group.add_argument(
                 f"{flag}={option.word}", dest=name, action="store_const", const=option.word, help=argparse.SUPPRESS
