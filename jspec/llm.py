@@ -40,6 +40,7 @@ from jspec.interface.origin import DrafterOrigin
 from jspec.interface.preparation import is_scheduled, prepare
 from jspec.interface.rebalancing import Imbalance, Rebalancer, moved_experts
 from jspec.interface.requests import Call, Request, Stream, results
+from jspec.interface.submission import one_prompt, rules_by_prompt
 from jspec.interface.updates import Updater
 from jspec.models.transformer import Transformer
 from jspec.parallel.balance import Plan
@@ -48,10 +49,8 @@ from jspec.runtime.option import checked, taking
 from jspec.runtime.out_of_memory import explained
 from jspec.runtime.threads import in_thread
 from jspec.runtime.validation import check_integer, check_number
-from jspec.text.constraints import CONSTRAINTS
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.prompts import Prompt, as_prompts
-from jspec.text.replies.reader import reply_rules
 
 if TYPE_CHECKING:
     from jspec.trainer.learner import Learner
@@ -160,7 +159,7 @@ class LLM:
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
         """`n` results for each prompt, in order. A prompt is a string, a list of chat messages or of token ids.
 
-        The options down to `cache_salt` take one value, or one for each prompt. Their defaults come from the model's
+        The options down to `thinking_budget` take one value, or one for each prompt. Defaults come from the model's
         `generation_config.json`, else decoding is greedy.
         """
         return list(self.results(prompts, **options))
@@ -173,7 +172,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Yields one prompt's text in pieces, with the options of `generate`."""
-        [request] = self.requests(_one_prompt("stream", prompt, options), options)
+        [request] = self.requests(one_prompt("stream", prompt, options), options)
         request.sequence.streamed = True
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer, so there is no text to stream: use generate")
@@ -181,7 +180,7 @@ class LLM:
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Starts on one prompt in the background, with the options of `generate`, and returns at once."""
-        [request] = self.submit_all(_one_prompt("submit", prompt, options), **options)
+        [request] = self.submit_all(one_prompt("submit", prompt, options), **options)
         return request
 
     def submit_all(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Request]:
@@ -319,6 +318,11 @@ class LLM:
         return self.runner.capacity.most_rows * self.target.placement.row_shards
 
     @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The options of `generate` that the model's generation config sets."""
+        return dict(self._generation.defaults)
+
+    @property
     def usage(self) -> Usage:
         return self.engine.usage()
 
@@ -331,9 +335,7 @@ class LLM:
         logprobs = bool(options.get("logprobs") or options.get("top_logprobs"))
         detokenizer = self._detokenizers.get(options.get("skip_special_tokens"))
         call = Call(self.engine, detokenizer, self._intake.stop_strings(options), logprobs, self.lossy)
-        constrained = any(options.get(name) is not None for name in CONSTRAINTS)
-        with_markers = self._detokenizers.get(None)
-        rules = [reply_rules(prompt, options, with_markers, call.stops, constrained) for prompt in prompts]
+        rules = rules_by_prompt(prompts, options, self._detokenizers.get(None), call.stops)
         samples = options.get("n") or 1
         by_prompt = [(place // samples, sequence) for place, sequence in enumerate(sequences)]
         if (top := options.get("prompt_logprobs")) is None:
@@ -399,13 +401,3 @@ class LLM:
             raise ValueError("a drafter whose head was cut can neither learn nor be saved: leave out drafter_vocab")
         self._learner = self._learner or Learner(self.target, self.drafter, self._drafter_origin)
         return self._learner
-
-
-def _one_prompt(method: str, prompt: Prompt, options: Options) -> list[Prompt]:
-    prompts = as_prompts(prompt)
-    for_several = "submit_all" if method == "submit" else "generate"
-    if len(prompts) != 1:
-        raise ValueError(f"{method} takes one prompt, not {len(prompts)}: use {for_several} for several")
-    if options.get("n") not in (None, 1):
-        raise ValueError(f"{method} gives one sample, not n={options['n']!r}: use {for_several} for several")
-    return prompts
