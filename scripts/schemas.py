@@ -30,25 +30,38 @@ def can_write(matcher: llguidance.LLMatcher, text: str) -> bool:
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
-def in_schema_order(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
-    """Returns the value with its keys in the order of a prepared schema."""
-    if not isinstance(value, dict | list) or isinstance(schema, bool):
-        return value
-    if "$ref" in schema:
-        return in_schema_order(value, definitions[schema["$ref"].rpartition("/")[2]], definitions)
-    for option in schema.get("anyOf", ()):
-        ordered = in_schema_order(value, option, definitions)
-        if can_write(matcher_for({**option, "$defs": definitions}), json.dumps(ordered, ensure_ascii=False)):
-            return ordered
-    if isinstance(value, list):
-        prefix = schema.get("prefixItems", [])
-        items = prefix + [schema.get("items", True)] * len(value)
-        return [in_schema_order(item, inner, definitions) for item, inner in zip(value, items, strict=False)]
-    listed = schema.get("properties", {})
-    others = {"anyOf": [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]}
-    others["anyOf"] = [option for option in others["anyOf"] if isinstance(option, dict)]
-    names = [name for name in listed if name in value] + [name for name in value if name not in listed]
-    return {name: in_schema_order(value[name], listed.get(name, others), definitions) for name in names}
+class Reorderer:
+    """Puts the keys of one instance in the order of a prepared schema."""
+
+    def __init__(self, definitions: dict[str, Any]) -> None:
+        self._definitions = definitions
+        self._known: dict[tuple[int, str], Any] = {}
+
+    def ordered(self, value: Any, schema: Any) -> Any:
+        if not isinstance(value, dict | list) or isinstance(schema, bool):
+            return value
+        if "$ref" in schema:
+            key = (id(value), schema["$ref"])
+            if key not in self._known:
+                self._known[key] = self.ordered(value, self._definitions[schema["$ref"].rpartition("/")[2]])
+            return self._known[key]
+        if "anyOf" in schema:
+            return self._by_any(value, schema["anyOf"])
+        if isinstance(value, list):
+            items = schema.get("prefixItems", []) + [schema.get("items", True)] * len(value)
+            return [self.ordered(item, inner) for item, inner in zip(value, items, strict=False)]
+        listed = schema.get("properties", {})
+        others = [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]
+        others = [option for option in others if isinstance(option, dict)]
+        members = {name: self.ordered(value[name], inner) for name, inner in listed.items() if name in value}
+        return members | {name: self._by_any(value[name], others) for name in value if name not in listed}
+
+    def _by_any(self, value: Any, options: list[Any]) -> Any:
+        orders = {json.dumps(self.ordered(value, option), ensure_ascii=False) for option in options}
+        if len(orders) > 1:
+            matcher = matcher_for({"anyOf": options, "$defs": self._definitions})
+            orders = {text for text in orders if can_write(matcher, text)}
+        return json.loads(min(orders)) if orders else value
 
 
 def measure(case: dict[str, Any], counts: collections.Counter[str]) -> list[str]:
@@ -66,7 +79,7 @@ def measure(case: dict[str, Any], counts: collections.Counter[str]) -> list[str]
         as_given = can_write(matcher, text)
         in_order = as_given
         if not as_given:
-            ordered = in_schema_order(test["data"], schema, schema["$defs"])
+            ordered = Reorderer(schema["$defs"]).ordered(test["data"], schema)
             in_order = can_write(matcher, json.dumps(ordered, ensure_ascii=False))
         if test["valid"]:
             counts.update({"valid": 1, "as given": int(as_given), "in order": int(in_order)})

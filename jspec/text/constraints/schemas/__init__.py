@@ -25,8 +25,11 @@ WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 def prepared(schema: Mapping[str, Any] | bool | str) -> dict[str, Any]:
     """Returns the schema for llguidance's `%json`, or raises a ValueError that names what is refused."""
     effort = Effort()
-    root = SchemaReader(effort).read(_unwrapped(_parsed(schema)))
-    rewritten = Rewriter(effort).rewrite(root)
+    document = _unwrapped(_parsed(schema))
+    root = SchemaReader(effort).read(document)
+    # pydantic's schemas and tools' parameters name no draft, and mean what they list and no more.
+    names_a_draft = isinstance(document, dict) and "$schema" in document
+    rewritten = Rewriter(effort, lists_are_whole=not names_a_draft).rewrite(root)
     if error := grammar_error(rewritten):
         raise ValueError(f"the schema cannot be compiled ({error}): simplify it")
     return rewritten

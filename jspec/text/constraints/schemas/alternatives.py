@@ -181,6 +181,7 @@ class Expander:
                 alternatives = []
                 for index, part in enumerate(value):
                     for kept in self._within([alternative], part):
+                        self._effort.spend(len(value) // 8)
                         alternatives.append(kept._replace(excluded=(*kept.excluded, *value[:index], *value[index + 1 :])))
                 return alternatives
             case "not":
@@ -310,8 +311,8 @@ class Expander:
             case "oneOf":
                 alternatives = self._breaking(alternative, "anyOf", value, where)
                 for index, part in enumerate(value):
-                    for both in self._keeping_all(alternative, [("allOf", [part]), ("anyOf", value[index + 1 :])], where):
-                        alternatives.append(both)
+                    with_another = [("allOf", [part]), ("anyOf", value[index + 1 :])]
+                    alternatives += self._keeping_all(alternative, with_another, where)
                 return alternatives
             case "not":
                 return self._keeping_all(alternative, value.conditions, where)

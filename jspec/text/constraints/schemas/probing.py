@@ -1,18 +1,23 @@
 """Questions about strings and numbers that llguidance answers. Unlike Python's `re`, it never backtracks."""
 
+from __future__ import annotations
+
 import functools
 import json
-from typing import Any
-
-import llguidance
+from typing import TYPE_CHECKING, Any
 
 from jspec.text.constraints.schemas.effort import Effort
+
+if TYPE_CHECKING:
+    import llguidance
 
 STEPS_TO_COMPILE = 500
 
 
 def grammar_error(schema: dict[str, Any]) -> str:
     """Returns why llguidance cannot compile the schema, in one line. It is empty if it can."""
+    import llguidance
+
     return _one_line(llguidance.LLMatcher.validate_grammar(_grammar(schema)))
 
 
@@ -49,6 +54,8 @@ class Prober:
         return "Unsatisfiable" not in self._matcher({"type": "string", "allOf": [first, second]}).get_error()
 
     def _matcher(self, schema: dict[str, Any]) -> llguidance.LLMatcher:
+        import llguidance
+
         grammar = _grammar(schema)
         self._effort.spend(1 + len(grammar) // 500)
         if grammar not in self._matchers:
@@ -60,6 +67,8 @@ class Prober:
 
 @functools.cache
 def _byte_tokenizer() -> llguidance.LLTokenizer:
+    import llguidance
+
     return llguidance.LLTokenizer("byte")
 
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ Schema = dict[str, Any]
 # At most one space, and only where json.dumps puts one, so that no answer can run on in white space.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ESCAPES_WITHOUT_UNICODE = 'nrbtf\\"'
+CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")  # those with no short escape
 DEFINITIONS = "#/$defs/"
 
 
@@ -26,9 +28,13 @@ class Rewriter:
 
     A conjunction counts as empty until a finite value of it is found, and those that use it are then written again.
     So no answer can enter a member that it could never finish.
+
+    With `lists_are_whole`, an object that lists properties or an array that lists items gets no others, unless
+    `additionalProperties` or `items` invites them.
     """
 
-    def __init__(self, effort: Effort) -> None:
+    def __init__(self, effort: Effort, lists_are_whole: bool) -> None:
+        self._lists_are_whole = lists_are_whole
         self._effort = effort
         self._prober = Prober(effort)
         self._expander = Expander(effort, self._prober)
@@ -39,6 +45,7 @@ class Rewriter:
         self._current: Conjunction = ()
         self._causes: dict[Conjunction, str] = {}  # why alternatives were left out
         self._has_ambiguous_keys = False
+        self._needs_unicode_escapes = False
 
     def rewrite(self, root: Subschema) -> Schema:
         parts = conjunction([root])
@@ -54,6 +61,8 @@ class Rewriter:
         self._gather(self._definitions[0], definitions, 0)
         options = {**SPACING, "json_allow_general_unicode_escapes": True}
         if self._has_ambiguous_keys:
+            if self._needs_unicode_escapes:
+                raise ValueError("a constant with a control character, beside additionalProperties, is not implemented")
             # llguidance compares keys as they are spelled, so "\u0061" would pass as a key other than "a".
             options = {**SPACING, "json_allowed_escapes": ESCAPES_WITHOUT_UNICODE}
         return {**self._definitions[0], "$defs": definitions, "x-guidance": options}
@@ -106,6 +115,7 @@ class Rewriter:
             except ValueError as error:
                 raise ValueError(f"at {_where(self._current)}, {error}") from None
         if values:
+            self._needs_unicode_escapes |= any(isinstance(value, str) and CONTROL.search(value) for value in values)
             options.append({"enum": values})
         return options
 
@@ -135,8 +145,7 @@ class Rewriter:
         if max(array.fewest, length) > MOST_ITEMS:
             raise ValueError(f"minItems or prefixItems is over the limit of {MOST_ITEMS:,}")
         most = array.most
-        if not array.item(length) and any(rule.is_tuple for rule in array.item_rules):
-            # As with properties, an array that lists its items gets no others unless they are invited.
+        if self._lists_are_whole and not array.item(length) and any(rule.is_tuple for rule in array.item_rules):
             most = min(most, max(length, array.fewest))
         if array.unique_at and most > 1:
             return self._unique_arrays(array, length)
@@ -171,7 +180,7 @@ class Rewriter:
     def _objects(self, alternative: Alternative) -> list[Schema]:
         names = alternative.names()
         key_pattern = None
-        takes_other_keys = _takes_other_keys(alternative)
+        takes_other_keys = not self._lists_are_whole or _invites_other_keys(alternative)
         if alternative.name_rules:
             allowed, key_pattern = self._allowed_keys(alternative)
             if takes_other_keys:
@@ -179,11 +188,11 @@ class Rewriter:
             takes_other_keys = takes_other_keys and key_pattern is not None
         if len(names) > MOST_PROPERTIES:
             raise ValueError(f"an object has {len(names):,} properties, over the limit of {MOST_PROPERTIES}")
-        properties = {}
+        properties: dict[str, Schema | bool] = {}
         for name in names:
-            properties[name] = self._is_allowed_key(alternative, name) and self._reference(
-                self._expander.member(alternative, name)
-            )
+            properties[name] = False
+            if self._is_allowed_key(alternative, name):
+                properties[name] = self._reference(self._expander.member(alternative, name))
         others = self._other_members(alternative, names, takes_other_keys, key_pattern)
         if any(properties[name] is False for name in alternative.required):
             return []
@@ -293,11 +302,9 @@ def _choosing(schema: Schema, present: list[str], absent: list[str]) -> Schema:
     return {**schema, "properties": properties, "required": [*schema["required"], *present]}
 
 
-def _takes_other_keys(alternative: Alternative) -> bool:
-    """An object that lists properties gets no others, unless `additionalProperties` invites them."""
+def _invites_other_keys(alternative: Alternative) -> bool:
+    """Whether an object has `additionalProperties`, or lists nothing."""
     rules = alternative.member_rules
-    import os
-    if os.environ.get("OPEN"): return True
     if any(rule.additional is not None for rule in rules):
         return True
     return not any(rule.properties or rule.patterns for rule in rules)

@@ -15,6 +15,8 @@ LARGEST_NUMBER = 2**53
 LONGEST_STRING = 1_000_000
 MOST_EXCLUDED_CHARACTERS = 1_000
 DIGITS_OF_A_FLOAT = 15
+# llguidance keeps a remainder in 32 bits, and multiplies it by 10 for each digit.
+MOST_DIGITS_OF_A_STEP = 8
 
 
 class Unwritable(Exception):
@@ -91,10 +93,12 @@ def _range(alternative: Alternative, low: Bound | None, high: Bound | None, prob
     if alternative.is_integer:
         step = common_multiple(step or Fraction(1), Fraction(1))
     schema: dict[str, Any] = {"type": "integer" if alternative.is_integer else "number"}
-    least = -LARGEST_NUMBER if low is None else max(_least(low, step), -LARGEST_NUMBER)
-    greatest = LARGEST_NUMBER
+    greatest = Fraction(LARGEST_NUMBER)
+    least = -greatest
+    if low is not None:
+        least = max(least, _least(low, step))
     if high is not None:
-        greatest = min(-_least(Bound(-high.value, high.is_exclusive), step), LARGEST_NUMBER)
+        greatest = min(greatest, -_least(Bound(-high.value, high.is_exclusive), step))
     if least > LARGEST_NUMBER or greatest < -LARGEST_NUMBER:
         raise Unwritable("a minimum or a maximum beyond 2**53")
     if least > greatest:
@@ -103,14 +107,34 @@ def _range(alternative: Alternative, low: Bound | None, high: Bound | None, prob
         schema["minimum"] = _as_json(least)
     if high is not None:
         schema["maximum"] = _as_json(greatest)
-    if alternative.step is not None and step is not None:
-        schema["multipleOf"] = _as_json(step)
-        if _is_empty(schema, "multipleOf", prober):
-            return []
-    return [schema]
+    if alternative.step is None or step is None:
+        schemas = [schema]
+    else:
+        schemas = [{**schema, "multipleOf": _as_json(coarser)} for coarser in _with_fewer_decimals(step)]
+        schemas = [each for each in schemas if not _is_empty(each, "multipleOf", prober)]
+    # llguidance misses a number that is spelled as the start of a bound, such as 99.9 under 99.99.
+    starts = [start for bound in (least, greatest) for start in _starts(bound) if least <= start <= greatest]
+    if starts := [start for start in starts if step is None or start % step == 0]:
+        schemas.append({"enum": [_as_json(start) for start in dict.fromkeys(starts)]})
+    return schemas
 
 
-def _least(low: Bound, step: Fraction | None) -> Any:
+def _with_fewer_decimals(step: Fraction) -> list[Fraction]:
+    """Returns a step for each count of decimals. For 0.25, llguidance alone would take 0.50 but not 0.5."""
+    steps = [common_multiple(step, Fraction(1, 10**decimals)) for decimals in range(MOST_DIGITS_OF_A_STEP)]
+    if step not in steps or step * 10 ** steps.index(step) >= 10**MOST_DIGITS_OF_A_STEP:
+        raise ValueError(f"multipleOf has over {MOST_DIGITS_OF_A_STEP} digits: use a rounder number")
+    return list(dict.fromkeys(steps))
+
+
+def _starts(bound: Fraction) -> list[Fraction]:
+    """Returns a fractional bound cut off after each of its decimals."""
+    if bound.denominator == 1:
+        return []
+    return [Fraction(math.trunc(bound * 10**decimals), 10**decimals) for decimals in range(DIGITS_OF_A_FLOAT)]
+
+
+def _least(low: Bound, step: Fraction | None) -> Fraction:
     """Returns an inclusive bound. An exclusive one would let through 1.00000000000000000001, which parses as 1."""
     if step is not None:
         multiples = math.floor(low.value / step) + 1 if low.is_exclusive else math.ceil(low.value / step)
@@ -121,7 +145,7 @@ def _least(low: Bound, step: Fraction | None) -> Any:
     return _least(low, Fraction(10) ** (magnitude + 1 - DIGITS_OF_A_FLOAT))
 
 
-def _as_json(number: Fraction | int) -> int | float:
+def _as_json(number: Fraction) -> int | float:
     return int(number) if number.denominator == 1 else float(number)
 
 

@@ -127,13 +127,16 @@ class SchemaReader:
         if not isinstance(schema, dict):
             raise ValueError(f"{where} must be a JSON object, not {json.dumps(schema)[:40]}")
         if id(schema) not in self._by_identity:
-            try:
-                resolver = resolver or self._resolver.in_subresource(self._draft.create_resource(schema))
-            except (AttributeError, TypeError, ValueError):
-                raise ValueError(f"the id at {where} must be a URI") from None
+            resolver = resolver or self._resolver_inside(schema)
             self._by_identity[id(schema)] = Subschema(where)
             self._unread.append((self._by_identity[id(schema)], schema, resolver))
         return self._by_identity[id(schema)]
+
+    def _resolver_inside(self, schema: dict[str, Any]) -> Resolver:
+        try:
+            return self._resolver.in_subresource(self._draft.create_resource(schema))
+        except (AttributeError, TypeError, ValueError):
+            return self._resolver  # an id that is no URI names nothing
 
     def _conditions(self, keyword: str, keywords: dict[str, Any], where: str) -> list[tuple[str, Any]]:
         """Returns what a keyword asks for. One that the standard does not know is a comment."""
@@ -147,6 +150,8 @@ class SchemaReader:
         match keyword:
             case "$ref":
                 return [("allOf", [self._referred(_checked(value, str, place), where)])]
+            case "oneOf" if _are_distinct_constants(_choices(value, place)):
+                return [("anyOf", self._parts(value, inside))]
             case "allOf" | "anyOf" | "oneOf":
                 return [(keyword, self._parts(_choices(value, place), inside))]
             case "not" | "propertyNames":
@@ -304,6 +309,14 @@ def _choices(value: Any, place: str) -> list[Any]:
     if not _checked(value, list, place):
         raise ValueError(f"{place} must list at least one choice")
     return value
+
+
+def _are_distinct_constants(schemas: list[Any]) -> bool:
+    """Whether a `oneOf` is an enum with titles, whose many branches need not be compared in pairs."""
+    if not all(isinstance(schema, dict) and "$ref" not in schema for schema in schemas):
+        return False
+    constants = [schema.get("const") for schema in schemas]
+    return all(isinstance(constant, str | int) for constant in constants) and len(set(constants)) == len(constants)
 
 
 def _names(value: Any, place: str) -> tuple[str, ...]:
