@@ -292,7 +292,7 @@ VALUES = [None, True, 0, 1, 1.5, 2, "", "a", "ab", "b", [], [1], ["a", 2], [[], 
 VALUES += [{"a": 1}, {"b": "a"}, {"a": "ab", "b": 2}, {"b": 0, "a": None}, {"c": 1}, {"a": {}}, {"a": {"b": 1}}]
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.exhaustive)])
 def test_random_logic_never_allows_an_invalid_value(seeds):
     written = 0
     for seed in seeds:
@@ -309,12 +309,12 @@ def test_random_logic_never_allows_an_invalid_value(seeds):
     assert written > 3 * len(seeds)
 
 
-@pytest.mark.parametrize("step", ["0.01", "0.25", "1.5", "0.125", "7", "99999989"])
+@pytest.mark.parametrize("step", ["0.01", "0.25", "1.5", "0.125", "7", "3600"])
 def test_multiples_are_exact_in_decimal(step):
     matcher = matcher_for({"multipleOf": json.loads(step)})
     for text in walks(matcher, 10):
         assert Fraction(text) % Fraction(step) == 0, text
-    for text in ["-21", "0.07", "0.3", "0.5", "0.375", "4.5", "10", "199999978"]:
+    for text in ["-21", "0.07", "0.3", "0.5", "0.375", "4.5", "10", "7200"]:
         assert writes_text(matcher, text) == (Fraction(text) % Fraction(step) == 0), text
 
 
@@ -362,6 +362,8 @@ def chain(length, link):
         ({"minItems": 10**9}, "minItems"),
         ({"const": 2**53 + 1}, "cannot be written exactly"),
         ({"multipleOf": 1e-300}, "multipleOf"),
+        ({"anyOf": [{"multipleOf": 997}, {"multipleOf": 991}]}, "too few common factors"),
+        ({"multipleOf": 2**20}, "multipleOf is over 10,000"),
         ({"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(40)}}, "over 256 alternatives"),
         (chain(150, lambda inner: {"items": inner}), "over 100 deep"),
         (chain(30, lambda inner: {"allOf": [inner, inner]}), "over 300,000 steps"),

@@ -7,6 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from jspec.text.constraints.schemas.effort import Effort
+from jspec.text.constraints.schemas.subschemas import exact
 
 if TYPE_CHECKING:
     import llguidance
@@ -59,7 +60,8 @@ class Prober:
         grammar = _grammar(schema)
         self._effort.spend(1 + len(grammar) // 500)
         if grammar not in self._matchers:
-            self._effort.spend(STEPS_TO_COMPILE)
+            remainders = exact(schema.get("multipleOf", 0)).numerator
+            self._effort.spend(STEPS_TO_COMPILE + 2 * remainders)
             limits = llguidance.LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
             self._matchers[grammar] = llguidance.LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=limits)
         return self._matchers[grammar]

@@ -12,7 +12,7 @@ from jspec.text.constraints.schemas.alternatives import EVERYTHING, Alternative,
 from jspec.text.constraints.schemas.effort import MOST_ALTERNATIVES, MOST_DEPTH, MOST_ITEMS, MOST_PROPERTIES, Effort
 from jspec.text.constraints.schemas.probing import Prober
 from jspec.text.constraints.schemas.scalars import Unwritable
-from jspec.text.constraints.schemas.subschemas import Subschema
+from jspec.text.constraints.schemas.subschemas import Subschema, exact
 
 Schema = dict[str, Any]
 
@@ -114,6 +114,10 @@ class Rewriter:
                 self._causes[self._current] = f"{cause} at {_where(self._current)}"
             except ValueError as error:
                 raise ValueError(f"at {_where(self._current)}, {error}") from None
+        # llguidance joins these into one automaton, which tracks all their remainders at once.
+        steps = [exact(option["multipleOf"]).numerator for option in options if "multipleOf" in option]
+        if math.lcm(*steps) > scalars.MOST_REMAINDERS:
+            raise ValueError(f"the values of multipleOf at {_where(self._current)} have too few common factors: use one")
         if values:
             self._needs_unicode_escapes |= any(isinstance(value, str) and CONTROL.search(value) for value in values)
             options.append({"enum": values})

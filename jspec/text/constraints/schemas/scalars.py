@@ -15,8 +15,9 @@ LARGEST_NUMBER = 2**53
 LONGEST_STRING = 1_000_000
 MOST_EXCLUDED_CHARACTERS = 1_000
 DIGITS_OF_A_FLOAT = 15
-# llguidance keeps a remainder in 32 bits, and multiplies it by 10 for each digit.
-MOST_DIGITS_OF_A_STEP = 8
+# llguidance visits every remainder of a step, read without its decimal point, and does not count that work.
+MOST_REMAINDERS = 10_000
+MOST_DECIMALS = 8
 
 
 class Unwritable(Exception):
@@ -121,9 +122,12 @@ def _range(alternative: Alternative, low: Bound | None, high: Bound | None, prob
 
 def _with_fewer_decimals(step: Fraction) -> list[Fraction]:
     """Returns a step for each count of decimals. For 0.25, llguidance alone would take 0.50 but not 0.5."""
-    steps = [common_multiple(step, Fraction(1, 10**decimals)) for decimals in range(MOST_DIGITS_OF_A_STEP)]
-    if step not in steps or step * 10 ** steps.index(step) >= 10**MOST_DIGITS_OF_A_STEP:
-        raise ValueError(f"multipleOf has over {MOST_DIGITS_OF_A_STEP} digits: use a rounder number")
+    steps = [common_multiple(step, Fraction(1, 10**decimals)) for decimals in range(MOST_DECIMALS + 1)]
+    if step not in steps or step * 10 ** steps.index(step) > MOST_REMAINDERS:
+        raise ValueError(
+            f"multipleOf is over {MOST_REMAINDERS:,} when read without its decimal point, "
+            f"or has over {MOST_DECIMALS} decimals: count in steps, with an integer"
+        )
     return list(dict.fromkeys(steps))
 
 

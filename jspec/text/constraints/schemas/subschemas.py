@@ -25,6 +25,7 @@ TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
+LONGEST_PLACE = 200  # characters of a JSON pointer, in an error
 REFUSED = ("$dynamicRef", "$recursiveRef", "maxContains")
 REFUSED_IN_DRAFT_3 = ("extends", "disallow")
 DRAFTS_WHERE_REF_STANDS_ALONE = ("draft-03", "draft-04", "draft-06", "draft-07")
@@ -98,7 +99,8 @@ class SchemaReader:
         return root
 
     def _open(self, document: dict[str, Any]) -> None:
-        dialect = str(document.get("$schema", "")).replace("https://json-schema.org/draft-", "http://json-schema.org/draft-")
+        # The old drafts' addresses are often misspelled with https.
+        dialect = str(document.get("$schema", "")).replace("s://json-schema.org/draft-", "://json-schema.org/draft-")
         self._draft = referencing.jsonschema.specification_with(dialect, default=self._draft)
         resource = self._draft.create_resource(document)
         try:
@@ -128,6 +130,8 @@ class SchemaReader:
             raise ValueError(f"{where} must be a JSON object, not {json.dumps(schema)[:40]}")
         if id(schema) not in self._by_identity:
             resolver = resolver or self._resolver_inside(schema)
+            if len(where) > LONGEST_PLACE:
+                where = "..." + where[-LONGEST_PLACE:]
             self._by_identity[id(schema)] = Subschema(where)
             self._unread.append((self._by_identity[id(schema)], schema, resolver))
         return self._by_identity[id(schema)]
