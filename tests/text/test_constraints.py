@@ -47,13 +47,13 @@ def validator_for(schema):
     return kind(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
 
 
-def walks(matcher, count):
+def walks(matcher, count, longest=200):
     """Yields random whole texts. Bytes that close something are favoured, so that most texts end."""
     draw = random.Random(0)
     for _ in range(count):
         walker = matcher.deep_copy()
         text = bytearray()
-        while len(text) < 200:
+        while len(text) < longest:
             bits = np.unpackbits(np.frombuffer(walker.compute_bitmask(), np.uint8), bitorder="little")
             assert not walker.is_error(), (text, walker.get_error())
             allowed = np.flatnonzero(bits[:255]).tolist()
@@ -297,6 +297,8 @@ def test_random_logic_never_allows_an_invalid_value(seeds):
     written = 0
     for seed in seeds:
         schema = random_schema(random.Random(seed), 3)
+        if seed % 2:
+            schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
         validator = jsonschema.Draft202012Validator(schema)
         try:
             matcher = matcher_for(schema)

@@ -149,7 +149,9 @@ class Expander:
         for keyword, value in part.conditions:
             alternatives = [kept for each in alternatives for kept in self._keeping(each, keyword, value, part.where)]
             if sum(each.values is None for each in alternatives) > MOST_ALTERNATIVES:
-                raise ValueError(f"{part.where} has over {MOST_ALTERNATIVES} alternatives, once multiplied out: use fewer")
+                raise ValueError(
+                    f"{part.where} has over {MOST_ALTERNATIVES} alternatives, once multiplied out: use fewer"
+                )
         self._depth -= 1
         kinds = {KIND_OF[keyword] for keyword, _ in part.conditions if keyword in KIND_OF}
         if not kinds:
@@ -182,7 +184,9 @@ class Expander:
                 for index, part in enumerate(value):
                     for kept in self._within([alternative], part):
                         self._effort.spend(len(value) // 8)
-                        alternatives.append(kept._replace(excluded=(*kept.excluded, *value[:index], *value[index + 1 :])))
+                        alternatives.append(
+                            kept._replace(excluded=(*kept.excluded, *value[:index], *value[index + 1 :]))
+                        )
                 return alternatives
             case "not":
                 return [alternative._replace(excluded=(*alternative.excluded, value))]
@@ -226,7 +230,9 @@ class Expander:
             return [alternative]
         self._effort.spend((len(alternative.values) + len(alternative.other_than)) // 4)
         forbidden = set(alternative.other_than)
-        values = tuple(value for value in alternative.values if value not in forbidden and self._fits(alternative, value))
+        values = tuple(
+            value for value in alternative.values if value not in forbidden and self._fits(alternative, value)
+        )
         return [alternative._replace(values=values)] if values else []
 
     def _fits(self, alternative: Alternative, value: Scalar) -> bool:
@@ -347,7 +353,9 @@ class Expander:
                 return [without] if count == 1 else [without, unwritable]
         return [unwritable]
 
-    def _keeping_all(self, alternative: Alternative, conditions: list[tuple[str, Any]], where: str) -> list[Alternative]:
+    def _keeping_all(
+        self, alternative: Alternative, conditions: list[tuple[str, Any]], where: str
+    ) -> list[Alternative]:
         kept = self._within([alternative], Subschema(where, conditions))
         return [result for each in kept for result in self._settled(each)]
 

@@ -72,12 +72,16 @@ class Rewriter:
             if self._numbers[parts] not in self._definitions:
                 return f"{cause} is not implemented: leave it out, and check it afterwards"
         empty = [parts for parts, number in self._numbers.items() if number not in self._definitions]
-        return f"no finite value keeps to the schema at {_where(empty[-1])}: look for keywords that contradict each other"
+        return (
+            f"no finite value keeps to the schema at {_where(empty[-1])}: look for keywords that contradict each other"
+        )
 
     def _gather(self, schema: Any, definitions: dict[str, Schema], depth: int) -> None:
         """Collects the definitions that a schema reaches."""
         if depth > MOST_DEPTH:
-            raise ValueError(f"the schema is nested over {MOST_DEPTH} deep, once its references are followed: flatten it")
+            raise ValueError(
+                f"the schema is nested over {MOST_DEPTH} deep, once its references are followed: flatten it"
+            )
         for name in _references(schema):
             if name not in definitions:
                 definitions[name] = self._definitions[int(name)]
@@ -117,7 +121,9 @@ class Rewriter:
         # llguidance joins these into one automaton, which tracks all their remainders at once.
         steps = [exact(option["multipleOf"]).numerator for option in options if "multipleOf" in option]
         if math.lcm(*steps) > scalars.MOST_REMAINDERS:
-            raise ValueError(f"the values of multipleOf at {_where(self._current)} have too few common factors: use one")
+            raise ValueError(
+                f"the values of multipleOf at {_where(self._current)} have too few common factors: use one"
+            )
         if values:
             self._needs_unicode_escapes |= any(isinstance(value, str) and CONTROL.search(value) for value in values)
             options.append({"enum": values})
@@ -170,7 +176,9 @@ class Rewriter:
         """Lists every array of different constants: in any order if they are few, or else in the order given."""
         alternatives = self._expander.expand(array.item(0))
         if not prefix_length and all(each.values is not None and not each.unwritable for each in alternatives):
-            by_kind = {(each.kind, value): value for each in alternatives for value in scalars.constants(each, self._prober)}
+            by_kind = {
+                (each.kind, value): value for each in alternatives for value in scalars.constants(each, self._prober)
+            }
             values = list(by_kind.values())
             lengths = range(array.fewest, int(min(array.most, len(values))) + 1)
             for arrange in (itertools.permutations, itertools.combinations):
@@ -179,7 +187,9 @@ class Rewriter:
                 self._effort.spend(sum(map(len, arrays)))
                 if len(arrays) <= MOST_ALTERNATIVES:
                     return [{"enum": arrays}] if arrays else []
-        raise ValueError("uniqueItems is implemented only for a short enum: leave it out, and remove repeats afterwards")
+        raise ValueError(
+            "uniqueItems is implemented only for a short enum: leave it out, and remove repeats afterwards"
+        )
 
     def _objects(self, alternative: Alternative) -> list[Schema]:
         names = alternative.names()

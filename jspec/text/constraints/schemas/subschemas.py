@@ -217,7 +217,9 @@ class SchemaReader:
     def _branches(self, keywords: dict[str, Any], where: str) -> list[tuple[str, Any]]:
         if "then" not in keywords and "else" not in keywords:
             return []
-        test, then, otherwise = (self._part(keywords.get(key, True), f"{where}/{key}") for key in ("if", "then", "else"))
+        test, then, otherwise = (
+            self._part(keywords.get(key, True), f"{where}/{key}") for key in ("if", "then", "else")
+        )
         passed = Subschema(where, [("allOf", [test, then])])
         failed = Subschema(where, [("allOf", [test.negated, otherwise])])
         return [("anyOf", [passed, failed])]
@@ -272,7 +274,9 @@ class SchemaReader:
                 additional = self._part(keywords[keyword], f"{where}/{keyword}")
         conditions: list[tuple[str, Any]] = [("members", MemberRule(properties, patterns, additional))]
         # Draft 3 marks a required property in the property's own schema.
-        marked = [name for name, schema in listed.items() if isinstance(schema, dict) and schema.get("required") is True]
+        marked = [
+            name for name, schema in listed.items() if isinstance(schema, dict) and schema.get("required") is True
+        ]
         if marked:
             conditions.append(("required", tuple(marked)))
         return conditions
