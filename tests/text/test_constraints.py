@@ -170,9 +170,11 @@ def test_a_schema_allows_its_values_and_only_valid_ones(name):
     matcher = matcher_for(schema)
     validator = validator_for(schema)
     for value in valid:
-        assert validator.is_valid(value) and writes(matcher, value), value
+        assert validator.is_valid(value), value
+        assert writes(matcher, value), value
     for value in invalid:
-        assert not validator.is_valid(value) and not writes(matcher, value), value
+        assert not validator.is_valid(value), value
+        assert not writes(matcher, value), value
     texts = list(walks(matcher, 12))
     assert texts
     for text in texts:
@@ -194,7 +196,8 @@ def test_dates_are_those_of_the_calendar():
         for month in range(1, 13):
             written = [day for day in (0, 1, 28, 29, 30, 31, 32) if writes(matcher, f"{year:04}-{month:02}-{day:02}")]
             assert written == [1, *range(28, calendar.monthrange(year, month)[1] + 1)]
-    assert not writes(matcher, "0000-01-01") and not writes(matcher, "202400-01-01")
+    assert not writes(matcher, "0000-01-01")
+    assert not writes(matcher, "202400-01-01")
 
 
 def test_a_time_has_an_offset_and_may_have_a_fraction():
@@ -237,6 +240,19 @@ def test_pydantic_accepts_whatever_its_schema_allows():
 )
 def test_no_spelling_gets_around_a_schema(schema, text):
     assert not writes_text(matcher_for(schema), text)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"patternProperties": {"^a$": {}}},
+        {"patternProperties": {"^$|^[^a]|^a[^]": False}, "additionalProperties": True},
+        {"propertyNames": {"pattern": "^a$"}, "additionalProperties": True},
+    ],
+)
+def test_no_comma_is_allowed_where_no_key_can_follow(others):
+    matcher = matcher_for({"properties": {"a": INTEGER}, **others})
+    assert matcher.validate_tokens(list(b'{"a": 1,')) == len(b'{"a": 1')
 
 
 def test_only_a_draft_or_additional_properties_invites_other_keys():

@@ -163,7 +163,8 @@ class Expander:
         self._depth += 1
         if self._depth > MOST_DEPTH:
             raise ValueError(
-                f"{part.where} refers to itself with no property or item between, or is over {MOST_DEPTH} deep: flatten it"
+                f"{part.where} refers to itself with no property or item between, "
+                f"or is over {MOST_DEPTH} deep: flatten it"
             )
 
     def _keeping(self, alternative: Alternative, keyword: str, value: Any, where: str) -> list[Alternative]:
@@ -264,9 +265,10 @@ class Expander:
                 return True
         for parts in needed:
             # One subschema alone is seldom empty, and one that is under way cannot be asked yet.
-            if len(parts) > 1 and parts not in self._under_way and len(self._under_way) <= LEVELS_SEARCHED:
-                if all(self._is_empty(inner, levels - 1) for inner in self.expand(parts)):
-                    return True
+            if len(parts) <= 1 or parts in self._under_way or len(self._under_way) > LEVELS_SEARCHED:
+                continue
+            if all(self._is_empty(inner, levels - 1) for inner in self.expand(parts)):
+                return True
         return False
 
     def _settled(self, alternative: Alternative) -> list[Alternative]:

@@ -241,6 +241,10 @@ class Rewriter:
         patterns = list(dict.fromkeys(pattern for rule in rules for pattern in rule.patterns))
         if patterns and alternative.name_rules:
             raise ValueError("propertyNames beside patternProperties is not implemented: put it into their patterns")
+        # Where no key could follow a comma, llguidance would still allow the comma.
+        patterns = [pattern for pattern in patterns if self._finds_another_key(pattern, names)]
+        if key_pattern is not None and not self._finds_another_key(key_pattern, names):
+            takes_other_keys = False
         by_pattern: Schema = {}
         for pattern in patterns:
             # llguidance takes only patterns that share no key, so one that overlaps an earlier one is left out.
@@ -253,6 +257,8 @@ class Rewriter:
                 if pattern not in rule.patterns:
                     parts.append(rule.additional)
             by_pattern[pattern] = self._reference(conjunction(parts))
+        if by_pattern and not any(by_pattern.values()):
+            takes_other_keys = takes_other_keys and self._leaves_a_key(patterns, names)
         additional = takes_other_keys and self._reference(conjunction(rule.additional for rule in rules))
         if additional is True and key_pattern is None and names and not patterns:
             key_pattern = f"^{ecma.ANY_CHARACTER}*$"  # a key that matches a pattern has no \u spelling
@@ -264,6 +270,18 @@ class Rewriter:
         if by_pattern and not all(name.isprintable() for name in names):
             self._has_ambiguous_keys = True
         return {"patternProperties": by_pattern, "additionalProperties": additional}
+
+    def _finds_another_key(self, pattern: str, names: list[str]) -> bool:
+        found = [name for name in names if self._prober.finds(pattern, name)]
+        if not found:
+            return not self._prober.is_empty({"type": "string", "pattern": pattern})
+        self._effort.spend(sum(len(name) ** 2 for name in found) // 100)
+        return self._may_share_a_key(pattern, ecma.none_of(found))
+
+    def _leaves_a_key(self, patterns: list[str], names: list[str]) -> bool:
+        """Whether some key is seen to be neither listed nor found by a pattern."""
+        keys = [key for key in ("other", "key", "X", "0", "_", "") if key not in names]
+        return any(not any(self._prober.finds(pattern, key) for pattern in patterns) for key in keys)
 
     def _may_share_a_key(self, first: str, second: str) -> bool:
         return first == second or self._prober.may_overlap({"pattern": first}, {"pattern": second})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -108,10 +109,9 @@ class SchemaReader:
             registry = referencing.Registry().with_resource(base, resource)
         except (AttributeError, TypeError):
             raise ValueError("the id at # must be a string") from None
-        try:
+        # A malformed part is named when it is read, and pointers to the others still resolve.
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
             registry = registry.crawl()
-        except (AttributeError, TypeError, ValueError):
-            pass  # Some part is malformed. It is named when it is read, and pointers to the others still resolve.
         self._resolver = registry.resolver(base)
 
     def _in_force(self, keywords: dict[str, Any]) -> list[str]:
@@ -121,7 +121,7 @@ class SchemaReader:
         return list(dict.fromkeys(groups.get(keyword, keyword) for keyword in keywords))
 
     def _part(self, schema: Any, where: str, resolver: Resolver | None = None) -> Subschema:
-        """Returns the subschema, whose conditions are read later, so that a cycle or a deep schema needs no recursion."""
+        """Returns the subschema. Its conditions are read later, so that a cycle needs no recursion."""
         if schema is True or schema == {}:
             return ANYTHING
         if schema is False:
