@@ -88,7 +88,7 @@ CASES = {
     ),
     "a searched pattern": ({"pattern": "^ftp://"}, ["ftp://", "ftp://host"], ["xftp://"]),
     "anchors in branches": ({"pattern": "^a|b$"}, ["ax", "xb"], ["xa", "bx"]),
-    "JavaScript's classes": ({"pattern": r"^[\w.&&[-]{2}\<{x}\/$"}, ["&[<{x}/", "a-<{x}/"], ["a!<{x}/"]),
+    "JavaScript's classes": ({"pattern": r"^[\w.&[-]{2}\<{x}\/$"}, ["&[<{x}/", "a-<{x}/"], ["a!<{x}/"]),
     "lookaheads": ({"pattern": r"^(?=.*\d)(?=.*[a-z]).{3,5}$"}, ["a1b"], ["abc", "123", "a1"]),
     "long strings": ({"type": "string", "maxLength": 1000}, ["x" * 1000], ["x" * 1001]),
     "code points": ({"minLength": 2, "maxLength": 2}, ["😀é", "\n\0"], ["😀", "abc"]),
