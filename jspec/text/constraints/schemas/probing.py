@@ -42,7 +42,7 @@ class Prober:
         text = json.dumps(string, ensure_ascii=False).replace("\x7f", r"\u007f").encode()
         self._effort.spend(len(text) // 4)
         matcher = self._matcher(schema)
-        allowed = matcher.validate_tokens(list(text))
+        allowed: int = matcher.validate_tokens(list(text))
         if matcher.is_error():
             raise ValueError(f"a pattern is too costly to match ({_one_line(matcher.get_error())}): simplify it")
         return allowed == len(text)

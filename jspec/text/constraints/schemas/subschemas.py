@@ -144,7 +144,7 @@ class SchemaReader:
 
     def _conditions(self, keyword: str, keywords: dict[str, Any], where: str) -> list[tuple[str, Any]]:
         """Returns what a keyword asks for. One that the standard does not know is a comment."""
-        value = keywords.get(keyword)
+        value: Any = keywords.get(keyword)
         place = f"{keyword} at {where}"
         inside = f"{where}/{keyword}"
         if keyword in REFUSED or (keyword in REFUSED_IN_DRAFT_3 and self._draft.name == "draft-03"):
@@ -316,7 +316,7 @@ def _checked(value: Any, kind: type, place: str) -> Any:
 def _choices(value: Any, place: str) -> list[Any]:
     if not _checked(value, list, place):
         raise ValueError(f"{place} must list at least one choice")
-    return value
+    return list(value)
 
 
 def _are_distinct_constants(schemas: list[Any]) -> bool:
