@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,14 @@ from jspec.text.constraints.schemas.alternatives import EVERYTHING, Alternative,
 from jspec.text.constraints.schemas.effort import MOST_ALTERNATIVES, MOST_DEPTH, MOST_ITEMS, MOST_PROPERTIES, Effort
 from jspec.text.constraints.schemas.probing import Prober
 from jspec.text.constraints.schemas.scalars import Unwritable
-from jspec.text.constraints.schemas.subschemas import Subschema
+from jspec.text.constraints.schemas.subschemas import Subschema, exact
 
 Schema = dict[str, Any]
 
 # At most one space, and only where json.dumps puts one, so that no answer can run on in white space.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ESCAPES_WITHOUT_UNICODE = 'nrbtf\\"'
+CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")  # those with no short escape
 DEFINITIONS = "#/$defs/"
 
 
@@ -26,9 +28,13 @@ class Rewriter:
 
     A conjunction counts as empty until a finite value of it is found, and those that use it are then written again.
     So no answer can enter a member that it could never finish.
+
+    With `lists_are_whole`, an object that lists properties or an array that lists items gets no others, unless
+    `additionalProperties` or `items` invites them.
     """
 
-    def __init__(self, effort: Effort) -> None:
+    def __init__(self, effort: Effort, lists_are_whole: bool) -> None:
+        self._lists_are_whole = lists_are_whole
         self._effort = effort
         self._prober = Prober(effort)
         self._expander = Expander(effort, self._prober)
@@ -39,6 +45,7 @@ class Rewriter:
         self._current: Conjunction = ()
         self._causes: dict[Conjunction, str] = {}  # why alternatives were left out
         self._has_ambiguous_keys = False
+        self._needs_unicode_escapes = False
 
     def rewrite(self, root: Subschema) -> Schema:
         parts = conjunction([root])
@@ -54,6 +61,8 @@ class Rewriter:
         self._gather(self._definitions[0], definitions, 0)
         options = {**SPACING, "json_allow_general_unicode_escapes": True}
         if self._has_ambiguous_keys:
+            if self._needs_unicode_escapes:
+                raise ValueError("a constant with a control character, beside additionalProperties, is not implemented")
             # llguidance compares keys as they are spelled, so "\u0061" would pass as a key other than "a".
             options = {**SPACING, "json_allowed_escapes": ESCAPES_WITHOUT_UNICODE}
         return {**self._definitions[0], "$defs": definitions, "x-guidance": options}
@@ -63,12 +72,16 @@ class Rewriter:
             if self._numbers[parts] not in self._definitions:
                 return f"{cause} is not implemented: leave it out, and check it afterwards"
         empty = [parts for parts, number in self._numbers.items() if number not in self._definitions]
-        return f"no finite value keeps to the schema at {_where(empty[-1])}: look for keywords that contradict each other"
+        return (
+            f"no finite value keeps to the schema at {_where(empty[-1])}: look for keywords that contradict each other"
+        )
 
     def _gather(self, schema: Any, definitions: dict[str, Schema], depth: int) -> None:
         """Collects the definitions that a schema reaches."""
         if depth > MOST_DEPTH:
-            raise ValueError(f"the schema is nested over {MOST_DEPTH} deep, once its references are followed: flatten it")
+            raise ValueError(
+                f"the schema is nested over {MOST_DEPTH} deep, once its references are followed: flatten it"
+            )
         for name in _references(schema):
             if name not in definitions:
                 definitions[name] = self._definitions[int(name)]
@@ -105,7 +118,14 @@ class Rewriter:
                 self._causes[self._current] = f"{cause} at {_where(self._current)}"
             except ValueError as error:
                 raise ValueError(f"at {_where(self._current)}, {error}") from None
+        # llguidance joins these into one automaton, which tracks all their remainders at once.
+        steps = [exact(option["multipleOf"]).numerator for option in options if "multipleOf" in option]
+        if math.lcm(*steps) > scalars.MOST_REMAINDERS:
+            raise ValueError(
+                f"the values of multipleOf at {_where(self._current)} have too few common factors: use one"
+            )
         if values:
+            self._needs_unicode_escapes |= any(isinstance(value, str) and CONTROL.search(value) for value in values)
             options.append({"enum": values})
         return options
 
@@ -135,8 +155,7 @@ class Rewriter:
         if max(array.fewest, length) > MOST_ITEMS:
             raise ValueError(f"minItems or prefixItems is over the limit of {MOST_ITEMS:,}")
         most = array.most
-        if not array.item(length) and any(rule.is_tuple for rule in array.item_rules):
-            # As with properties, an array that lists its items gets no others unless they are invited.
+        if self._lists_are_whole and not array.item(length) and any(rule.is_tuple for rule in array.item_rules):
             most = min(most, max(length, array.fewest))
         if array.unique_at and most > 1:
             return self._unique_arrays(array, length)
@@ -157,7 +176,9 @@ class Rewriter:
         """Lists every array of different constants: in any order if they are few, or else in the order given."""
         alternatives = self._expander.expand(array.item(0))
         if not prefix_length and all(each.values is not None and not each.unwritable for each in alternatives):
-            by_kind = {(each.kind, value): value for each in alternatives for value in scalars.constants(each, self._prober)}
+            by_kind = {
+                (each.kind, value): value for each in alternatives for value in scalars.constants(each, self._prober)
+            }
             values = list(by_kind.values())
             lengths = range(array.fewest, int(min(array.most, len(values))) + 1)
             for arrange in (itertools.permutations, itertools.combinations):
@@ -166,12 +187,14 @@ class Rewriter:
                 self._effort.spend(sum(map(len, arrays)))
                 if len(arrays) <= MOST_ALTERNATIVES:
                     return [{"enum": arrays}] if arrays else []
-        raise ValueError("uniqueItems is implemented only for a short enum: leave it out, and remove repeats afterwards")
+        raise ValueError(
+            "uniqueItems is implemented only for a short enum: leave it out, and remove repeats afterwards"
+        )
 
     def _objects(self, alternative: Alternative) -> list[Schema]:
         names = alternative.names()
         key_pattern = None
-        takes_other_keys = _takes_other_keys(alternative)
+        takes_other_keys = not self._lists_are_whole or _invites_other_keys(alternative)
         if alternative.name_rules:
             allowed, key_pattern = self._allowed_keys(alternative)
             if takes_other_keys:
@@ -179,11 +202,11 @@ class Rewriter:
             takes_other_keys = takes_other_keys and key_pattern is not None
         if len(names) > MOST_PROPERTIES:
             raise ValueError(f"an object has {len(names):,} properties, over the limit of {MOST_PROPERTIES}")
-        properties = {}
+        properties: dict[str, Schema | bool] = {}
         for name in names:
-            properties[name] = self._is_allowed_key(alternative, name) and self._reference(
-                self._expander.member(alternative, name)
-            )
+            properties[name] = False
+            if self._is_allowed_key(alternative, name):
+                properties[name] = self._reference(self._expander.member(alternative, name))
         others = self._other_members(alternative, names, takes_other_keys, key_pattern)
         if any(properties[name] is False for name in alternative.required):
             return []
@@ -218,6 +241,10 @@ class Rewriter:
         patterns = list(dict.fromkeys(pattern for rule in rules for pattern in rule.patterns))
         if patterns and alternative.name_rules:
             raise ValueError("propertyNames beside patternProperties is not implemented: put it into their patterns")
+        # Where no key could follow a comma, llguidance would still allow the comma.
+        patterns = [pattern for pattern in patterns if self._finds_another_key(pattern, names)]
+        if key_pattern is not None and not self._finds_another_key(key_pattern, names):
+            takes_other_keys = False
         by_pattern: Schema = {}
         for pattern in patterns:
             # llguidance takes only patterns that share no key, so one that overlaps an earlier one is left out.
@@ -230,6 +257,8 @@ class Rewriter:
                 if pattern not in rule.patterns:
                     parts.append(rule.additional)
             by_pattern[pattern] = self._reference(conjunction(parts))
+        if by_pattern and not any(by_pattern.values()):
+            takes_other_keys = takes_other_keys and self._leaves_a_key(patterns, names)
         additional = takes_other_keys and self._reference(conjunction(rule.additional for rule in rules))
         if additional is True and key_pattern is None and names and not patterns:
             key_pattern = f"^{ecma.ANY_CHARACTER}*$"  # a key that matches a pattern has no \u spelling
@@ -241,6 +270,18 @@ class Rewriter:
         if by_pattern and not all(name.isprintable() for name in names):
             self._has_ambiguous_keys = True
         return {"patternProperties": by_pattern, "additionalProperties": additional}
+
+    def _finds_another_key(self, pattern: str, names: list[str]) -> bool:
+        found = [name for name in names if self._prober.finds(pattern, name)]
+        if not found:
+            return not self._prober.is_empty({"type": "string", "pattern": pattern})
+        self._effort.spend(sum(len(name) ** 2 for name in found) // 100)
+        return self._may_share_a_key(pattern, ecma.none_of(found))
+
+    def _leaves_a_key(self, patterns: list[str], names: list[str]) -> bool:
+        """Whether some key is seen to be neither listed nor found by a pattern."""
+        keys = [key for key in ("other", "key", "X", "0", "_", "") if key not in names]
+        return any(not any(self._prober.finds(pattern, key) for pattern in patterns) for key in keys)
 
     def _may_share_a_key(self, first: str, second: str) -> bool:
         return first == second or self._prober.may_overlap({"pattern": first}, {"pattern": second})
@@ -293,11 +334,9 @@ def _choosing(schema: Schema, present: list[str], absent: list[str]) -> Schema:
     return {**schema, "properties": properties, "required": [*schema["required"], *present]}
 
 
-def _takes_other_keys(alternative: Alternative) -> bool:
-    """An object that lists properties gets no others, unless `additionalProperties` invites them."""
+def _invites_other_keys(alternative: Alternative) -> bool:
+    """Whether an object has `additionalProperties`, or lists nothing."""
     rules = alternative.member_rules
-    import os
-    if os.environ.get("OPEN"): return True
     if any(rule.additional is not None for rule in rules):
         return True
     return not any(rule.properties or rule.patterns for rule in rules)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -25,6 +26,7 @@ TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
+LONGEST_PLACE = 200  # characters of a JSON pointer, in an error
 REFUSED = ("$dynamicRef", "$recursiveRef", "maxContains")
 REFUSED_IN_DRAFT_3 = ("extends", "disallow")
 DRAFTS_WHERE_REF_STANDS_ALONE = ("draft-03", "draft-04", "draft-06", "draft-07")
@@ -98,7 +100,8 @@ class SchemaReader:
         return root
 
     def _open(self, document: dict[str, Any]) -> None:
-        dialect = str(document.get("$schema", "")).replace("https://json-schema.org/draft-", "http://json-schema.org/draft-")
+        # The old drafts' addresses are often misspelled with https.
+        dialect = str(document.get("$schema", "")).replace("s://json-schema.org/draft-", "://json-schema.org/draft-")
         self._draft = referencing.jsonschema.specification_with(dialect, default=self._draft)
         resource = self._draft.create_resource(document)
         try:
@@ -106,10 +109,9 @@ class SchemaReader:
             registry = referencing.Registry().with_resource(base, resource)
         except (AttributeError, TypeError):
             raise ValueError("the id at # must be a string") from None
-        try:
+        # A malformed part is named when it is read, and pointers to the others still resolve.
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
             registry = registry.crawl()
-        except (AttributeError, TypeError, ValueError):
-            pass  # Some part is malformed. It is named when it is read, and pointers to the others still resolve.
         self._resolver = registry.resolver(base)
 
     def _in_force(self, keywords: dict[str, Any]) -> list[str]:
@@ -119,7 +121,7 @@ class SchemaReader:
         return list(dict.fromkeys(groups.get(keyword, keyword) for keyword in keywords))
 
     def _part(self, schema: Any, where: str, resolver: Resolver | None = None) -> Subschema:
-        """Returns the subschema, whose conditions are read later, so that a cycle or a deep schema needs no recursion."""
+        """Returns the subschema. Its conditions are read later, so that a cycle needs no recursion."""
         if schema is True or schema == {}:
             return ANYTHING
         if schema is False:
@@ -127,17 +129,22 @@ class SchemaReader:
         if not isinstance(schema, dict):
             raise ValueError(f"{where} must be a JSON object, not {json.dumps(schema)[:40]}")
         if id(schema) not in self._by_identity:
-            try:
-                resolver = resolver or self._resolver.in_subresource(self._draft.create_resource(schema))
-            except (AttributeError, TypeError, ValueError):
-                raise ValueError(f"the id at {where} must be a URI") from None
+            resolver = resolver or self._resolver_inside(schema)
+            if len(where) > LONGEST_PLACE:
+                where = "..." + where[-LONGEST_PLACE:]
             self._by_identity[id(schema)] = Subschema(where)
             self._unread.append((self._by_identity[id(schema)], schema, resolver))
         return self._by_identity[id(schema)]
 
+    def _resolver_inside(self, schema: dict[str, Any]) -> Resolver:
+        try:
+            return self._resolver.in_subresource(self._draft.create_resource(schema))
+        except (AttributeError, TypeError, ValueError):
+            return self._resolver  # an id that is no URI names nothing
+
     def _conditions(self, keyword: str, keywords: dict[str, Any], where: str) -> list[tuple[str, Any]]:
         """Returns what a keyword asks for. One that the standard does not know is a comment."""
-        value = keywords.get(keyword)
+        value: Any = keywords.get(keyword)
         place = f"{keyword} at {where}"
         inside = f"{where}/{keyword}"
         if keyword in REFUSED or (keyword in REFUSED_IN_DRAFT_3 and self._draft.name == "draft-03"):
@@ -147,6 +154,8 @@ class SchemaReader:
         match keyword:
             case "$ref":
                 return [("allOf", [self._referred(_checked(value, str, place), where)])]
+            case "oneOf" if _are_distinct_constants(_choices(value, place)):
+                return [("anyOf", self._parts(value, inside))]
             case "allOf" | "anyOf" | "oneOf":
                 return [(keyword, self._parts(_choices(value, place), inside))]
             case "not" | "propertyNames":
@@ -208,7 +217,9 @@ class SchemaReader:
     def _branches(self, keywords: dict[str, Any], where: str) -> list[tuple[str, Any]]:
         if "then" not in keywords and "else" not in keywords:
             return []
-        test, then, otherwise = (self._part(keywords.get(key, True), f"{where}/{key}") for key in ("if", "then", "else"))
+        test, then, otherwise = (
+            self._part(keywords.get(key, True), f"{where}/{key}") for key in ("if", "then", "else")
+        )
         passed = Subschema(where, [("allOf", [test, then])])
         failed = Subschema(where, [("allOf", [test.negated, otherwise])])
         return [("anyOf", [passed, failed])]
@@ -263,7 +274,9 @@ class SchemaReader:
                 additional = self._part(keywords[keyword], f"{where}/{keyword}")
         conditions: list[tuple[str, Any]] = [("members", MemberRule(properties, patterns, additional))]
         # Draft 3 marks a required property in the property's own schema.
-        marked = [name for name, schema in listed.items() if isinstance(schema, dict) and schema.get("required") is True]
+        marked = [
+            name for name, schema in listed.items() if isinstance(schema, dict) and schema.get("required") is True
+        ]
         if marked:
             conditions.append(("required", tuple(marked)))
         return conditions
@@ -303,7 +316,15 @@ def _checked(value: Any, kind: type, place: str) -> Any:
 def _choices(value: Any, place: str) -> list[Any]:
     if not _checked(value, list, place):
         raise ValueError(f"{place} must list at least one choice")
-    return value
+    return list(value)
+
+
+def _are_distinct_constants(schemas: list[Any]) -> bool:
+    """Whether a `oneOf` is an enum with titles, whose many branches need not be compared in pairs."""
+    if not all(isinstance(schema, dict) and "$ref" not in schema for schema in schemas):
+        return False
+    constants = [schema.get("const") for schema in schemas]
+    return all(isinstance(constant, str | int) for constant in constants) and len(set(constants)) == len(constants)
 
 
 def _names(value: Any, place: str) -> tuple[str, ...]:
