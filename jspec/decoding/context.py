@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.counts import TokenCounts
-from jspec.decoding.row_constraints import RowConstraints
 from jspec.decoding.needs import Needs
+from jspec.decoding.row_constraints import RowConstraints
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels import noise

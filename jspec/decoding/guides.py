@@ -38,9 +38,7 @@ class Guide:
     row at once, and one may lag behind another, so no answer depends on what was asked before.
     """
 
-    def __init__(
-        self, constraint: Constraint, answer: abc.Iterable[int], stop_tokens: abc.Iterable[int] = ()
-    ) -> None:
+    def __init__(self, constraint: Constraint, answer: abc.Iterable[int], stop_tokens: abc.Iterable[int] = ()) -> None:
         self.handle = next(_HANDLES) % 2**31
         self._constraint = constraint
         self._stop_tokens = frozenset(stop_tokens)

@@ -2,6 +2,8 @@
 
 from collections import abc
 
+import numpy as np
+
 from jspec.decoding.guides import Guide
 from jspec.engine.sequence import Progress, Sequence
 from jspec.parallel import hosts
@@ -24,7 +26,7 @@ class GuidedRows:
             return
         errors = [_error_of(sequence, guide, progress, place) for place, sequence, guide in self._rows]
         # A process is asked only about the rows of its own devices.
-        failed = hosts.anywhere([error is not None for error in errors])
+        failed = hosts.anywhere(np.array([error is not None for error in errors]))
         for (_, sequence, _), error, has_failed in zip(self._rows, errors, failed, strict=True):
             if has_failed and not sequence.finished:
                 sequence.error = error or RuntimeError("the constraint's matcher failed on another process")
