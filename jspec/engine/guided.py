@@ -21,7 +21,7 @@ class GuidedRows:
         return bool(self._rows)
 
     def end_failed(self, progress: Progress) -> None:
-        """Ends each sequence to which the step has added a token that had no mask. Call it before they take those in."""
+        """Ends each sequence to which the step has added a token that had no mask. Comes before `Sequence.extend`."""
         if not self._rows:
             return
         errors = [_error_of(sequence, guide, progress, place) for place, sequence, guide in self._rows]

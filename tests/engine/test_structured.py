@@ -15,6 +15,7 @@ from jspec.result import acceptance
 from jspec.text.constraints import ConstraintError
 from tests.constraints import NESTED, PERSON, SCHEMAS, TEXT_TOKENS, Breaking, Cycle
 from tests.helpers import TINY, full_logits, perturbed
+from tests.students import random_student
 
 REGEX = "[abc](x[ab]|y[bc]z)|c"
 BLOCK = TINY | {"vocab_size": 258, "block_size": 4, "mask_token_id": 0, "target_layer_ids": [0], "dflash_config": {}}
@@ -27,7 +28,7 @@ def model(chat_model):
 
 @pytest.fixture(scope="module")
 def drafting_itself(model):
-    """All its drafts are accepted, so rounds end after 1, 5, 9 and so on tokens. Any number of rows takes one program."""
+    """All its drafts are accepted, so rounds end after 1, 5, 9 and so on tokens."""
     return jspec.LLM(model, Vanilla(model), draft_tokens=3, batch_size=8)
 
 
@@ -164,6 +165,14 @@ def test_seeded_tokens_depend_on_neither_the_mesh_nor_the_drafter(settings, mode
     options = {"json_schema": NESTED, "n": 8, "temperature": 1.0, "seed": 0, "max_new_tokens": 40}
     expected = [result.tokens for result in drafting_itself.generate("Hi", **options)]
     assert [result.tokens for result in llm.generate("Hi", **options)] == expected
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("verify", ["auto", "none"])
+def test_a_student_keeps_to_a_constraint_even_alone(model, verify):
+    llm = jspec.LLM(model, random_student(model), draft_tokens=4, verify=verify)
+    results = llm.generate("Hi", regex="[ab]{9}c", n=4, temperature=llm.drafter.tape_temperature)
+    assert all(re.fullmatch("[ab]{9}c", result.text) for result in results)
 
 
 def test_mistakes_are_named(model):

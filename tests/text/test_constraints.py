@@ -5,10 +5,10 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from jspec.text.constraints.tokens import over_tokens, spellings
 
 from jspec.checkpoints.tokenizer import load_tokenizer
 from jspec.text.constraints import automaton_for, numbers, patterns
+from jspec.text.constraints.tokens import over_tokens, spellings
 
 PERSON = {
     "type": "object",

@@ -100,9 +100,7 @@ class _TokenTable:
 
 
 @functools.lru_cache(4)
-def vocabulary_of(
-    tokenizer: "PreTrainedTokenizerFast", size: int, reserved: frozenset[int] = frozenset()
-) -> Vocabulary:
+def vocabulary_of(tokenizer: "PreTrainedTokenizerFast", size: int, reserved: frozenset[int] = frozenset()) -> Vocabulary:
     """`size` is the model's, which may differ from the tokenizer's. The `reserved` tokens count as special."""
     special = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
     return Vocabulary(spellings(tokenizer, size), frozenset(special | reserved))
