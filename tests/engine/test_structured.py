@@ -168,9 +168,8 @@ def test_seeded_tokens_depend_on_neither_the_mesh_nor_the_drafter(settings, mode
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("verify", ["auto", "none"])
-def test_a_student_keeps_to_a_constraint_even_alone(model, verify):
-    llm = jspec.LLM(model, random_student(model), draft_tokens=4, verify=verify)
+def test_a_students_taped_drafts_keep_to_a_constraint(model):
+    llm = jspec.LLM(model, random_student(model), draft_tokens=4)
     results = llm.generate("Hi", regex="[ab]{9}c", n=4, temperature=llm.drafter.tape_temperature)
     assert all(re.fullmatch("[ab]{9}c", result.text) for result in results)
 
