@@ -141,7 +141,11 @@ def _public_name(model: str) -> str:
 
 def _greeting(url: str, name: str, has_template: bool, has_keys: bool) -> str:
     route = "chat/completions"
-    body: dict[str, object] = {"model": name, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
+    body: dict[str, object] = {
+        "model": name,
+        "messages": [{"role": "user", "content": "Why is the sky blue?"}],
+        "max_tokens": 100,
+    }
     if not has_template:
         route = "completions"
         body = {"model": name, "prompt": "The sky is blue because", "max_tokens": 100}

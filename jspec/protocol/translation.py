@@ -9,6 +9,7 @@ from jspec.protocol.served_model import ServedModel
 from jspec.protocol.templating import prompt_ids, template_arguments
 
 COMPLETION_TOKENS = 16  # OpenAI's default for a completion's max_tokens
+MOST_ECHOED_LOGPROBS = 2_000_000
 SMALLEST_TOP_P = 1e-9  # stands for 0, which keeps only the likeliest token
 ANY_OBJECT = {"type": "object"}
 SAME_NAMES = (
@@ -33,7 +34,10 @@ def prompts_and_options(body: ChatBody | CompletionBody, model: ServedModel) -> 
         options |= _chat_options(body, model)
     else:
         options |= _completion_options(body)
-    options["max_new_tokens"] = _max_new_tokens(body, _longest_prompt(body, prompts, options, model), model)
+    lengths = _prompt_lengths(body, prompts, options, model)
+    options["max_new_tokens"] = _max_new_tokens(body, max(lengths), model)
+    if "prompt_logprobs" in options:
+        _check_echo_size(sum(lengths) * body.n * (1 + options["prompt_logprobs"]))
     return prompts, cast(Options, {name: value for name, value in options.items() if value is not None})
 
 
@@ -124,16 +128,23 @@ def _completion_options(body: CompletionBody) -> dict[str, Any]:
     return options
 
 
-def _longest_prompt(body: GenerationBody, prompts: list[Any], options: dict[str, Any], model: ServedModel) -> int:
-    longest = 0
+def _prompt_lengths(body: GenerationBody, prompts: list[Any], options: dict[str, Any], model: ServedModel) -> list[int]:
+    lengths = []
     for index, prompt in enumerate(prompts):
         try:
-            longest = max(longest, len(prompt_ids(prompt, options, model)))
+            lengths.append(len(prompt_ids(prompt, options, model)))
         except ValueError as error:
             field = _prompt_field(body)
             where = f"{field} {index}" if len(prompts) > 1 else field
             raise ProtocolError(f"{where}: {error}", field) from error
-    return longest
+    return lengths
+
+
+def _check_echo_size(logprobs: int) -> None:
+    """A small body could otherwise ask for a reply of gigabytes."""
+    if logprobs > MOST_ECHOED_LOGPROBS:
+        cause = f"echo would give {logprobs:,} log-probabilities, over the limit of {MOST_ECHOED_LOGPROBS:,}"
+        raise ProtocolError(f"{cause}: send fewer prompts, or lower logprobs or n", "echo")
 
 
 def _max_new_tokens(body: ChatBody | CompletionBody, prompt_tokens: int, model: ServedModel) -> int:

@@ -17,7 +17,7 @@ from jspec.server.metrics import Metrics
 
 
 class Exchange:
-    """No task that awaits a request is ever cancelled. The request is, through the dispatcher, and the task then ends."""
+    """It cancels requests, and never the tasks that await them, so an abandoned answer still ends and is counted."""
 
     def __init__(self, requests: list[Request], dispatcher: Dispatcher, metrics: Metrics, arrival: float) -> None:
         self._requests = requests
@@ -71,7 +71,9 @@ class EventStream(Response):
     """Server-sent events. Each answer's task writes its own chunks, so a chunk passes through no queue."""
 
     def __init__(self, exchange: Exchange, chunks: Chunks, include_usage: bool) -> None:
-        super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type="text/event-stream")
+        super().__init__(
+            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type="text/event-stream"
+        )
         del self.headers["content-length"]
         self._exchange = exchange
         self._chunks = chunks

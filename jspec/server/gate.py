@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jspec.protocol.errors import ProtocolError, error_body
 from jspec.server.access import Access
+from jspec.text.constraints import ConstraintError
 
 OPEN_PATH = "/health"  # a load balancer has no key
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -46,6 +47,8 @@ def for_the_caller(error: BaseException) -> ProtocolError:
     """The server's own errors go to its log, since their text may name its files."""
     if isinstance(error, ProtocolError):
         return error
+    if isinstance(error, ConstraintError):  # the caller's grammar has proved too costly, partway through an answer
+        return ProtocolError(str(error))
     log.error("A request failed: %s: %s", type(error).__name__, error)
     log.debug("", exc_info=error)
     return ProtocolError("the server failed to answer, and its log says why", status=500)

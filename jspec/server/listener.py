@@ -18,7 +18,9 @@ def listen(host: str, port: int, has_keys: bool) -> socket.socket:
         raise ValueError(f"--host {host!r} is no address ({error}): give one such as 127.0.0.1") from None
     family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
     if not has_keys and not is_loopback(str(address[0])):
-        raise ValueError(f"other machines could reach --host {host}, so it needs a key: set JSPEC_API_KEY, or --api-key")
+        raise ValueError(
+            f"other machines could reach --host {host}, so it needs a key: set JSPEC_API_KEY, or --api-key"
+        )
     try:
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:

@@ -32,7 +32,9 @@ Addressed = TypeVar("Addressed", bound=ModelBody)
 class Routes:
     """`aliases` are further names that a request may give the model, and that no reply shows."""
 
-    def __init__(self, dispatcher: Dispatcher, model: ServedModel, max_queue: int, aliases: Collection[str] = ()) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, model: ServedModel, max_queue: int, aliases: Collection[str] = ()
+    ) -> None:
         self._dispatcher = dispatcher
         self._model = model
         self._names = {model.name, *aliases}

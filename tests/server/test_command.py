@@ -63,7 +63,9 @@ def test_the_command_serves_its_example_and_sigterm_lets_a_stream_finish(agent_m
     flags += ["--port=0", "--max-new-tokens=7", '--chat-template-kwargs={"enable_thinking": true}']
     command = [sys.executable, "-m", "jspec.serve", "--model", str(agent_model), *flags]
     environment = os.environ | {"JSPEC_API_KEY": "first-key,second-key"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+    ) as server:
         try:
             ready = re.fullmatch(r"Ready: serving toy at (http://127\.0\.0\.1:\d+)/v1\n", server.stdout.readline())
             assert ready, server.communicate(timeout=60)[1]
@@ -78,7 +80,9 @@ def test_the_command_serves_its_example_and_sigterm_lets_a_stream_finish(agent_m
             assert by_path.choices[0].message.reasoning
 
             extras = {"ignore_eos": True}
-            stream = served.chat(max_tokens=3000, stream=True, stream_options={"include_usage": True}, extra_body=extras)
+            stream = served.chat(
+                max_tokens=3000, stream=True, stream_options={"include_usage": True}, extra_body=extras
+            )
             assert served.metric("generation_tokens_total") < 3000  # so it has not ended yet
             server.send_signal(signal.SIGTERM)
             eventually(lambda: refuses_connections(served))

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
+from unittest import mock
 
 import numpy as np
 import openai
@@ -11,13 +12,32 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+import jspec
+from jspec.protocol import ServedModel
 from jspec.server.access import cache_salt
-from tests.server.serving import CONTEXT, HELLO, NAME, eventually, serving
+from jspec.server.dispatch import dispatcher_for
+from jspec.server.warm_up import warm_up
+from jspec.text.constraints import ConstraintError
+from tests.server.serving import CONTEXT, HELLO, NAME, SETTINGS, eventually, serving
 
-pytestmark = pytest.mark.slow
+# The client warns of its own `completions` and of its own `parsed`.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")]
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}}}
+
+
+def test_after_the_warm_up_no_common_request_waits_for_the_compiler(agent_model, monkeypatch):
+    fresh = jspec.LLM(agent_model, **SETTINGS)
+    warm_up(dispatcher_for(fresh), ServedModel.of(fresh, NAME))
+    waits = mock.Mock(wraps=fresh.engine.waiting_for_the_compiler)
+    monkeypatch.setattr(fresh.engine, "waiting_for_the_compiler", waits)
+    with serving(fresh) as served:
+        served.chat(max_tokens=3)
+        served.chat(max_tokens=3, n=2, top_p=0.9, presence_penalty=1)
+        served.chat(max_tokens=3, logprobs=True, top_logprobs=20, logit_bias={"5": 1})
+        served.chat(max_tokens=3, response_format={"type": "json_object"})
+    assert not waits.called
 
 
 def test_a_chat_is_what_generate_gives_and_fits_the_clients_types(served, llm):
@@ -215,6 +235,15 @@ def test_an_error_of_the_engine_is_reported_without_its_text_even_in_a_stream(se
         assert "/home" not in str(error.body)
     assert "/home/someone/weights" in caplog.text
     assert served.chat(max_tokens=2).choices
+
+
+def test_a_constraint_that_fails_partway_is_the_callers_error(served, llm, monkeypatch):
+    def fail(*arguments):
+        raise ConstraintError("regex is too complex")
+
+    monkeypatch.setattr(llm.runner, "decode", fail)
+    with pytest.raises(openai.BadRequestError, match="too complex"):
+        served.chat(max_tokens=9)
 
 
 def test_a_client_that_leaves_a_running_stream_frees_its_row(served, llm):

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+from unittest import mock
 
 import openai
 import pytest
@@ -83,6 +84,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(served, fields, name
         (b'{"prompt": []}', "empty"),
         (json.dumps({"prompt": ["a"] * 257}).encode(), "limit of 256"),
         (json.dumps({"prompt": "a" * 1_000_000}).encode(), "characters"),
+        (json.dumps({"prompt": "a" * 999, "echo": True, "logprobs": 20, "n": 128}).encode(), "log-probabilities"),
         (b'{"prompt": "a", "echo": true, "logprobs": 1, "stream": true}', "stream"),
     ],
     ids=lambda value: repr(value[:24]),
@@ -141,7 +143,9 @@ def test_a_key_is_checked_before_the_body_and_is_never_shown(llm, caplog):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_gets_429_until_a_waiting_client_leaves(llm, stream):
+def test_a_full_queue_gets_429_until_a_waiting_client_leaves(llm, stream, monkeypatch):
+    cancel = mock.Mock(wraps=llm.engine.cancel)
+    monkeypatch.setattr(llm.engine, "cancel", cancel)
     small = {"prompt": "a", "max_tokens": 0}
     with serving(llm, max_queue=3) as served:
         error_of(served.http.post(COMPLETIONS, json=small | {"n": 4}), 400)
@@ -153,7 +157,7 @@ def test_a_full_queue_gets_429_until_a_waiting_client_leaves(llm, stream):
                 assert error_of(full, 429)["type"] == "rate_limit_error"
                 assert full.headers["Retry-After"]
                 assert status_before_the_body(served, 10) == 429
-            eventually(lambda: len(llm.engine._cancelled) >= 3)
+            eventually(lambda: cancel.called)
         eventually(lambda: served.metric("request_success_total", finished_reason="abort") == 3)
         assert served.metric("generation_tokens_total") == 0
         eventually(lambda: served.http.post(COMPLETIONS, json=small | {"n": 3}).status_code == 200)
