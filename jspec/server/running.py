@@ -1,8 +1,10 @@
 """Runs the application on uvicorn, until a signal ends it."""
 
+import os
 import signal
 import socket
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -11,6 +13,7 @@ from jspec.server.listener import BACKLOG
 
 # Longer than clients and proxies keep an idle connection, or they would now and then send on one that is closing.
 KEEP_ALIVE_SECONDS = 75
+INTERRUPTED = 130  # an exit status
 
 
 class HttpServer(uvicorn.Server):
@@ -32,6 +35,12 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._when_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """On a second Ctrl-C, uvicorn would print a traceback for each request that it abandons."""
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(INTERRUPTED)
+        super().handle_exit(sig, frame)
 
     def run_until_signalled(self, listener: socket.socket) -> None:
         """After SIGTERM or Ctrl-C it takes no new request, and returns when those that it has are answered."""
