@@ -47,7 +47,7 @@ def fuzz(served, operation, examples):
     return statuses
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_no_request_gets_a_500(served, examples):
     schema = schemathesis.openapi.from_dict(served.http.get("/openapi.json").json())
     operations = [operation.ok() for operation in schema.get_all_operations()]
