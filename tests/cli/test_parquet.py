@@ -84,6 +84,15 @@ def test_the_results_follow_the_columns_of_the_input_with_their_types(table, mon
     assert (out.schema.metadata[b"jspec.version"], left_behind()) == (b"1", [])
 
 
+def test_a_message_keeps_its_thinking_and_its_calls(llm, monkeypatch):
+    call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    message = {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [call]}
+    monkeypatch.setattr("jspec.result.Result.message", message)
+    write_prompts("a", [5, 6])
+    assert bulk(*TO_PARQUET) == 0
+    assert column("message") == [message, None]
+
+
 def test_records_of_text_get_the_types_of_their_values(llm, monkeypatch):
     monkeypatch.setattr(typed_records, "BATCH_ROWS", 1)
     write_prompts(
@@ -103,15 +112,20 @@ def test_a_killed_run_loses_nothing_and_shows_no_half_of_a_file(llm, table, mome
     bulk("--prompts", "in.parquet", "--out", "whole.parquet")
     llm.answered.clear()
 
-    def killed(*_, **__):
-        raise Killed
+    unlink = Path.unlink
 
-    if moment == "answering":
-        llm.outcomes = {"c0": Killed()}
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        if moment != "answering":
+    def killed(path, *_, **options):
+        if moment == "renaming" or path.suffix == ".unfinished":
+            raise Killed
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        if moment == "answering":
+            llm.outcomes = {"c0": Killed()}
+        else:
             patch.setattr(Path, "replace" if moment == "renaming" else "unlink", killed)
-        bulk(*IN_KIND)
+        with pytest.raises(Killed):
+            bulk(*IN_KIND)
     assert Path("out.parquet").exists() == (moment == "removing the lines")
     with open("out.parquet.unfinished", "ab") as lines:
         lines.write(b'{"jspec": {"ver')
