@@ -72,12 +72,13 @@ def agree_on_bytes(message: bytes, size: int) -> bytes:
 
 def gather(value: ArrayLike) -> np.ndarray:
     """Every process's value, along a new first axis."""
-    return np.asarray([value] if jax.process_count() == 1 else multihost_utils.process_allgather(value))
+    own = np.asarray(value)  # jax would take a list for a tree, and gather each item apart
+    return own[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(own))
 
 
 def anywhere(flags: ArrayLike) -> np.ndarray:
     """Whether each holds on any process."""
-    return np.asarray(flags if jax.process_count() == 1 else gather(flags).any(0))
+    return np.asarray(gather(flags).any(0))
 
 
 def meet() -> None:

@@ -58,6 +58,7 @@ def main(model, mesh, drafter, coordinator, process_id):
     if process_id == 1:
         requests = llm.requests
         llm.requests = lambda prompts, options: requests(["Other"] if prompts == [MISREAD] else prompts, options)
+    assert hosts.anywhere([False, process_id == 1, False]).tolist() == [False, True, False]
     dispatcher = dispatcher_for(llm)
     if dispatcher.leads:
         seen = asyncio.run(serve(dispatcher))
