@@ -149,7 +149,9 @@ class Expander:
         for keyword, value in part.conditions:
             alternatives = [kept for each in alternatives for kept in self._keeping(each, keyword, value, part.where)]
             if sum(each.values is None for each in alternatives) > MOST_ALTERNATIVES:
-                raise ValueError(f"{part.where} has over {MOST_ALTERNATIVES} alternatives, once multiplied out: use fewer")
+                raise ValueError(
+                    f"{part.where} has over {MOST_ALTERNATIVES} alternatives, once multiplied out: use fewer"
+                )
         self._depth -= 1
         kinds = {KIND_OF[keyword] for keyword, _ in part.conditions if keyword in KIND_OF}
         if not kinds:
@@ -161,7 +163,8 @@ class Expander:
         self._depth += 1
         if self._depth > MOST_DEPTH:
             raise ValueError(
-                f"{part.where} refers to itself with no property or item between, or is over {MOST_DEPTH} deep: flatten it"
+                f"{part.where} refers to itself with no property or item between, "
+                f"or is over {MOST_DEPTH} deep: flatten it"
             )
 
     def _keeping(self, alternative: Alternative, keyword: str, value: Any, where: str) -> list[Alternative]:
@@ -181,7 +184,10 @@ class Expander:
                 alternatives = []
                 for index, part in enumerate(value):
                     for kept in self._within([alternative], part):
-                        alternatives.append(kept._replace(excluded=(*kept.excluded, *value[:index], *value[index + 1 :])))
+                        self._effort.spend(len(value) // 8)
+                        alternatives.append(
+                            kept._replace(excluded=(*kept.excluded, *value[:index], *value[index + 1 :]))
+                        )
                 return alternatives
             case "not":
                 return [alternative._replace(excluded=(*alternative.excluded, value))]
@@ -225,7 +231,9 @@ class Expander:
             return [alternative]
         self._effort.spend((len(alternative.values) + len(alternative.other_than)) // 4)
         forbidden = set(alternative.other_than)
-        values = tuple(value for value in alternative.values if value not in forbidden and self._fits(alternative, value))
+        values = tuple(
+            value for value in alternative.values if value not in forbidden and self._fits(alternative, value)
+        )
         return [alternative._replace(values=values)] if values else []
 
     def _fits(self, alternative: Alternative, value: Scalar) -> bool:
@@ -257,9 +265,10 @@ class Expander:
                 return True
         for parts in needed:
             # One subschema alone is seldom empty, and one that is under way cannot be asked yet.
-            if len(parts) > 1 and parts not in self._under_way and len(self._under_way) <= LEVELS_SEARCHED:
-                if all(self._is_empty(inner, levels - 1) for inner in self.expand(parts)):
-                    return True
+            if len(parts) <= 1 or parts in self._under_way or len(self._under_way) > LEVELS_SEARCHED:
+                continue
+            if all(self._is_empty(inner, levels - 1) for inner in self.expand(parts)):
+                return True
         return False
 
     def _settled(self, alternative: Alternative) -> list[Alternative]:
@@ -310,8 +319,8 @@ class Expander:
             case "oneOf":
                 alternatives = self._breaking(alternative, "anyOf", value, where)
                 for index, part in enumerate(value):
-                    for both in self._keeping_all(alternative, [("allOf", [part]), ("anyOf", value[index + 1 :])], where):
-                        alternatives.append(both)
+                    with_another = [("allOf", [part]), ("anyOf", value[index + 1 :])]
+                    alternatives += self._keeping_all(alternative, with_another, where)
                 return alternatives
             case "not":
                 return self._keeping_all(alternative, value.conditions, where)
@@ -346,7 +355,9 @@ class Expander:
                 return [without] if count == 1 else [without, unwritable]
         return [unwritable]
 
-    def _keeping_all(self, alternative: Alternative, conditions: list[tuple[str, Any]], where: str) -> list[Alternative]:
+    def _keeping_all(
+        self, alternative: Alternative, conditions: list[tuple[str, Any]], where: str
+    ) -> list[Alternative]:
         kept = self._within([alternative], Subschema(where, conditions))
         return [result for each in kept for result in self._settled(each)]
 

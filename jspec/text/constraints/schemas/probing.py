@@ -1,18 +1,24 @@
 """Questions about strings and numbers that llguidance answers. Unlike Python's `re`, it never backtracks."""
 
+from __future__ import annotations
+
 import functools
 import json
-from typing import Any
-
-import llguidance
+from typing import TYPE_CHECKING, Any
 
 from jspec.text.constraints.schemas.effort import Effort
+from jspec.text.constraints.schemas.subschemas import exact
+
+if TYPE_CHECKING:
+    import llguidance
 
 STEPS_TO_COMPILE = 500
 
 
 def grammar_error(schema: dict[str, Any]) -> str:
     """Returns why llguidance cannot compile the schema, in one line. It is empty if it can."""
+    import llguidance
+
     return _one_line(llguidance.LLMatcher.validate_grammar(_grammar(schema)))
 
 
@@ -36,7 +42,7 @@ class Prober:
         text = json.dumps(string, ensure_ascii=False).replace("\x7f", r"\u007f").encode()
         self._effort.spend(len(text) // 4)
         matcher = self._matcher(schema)
-        allowed = matcher.validate_tokens(list(text))
+        allowed: int = matcher.validate_tokens(list(text))
         if matcher.is_error():
             raise ValueError(f"a pattern is too costly to match ({_one_line(matcher.get_error())}): simplify it")
         return allowed == len(text)
@@ -49,10 +55,13 @@ class Prober:
         return "Unsatisfiable" not in self._matcher({"type": "string", "allOf": [first, second]}).get_error()
 
     def _matcher(self, schema: dict[str, Any]) -> llguidance.LLMatcher:
+        import llguidance
+
         grammar = _grammar(schema)
         self._effort.spend(1 + len(grammar) // 500)
         if grammar not in self._matchers:
-            self._effort.spend(STEPS_TO_COMPILE)
+            remainders = exact(schema.get("multipleOf", 0)).numerator
+            self._effort.spend(STEPS_TO_COMPILE + 2 * remainders)
             limits = llguidance.LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
             self._matchers[grammar] = llguidance.LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=limits)
         return self._matchers[grammar]
@@ -60,6 +69,8 @@ class Prober:
 
 @functools.cache
 def _byte_tokenizer() -> llguidance.LLTokenizer:
+    import llguidance
+
     return llguidance.LLTokenizer("byte")
 
 
