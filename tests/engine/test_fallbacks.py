@@ -150,7 +150,7 @@ def test_running_out_of_memory_names_the_way_out():
     ("call", "failing", "way_out"),
     [
         (lambda llm: llm.generate([1]), "jspec.engine.engine.Engine._choose_program", "cache_tokens"),
-        (lambda llm: llm.score([1], [2]), "jspec.llm.scores", "shorter"),
+        (lambda llm: llm.score([1], [2]), "jspec.decoding.scoring.ScoringRun.compile", "shorter"),
         (lambda llm: llm.update_weights(llm.target), "jspec.interface.updates.Updater.update", "cache_tokens"),
     ],
     ids=["generate", "score", "update_weights"],

@@ -34,7 +34,8 @@ class Grammar:
         """Compiles the grammar anew. llguidance's copies share a lexer, so one that met a limit would end them all."""
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        # Each optional property of each alternative takes about four items, and real schemas pass the default of 2,000.
+        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         grammar = LLMatcher.grammar_from_lark(self._lark)
         return GrammarMatcher(self, LLMatcher(self.vocabulary.for_llguidance, grammar, log_level=0, limits=limits))
 
