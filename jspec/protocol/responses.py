@@ -73,7 +73,8 @@ def echoed_text(body: CompletionBody, index: int, model: ServedModel) -> str:
 
 def _chat_choice(body: ChatBody, result: Result, model: ServedModel) -> dict[str, Any]:
     message = _message(result.message)
-    choice = {"message": message, "logprobs": None, "finish_reason": finish_reason(result, "tool_calls" in message)}
+    reason = finish_reason(result, has_calls="tool_calls" in message)
+    choice: dict[str, Any] = {"message": message, "logprobs": None, "finish_reason": reason}
     if result.logprobs is not None:
         choice["logprobs"] = chat_logprobs(result.tokens, result.logprobs, result.top_logprobs, model)
     if body.return_token_ids:

@@ -1,5 +1,6 @@
 """The web application: its table of routes, and its OpenAPI specification."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
@@ -22,7 +23,7 @@ def make_app(routes: Routes, access: Access) -> FastAPI:
     app.add_middleware(Gate, access=access)
     app.add_exception_handler(HTTPException, unknown_route)
 
-    posts = [
+    posts: list[tuple[str, Callable[..., Any], type[BaseModel]]] = [
         ("/v1/chat/completions", routes.chat, ChatBody),
         ("/v1/completions", routes.completions, CompletionBody),
         ("/tokenize", routes.tokenize, TokenizeBody),
