@@ -27,6 +27,8 @@ FAMILIES = {
 AXES = {"all five": "parallel/test_axes.py::test_all_five_together[eagle3-True]"}
 COMMANDS = {
     "generate": "cli/test_commands.py::test_generate_streams_the_answer_and_one_line_of_figures",
+    "serve": "server/test_openai_client.py::test_a_chat_is_what_generate_gives_and_fits_the_clients_types",
+    "serve, with tools": "server/test_openai_client.py::test_a_tool_loop_needs_no_parsing_and_reuses_its_prefix",
     "bench and check": "methods/test_table.py::test_the_commands_take_a_name",
     "train": "released/test_files.py::test_a_killed_run_resumes_to_the_same_drafter[vanilla-version-1]",
 }

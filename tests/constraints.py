@@ -62,8 +62,6 @@ class ByRule:
 
 
 class RuleMatcher:
-    is_free = False
-
     def __init__(self, rule):
         self.rule = rule
         self.answer = []

@@ -7,7 +7,16 @@ import pytest
 # The engine's programs, `decode`, `score`, and a step of training.
 LARGE = {
     f"jit({name})"
-    for name in ("prefill", "large_prefill", "rounds", "plain_rounds", "decode_and_report", "_in_chunks", "_gradients")
+    for name in (
+        "prefill",
+        "large_prefill",
+        "rounds",
+        "plain_rounds",
+        "decode_and_report",
+        "_in_chunks",
+        "_in_trees",
+        "_gradients",
+    )
 }
 
 

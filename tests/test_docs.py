@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jspec import bench, check, generate, load_drafter, train
+from jspec import bench, check, generate, load_drafter, serve, train
 from jspec.methods import METHODS
 from jspec.training import held_back
 
@@ -80,7 +80,7 @@ def commands():
         for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL):
             for name, arguments in re.findall(r"python -m jspec\.(\w+)(.*)", block):
                 yield (
-                    {"generate": generate, "bench": bench, "check": check, "train": train}[name],
+                    {"generate": generate, "serve": serve, "bench": bench, "check": check, "train": train}[name],
                     shlex.split(arguments, True),
                 )
 

@@ -42,7 +42,7 @@ def _is_chat(llm: "LLM", question: Question) -> bool:
     """Whether the prompt goes through the chat template, as text does too."""
     if question.options.get("raw") or is_ids(question.record.prompt):
         return False
-    return bool(llm.tokenizer.chat_template)
+    return llm.tokenizer is not None and bool(llm.tokenizer.chat_template)
 
 
 def _choice_probabilities(llm: "LLM", result: Result, choices: Sequence[str]) -> dict[str, float] | None:

@@ -99,7 +99,7 @@ class Bulk:
             # This also finds the fields that are options, and a fault that would end the run, before it starts.
             total = sum(1 for _ in questioner.read(prompts, encoding))
         self.counts = Counts(total)
-        self._questions = questioner.read(prompts, encoding)
+        self._questions: Iterator[Question] = questioner.read(prompts, encoding)
         self._unfinished: list[Task] = []  # of records that have lines
         self._layout: Layout | None = None
 

@@ -43,7 +43,7 @@ class Trees(NamedTuple):
     tokens: Int[np.ndarray, "*rows trees nodes"]
     parents: Int[np.ndarray, "*rows trees nodes"]
     ancestors: Bool[np.ndarray, "*rows trees nodes nodes"]  # which include the node itself
-    count: Int[np.ndarray, "*rows"]  # of those that are filled
+    filled: Int[np.ndarray, "*rows"]  # how many of the trees are
 
 
 class NodeScores(NamedTuple):
@@ -117,7 +117,7 @@ def _add_branch(trees: Trees, row: int, branch: Branch, ending: Sequence[int]) -
         trees.parents[row, branch.tree, node] = parent
         trees.ancestors[row, branch.tree, node] |= trees.ancestors[row, branch.tree, parent]
         parent = node
-    trees.count[row] = branch.tree + 1
+    trees.filled[row] = branch.tree + 1
 
 
 @partial(jax.jit, static_argnames="chunk")
@@ -140,7 +140,7 @@ def _in_trees(
 
         def unscored(carry: tuple[Array, NodeScores]) -> Array:
             tree, _ = carry
-            return placement.over_rows((tree < trees.count).sum()) > 0
+            return placement.over_rows((tree < trees.filled).sum()) > 0
 
         def score(carry: tuple[Array, NodeScores]) -> tuple[Array, NodeScores]:
             tree, found = carry

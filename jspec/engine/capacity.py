@@ -224,6 +224,14 @@ class Capacity:
             **self._extras(demand),
         )
 
+    def longest_without_growing(self) -> int:
+        """The longest row that the pool holds as it is. A larger pool would need other programs."""
+        with self._lock:
+            self._make_pool_hold(1)
+            if self.windows[0] is not None and self.windows[0] <= self._pool_tokens:
+                return self.target.config.max_positions
+            return self._pool_tokens
+
     def provided(self, needs: Needs) -> Needs:
         """A branch skips what no row asks for, so one program serves all. A GPU has another for greedy rows."""
         if not self.placement.branching:

@@ -42,6 +42,12 @@ class Chooser:
         if running is not None and running.serves(everything) and running.rows >= wanted.rows:
             return Choice(running, {})
 
+        if running is not None and wanted not in self._device.ready():
+            # Those whom the running program has no place for should not wait, if a ready one has room for all.
+            roomy = [sizes for sizes in self._device.ready() if sizes.serves(everything) and sizes.rows >= wanted.rows]
+            if roomy and not any(sequence.repeatable for sequence in sequences):
+                return Choice(_nearest(roomy, len(sequences)), {})
+
         stand_in = running or self._best_ready(sequences, demands, exact=True)
         is_brief = self._stood_in_for[wanted] < WORTH_COMPILING_SECONDS
         if stand_in is not None and stand_in.serves(everything) and is_brief:
@@ -73,6 +79,7 @@ class Chooser:
     def _in_turns(self, sequences: abc.Collection[Sequence], demands: Counter[Demand], running: Sizes | None) -> Choice:
         """No one program fits them all. Those fail whose own program does not fit either."""
         failures: dict[Demand, Exception] = {}
+        is_compiling = False
         for demand, count in demands.items():
             if any(sizes.serves(demand) for sizes in self._device.ready()):
                 continue
@@ -84,7 +91,11 @@ class Chooser:
             self._device.prepare(own, self._when_changed)
             if (failure := self._device.failure(own)) is not None:
                 failures[demand] = failure
-        return Choice(running or self._best_ready(sequences, demands, exact=False), failures, overtaking=False)
+            elif own not in self._device.ready():
+                is_compiling = True
+        # Nobody waits for the turn of a sequence that could not take it yet.
+        sizes = running or self._best_ready(sequences, demands, exact=False)
+        return Choice(sizes, failures, overtaking=is_compiling)
 
     def _best_ready(self, sequences: abc.Collection[Sequence], demands: Counter[Demand], exact: bool) -> Sizes | None:
         """A compiled program for the first sequence in the queue that has one.

@@ -213,7 +213,7 @@ def _about_prompt(index: int) -> Iterator[None]:
 
 
 def _refuse_nan(logprobs: ArrayLike, subject: str) -> None:
-    if np.isnan(logprobs).any():
+    if np.isnan(np.asarray(logprobs, np.float32)).any():
         raise ValueError(
             f"the model's logits for {subject} are NaN: "
             "its weights may be damaged, or it overflows its type and needs dtype='float32'"

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from jspec.engine.sizes import Demand
-
 if TYPE_CHECKING:
     from jspec.llm import LLM
 
@@ -37,8 +35,8 @@ class ServedModel:
             vocab=llm.target.config.vocab,
             eos_token_ids=llm.eos_token_ids,
             max_length=llm.max_length,
-            cache_length=min(llm.max_length, _cache_length(llm)),
-            defaults=llm._generation.defaults,
+            cache_length=min(llm.max_length, llm.runner.capacity.longest_without_growing()),
+            defaults=llm.defaults,
             template_defaults=template_defaults or {},
         )
 
@@ -83,13 +81,3 @@ def _byte_level_alphabet() -> dict[str, int]:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     return {character: byte for byte, character in bytes_to_unicode().items()}
-
-
-def _cache_length(llm: "LLM") -> int:
-    paging = llm.runner.capacity.sizes(Demand(length=1), 1).paging
-    if paging.windows[0] is not None:  # every layer has a window, so a text may be longer than the pool
-        return llm.max_length
-    if llm.settings["cache_tokens"] is not None:
-        return llm.settings["cache_tokens"]
-    # By default the pool holds a power of two, and a few pages for a row's ragged ends.
-    return 1 << ((paging.pages[0] * paging.page).bit_length() - 1)

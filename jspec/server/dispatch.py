@@ -15,6 +15,10 @@ class Dispatcher(Protocol):
     llm: LLM
     leads: bool  # whether this process serves. One that does not runs `follow`
 
+    @property
+    def can_serve(self) -> bool:
+        """False once a failure has put an end to all requests."""
+
     def submit(self, prompts: list[Any], options: Options) -> list[Request]:
         """Starts `n` requests for each prompt. A bad prompt or option raises ValueError, and starts none."""
 
@@ -33,6 +37,8 @@ class Dispatcher(Protocol):
 
 class OneProcess:
     """The `Dispatcher` of a process that has the whole mesh."""
+
+    can_serve = True
 
     def __init__(self, llm: LLM) -> None:
         self.llm = llm

@@ -70,6 +70,10 @@ class Lockstep:
         if self.leads:
             self._thread.start()
 
+    @property
+    def can_serve(self) -> bool:
+        return self._failure is None
+
     def submit(self, prompts: list[Any], options: Options) -> list[Request]:
         return self._order("submit", prompts, options)
 

@@ -71,6 +71,8 @@ class Routes:
 
     async def health(self) -> Response:
         """Answers once the server is ready."""
+        if not self._dispatcher.can_serve:
+            raise ProtocolError("a process of the mesh has failed: restart them all", status=503)
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:

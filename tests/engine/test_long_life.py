@@ -5,10 +5,11 @@ import threading
 import tracemalloc
 
 import numpy as np
+import pytest
 
 from jspec.engine.engine import Engine
 from tests.engine.stand_in import VOCAB, StandIn
-from tests.engine.test_host import assert_solo, finish, steps, submitted
+from tests.engine.test_host import BIASED, assert_solo, finish, steps, submitted
 
 
 def test_the_counts_follow_the_sequences_and_a_cancelled_one_leaves_the_queue_at_once():
@@ -85,3 +86,21 @@ def test_after_a_take_over_others_neither_step_nor_cancel_and_a_failure_wakes_th
     assert relayed == [running]
     assert not running.cancelled
     assert not queued.answer
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_request_that_must_run_apart_holds_nobody_up_while_its_program_compiles(is_running):
+    engine = Engine(device := StandIn(pages=64))
+    device.is_too_large = lambda sizes: sizes.biases > 0 and sizes.rows > 1
+    device.is_slow = lambda sizes: sizes.biases > 0
+    earlier = submitted(engine, n=2)
+    steps(engine, 3 if is_running else 200)
+    [biased] = submitted(engine, **BIASED)
+    later = submitted(engine, [4], new=5, n=2)
+    for _ in range(200):
+        if not all(sequence.finished for sequence in later):
+            engine.step()
+    assert_solo(*later)
+    device.finish_compiling()
+    finish(engine)
+    assert_solo(*earlier, biased)

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from jspec.server import limits
+from jspec.server.dispatch import OneProcess
 from tests.server.serving import CONTEXT, HELLO, eventually, serving
 
 CHAT = "/v1/chat/completions"
@@ -173,3 +174,10 @@ def test_tokenize_gives_the_tokens_that_a_request_would_have(served, llm):
     assert served.http.post("/detokenize", json={"tokens": tokens(prompt="né")}).json() == {"prompt": "<s>né"}
     error_of(served.http.post("/tokenize", json={}), 400)
     error_of(served.http.post("/detokenize", json={"tokens": [258]}), 400)
+
+
+def test_health_fails_once_the_dispatcher_can_serve_no_more(llm, monkeypatch):
+    with serving(llm) as served:
+        assert served.http.get("/health").status_code == 200
+        monkeypatch.setattr(OneProcess, "can_serve", False)
+        error_of(served.http.get("/health"), 503)

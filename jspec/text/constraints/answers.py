@@ -13,7 +13,6 @@ class AnyAnswer:
     """Allows every token. It has no state, so it is its own matcher."""
 
     vocabulary: Vocabulary
-    is_free = True
 
     def matcher(self) -> "AnyAnswer":
         return self
@@ -45,8 +44,6 @@ class Either:
 
 
 class EitherMatcher:
-    is_free = False
-
     def __init__(self, matchers: list[GrammarMatcher]) -> None:
         self._alive = [matchers]  # at the start, and after each token
 

@@ -43,8 +43,6 @@ class Grammar:
 class GrammarMatcher:
     """A stop token is allowed where the text is complete, and leaves the place in the grammar as it is."""
 
-    is_free = False
-
     def __init__(self, grammar: Grammar, parser: "LLMatcher") -> None:
         self._grammar = grammar
         self._vocabulary = grammar.vocabulary

@@ -15,10 +15,6 @@ class Matcher(Protocol):
     Any method may raise `ConstraintError`, which is then that request's error.
     """
 
-    @property
-    def is_free(self) -> bool:
-        """Whether every token is allowed from here on, whatever follows."""
-
     def consume(self, token: int) -> bool:
         """Moves past a token. Returns False, and changes nothing, if the mask forbids it."""
 

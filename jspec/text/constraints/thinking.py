@@ -101,11 +101,6 @@ class ThinkingMatcher:
     def _after(self) -> AnswerMatcher:
         return self._constraint.after.matcher()
 
-    @property
-    def is_free(self) -> bool:
-        place = self._places[-1]
-        return place.phase is Phase.ANSWERING and place.answer is not None and place.answer.is_free
-
     def consume(self, token: int) -> bool:
         if not 0 <= token < self._vocabulary.size:
             return False

@@ -43,7 +43,7 @@ class CallReader:
         self.tool_names = [function_of(tool).get("name") for tool in tools]
         self._is_json = field.get("content") == "json"
         # JSON has types of its own. transformers would change them, and the chat would then differ from the reply.
-        self._tools = [] if self._is_json else [_with_plain_types(tool) for tool in tools]
+        self._tools: list[Any] = [] if self._is_json else [_with_plain_types(tool) for tool in tools]
 
         field = {**field, "repeats": False, "optional": True}
         self._close = pattern_of(field, "close")

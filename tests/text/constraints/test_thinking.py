@@ -58,7 +58,7 @@ def test_a_token_that_runs_past_the_end_of_the_thinking_must_suit_the_answer():
 def forced_text(walker, matcher):
     """Follows the masks for as long as they allow one text."""
     text = ""
-    while not matcher.is_free and (tokens := matcher.forced_tokens()):
+    while tokens := matcher.forced_tokens():
         assert all(
             text_of.startswith(walker.text(tokens)[0]) for text_of in map(walker.text, zip(walker.allowed(matcher)))
         )
@@ -78,9 +78,9 @@ def test_the_end_of_the_thinking_is_forced_when_its_budget_is_spent(family, mark
     matcher = alone.after(opening, "a" * budget)
     assert len(alone.allowed(matcher)) == 1
     assert forced_text(alone, matcher) == closing
-    assert matcher.is_free
+    assert len(alone.allowed(matcher)) == alone.vocab
     matcher.rollback(1)
-    assert not matcher.is_free
+    assert len(alone.allowed(matcher)) == 1
 
     both = Walker(toy(family, markers), prompt, thinking_budget=budget, choices=["yes"])
     assert forced_text(both, both.after(opening, "a" * budget)) == closing + "yes"
@@ -88,9 +88,9 @@ def test_the_end_of_the_thinking_is_forced_when_its_budget_is_spent(family, mark
 
 def test_a_budget_forces_nothing_once_the_model_has_answered_or_ended_its_thinking():
     walker = Walker(toy("Qwen3"), thinking_budget=3)
-    assert walker.after("No").is_free
-    assert walker.after("<think>a</think>").is_free
-    assert not walker.after("\n<think>a").is_free
+    assert len(walker.allowed(walker.after("No, not in many tokens"))) == walker.vocab
+    assert len(walker.allowed(walker.after("<think>a</think>Not in many tokens"))) == walker.vocab
+    assert len(walker.allowed(walker.after("\n<think>aaa"))) == 1
     assert Walker(toy("Qwen3"), thinking_budget=3, chat_template_kwargs={"enable_thinking": False}).constraint is None
 
 
