@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from jspec.runtime.validation import check_integer
 
 HEARTBEAT_SECONDS = 30  # how long the others outlive a process that has died
-SHORTEST_MESSAGE = 4096  # bytes
+PIECE_BYTES = 1 << 14  # of a message
 LONGEST_SLEEP_MS = 3_600_000  # after which a process that waits at a doorbell asks again
 
 
@@ -60,14 +60,17 @@ def to_host(tree: Any) -> Any:
 
 def agree(value: ArrayLike) -> np.ndarray:
     """Process 0's value. Whatever comes from a clock or from entropy must go through here."""
-    return np.asarray(value if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(value))
+    # Not `broadcast_one_to_all`, in which a server's CPU processes wait for ever under jax 0.12.
+    return np.asarray(gather(value)[0])
 
 
 def agree_on_bytes(message: bytes, size: int) -> bytes:
-    """Process 0's message, whose size all must know. It is padded to a power of two, since each size is compiled."""
-    padded_size = max(SHORTEST_MESSAGE, 1 << (size - 1).bit_length())
-    words = np.frombuffer(message.ljust(padded_size, b"\0"), np.int32)
-    return agree(words).tobytes()[:size]
+    """Process 0's message, whose size all must know. It goes in equal pieces, since each size is compiled."""
+    pieces = []
+    for start in range(0, size, PIECE_BYTES):
+        padded = message[start : start + PIECE_BYTES].ljust(PIECE_BYTES, b"\0")
+        pieces.append(agree(np.frombuffer(padded, np.int32)).tobytes())
+    return b"".join(pieces)[:size]
 
 
 def gather(value: ArrayLike) -> np.ndarray:

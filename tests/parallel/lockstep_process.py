@@ -59,6 +59,8 @@ def main(model, mesh, drafter, coordinator, process_id):
         requests = llm.requests
         llm.requests = lambda prompts, options: requests(["Other"] if prompts == [MISREAD] else prompts, options)
     assert hosts.anywhere([False, process_id == 1, False]).tolist() == [False, True, False]
+    message = b"abc" * hosts.PIECE_BYTES + b"d"
+    assert hosts.agree_on_bytes(b"" if process_id else message, len(message)) == message
     dispatcher = dispatcher_for(llm)
     if dispatcher.leads:
         seen = asyncio.run(serve(dispatcher))
