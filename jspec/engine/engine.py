@@ -13,18 +13,13 @@ from jspec.engine.choice import Chooser
 from jspec.engine.device import Device, PendingStep, PromptChunk, Readiness
 from jspec.engine.inbox import Inbox
 from jspec.engine.large_pass import cut_to_small_pass, suits_large_pass
+from jspec.engine.pace import passes_between_rounds, step_seconds
 from jspec.engine.pages import PageTable
 from jspec.engine.sequence import Sequence, Status
 from jspec.engine.turns import Turns
 from jspec.result import Usage
 from jspec.runtime import progress
 from jspec.runtime.out_of_memory import explained
-
-# How long a step runs before the host looks again. Two are on the device at once, and together they are the delay of a
-# stop string, of a cancellation and of a new request.
-STREAM_SECONDS = 0.03
-BATCH_SECONDS = 0.25
-PASSES_BETWEEN_ROUNDS = 8  # of prefill. While a stream runs, it is one
 
 
 class Share(NamedTuple):
@@ -295,11 +290,10 @@ class Engine:
         """Whether the running rows have waited long enough for others' prefill."""
         if not decoding or not self._may_prefill_more():
             return False
-        if any(sequence.streamed for sequence in decoding):
-            return self._passes >= 1
-        if any(sequence.repeatable for sequence in decoding):
+        streams = _count_streams(decoding)
+        if not streams and any(sequence.repeatable for sequence in decoding):
             return False  # the number of passes follows what is cached, and must not decide who shares a round
-        return self._passes >= PASSES_BETWEEN_ROUNDS
+        return self._passes >= passes_between_rounds(streams)
 
     def _must_watch_for_stops(self, decoding: list[Sequence]) -> bool:
         """Whether a row that ran on past its stop string would change another's tokens, through the scheduler."""
@@ -375,14 +369,14 @@ class Engine:
         else:
             rounds = int(gained.rounds.max())
             self._totals.update({"decode_seconds": seconds, "draft_seconds": draft_seconds, "rounds": rounds})  # type: ignore[dict-item]
-            self._pace(rounds, seconds, streamed=any(sequence.streamed for sequence in advanced))
+            self._pace(rounds, seconds, _count_streams(advanced))
         self._inbox.note_served(advanced)
         self._tell(advanced)
 
-    def _pace(self, rounds: int, seconds: float, streamed: bool) -> None:
+    def _pace(self, rounds: int, seconds: float, streams: int) -> None:
         """Goes by the rounds that ran. The loop may have returned early, so its limit says nothing of its pace."""
         if rounds:
-            affordable = rounds * (STREAM_SECONDS if streamed else BATCH_SECONDS) / seconds
+            affordable = rounds * step_seconds(streams) / seconds
             self._rounds = int(np.clip(affordable, 1, min(2 * self._rounds, 1024)))
 
     def _end(self, sequences: list[Sequence]) -> None:
@@ -445,6 +439,10 @@ class Engine:
             self._drop_cache()
             self._inbox.end_again([sequence for sequence in self.sequences if sequence.finished or sequence.cancelled])
             raise
+
+
+def _count_streams(sequences: list[Sequence]) -> int:
+    return sum(sequence.streamed for sequence in sequences)
 
 
 def _needs_no_step(sequence: Sequence) -> bool:
