@@ -7,7 +7,7 @@ LONGEST_STEP_SECONDS = 0.25
 # After a step, each stream's piece is decoded, parsed and sent. This keeps that work to a small share of the time.
 SECONDS_FOR_A_STREAM = 0.015
 MOST_PASSES = 8
-STREAMS_FOR_A_PASS = 4
+STREAMS_FOR_A_PASS = 2
 
 
 def step_seconds(streams: int) -> float:

@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from jspec.engine import engine as engine_module
+from jspec.engine import pace
 from jspec.engine.engine import Engine
 from jspec.engine.sequence import Sequence, Status
 from jspec.engine.sizes import DoesNotFit
@@ -204,7 +204,7 @@ def test_requests_that_fit_only_apart_take_turns():
 
 def test_rows_that_finish_early_do_not_lengthen_the_wait_for_the_host(monkeypatch):
     """The host will wait for two and a half rounds, and every step ends after one."""
-    monkeypatch.setattr(engine_module, "BATCH_SECONDS", 2.5 * 0.05)
+    monkeypatch.setattr(pace, "LONGEST_STEP_SECONDS", 2.5 * 0.05)
     engine, limits = Engine(device := StandIn(rows=2)), []
     decode = device.decode
     device.decode = lambda sequences, rounds, least: limits.append(rounds) or decode(sequences, rounds, least)
