@@ -15,6 +15,7 @@ from pallas_kernels.block_verify import block_verify
 from pallas_kernels.cut_off import cut_off
 from pallas_kernels.gated_matmul import FEWEST_OUTPUTS, gated_matmul
 from pallas_kernels.matmul import XLA_COPIES_LAYERS, grouped_matmul, matmul, quantize
+from pallas_kernels.matmul.native import rounded_inputs
 from pallas_kernels.matmul.quantized import GROUP, Quantized, in_panels, pack, panel_for
 from pallas_kernels.normalise import normalise
 from pallas_kernels.pages import TILE, write_tiles
@@ -253,7 +254,8 @@ def native(backend: Backend, device: jax.Device) -> bool:
     weights = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32) / 8
 
     def everything(weights: jax.Array, attention: Inputs, backend: Backend) -> list[jax.Array]:
-        x, stacks = weights[0], [weights, weights.astype(jnp.bfloat16), quantize(weights, 8, panel)]
+        x = rounded_inputs(weights[0])  # so that the native product's own rounding changes nothing
+        stacks = [weights, weights.astype(jnp.bfloat16), quantize(weights, 8, panel)]
         products = [matmul(x, stack, 1, 13, backend=backend) for stack in stacks]
         return [*products, normalise(x, x, 1, eps=1e-6, backend=backend), *tree_attention(**attention, backend=backend)]
 

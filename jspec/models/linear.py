@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Dims, Placement
-from pallas_kernels.matmul import Quantized, kernel_for, matmul
+from pallas_kernels.matmul import Quantized, kernel_for, matmul, matmuls
 
 
 class QuantizedWeight(Module):
@@ -69,10 +69,15 @@ class Linear(Module):
 
 
 def each(linears: Sequence[Linear], x: Float[Array, "tokens inputs"], scope: Scope) -> list[Array]:
-    """On a GPU, XLA would merge its own products that share an input, and copy their weights to do so."""
+    """Products that share an input. On a GPU, XLA would merge its own, and copy their weights to do so."""
+    backend = scope.placement.backend
+    if backend.is_native:
+        matrices = [linear.weight[...] for linear in linears]
+        products = matmuls(x, matrices, scope.layer, scope.count, backend=backend)
+        return [linear.add_bias(y, scope) for linear, y in zip(linears, products, strict=True)]
     results: list[Array] = []
     for linear in linears:
-        in_pallas = kernel_for(len(x), linear.weight[...], scope.count, scope.placement.backend)
+        in_pallas = kernel_for(len(x), linear.weight[...], scope.count, backend)
         if results and scope.placement.traits.merges_products and not in_pallas:
             x, results = lax.optimization_barrier((x, results))
         results.append(linear(x, scope))

@@ -1,6 +1,7 @@
 """The one product, over a stack of weights that may be quantised, and its grouped form for experts."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import chex
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import float16
 from pallas_kernels.backend import REFERENCE, Backend, layer_of, live_only, pad_axis, precision_for
+from pallas_kernels.matmul import native
 from pallas_kernels.matmul.quantized import Quantized, panel_for
 from pallas_kernels.matmul.rounding import quantize
 from pallas_kernels.native import library
@@ -23,6 +25,7 @@ __all__ = [
     "has_kernel",
     "kernel_for",
     "matmul",
+    "matmuls",
     "panel_for",
     "quantize",
     "tile_for",
@@ -45,19 +48,42 @@ def matmul(
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weights[layer].T` in float32, for the first `count` tokens. The others get zero.
 
-    `x` is first rounded to the weights' type. `layer` counts through all of their leading axes, such as layers and
-    experts. A kernel reads the layer where it lies, and takes the time of `count` tokens.
+    `x` is first rounded to the weights' type, or natively for our own quantised weights to 8 bits by groups. `layer`
+    counts through all of their leading axes, such as layers and experts. A kernel reads the layer where it lies, and
+    takes the time of `count` tokens.
     """
     chex.assert_shape(x, (None, weights.shape[-1]))
     if not x.size or (isinstance(weights, Quantized) and weights.panel != panel_for(backend)):
         return _definition(x, weights, layer, count)
     if backend.is_native:
         indices = jnp.int32(layer), jnp.int32(len(x) if count is None else count)
-        native = library.transformed_as(_definition, partial(_native, backend))
-        return native(x.astype(jnp.float32), weights, *indices)
+        multiply = library.transformed_as(_definition, partial(_native, backend))
+        return multiply(x.astype(jnp.float32), weights, *indices)
     if name := kernel_for(len(x), weights, count, backend):
         return library.transformed_as(_definition, partial(_in_tiles, name, backend))(x, weights, layer, count)
     return _definition(x, weights, layer, count)
+
+
+@partial(jax.jit, static_argnames="backend", inline=True)
+def matmuls(
+    x: Float[Array, "tokens inputs"],
+    matrices: Sequence[Weights],
+    layer: ArrayLike = 0,
+    count: ArrayLike | None = None,
+    *,
+    backend: Backend = REFERENCE,
+) -> list[Float[Array, "tokens outputs"]]:
+    """`matmul` of one input by each of the matrices, with the same bits. The native kernels take them in one call."""
+    if not x.size or not native.can_share_input(matrices, backend):
+        return [matmul(x, weights, layer, count, backend=backend) for weights in matrices]
+    for weights in matrices:
+        chex.assert_shape(x, (None, weights.shape[-1]))
+
+    def definition(x: Array, matrices: Sequence[Weights], layer: Array, count: Array) -> list[Array]:
+        return [_definition(x, weights, layer, count) for weights in matrices]
+
+    multiply = library.transformed_as(definition, partial(native.products, backend))
+    return multiply(x.astype(jnp.float32), matrices, jnp.int32(layer), jnp.int32(len(x) if count is None else count))
 
 
 @partial(jax.jit, static_argnames="backend", inline=True)
@@ -152,12 +178,9 @@ def _each_tile(x: Array, weights: Weights, layers: Array) -> Array:
 
 
 def _native(backend: Backend, x: Array, weights: Weights, layer: Array, count: Array) -> Array:
-    result = jax.ShapeDtypeStruct((len(x), weights.shape[-2]), jnp.float32)
-    if not isinstance(weights, Quantized):
-        return library.call("matmul", backend, result, x, weights, layer, count)
-    operands = _in_order(x, weights, layer), weights.values, weights.scales, layer, count, weights.zeros
-    form = {} if weights.is_plain else {"group": weights.group, "floating": int(weights.floating)}
-    return library.call("quantized_matmul", backend, result, *jax.tree.leaves(operands), **form)
+    if isinstance(weights, Quantized) and not native.rounds_inputs(weights, backend):
+        return native.published_product(backend, _in_order(x, weights, layer), weights, layer, count)
+    return native.products(backend, x, [weights], layer, count)[0]
 
 
 def _in_tiles(name: str, backend: Backend, x: Array, weights: Weights, layer: Array, count: Array | None) -> Array:

@@ -5,6 +5,8 @@
 
 #include "amx.h"
 #include "attention.h"
+#include "bytes.h"
+#include "gating.h"
 #include "matmul.h"
 #include "quantized.h"
 #include "threefry.h"
@@ -39,28 +41,62 @@ static Product live(F32 x, S32 count, Result y) {
   return p;
 }
 
-static ffi::Error matmul(ffi::ThreadPool pool, F32 x, Any weights, S32 layer, S32 count, Result y) {
-  Product p = live(x, count, y);
+static ffi::Error multiply_dense(Threads team, const Product& p, Any weights, S32 layer) {
   int64_t offset = start_of(layer, weights.element_count(), p.outputs * p.inputs);
   return typed(weights, [&](auto* w) {
-    if (!p.tokens) return;
 #if defined(__AMX_BF16__)
     if constexpr (std::is_same_v<decltype(w), const bfloat16*>)
-      if (amx::takes(p)) return amx::multiply({pool, p.size()}, p, w + offset);
+      if (amx::takes(p)) return amx::multiply(team, p, w + offset);
 #endif
-    dense::multiply({pool, p.size()}, p, w + offset);
+    dense::multiply(team, p, w + offset);
   });
 }
 
-// The zeros and the form are optional: without them, the weights are integers in groups of 32.
+// Each matrix has its values and then its scales.
+template <int BITS>
+static void multiply_bytes(Threads team, const std::vector<Product>& all, ffi::RemainingArgs arrays, S32 layer) {
+  bytes::Inputs x = bytes::round_inputs<BITS>(team, all[0].x, all[0].tokens, all[0].inputs);
+  for (size_t i = 0; i < all.size(); i++) {
+    Any values = *arrays.get<Any>(2 * i), scales = *arrays.get<Any>(2 * i + 1);
+    int64_t scales_of_a_layer = parts(all[i].outputs, bytes::PANEL) * bytes::PANEL * x.groups;
+    int64_t first = start_of(layer, scales.element_count(), scales_of_a_layer);
+    bytes::Matrix matrix{static_cast<const uint32_t*>(values.untyped_data()) + first * bytes::GROUP * BITS / 32,
+                         static_cast<const bfloat16*>(scales.untyped_data()) + first};
+    bytes::multiply<BITS>(team, x, matrix, all[i].y, all[i].outputs);
+  }
+}
+
+// One input times several matrices, which have `bits` 0 unless they are quantised. Gates have no result of their own.
+static ffi::Error products(ffi::ThreadPool pool, F32 x, S32 layer, S32 count, ffi::RemainingArgs arrays,
+                           ffi::RemainingRets results, int64_t bits, bool gated) {
+  static thread_local Scratch for_gates;
+  std::vector<Product> all;
+  for (size_t i = 0; i < results.size(); i++) all.push_back(live(x, count, *results.get<F32>(i)));
+  Product first = all[0];
+  if (!first.tokens) return ffi::Error::Success();
+  if (gated) {
+    all.push_back(first);
+    all[0].y = for_gates.get<float>(first.tokens * first.outputs);
+  }
+  Threads team(pool, first.size());
+  if (bits == 8) {
+    multiply_bytes<8>(team, all, arrays, layer);
+  } else if (bits == 4) {
+    multiply_bytes<4>(team, all, arrays, layer);
+  } else {
+    for (size_t i = 0; i < all.size(); i++)
+      if (ffi::Error error = multiply_dense(team, all[i], *arrays.get<Any>(i), layer); error.failure()) return error;
+  }
+  if (gated) gating::apply(team, all[0].y, all[1].y, first.tokens * first.outputs);
+  return ffi::Error::Success();
+}
+
+// For the forms of published checkpoints. The zeros are optional.
 static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any scales, S32 layer, S32 count,
-                                   ffi::RemainingArgs zeros, Result y, ffi::Dictionary form) {
+                                   ffi::RemainingArgs zeros, Result y, int64_t group, int64_t floating) {
   using namespace quantized;
-  auto setting = [&](const char* name, int64_t usual) {
-    return form.contains(name) ? *form.get<int64_t>(name) : usual;
-  };
   Product p = live(x, count, y);
-  int64_t group = setting("group", 32), panels = parts(p.outputs, PANEL), all = scales.element_count();
+  int64_t panels = parts(p.outputs, PANEL), all = scales.element_count();
   int64_t bits = 8 * values.size_bytes() / (all * group), scale_bytes = scales.size_bytes() / all;
   // clang-format off
   Matrix stack{static_cast<const uint32_t*>(values.untyped_data()), static_cast<const char*>(scales.untyped_data()),
@@ -68,7 +104,7 @@ static ffi::Error quantized_matmul(ffi::ThreadPool pool, F32 x, Any values, Any 
                bits, scale_bytes, group, parts(p.inputs, group)};
   // clang-format on
   auto* integers = bits == 8 ? multiply<INT8> : multiply<INT4>;
-  auto* chosen = !setting("floating", 0) ? integers : bits == 8 ? multiply<FP8> : multiply<FP4>;
+  auto* chosen = !floating ? integers : bits == 8 ? multiply<FP8> : multiply<FP4>;
   if (p.tokens) chosen({pool, p.size()}, p, stack.from(start_of(layer, all / (stack.groups * PANEL), panels)));
   return ffi::Error::Success();
 }
@@ -177,11 +213,12 @@ static ffi::Error call_host(ffi::RemainingArgs arguments, ffi::Result<S32> resul
 
 // clang-format off
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_matmul, matmul,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_products, products,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs().RemainingRets()
+        .Attr<int64_t>("bits").Attr<bool>("gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_quantized_matmul, quantized_matmul,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().RemainingArgs()
-        .Ret<F32>().Attrs());
+        .Ret<F32>().Attr<int64_t>("group").Attr<int64_t>("floating"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_normalise, normalise,
     ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>()
         .Attr<float>("eps").Attr<float>("offset").Attr<bool>("centre"));

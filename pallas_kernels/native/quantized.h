@@ -1,4 +1,4 @@
-// y = x W^T for weights of 8 or 4 bits, in the panels that `matmul/quantized.py` describes.
+// y = x W^T for the weights of published quantised checkpoints, in the panels that `matmul/quantized.py` describes.
 //
 // A token's inputs become 16-bit integers with a scale of their own. Each lane then sums one output's group of weights
 // exactly, and only the groups are added as floats, in their order. FP8's levels span too much for that: they and

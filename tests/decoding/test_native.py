@@ -59,7 +59,7 @@ def test_logits_have_the_same_bits_token_by_token_and_in_a_batch_of_blocks(famil
 def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
     def products(layers, depth):
         models = random_model(num_hidden_layers=layers), jspec.load_drafter("ngram", None, draft_tokens=depth)
-        return lower_program("rounds", *models, 4, 300, scheduled=True).as_text().count("@jspec_matmul")
+        return lower_program("rounds", *models, 4, 300, scheduled=True).as_text().count("@jspec_products")
 
     assert products(2, 1) == products(5, 9) == 7 + 1
 

@@ -13,7 +13,9 @@ import pytest
 
 from pallas_kernels import noise, pages
 from pallas_kernels.backend import REFERENCE
-from pallas_kernels.matmul import matmul, panel_for, quantize
+from pallas_kernels.gated_matmul import gated_matmul
+from pallas_kernels.matmul import matmul, matmuls, panel_for, quantize
+from pallas_kernels.matmul.native import rounded_inputs
 from pallas_kernels.native import library
 from pallas_kernels.normalise import normalise
 from pallas_kernels.selfcheck import attention_inputs, paged, random_quantized
@@ -68,13 +70,36 @@ def test_ci_has_the_native_kernels():
 def test_a_product_is_its_definition_and_no_token_depends_on_another(native, kind, tokens, outputs, inputs):
     x, weights = normal(tokens, inputs), stack_of(kind, outputs, inputs, native)
     whole = np.asarray(matmul(x, weights, 2, tokens, backend=native))
-    # Quantised weights meet inputs of 16 bits.
-    np.testing.assert_allclose(whole, matmul(x, weights, 2, tokens), atol=4e-4 if "int" in kind else 1e-5)
+    seen = rounded_inputs(x) if "int" in kind else x
+    np.testing.assert_allclose(whole, matmul(seen, weights, 2, tokens), atol=1e-5)
     for count in range(tokens):
         others = np.where(np.arange(tokens)[:, None] < count, x[::-1], np.nan)
         some = np.asarray(matmul(others, weights, 2, count, backend=native))
         np.testing.assert_array_equal(some[:count], whole[::-1][:count])
         assert not some[count:].any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_that_share_an_input_are_their_definition_past_a_block_of_tokens(native, kind):
+    x = 3 * normal(137, 64)
+    gate = stack_of(kind, 37, 64, native)
+    up = jax.tree.map(lambda stack: stack[::-1], gate)
+    narrow = stack_of(kind, 5, 64, native)
+    apart = [np.asarray(matmul(x, weights, 2, 135, backend=native)) for weights in (gate, up, narrow)]
+    np.testing.assert_array_equal(apart[0][130:135], matmul(x[130:135], gate, 2, backend=native))
+    for got, wanted in zip(matmuls(x, [gate, up, narrow], 2, 135, backend=native), apart, strict=True):
+        np.testing.assert_array_equal(got, wanted)
+    gated = np.asarray(gated_matmul(x, gate, up, 2, 135, backend=native))
+    np.testing.assert_allclose(gated, jax.nn.silu(apart[0]) * apart[1], rtol=2e-6)
+    np.testing.assert_array_equal(gated[130:135], gated_matmul(x[130:135], gate, up, 2, backend=native))
+
+
+def test_a_huge_input_spoils_only_its_own_group():
+    x = normal(2, 70)
+    x[0, 3] = 1e4
+    error = np.abs(rounded_inputs(x) - x)
+    assert error[0, :32].max() > 1
+    assert max(error[0, 32:].max(), error[1].max()) < np.abs(x[:, 4:]).max() / 254 * 1.001
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
