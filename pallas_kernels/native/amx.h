@@ -4,50 +4,22 @@
 // column of the right one, and columns never meet: a token's result does not depend on the others.
 #pragma once
 
+#include "amx_tiles.h"
 #include "matmul.h"
 
-#if defined(__x86_64__) && defined(__linux__)
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-
+#if defined(__AMX_BF16__)
 namespace amx {
 
-// Linux saves the unit's registers only for a process that has asked.
-inline bool usable() {
-#if defined(__x86_64__) && defined(__linux__)
-  constexpr int HAS_BF16 = 1 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
-  static const bool granted = [] {
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & HAS_BF16) &&
-           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
-  }();
-  return granted;
-#else
-  return false;
-#endif
-}
-
-#if defined(__AMX_BF16__)
-constexpr int SIDE = 16;    // a tile has this many rows, each of as many floats or pairs of bfloat16
 constexpr int STREAMS = 8;  // in which the next task's weights are prefetched
 
 // It must not depend on the tokens, since `dense` rounds differently.
-inline bool takes(const Product& p) { return p.outputs >= SIDE && p.inputs % STEP == 0 && usable(); }
+inline bool takes(const Product& p) { return p.outputs >= SIDE && p.inputs % STEP == 0 && processor::has_amx(); }
 
 // Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 the inputs of `width` tokens each.
-struct Tiles {
-  uint8_t palette = 1, unused[15] = {};
-  uint16_t bytes[16] = {};
-  uint8_t rows[16] = {};
-
-  explicit Tiles(int width) {
-    for (int i = 0; i < 8; i++) rows[i] = SIDE, bytes[i] = 4 * (i == 4 || i == 5 ? SIDE : width);
-    asm volatile("ldtilecfg %0" ::"m"(*this) : "memory");  // GCC's intrinsic declares only the first word as read
-  }
-  ~Tiles() { _tile_release(); }
-};
+inline Tiles tiles_for(int64_t width) {
+  Shape by_token{SIDE, width}, whole{SIDE, SIDE};
+  return Tiles{by_token, by_token, by_token, by_token, whole, whole, by_token, by_token};
+}
 
 // Two tiles of outputs, from the rows `tops`, for one or two blocks of tokens from `first` on.
 template <int BLOCKS>
@@ -102,12 +74,12 @@ inline void multiply(Threads team, const Product& p, const bfloat16* weights) {
     int64_t own = task * 2 * SIDE, tops[] = {std::min(own, p.outputs - SIDE), std::min(own + SIDE, p.outputs - SIDE)};
     uintptr_t row = p.inputs * sizeof(bfloat16), next = reinterpret_cast<uintptr_t>(weights) + (own + 2 * SIDE) * row;
     Prefetcher ahead{next, static_cast<uintptr_t>(parts(LINE, parts(blocks, 2))), 2 * SIDE / STREAMS * row};
-    Tiles tiles(width);
+    Tiles tiles = tiles_for(width);
     for (int64_t b = 0; b < blocks; b += 2)
       with_constant<2>(
           blocks - b, [&](auto n) { panel<n>(p, weights, tops, own, x + b * pairs * width, b * width, width, ahead); });
   });
 }
-#endif
 
 }  // namespace amx
+#endif

@@ -8,6 +8,7 @@
 #include "bytes.h"
 #include "gating.h"
 #include "matmul.h"
+#include "processor.h"
 #include "quantized.h"
 #include "threefry.h"
 
@@ -235,17 +236,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_call_host, call_host,
 
 extern "C" void jspec_set_host(Host function) { host = function; }
 
-// How many of the builds in `library.py` this processor can run. Each needs what those before it do.
-extern "C" int jspec_level() {
-  int level = 1;
-#if defined(__x86_64__)
-#define HAS __builtin_cpu_supports
-  bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  for (bool has : {HAS("avx2") && HAS("fma"), avx512, !!HAS("avx512vnni"), !!HAS("avx512bf16"), amx::usable()}) {
-    if (!has) break;
-    level++;
-  }
-#endif
-  return level;
-}
+extern "C" int jspec_runs(const char* build) { return processor::runs(build); }
 #pragma GCC visibility pop

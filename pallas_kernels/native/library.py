@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from pallas_kernels.backend import Backend
 from pallas_kernels.native import host
 
-BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
+BUILDS = ("portable", "dotprod", "avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16", "amx")
 FUNCTIONS = ("products", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve", "call_host")
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
@@ -33,9 +33,10 @@ def runnable() -> tuple[str, ...]:
         portable = ctypes.CDLL(str(paths["portable"]))
     except (KeyError, OSError):  # not built, or built for another system
         return ()
-    if not all(hasattr(portable, f"jspec_{name}") for name in FUNCTIONS):  # a clone has moved on since its install
+    needed = (*FUNCTIONS, "runs")
+    if not all(hasattr(portable, f"jspec_{name}") for name in needed):  # a clone has moved on since its install
         return ()
-    return tuple(build for build in BUILDS[: portable.jspec_level()] if build in paths)
+    return tuple(build for build in BUILDS if build in paths and portable.jspec_runs(build.encode()))
 
 
 @functools.cache
