@@ -24,8 +24,11 @@ from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.ring import Partial, merge_shards, ring_attention, stripe
 from jspec.parallel.tensor import fan_in, fan_out
 from pallas_kernels.float16 import rounded
+from pallas_kernels.rotate_heads import rotate_heads
 from pallas_kernels.span_attention import Spans, is_long, span_attention
 from pallas_kernels.tree_attention import merge, tree_attention
+
+HeadNorm = Callable[[Array, Scope], Array]
 
 
 class View(NamedTuple):
@@ -66,13 +69,14 @@ class Attention(Module):
 
         borrows = not keys_and_values
         if borrows:
+            queries = self._heads(q, self.q_norm, view.rotation, scope)
             entries = view.scratch
         else:
-            entries = self._entries(keys_and_values, view.rotation, view.block.packing, scope)
+            queries, entries = self._queries_and_entries(q, keys_and_values, view, scope)
             if view.scratch is not None:
                 entries = view.scratch.write(entries, view.block.scratch_slot)
 
-        attended = self._attend(self._heads(q, self.q_norm, view.rotation, scope), entries, view, scope)
+        attended = self._attend(queries, entries, view, scope)
         flat = attended.reshape(len(q), -1)
         if self.gated:
             flat *= jax.nn.sigmoid(gate)
@@ -134,18 +138,42 @@ class Attention(Module):
         parts = over_own, span_attention(queries, *prefix.entries, spans, scale=self.scale)
         return merge(*map(jnp.stack, zip(*parts, strict=True)))[0]
 
+    def _queries_and_entries(self, q: Array, projected: list[Array], view: View, scope: Scope) -> tuple[Array, Entries]:
+        backend = scope.placement.backend
+        packing = view.block.packing
+        if not backend.is_native or view.rotation is None:
+            entries = self._entries(projected, view.rotation, packing, scope)
+            return self._heads(q, self.q_norm, view.rotation, scope), entries
+        queries, keys, values = rotate_heads(
+            self._normed(q, self.q_norm, scope),
+            self._normed(projected[0], self.k_norm, scope),
+            self._normed(projected[-1], self._value_norm, scope),
+            *view.rotation,
+            packing.by_mask(jnp.arange(len(q))),
+            scope.count,
+            dtype=self.dtype,
+            backend=backend,
+        )
+        return queries, Entries(keys, values)  # the native attention rounds the queries itself
+
     def _entries(self, projected: list[Array], rotation: Rotation | None, packing: Packing, scope: Scope) -> Entries:
-        value_norm = None if self.value_eps is None else partial(plain_norm, eps=self.value_eps)
         keys = self._heads(projected[0], self.k_norm, rotation, scope)
-        values = self._heads(projected[-1], value_norm, None, scope)
+        values = self._heads(projected[-1], self._value_norm, None, scope)
         return Entries(packing.by_mask(keys).swapaxes(1, 2), packing.by_mask(values).swapaxes(1, 2))
 
+    @property
+    def _value_norm(self) -> HeadNorm | None:
+        return None if self.value_eps is None else partial(plain_norm, eps=self.value_eps)
+
     def _heads(
-        self, x: Array, norm: Callable[[Array, Scope], Array] | None, rotation: Rotation | None, scope: Scope
+        self, x: Array, norm: HeadNorm | None, rotation: Rotation | None, scope: Scope
     ) -> Float[Array, "tokens heads head_dim"]:
-        x = x.reshape(len(x), -1, self.head_dim)
-        x = x if norm is None else norm(x, scope)
+        x = self._normed(x, norm, scope)
         return rounded(x if rotation is None else rotation(x), self.dtype)
+
+    def _normed(self, x: Array, norm: HeadNorm | None, scope: Scope) -> Float[Array, "tokens heads head_dim"]:
+        x = x.reshape(len(x), -1, self.head_dim)
+        return x if norm is None else norm(x, scope)
 
 
 def _long_spans(queries: Array, entries: Entries, view: View, placement: Placement) -> Spans | None:

@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.rotate_heads import rotated
+
 
 class Rotation(NamedTuple):
     cos: Float[Array, "tokens 1 half"]
     sin: Float[Array, "tokens 1 half"]
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
-        half = self.cos.shape[-1]
-        first, second, rest = jnp.split(x, (half, 2 * half), axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
+        return rotated(x, self.cos, self.sin)
 
 
 @dataclass(frozen=True)

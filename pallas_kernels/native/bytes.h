@@ -4,6 +4,7 @@
 // and only the groups are added as floats, in their order. So a token's result does not depend on the others.
 #pragma once
 
+#include "amx_bytes.h"
 #include "byte_products.h"
 #include "matmul.h"
 
@@ -13,7 +14,7 @@ constexpr int STREAMS = 2;              // the panels of a task. Memory serves s
 constexpr int WIDTH = STREAMS * PANEL;  // the outputs of a task
 constexpr int TOGETHER = 4;             // tokens whose sums fill the other registers
 constexpr int BLOCK = 128;              // tokens whose totals stay in the first cache
-constexpr int AHEAD = 2048;             // bytes of each stream
+constexpr int AHEAD = 4096;             // bytes of each stream
 
 struct Matrix {
   const uint32_t* words;
@@ -70,9 +71,20 @@ Inputs round_inputs(Threads team, const float* x, int64_t tokens, int64_t inputs
   return result;
 }
 
-INLINE Floats widened_scales(const bfloat16* scales) {
-  using Narrow = uint16_t __attribute__((vector_size(2 * LANES)));
-  return (Floats)(__builtin_convertvector(load<Narrow>(scales), Words) << 16);
+template <int BITS>
+constexpr int WORDS = GROUP * BITS / 32;  // of one output's group
+
+// Asks for as much of a later group as a vector of outputs reads. Asking for a whole group at once stalls the loads.
+template <int BITS>
+INLINE void prefetch_share(const Matrix& panel, int64_t group, int lane) {
+  auto next = reinterpret_cast<uintptr_t>(panel.words + (group * PANEL + lane) * WORDS<BITS>) + AHEAD;
+  UNROLL for (int at = 0; at < 4 * LANES * WORDS<BITS>; at += LINE)
+      __builtin_prefetch(reinterpret_cast<void*>(next + at));
+  __builtin_prefetch(panel.scales + (group + 32) * PANEL);
+}
+
+INLINE void add_scaled(Ints sums, Floats scales, const Group& token, float* totals) {
+  store(totals, multiply_add(__builtin_convertvector(sums, Floats), scales * token.scale, load<Floats>(totals)));
 }
 
 template <int N, int BITS>
@@ -81,30 +93,23 @@ INLINE void add_tokens(const Unpacked<BITS>& weights, const Floats (&scales)[COL
   Ints sums[N][COLUMNS];
   weights.multiply(tokens, sums);
   UNROLL for (int t = 0; t < N; t++) UNROLL for (int c = 0; c < COLUMNS; c++) {
-    float* total = totals + t * WIDTH + c * LANES;
-    Floats scale = scales[c] * tokens[t].scale;
-    store(total, multiply_add(__builtin_convertvector(sums[t][c], Floats), scale, load<Floats>(total)));
+    add_scaled(sums[t][c], scales[c], tokens[t], totals + t * WIDTH + c * LANES);
   }
 }
 
 // Adds the products of two panels to the totals of `tokens` tokens. REST is what TOGETHER leaves of them.
 template <int BITS, int REST>
 void add_panels(const Matrix (&panels)[STREAMS], const Group* x, int64_t tokens, int64_t groups, float* totals) {
-  constexpr int WORDS = PANEL * GROUP * BITS / 32;  // of a panel's group
   for (int64_t g = 0; g < groups; g++, x += tokens) {
-    UNROLL for (const Matrix& panel : panels) {
-      auto next = reinterpret_cast<uintptr_t>(panel.words + g * WORDS) + AHEAD;
-      UNROLL for (int at = 0; at < 4 * WORDS; at += LINE) __builtin_prefetch(reinterpret_cast<void*>(next + at), 0, 2);
-      __builtin_prefetch(panel.scales + (g + 16) * PANEL);
-    }
     for (int output = 0; output < WIDTH; output += COLUMNS * LANES) {
       Unpacked<BITS> weights;
       Floats scales[COLUMNS];
       UNROLL for (int c = 0; c < COLUMNS; c++) {
         const Matrix& panel = panels[(output + c * LANES) / PANEL];
         int lane = (output + c * LANES) % PANEL;
-        weights.unpack(c, panel.words + g * WORDS + lane);
-        scales[c] = widened_scales(panel.scales + g * PANEL + lane);
+        prefetch_share<BITS>(panel, g, lane);
+        weights.unpack(c, panel.words + g * PANEL * WORDS<BITS> + lane);
+        scales[c] = load_scales(panel.scales + g * PANEL + lane);
       }
       int64_t t = 0;
       for (; t < tokens - REST; t += TOGETHER)
@@ -112,6 +117,43 @@ void add_panels(const Matrix (&panels)[STREAMS], const Group* x, int64_t tokens,
       if constexpr (REST > 0) add_tokens<REST>(weights, scales, x + t, totals + t * WIDTH + output);
     }
   }
+}
+
+#if defined(__AMX_INT8__)
+// As `add_panels`, and to the same bits, with the exact sums from the matrix unit.
+template <int BITS>
+void add_panels_by_tiles(const Matrix (&panels)[STREAMS], const Group* x, int64_t tokens, int64_t groups,
+                         float* totals) {
+  amx::GroupProducts<BITS> products;
+  int64_t last_top = tokens - amx::SIDE;  // the last tile moves back to end with the tokens
+  for (int64_t g = 0; g < groups; g++, x += tokens) {
+    products.load_levels(panels[0].words + g * PANEL * WORDS<BITS>, panels[1].words + g * PANEL * WORDS<BITS>);
+    products.start(x);
+    Floats scales[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+      prefetch_share<BITS>(panels[s], g, 0);
+      scales[s] = load_scales(panels[s].scales + g * PANEL);
+    }
+    for (int64_t first = 0; first < tokens; first += amx::SIDE) {
+      int64_t top = std::min(first, last_top), end = top + amx::SIDE;
+      Ints sums[amx::SIDE][STREAMS];
+      products.finish(sums);
+      if (end < tokens) products.start(x + std::min(end, last_top));
+      for (int64_t t = first; t < end; t++) UNROLL for (int s = 0; s < STREAMS; s++) {
+          add_scaled(sums[t - top][s], scales[s], x[t], totals + t * WIDTH + s * PANEL);
+        }
+    }
+  }
+}
+#endif
+
+template <int BITS>
+void add_block(const Matrix (&panels)[STREAMS], const Group* x, int64_t tokens, int64_t groups, float* totals) {
+#if defined(__AMX_INT8__)
+  if (amx::GroupProducts<BITS>::takes(tokens)) return add_panels_by_tiles<BITS>(panels, x, tokens, groups, totals);
+#endif
+  with_constant<TOGETHER>(tokens % TOGETHER + 1,
+                          [&](auto n) { add_panels<BITS, n - 1>(panels, x, tokens, groups, totals); });
 }
 
 // A task takes a panel from each half of the matrix, so that a thread's next task goes on where this one ends.
@@ -128,9 +170,7 @@ void multiply(Threads team, const Inputs& x, const Matrix& matrix, float* y, int
       int64_t tokens = x.tokens_from(first);
       alignas(LINE) float totals[BLOCK * WIDTH];
       std::fill_n(totals, tokens * WIDTH, 0.0f);
-      with_constant<TOGETHER>(tokens % TOGETHER + 1, [&](auto n) {
-        add_panels<BITS, n - 1>(panels, x.rounded + first * x.groups, tokens, x.groups, totals);
-      });
+      add_block<BITS>(panels, x.rounded + first * x.groups, tokens, x.groups, totals);
       for (int s = 0; s < STREAMS; s++) {
         int64_t output = (s * share + task) * PANEL, count = outputs - output;
         for (int64_t t = 0; t < tokens && count > 0; t++) {

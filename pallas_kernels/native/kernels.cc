@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "bytes.h"
 #include "gating.h"
+#include "heads.h"
 #include "matmul.h"
 #include "processor.h"
 #include "quantized.h"
@@ -133,6 +134,39 @@ static ffi::Error normalise(F32 x, Any weights, S32 layer, S32 count, Result y, 
   });
 }
 
+static ffi::Error rotate_heads(ffi::ThreadPool pool, F32 queries, F32 keys, F32 values, F32 cos, F32 sin, S32 places,
+                               S32 count, Result new_queries, ffi::Result<Any> new_keys, ffi::Result<Any> new_values) {
+  int64_t tokens = clamped(count, keys.dimensions()[0]), query_heads = queries.dimensions()[1];
+  int64_t kv_heads = keys.dimensions()[1], dim = keys.dimensions()[2], slots = places.dimensions()[1];
+  int64_t half = cos.dimensions()[2], query_size = query_heads * dim;
+  auto rotation = [&](int64_t t) {
+    return heads::Rotation{cos.typed_data() + t * half, sin.typed_data() + t * half, half};
+  };
+  float* rotated = new_queries->typed_data();
+  std::fill(rotated + tokens * query_size, rotated + new_queries->element_count(), 0.0f);
+  Threads team(pool, 4 * tokens * query_size);
+  parallel(team, tokens, [&](int64_t t) {
+    heads::rotate(queries.typed_data() + t * query_size, query_heads, dim, rotation(t), rotated + t * query_size, dim);
+  });
+  return typed(*new_keys, [&](auto* type) {
+    using T = std::decay_t<decltype(*type)>;
+    parallel(team, places.element_count(), [&](int64_t slot) {
+      int64_t t = places.typed_data()[slot], first = (slot / slots * kv_heads * slots + slot % slots) * dim;
+      T* key = static_cast<T*>(new_keys->untyped_data()) + first;
+      T* value = static_cast<T*>(new_values->untyped_data()) + first;
+      if (t >= 0 && t < tokens) {
+        heads::rotate(keys.typed_data() + t * kv_heads * dim, kv_heads, dim, rotation(t), key, slots * dim);
+        heads::rotate(values.typed_data() + t * kv_heads * dim, kv_heads, dim, {}, value, slots * dim);
+        return;
+      }
+      for (int64_t head = 0; head < kv_heads; head++) {
+        std::fill_n(key + head * slots * dim, dim, T{});
+        std::fill_n(value + head * slots * dim, dim, T{});
+      }
+    });
+  });
+}
+
 static ffi::Error tree_attention(ffi::ThreadPool pool, F32 queries, ffi::Buffer<ffi::PRED> mask, Any block_keys,
                                  Any block_values, Any keys, Any values, S32 first, S32 end, S32 offsets, S32 table,
                                  S32 first_page, Result output, Result log_sum, float scale) {
@@ -223,6 +257,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_quantized_matmul, quantized_matmul,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_normalise, normalise,
     ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Ret<F32>()
         .Attr<float>("eps").Attr<float>("offset").Attr<bool>("centre"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_rotate_heads, rotate_heads,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
+        .Ret<F32>().Ret<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_tree_attention, tree_attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Any>().Arg<Any>().Arg<Any>()
         .Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<float>("scale"));

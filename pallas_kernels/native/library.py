@@ -14,7 +14,17 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.native import host
 
 BUILDS = ("portable", "dotprod", "avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16", "amx")
-FUNCTIONS = ("products", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve", "call_host")
+FUNCTIONS = (
+    "products",
+    "quantized_matmul",
+    "normalise",
+    "rotate_heads",
+    "tree_attention",
+    "write",
+    "threefry",
+    "reserve",
+    "call_host",
+)
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
 

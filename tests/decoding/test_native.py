@@ -61,7 +61,7 @@ def test_the_scheduled_loop_holds_one_copy_of_a_layer_for_the_target():
         models = random_model(num_hidden_layers=layers), jspec.load_drafter("ngram", None, draft_tokens=depth)
         return lower_program("rounds", *models, 4, 300, scheduled=True).as_text().count("@jspec_products")
 
-    assert products(2, 1) == products(5, 9) == 7 + 1
+    assert products(2, 1) == products(5, 9) == 4 + 1
 
 
 @pytest.mark.slow

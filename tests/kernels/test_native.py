@@ -18,6 +18,7 @@ from pallas_kernels.matmul import matmul, matmuls, panel_for, quantize
 from pallas_kernels.matmul.native import rounded_inputs
 from pallas_kernels.native import library
 from pallas_kernels.normalise import normalise
+from pallas_kernels.rotate_heads import rotate_heads
 from pallas_kernels.selfcheck import attention_inputs, paged, random_quantized
 from pallas_kernels.tree_attention import tree_attention
 from tests.kernels.test_matmul import FORMS
@@ -148,6 +149,17 @@ def test_each_weight_is_within_a_level_of_its_own_group(bits, panel):
 def test_a_norm_is_its_definition(native, width, dtype, options):
     run = partial(normalise, normal(5, width) + 2, normal(3, width).astype(jnp.dtype(dtype)), 1, 4, eps=1e-3, **options)
     np.testing.assert_allclose(run(backend=native), run(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "half"), [("float32", 20), ("bfloat16", 3)])
+def test_rotated_heads_are_their_definition(native, dtype, half):
+    # Quarters, so that every product is exact, and no rounding depends on how a compiler fuses them.
+    shapes = [(7, 6, 40), (7, 2, 40), (2, 7, 2, 40), (7, 1, half), (2, 7, 1, half)]
+    queries, keys, values, cos, sin = ((normal(*shape) * 32).round() / 4 for shape in shapes)
+    places = np.int32([[0, 1, 2, 6], [3, 4, 5, 4]])
+    run = partial(rotate_heads, queries, keys, values[0], cos, sin[0], places, 5, dtype=jnp.dtype(dtype))
+    for got, wanted in zip(run(backend=native), run(), strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def attend(backend, **inputs):
