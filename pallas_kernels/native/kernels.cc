@@ -8,6 +8,7 @@
 #include "matmul.h"
 #include "quantized.h"
 #include "threefry.h"
+#include "vocabulary.h"
 
 namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
@@ -135,6 +136,22 @@ static ffi::Error encrypt_counters(U32 keys, U32 counters, ffi::Result<U32> firs
   return ffi::Error::Success();
 }
 
+// The results of the places that are not live are zero.
+static ffi::Error likeliest(ffi::ThreadPool pool, F32 logits, S32 count, Result best, ffi::Result<S32> ids,
+                            Result totals) {
+  int64_t places = clamped(count, logits.dimensions()[0]), vocab = logits.dimensions()[1], k = best->dimensions()[1];
+  std::fill_n(best->typed_data(), best->element_count(), 0.0f);
+  std::fill_n(ids->typed_data(), ids->element_count(), 0);
+  std::fill_n(totals->typed_data(), totals->element_count(), 0.0f);
+  parallel({pool, places * vocab}, places, [&](int64_t place) {
+    const float* row = logits.typed_data() + place * vocab;
+    vocabulary::Ranking ranking{best->typed_data() + place * k, ids->typed_data() + place * k, k};
+    vocabulary::rank(row, vocab, ranking);
+    totals->typed_data()[place] = vocabulary::log_total(row, vocab, ranking.logits[0]);
+  });
+  return ffi::Error::Success();
+}
+
 // Writes nothing, so the system backs only the pages that come to be used. Huge pages would undo that.
 static ffi::Error reserve(ffi::RemainingRets results) {
 #if defined(MADV_NOHUGEPAGE)
@@ -191,6 +208,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_tree_attention, tree_attention,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_write, write_lines, ffi::Ffi::Bind().Arg<Any>().Arg<S32>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_threefry, encrypt_counters,
     ffi::Ffi::Bind().Arg<U32>().Arg<U32>().Ret<U32>().Ret<U32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_likeliest, likeliest,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<S32>().Ret<F32>().Ret<S32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_call_host, call_host,
     ffi::Ffi::Bind().RemainingArgs().Ret<S32>().Attr<std::string_view>("name"));

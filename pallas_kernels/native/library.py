@@ -14,7 +14,17 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.native import host
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
-FUNCTIONS = ("matmul", "quantized_matmul", "normalise", "tree_attention", "write", "threefry", "reserve", "call_host")
+FUNCTIONS = (
+    "matmul",
+    "quantized_matmul",
+    "normalise",
+    "tree_attention",
+    "write",
+    "threefry",
+    "likeliest",
+    "reserve",
+    "call_host",
+)
 # Installed apart from the Python files, so that it is found from inside a clone too.
 PACKAGE = "jspec_native"
 
