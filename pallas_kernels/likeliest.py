@@ -62,7 +62,8 @@ def top_k(x: Float[Array, "*places vocab"], k: int) -> tuple[Float[Array, "*plac
         return values, ids
     group_count = -(-vocab // GROUP)
     groups = _at_least(x, group_count * GROUP).reshape(*places, group_count, GROUP)
-    _, best_groups = lax.top_k(_comparable(groups.max(-1)), k)
+    peaks = jnp.where(jnp.isnan(groups), jnp.inf, groups).max(-1)  # a CPU's maximum may pass over NaN
+    _, best_groups = lax.top_k(_comparable(peaks), k)
     best_groups = jnp.sort(best_groups)  # so that a tie still goes to the lower id
     candidates = jnp.take_along_axis(groups, best_groups[..., None], -2).reshape(*places, k * GROUP)
     values, within = lax.top_k(_comparable(candidates), k)
