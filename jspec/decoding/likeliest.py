@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
-from jspec.decoding.sampling import log_total
+from jspec.decoding.sampling import top_tokens
 
 Logits = Float[Array, "rows width vocab"]
 
@@ -39,10 +38,9 @@ class Likeliest(NamedTuple):
         def worked_out() -> Likeliest | None:
             plain, processed = logits()
             wanted = jnp.where(reporting.sampled[:, None, None], processed, plain)
-            log_p = wanted - log_total(wanted, context.backend)[..., None]
-            chosen = jnp.take_along_axis(log_p, tokens[..., None], axis=-1, mode="clip")[..., 0]
-            missing = max(0, reporting.top - log_p.shape[-1])  # in a vocabulary that is smaller still
-            log_p = jnp.pad(log_p, ((0, 0), (0, 0), (0, missing)), constant_values=-jnp.inf)
-            return cls(chosen, *lax.top_k(log_p, reporting.top))
+            best = top_tokens(wanted, max(1, reporting.top), context.backend)
+            chosen = jnp.take_along_axis(wanted, tokens[..., None], axis=-1, mode="clip")[..., 0]
+            logprobs = best.logits - best.log_total[..., None]
+            return cls(chosen - best.log_total, logprobs[..., : reporting.top], best.ids[..., : reporting.top])
 
         return context.if_any(True, reporting.wanted, worked_out, lambda: cls.empty(context, tokens.shape[1]))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.backend import XLA, Backend
 from pallas_kernels.cut_off import cut_off
+from pallas_kernels.likeliest import TopTokens, likeliest
 
 NO_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # The model's own distribution, whatever its generation_config.json asks for. This is what K-Forcing imitates.
@@ -106,16 +107,31 @@ def warp(
     return jnp.where(s.sampled, jnp.where(scaled < lowest, -jnp.inf, scaled), logits)
 
 
-def log_total(logits: Float[Array, "*nodes vocab"], backend: Backend = XLA) -> Float[Array, "*nodes"]:
-    """The log-sum-exp of each node's logits.
+def top_tokens(
+    logits: Float[Array, "*nodes vocab"], k: int, backend: Backend, count: ArrayLike | None = None
+) -> TopTokens:
+    """`likeliest`, for nodes along any axes. Only the first `count` of them are swept."""
+    found = likeliest(lax.collapse(logits, 0, -1), k, count, backend=backend)
+    return jax.tree.map(lambda x: x.reshape(logits.shape[:-1] + x.shape[1:]), found)
 
-    XLA orders a sum by the size of the whole array. Beside the native kernels, whose results have the same bits in any
-    batch, the nodes are therefore summed one at a time.
+
+def best_token(logits: Float[Array, "*nodes vocab"], backend: Backend = XLA) -> Int[Array, "*nodes"]:
+    """The argmax, which on a CPU XLA would find one number at a time."""
+    if backend.is_native:
+        return top_tokens(logits, 1, backend).ids[..., 0]
+    return lax.argmax(logits, logits.ndim - 1, jnp.int32)
+
+
+def log_total(
+    logits: Float[Array, "*nodes vocab"], backend: Backend = XLA, count: ArrayLike | None = None
+) -> Float[Array, "*nodes"]:
+    """The log-sum-exp of each node's logits, or at least of the first `count` nodes'.
+
+    XLA orders a sum by the size of the whole array. The native sweep gives a node the same bits in any batch.
     """
-    if not backend.is_native:
-        return jax.nn.logsumexp(logits, axis=-1)
-    by_node = logits.reshape(-1, logits.shape[-1])
-    return lax.map(jax.nn.logsumexp, by_node).reshape(logits.shape[:-1])
+    if backend.is_native:
+        return top_tokens(logits, 1, backend, count).log_total
+    return jax.nn.logsumexp(logits, axis=-1)
 
 
 def log_probability(

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decoding.context import Context, Purpose, argmax
 from jspec.decoding.draft import Draft
-from jspec.decoding.sampling import pick
+from jspec.decoding.guides import FREE
+from jspec.decoding.sampling import best_token, pick, top_tokens
 from jspec.models.packing import Packing
 from pallas_kernels import noise
 from pallas_kernels.backend import Backend
@@ -27,19 +29,12 @@ def verify(
 ) -> tuple[Verdict, Float[Array, "runs length vocab"]]:
     """Rows that face rejection get it. The others are matched. Also returns the logits after the rows' settings.
 
-    The logits are packed, and each run of them is treated as a row of its own for as long as possible.
+    On the native kernels, the settings are applied only to the nodes that decide a verdict.
     """
     _check_pairing(draft, logits.shape[-1], verifier)
-    owners = context.map_rows(packing.for_runs)
-    logits = owners.process(logits, packing.pack(draft.paths()))
-    noisy = owners.sampling.sampled & ~faces_rejection(draft, owners, verifier)
-    choices = context.if_any(
-        context.needs.sampling,
-        noisy,
-        lambda: sample(draft, logits, packing.pack(draft.depths()), owners, noisy),
-        lambda: packing.reduce_filled(argmax, logits, backend),
-    )
-    matched = match(draft, packing.unpack(choices))
+    choose = _choose_along_path if backend.is_native else _choose_everywhere
+    choices, logits = choose(draft, logits, context.replace(backend=backend), verifier, packing)
+    matched = match(draft, choices)
     rejecting = faces_rejection(draft, context, verifier)
 
     def mixed() -> Verdict:
@@ -47,6 +42,87 @@ def verify(
         return jax.tree.map(lambda a, b: jnp.where(rejecting, a, b), rejected, matched)
 
     return context.if_any(_may_reject(draft, context, verifier), rejecting, mixed, lambda: matched), logits
+
+
+def _choose_everywhere(
+    draft: Draft, logits: Array, context: Context, verifier: str, packing: Packing
+) -> tuple[Int[Array, "rows nodes"], Float[Array, "runs length vocab"]]:
+    """The target's token at every node, all at once. Each run of the packed logits is treated as a row of its own."""
+    owners = context.map_rows(packing.for_runs)
+    paths = packing.pack(draft.paths())
+    choices, logits = _choose(draft, logits, paths, packing.pack(draft.depths()), owners, verifier)
+    return packing.unpack(choices), logits
+
+
+class Walk(NamedTuple):
+    """The state of `_choose_along_path`. A node that is not yet visited has the argmax of its plain logits."""
+
+    pending: Bool[Array, "rows nodes"]
+    choices: Int[Array, "rows nodes"]
+    processed: Float[Array, "places vocab"] | None  # kept only if rejection or a report will read them
+
+
+def _choose_along_path(
+    draft: Draft, logits: Array, context: Context, verifier: str, packing: Packing
+) -> tuple[Int[Array, "rows nodes"], Float[Array, "runs length vocab"]]:
+    """The target's token at the root, then at the child that agrees with it, and so on, one node at a time.
+
+    A CPU pays for each sweep of the vocabulary, and most nodes of a tree are never reached. Rejection reads every node.
+    """
+    greedy = packing.unpack(top_tokens(logits, 1, context.backend, packing.end).ids[..., 0])
+    needs = context.needs
+    if not (needs.sampling or needs.penalties) and context.bias is None and context.constraints is None:
+        return greedy, logits
+
+    by_place = lax.collapse(logits, 0, 2)
+    places = packing.by_mask(jnp.arange(len(by_place)))
+    paths = draft.paths()
+    depths = draft.depths()
+    wanted = draft.valid & packing.has_place() & _has_settings(context)[:, None]
+    is_root = jnp.arange(draft.nodes) == 0
+    at_once = is_root | faces_rejection(draft, context, verifier)[:, None]
+
+    def visit(walk: Walk) -> Walk:
+        row, node = jnp.divmod(argmax(walk.pending.reshape(-1)), draft.nodes)
+        place = places[row, node]
+        owner = context.map_rows(lambda x: x[row][None])
+        inputs = (x[None, None] for x in (by_place[place], paths[row, node], depths[row, node]))
+        choice, processed = _choose(draft, *inputs, owner, verifier)
+
+        is_child = (jnp.arange(len(places)) == row)[:, None] & (draft.parents == node)
+        pending = walk.pending.at[row, node].set(False) | (wanted & is_child & (draft.tokens == choice))
+        kept = None if walk.processed is None else walk.processed.at[place].set(processed[0, 0])
+        return Walk(pending, walk.choices.at[row, node].set(choice[0, 0]), kept)
+
+    is_read = context.reporting is not None or _may_reject(draft, context, verifier)
+    walk = Walk(wanted & at_once, greedy, by_place if is_read else None)
+    walk = lax.while_loop(lambda walk: walk.pending.any(), visit, walk)
+    return walk.choices, logits if walk.processed is None else walk.processed.reshape(logits.shape)
+
+
+def _has_settings(context: Context) -> Bool[Array, " rows"]:
+    """The rows whose token may be another than the argmax of the model's own logits."""
+    rows = context.sampling.sampled | context.sampling.penalised
+    if context.bias is not None:
+        rows |= (context.bias.tokens >= 0).any(1)
+    if context.constraints is not None:
+        rows |= context.constraints.handles != FREE
+    return rows
+
+
+def _choose(
+    draft: Draft, logits: Array, paths: Array, depths: Int[Array, "rows nodes"], context: Context, verifier: str
+) -> tuple[Int[Array, "rows nodes"], Float[Array, "rows nodes vocab"]]:
+    """The target's token at these nodes, and their logits after the rows' settings."""
+    logits = context.process(logits, paths)
+    noisy = context.sampling.sampled & ~faces_rejection(draft, context, verifier)
+    choices = context.if_any(
+        context.needs.sampling,
+        noisy,
+        lambda: sample(draft, logits, depths, context, noisy),
+        lambda: best_token(logits, context.backend),
+    )
+    return choices, logits
 
 
 def _may_reject(draft: Draft, context: Context, verifier: str) -> bool:
@@ -68,7 +144,7 @@ def sample(
     if draft.origin == "taped":
         return jnp.where(noisy[:, None], pick(logits, context.tape(depths)), argmax(logits))
     if depths.shape[1] <= draft.depth + 1:
-        return argmax(logits + context.noise(depths, logits.shape[-1]))
+        return best_token(logits + context.noise(depths, logits.shape[-1]), context.backend)
     by_level = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])  # siblings share their noise
     return argmax(logits + jnp.take_along_axis(by_level, depths[..., None], axis=1))
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
@@ -107,6 +107,10 @@ class Packing(struct.PyTreeNode):
     def for_runs(self, x: Shaped[Array, "masks *rest"]) -> Shaped[Array, "runs *rest"]:
         """Gives each run the value of its mask."""
         return x if self.gathers is None else x[self.gathers.rows]
+
+    def has_place(self) -> Bool[Array, "rows width"]:
+        """The tokens that the list does not leave out."""
+        return jnp.arange(self.width) < jnp.diff(self.offsets).reshape(-1, 1)
 
     def owners(self, slots: Int[Array, "1 slots"]) -> tuple[Array, Array]:
         """Returns the row of these slots of every mask, and which of the row's tokens each is."""
