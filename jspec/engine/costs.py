@@ -9,7 +9,7 @@ import contextlib
 import math
 import os
 from collections import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,26 +23,50 @@ from jspec.engine.sequence import Sequence
 from jspec.engine.sizes import Sizes
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
+from jspec.parallel.mesh import Placement
 from jspec.runtime import disk_cache
+from pallas_kernels.matmul import Quantized
 
 # Standard deviations, of logarithms.
 UNKNOWN_SPEED, UNKNOWN_SHAPE, UNKNOWN_DRAFTER = 3.0, 0.25, 0.7
+UNKNOWN_ARITHMETIC = 0.5  # its speed beside that of reading, which differs from one processor to the next
 SPEED_DRIFT, SHAPE_DRIFT = 0.05, 0.02  # in one call, and the second as a share of what was unknown at first
 NOISE = 0.06
 SURPRISE = 3.0  # a slow call counts for no more deviations than this, since a busy machine stalls at random
 CALL, DRAFTING, PASSES = 0, slice(1, 4), slice(4, None)
 
 
+class Speeds(NamedTuple):
+    """Round figures for a kind of device, each for a second."""
+
+    bytes_read: float
+    float_products: float  # of a weight with a token
+    quantized_products: float
+
+    @classmethod
+    def of(cls, placement: Placement) -> "Speeds":
+        if not placement.traits.is_host:
+            return cls(1e12, 2e14, 2e14)
+        # A recent processor's. A size that seems too cheap is tried and corrected, and one that seems too dear is not.
+        cores = min(os.cpu_count() or 1, 8)
+        return cls(18e9 * cores, 150e9 * cores, 280e9 * cores)
+
+
 def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarray:
     """Seconds, by round figures for the kind of device: a call, the three costs of drafting, and each size of pass."""
-    cores = min(os.cpu_count() or 1, 8)
-    bandwidth, rate = (13e9 * cores, 35e9 * cores) if target.placement.traits.is_host else (1e12, 2e14)
+    speeds = Speeds.of(target.placement)
 
-    def seconds(tree: Any, tokens: Any) -> Any:
-        """The longer of reading and multiplying, with a rounded corner. Narrower weights also multiply faster."""
-        arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
-        size = sum(x.size * x.dtype.itemsize for x in arrays) / target.placement.mesh.size
-        return 1e-4 + size * np.cbrt(bandwidth**-3 + (tokens / 2 / rate) ** 3)
+    def seconds(model: Transformer | Drafter, tokens: int | np.ndarray) -> np.ndarray:
+        """The longer of reading and multiplying, with a rounded corner."""
+        arrays = [x for x in jax.tree.leaves(model) if hasattr(x, "dtype")]
+        reading = sum(x.size * x.dtype.itemsize for x in arrays) / speeds.bytes_read
+        multiplying = 0.0
+        for weights in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Quantized)):
+            if isinstance(weights, Quantized):
+                multiplying += math.prod(weights.shape) / speeds.quantized_products
+            elif hasattr(weights, "dtype"):
+                multiplying += weights.size / speeds.float_products
+        return 1e-4 + np.hypot(reading, tokens * multiplying) / target.placement.mesh.size
 
     level = seconds(drafter, ladder.group_rows)
     return np.array([5e-4, level / 4, level, level, *seconds(target, np.array(ladder.sizes))])
@@ -56,6 +80,9 @@ class CostCurve:
         distances = np.log(ladder.sizes)[:, None] - np.log(ladder.sizes)
         self.unknown = np.diag(np.full(len(seconds), UNKNOWN_DRAFTER**2))
         self.unknown[PASSES, PASSES] = UNKNOWN_SHAPE**2 * (np.exp(-(distances**2)) + 0.05 * (distances == 0))
+        # Slower arithmetic raises each size by its share of arithmetic, so one size tells of those not yet tried.
+        arithmetic = np.maximum(0, 1 - (seconds[PASSES][0] / seconds[PASSES]) ** 2)
+        self.unknown[PASSES, PASSES] += UNKNOWN_ARITHMETIC**2 * np.outer(arithmetic, arithmetic)
         self.mean, self.covariance = np.log(seconds), self.unknown + UNKNOWN_SPEED**2
         # The first rounds are pinned to a depth and a size, one by one, so that drafting can be told from verifying.
         plain = ladder.plain
