@@ -8,18 +8,28 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-KNOTS = np.linspace(0, 1, 9, dtype=np.float32)
-PRIOR = 4  # how many outcomes the drafter's own word is worth, at each knot
+from jspec.decoding.sampling import top_tokens
+from pallas_kernels.backend import XLA, Backend
+
+# They crowd near 0, where most siblings in a tree are, and near 1, where a long chain multiplies any error.
+KNOTS = np.float32([0, 1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 60, 62, 64]) / 64
+# How many outcomes the drafter's own word is worth. Where hits are rare, one of them must not count for too much.
+PRIOR = 0.5 / KNOTS.clip(1 / 64, 1 / 8)
 FADE = 0.99  # each round, so that an old verdict on a drafter is not final
 
 
-def top_probability(logits: Float[Array, "*nodes vocab"]) -> Float[Array, "*nodes"]:
+def top_probability(logits: Float[Array, "*nodes vocab"], backend: Backend = XLA) -> Float[Array, "*nodes"]:
+    if backend.is_native:
+        best = top_tokens(logits, 1, backend)
+        return jnp.exp(best.logits[..., 0] - best.log_total)
     return 1 / jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
 
 
 def _weights(confidences: Array) -> Float[Array, "*nodes knots"]:
     """Linear interpolation between the knots."""
-    return jnp.maximum(0, 1 - jnp.abs(confidences.clip(0, 1)[..., None] - KNOTS) * (len(KNOTS) - 1))
+    offsets = confidences.clip(0, 1)[..., None] - KNOTS
+    gaps = np.diff(KNOTS, prepend=np.float32(-1), append=np.float32(2))
+    return jnp.maximum(0, 1 - jnp.abs(offsets) / jnp.where(offsets < 0, gaps[:-1], gaps[1:]))
 
 
 class EarlyStop(struct.PyTreeNode):

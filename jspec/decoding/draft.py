@@ -1,12 +1,13 @@
 """A draft: the guesses of one round, as a tree."""
 
+from functools import partial
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 Origin = Literal["sampled", "chosen", "taped"]
 
@@ -20,6 +21,9 @@ class Draft(struct.PyTreeNode):
 
     `confidences` estimate the chance that a node is accepted once its parent is. For a sampled node they must not
     depend on its own token, or dropping unconfident nodes would bias the output.
+
+    `steps` is for a drafter whose time does not follow the depth. It says which of its `draft_steps` brought each node,
+    counting from 1. The root's entry is the number of steps that ran. Without it, each level is a step.
     """
 
     tokens: Int[Array, "rows nodes"]
@@ -31,6 +35,7 @@ class Draft(struct.PyTreeNode):
     depth: int = struct.field(pytree_node=False)
     branches: bool = struct.field(pytree_node=False)
     free: Bool[Array, "rows nodes"] | None = None  # the nodes that took no time to draft, if others did
+    steps: Int[Array, "rows nodes"] | None = None
 
     @classmethod
     def chain(
@@ -87,21 +92,40 @@ class Draft(struct.PyTreeNode):
         shape = (*self.tokens.shape, self.nodes)
         if not self.branches:
             return jnp.broadcast_to(jnp.tri(self.nodes, dtype=bool), shape)
-        node = jnp.arange(self.nodes)
-        above = jnp.broadcast_to(node, self.tokens.shape)
-        mask = above[..., None] == node
-        for _ in range(self.depth):
-            above = jnp.take_along_axis(jnp.maximum(self.parents, 0), above, axis=1, mode="clip")
-            mask |= above[..., None] == node
-        return mask
+        at_its_depth = jnp.take_along_axis(self.lineages(), self.depths()[:, None], axis=2, mode="clip")
+        return at_its_depth == jnp.arange(self.nodes)
+
+    def ascents(self) -> Int[Array, "rows nodes depth+1"]:
+        """The nodes from each node up to the root, padded with 0."""
+        if self.branches:
+            return _ascents(self.parents, self.depth)
+        above = jnp.arange(self.nodes)[:, None] - jnp.arange(self.depth + 1)
+        return jnp.broadcast_to(jnp.maximum(above, 0), (*self.tokens.shape, self.depth + 1))
 
     def depths(self) -> Int[Array, "rows nodes"]:
-        return self.ancestors().sum(-1) - 1
+        if not self.branches:
+            return jnp.broadcast_to(jnp.arange(self.nodes), self.tokens.shape)
+        return (self.ascents()[..., :-1] > 0).sum(-1)
+
+    def step_numbers(self) -> Int[Array, "rows nodes"]:
+        """The step of drafting that brought each node, and 0 for the root."""
+        if self.steps is None:
+            return self.depths()
+        return jnp.where(jnp.arange(self.nodes) == 0, 0, jnp.maximum(self.steps, 1))
 
     def lineages(self) -> Int[Array, "rows nodes depth+1"]:
         """The nodes from the root to each node, padded with 0."""
-        at_depth = self.depths()[:, None, None, :] == jnp.arange(self.depth + 1)[:, None]
-        return jnp.where(self.ancestors()[:, :, None, :] & at_depth, jnp.arange(self.nodes), 0).max(-1)
+        if not self.branches:
+            return jnp.where(self.ancestors(), jnp.arange(self.nodes), 0)
+        levels_up = self.depths()[..., None] - jnp.arange(self.depth + 1)
+        return jnp.where(levels_up >= 0, jnp.take_along_axis(self.ascents(), levels_up, axis=2, mode="clip"), 0)
+
+    def along_paths(self, x: Shaped[Array, "rows nodes"], empty: ArrayLike) -> Shaped[Array, "rows nodes some"]:
+        """For each node, the values of the nodes on its path, without the root's, and `empty` in the other places."""
+        if not self.branches:
+            return jnp.where(self.ancestors() & (jnp.arange(self.nodes) > 0), x[:, None], empty)
+        ascents = self.ascents()
+        return jnp.where(ascents > 0, jnp.take_along_axis(x[:, None], ascents, axis=2, mode="clip"), empty)
 
     def paths(self) -> Int[Array, "rows nodes depth"]:
         """The draft tokens that lead to each node, its own included, padded with -1."""
@@ -110,9 +134,9 @@ class Draft(struct.PyTreeNode):
 
     def keep(self, wanted: Bool[Array, "rows nodes"]) -> "Draft":
         """Invalidates the other nodes, and everything below an invalid node. The root always stays."""
-        wanted = (self.valid & wanted) | (jnp.arange(self.nodes) == 0)
-        ancestors = self.ancestors()
-        return self.replace(valid=ancestors[..., 0] & (wanted[:, None] | ~ancestors).all(-1))
+        valid = self.along_paths(self.valid & wanted, True).all(-1)
+        reaches_root = self.ascents()[..., -1] == 0
+        return self.replace(valid=valid & reaches_root)
 
     def narrowed(self, nodes: int) -> "Draft":
         """The first `nodes` nodes, once the valid ones have been moved to the front."""
@@ -134,3 +158,17 @@ class Draft(struct.PyTreeNode):
             own = jnp.take_along_axis(self.logits[:, :-1], self.tokens[:, 1:, None], axis=2, mode="clip")[..., 0]
             found |= jnp.pad(jnp.isnan(own), ((0, 0), (1, 0)))
         return found
+
+
+@partial(jax.jit, static_argnames="depth", inline=True)  # a round asks many times, and this traces it once
+def _ascents(parents: Int[Array, "rows nodes"], depth: int) -> Int[Array, "rows nodes depth+1"]:
+    """Climbs by the binary digits of each distance, with a jump that doubles from one digit to the next."""
+    rows, nodes = parents.shape
+    distances = jnp.arange(depth + 1)
+    above = jnp.broadcast_to(jnp.arange(nodes)[:, None], (rows, nodes, depth + 1))
+    jump = parents.clip(0, nodes - 1)
+    for digit in range(depth.bit_length()):
+        jumped = jnp.take_along_axis(jump[:, None], above, axis=2, mode="clip")
+        above = jnp.where((distances >> digit) & 1, jumped, above)
+        jump = jnp.take_along_axis(jump, jump, axis=1, mode="clip")
+    return above

@@ -23,6 +23,7 @@ from jspec.decoding.scheduler import Plan, Scheduler
 from jspec.decoding.state import LoopState
 from jspec.decoding.verify import faces_rejection
 from jspec.parallel.mesh import Placement
+from pallas_kernels.backend import XLA, Backend
 
 # Drafts from a context, to a depth.
 Propose = Callable[[LoopState, Context, Int[Array, ""]], tuple[LoopState, Draft]]
@@ -73,7 +74,7 @@ class ScheduledPlan(NamedTuple):
 
         def draft_to(depth: ArrayLike, carry: tuple) -> tuple:
             state, _, scheduler, _, _ = carry
-            state, draft = scheduled_draft(propose, state, self.decided, jnp.int32(depth))
+            state, draft = scheduled_draft(propose, state, self.decided, jnp.int32(depth), self.placement.backend)
             with jax.named_scope("schedule"):
                 scheduler, chosen, size = scheduler.select(self.decided, draft, active, rejecting, self.placement)
             return state, draft, scheduler, chosen, size
@@ -150,18 +151,20 @@ def plan_round(
     return ScheduledPlan(scheduler, decided, state.context, verifier, placement)
 
 
-def scheduled_draft(propose: Propose, state: LoopState, plan: Plan, depth: Int[Array, ""]) -> tuple[LoopState, Draft]:
-    """A draft that is no deeper than `depth`, and that has confidences even if its drafter gives none."""
+def scheduled_draft(
+    propose: Propose, state: LoopState, plan: Plan, depth: Int[Array, ""], backend: Backend = XLA
+) -> tuple[LoopState, Draft]:
+    """A draft of at most `depth` steps, which has confidences even if its drafter gives none."""
     state, draft = propose(state, state.context.replace(early_stop=plan.early_stop), depth)
     if draft.confidences is None and draft.logits is not None:
-        peaks = top_probability(draft.logits[:, :-1])
+        peaks = top_probability(draft.logits[:, :-1], backend)
         draft = draft.replace(confidences=jnp.pad(peaks, ((0, 0), (1, 0)), constant_values=1))
     elif draft.confidences is None:
         running = state.record.running_acceptance()
         draft = draft.replace(confidences=jnp.broadcast_to(running[:, None], draft.tokens.shape))
     if draft.origin == "sampled" and not state.context.needs.rejection:  # the loop then carries no logits
         draft = draft.replace(origin="chosen", logits=None)
-    return state, draft.keep(draft.depths() <= depth)
+    return state, draft.keep(draft.step_numbers() <= depth)
 
 
 def _verdicts(draft: Draft, before: Context, after: Context) -> tuple[Bool[Array, "rows nodes"], Array]:

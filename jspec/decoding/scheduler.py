@@ -153,18 +153,23 @@ class Scheduler(struct.PyTreeNode):
     ) -> tuple["Scheduler", Bool[Array, "rows nodes"], Int[Array, ""]]:
         """The nodes to verify and the index of their size. Also learns what each depth and size would have gained."""
         passes, drafts, catch_up = map(jnp.asarray, self.costs)
-        assert draft.confidences is not None
-        c = plan.early_stop.chances(draft.confidences).at[:, 0].set(1)
-        a = jnp.where(draft.ancestors(), c[:, None], 1).prod(-1) * plan.priorities[:, None]
-        depths, cuts = jnp.where(draft.valid & active[:, None], draft.depths(), 0), jnp.arange(1, len(drafts))
-        costly = depths if draft.free is None else jnp.where(draft.free, 0, depths)
+        a = _survival(draft, plan.early_stop) * plan.priorities[:, None]
+        steps = jnp.where(draft.valid & active[:, None], draft.step_numbers(), 0)
+        cuts = jnp.arange(1, len(drafts))
+        if draft.steps is not None:
+            costly = draft.steps[:, :1] * active[:, None]
+            steps = draft.along_paths(steps, 0).max(-1) * draft.valid  # a node is cut with any of its ancestors
+        elif draft.free is not None:
+            costly = jnp.where(draft.free, 0, steps)
+        else:
+            costly = steps
         drawn, rejecting = placement.over_rows(((costly[..., None] >= cuts).sum((0, 1)), (rejecting & active).sum()))
-        reached = jnp.maximum((drawn > 0).sum(), draft.free is None)  # the levels that the drafter spent time on
+        reached = jnp.maximum((drawn > 0).sum(), draft.free is None)  # the steps that the drafter spent time on
         reached = plan.depth if self.ladder.depths else reached
 
-        # The draft is cut at each level, to learn what that level adds. The last cut is the whole draft.
+        # The draft is cut after each step, to learn what that step adds. The last cut is the whole draft.
         run = jax.vmap(partial(admit, self, plan, a, active, rejecting > 0, placement))
-        admitted, tau, least, profits, best = run((depths > 0) & (depths <= cuts[:, None, None]))
+        admitted, tau, least, profits, best = run((steps > 0) & (steps <= cuts[:, None, None]))
         pinned = jnp.asarray(self.pinned)[1]
         size = jnp.where(pinned == FREE, best[-1], least[-1, pinned] if self.ladder.elastic else pinned)
 
@@ -184,6 +189,16 @@ class Scheduler(struct.PyTreeNode):
             tally=self.tally._replace(passes=jnp.asarray(self.tally.passes).at[size].add(1)),
             idle_rounds=jnp.where(plan.depth > 0, 0, self.idle_rounds + 1),
         )
+
+
+def _survival(draft: Draft, early_stop: EarlyStop) -> Float[Array, "rows nodes"]:
+    """The chance that each node is accepted: the product of the corrected confidences on its path."""
+    assert draft.confidences is not None
+    chances = early_stop.chances(draft.confidences)
+    if draft.branches:  # at most one child of a node is right
+        is_sibling = (draft.parents[:, :, None] == draft.parents[:, None]) & draft.valid[:, None]
+        chances /= jnp.maximum(1, jnp.where(is_sibling, chances[:, None], 0).sum(-1))
+    return draft.along_paths(chances, 1).prod(-1)
 
 
 def _priorities(left: Int[Array, " rows"], running: Bool[Array, " rows"]) -> Float[Array, " rows"]:
