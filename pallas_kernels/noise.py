@@ -17,6 +17,7 @@ from pallas_kernels.backend import REFERENCE, Backend
 from pallas_kernels.native import library
 
 MANTISSA_BITS = 23
+CONTENDERS = 4  # for a draw, of which all but the first are there only for a near tie
 
 
 def fold_in(
@@ -43,6 +44,30 @@ def gumbel(
 ) -> Float[Array, "*batch n"]:
     positive = jnp.maximum(uniform(keys, ids, backend), jnp.finfo(jnp.float32).tiny)
     return -jnp.log(-jnp.log(positive))
+
+
+def categorical(
+    keys: UInt32[Array, "places 2"], logits: Float[Array, "places vocab"], backend: Backend = REFERENCE
+) -> Int[Array, " places"]:
+    """Draws a token at each place: the argmax of its logits plus their Gumbel noise.
+
+    The native sweep only names the contenders. XLA's own logarithm decides among them, so a key gives the same token.
+    """
+
+    def definition(keys: Array, logits: Array) -> Array:
+        return lax.argmax(logits + gumbel(keys, jnp.arange(logits.shape[1]), backend), 1, jnp.int32)
+
+    def native(keys: Array, logits: Array) -> Array:
+        shape = jax.ShapeDtypeStruct((len(logits), CONTENDERS), jnp.int32)
+        ids = library.call("contenders", backend, shape, logits, keys)
+        scores = jnp.take_along_axis(logits, ids, axis=1, mode="clip") + gumbel(keys, ids, backend)
+        scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+        is_best = scores == scores.max(1, keepdims=True)
+        return jnp.where(is_best, ids, logits.shape[1]).min(1)
+
+    if not backend.is_native or not logits.size or logits.shape[1] < CONTENDERS:
+        return definition(keys, logits)
+    return library.transformed_as(definition, native)(keys, logits.astype(jnp.float32))
 
 
 @partial(jax.jit, static_argnames="backend", inline=True)

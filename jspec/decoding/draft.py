@@ -92,8 +92,9 @@ class Draft(struct.PyTreeNode):
         shape = (*self.tokens.shape, self.nodes)
         if not self.branches:
             return jnp.broadcast_to(jnp.tri(self.nodes, dtype=bool), shape)
-        at_its_depth = jnp.take_along_axis(self.lineages(), self.depths()[:, None], axis=2, mode="clip")
-        return at_its_depth == jnp.arange(self.nodes)
+        depths = self.depths()
+        levels_up = jnp.maximum(depths[:, :, None] - depths[:, None], 0)
+        return jnp.take_along_axis(self.ascents(), levels_up, axis=2, mode="clip") == jnp.arange(self.nodes)
 
     def ascents(self) -> Int[Array, "rows nodes depth+1"]:
         """The nodes from each node up to the root, padded with 0."""

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallas_kernels import noise
 from pallas_kernels.backend import XLA, Backend
 from pallas_kernels.cut_off import cut_off
 from pallas_kernels.likeliest import TopTokens, likeliest
@@ -97,7 +98,8 @@ def warp(
     """
     s = _columns(sampling)
     # Measured from the peak, so that a tiny temperature cannot overflow to +inf.
-    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(s.sampled, s.temperature, 1.0)
+    peaks = top_tokens(logits, 1, backend).logits if backend.is_native else logits.max(-1, keepdims=True)
+    scaled = (logits - peaks) / jnp.where(s.sampled, s.temperature, 1.0)
     lowest = jnp.log(s.min_p)
     if filters:
         by_row = jnp.where(s.sampled, s.top_k, 0), jnp.where(s.sampled, s.top_p, 1.0)
@@ -120,6 +122,22 @@ def best_token(logits: Float[Array, "*nodes vocab"], backend: Backend = XLA) -> 
     if backend.is_native:
         return top_tokens(logits, 1, backend).ids[..., 0]
     return lax.argmax(logits, logits.ndim - 1, jnp.int32)
+
+
+def noisy_token(
+    logits: Float[Array, "rows nodes vocab"],
+    keys: UInt32[Array, "rows #nodes 2"],
+    sampled: Bool[Array, " rows"],
+    backend: Backend = XLA,
+) -> Int[Array, "rows nodes"]:
+    """The argmax after each key's Gumbel noise is added, which is a draw. Only the `sampled` rows get noise."""
+    rows, nodes, vocab = logits.shape
+    if not backend.is_native:
+        gumbels = noise.gumbel(keys, jnp.arange(vocab), backend)
+        return best_token(logits + jnp.where(sampled[:, None, None], gumbels, 0.0))
+    keys = jnp.broadcast_to(keys, (rows, nodes, 2))
+    drawn = noise.categorical(keys.reshape(-1, 2), logits.reshape(-1, vocab), backend).reshape(rows, nodes)
+    return jnp.where(sampled[:, None], drawn, best_token(logits, backend))
 
 
 def log_total(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.decoding.context import Context, Purpose, argmax
 from jspec.decoding.draft import Draft
 from jspec.decoding.guides import FREE
-from jspec.decoding.sampling import best_token, pick, top_tokens
+from jspec.decoding.sampling import best_token, noisy_token, pick, top_tokens
 from jspec.models.packing import Packing
 from pallas_kernels import noise
 from pallas_kernels.backend import Backend
@@ -144,7 +144,7 @@ def sample(
     if draft.origin == "taped":
         return jnp.where(noisy[:, None], pick(logits, context.tape(depths)), argmax(logits))
     if depths.shape[1] <= draft.depth + 1:
-        return best_token(logits + context.noise(depths, logits.shape[-1]), context.backend)
+        return noisy_token(logits, context.key(Purpose.POSITION, depths), context.sampling.sampled, context.backend)
     by_level = context.noise(jnp.arange(draft.depth + 1), logits.shape[-1])  # siblings share their noise
     return argmax(logits + jnp.take_along_axis(by_level, depths[..., None], axis=1))
 

@@ -152,6 +152,16 @@ static ffi::Error likeliest(ffi::ThreadPool pool, F32 logits, S32 count, Result 
   return ffi::Error::Success();
 }
 
+static ffi::Error contenders(ffi::ThreadPool pool, F32 logits, U32 keys, ffi::Result<S32> ids) {
+  int64_t places = logits.dimensions()[0], vocab = logits.dimensions()[1], k = ids->dimensions()[1];
+  std::vector<float> scores(places * k);
+  parallel({pool, places * vocab}, places, [&](int64_t place) {
+    vocabulary::Ranking ranking{scores.data() + place * k, ids->typed_data() + place * k, k};
+    vocabulary::rank_with_noise(logits.typed_data() + place * vocab, vocab, keys.typed_data() + 2 * place, ranking);
+  });
+  return ffi::Error::Success();
+}
+
 // Writes nothing, so the system backs only the pages that come to be used. Huge pages would undo that.
 static ffi::Error reserve(ffi::RemainingRets results) {
 #if defined(MADV_NOHUGEPAGE)
@@ -210,6 +220,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_threefry, encrypt_counters,
     ffi::Ffi::Bind().Arg<U32>().Arg<U32>().Ret<U32>().Ret<U32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_likeliest, likeliest,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<S32>().Ret<F32>().Ret<S32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_contenders, contenders,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<U32>().Ret<S32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jspec_call_host, call_host,
     ffi::Ffi::Bind().RemainingArgs().Ret<S32>().Attr<std::string_view>("name"));

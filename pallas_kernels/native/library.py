@@ -22,6 +22,7 @@ FUNCTIONS = (
     "write",
     "threefry",
     "likeliest",
+    "contenders",
     "reserve",
     "call_host",
 )

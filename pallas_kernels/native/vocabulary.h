@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
+#include <numeric>
 
 #include "simd.h"
+#include "threefry.h"
 
 namespace vocabulary {
 
@@ -75,6 +78,51 @@ inline float log_total(const float* logits, int64_t vocab, float peak) {
   std::copy(logits + id, logits + vocab, rest);
   add(rest);
   return peak + std::log(sum((totals[0] + totals[1]) + (totals[2] + totals[3])));
+}
+
+constexpr float MOST_NOISE = 16;   // a Gumbel number that is made from 23 bits is less
+constexpr float NEAR_TIE = 0.01f;  // far more than two libraries' logarithms differ by
+
+// As `noise.uniform` makes it from the two words of a block.
+INLINE float uniform(uint32_t first, uint32_t second) { return int32_t((first ^ second) >> 9) * 0x1p-23f; }
+
+INLINE float gumbel(float uniform) {
+  return -std::log(-std::log(std::max(uniform, std::numeric_limits<float>::min())));
+}
+
+// Ranks the logits plus their Gumbel noise, but only those that come near the first rank.
+//
+// Noise above g needs 1 - uniform < exp(-g), so few tokens need a logarithm, and a block of low logits needs no noise.
+inline void rank_with_noise(const float* logits, int64_t vocab, const uint32_t* key, Ranking ranking) {
+  for (int64_t start = 0; start < vocab; start += BLOCK) {
+    int64_t count = std::min<int64_t>(BLOCK, vocab - start);
+    bool takes_all = ranking.filled < ranking.k || count < BLOCK;
+    float bar = takes_all ? 0 : ranking.logits[0] - NEAR_TIE;
+    auto vector = [&](int v) { return load<Floats>(logits + start + v * LANES); };
+    if (!takes_all) {
+      Ints within_reach = {};
+      UNROLL for (int v = 0; v < VECTORS; v++) within_reach |= ~(vector(v) <= bar - MOST_NOISE);
+      if (!any(within_reach)) continue;
+    }
+
+    uint32_t ids[BLOCK], first[BLOCK], second[BLOCK];
+    float uniforms[BLOCK];
+    std::iota(ids, ids + BLOCK, uint32_t(start));
+    threefry::encrypt(key, ids, BLOCK, first, second);
+    for (int i = 0; i < BLOCK; i++) uniforms[i] = uniform(first[i], second[i]);
+    auto offer = [&](int i) { ranking.offer(logits[start + i] + gumbel(uniforms[i]), ids[i]); };
+    if (takes_all) {
+      for (int i = 0; i < count; i++) offer(i);
+      continue;
+    }
+    for (int v = 0; v < VECTORS; v++) {
+      Floats chance = exponential(lesser(Floats{}, vector(v) - bar));
+      Ints contends = ~(1 - load<Floats>(uniforms + v * LANES) > chance) & (vector(v) != -INFINITY);
+      if (!any(contends)) continue;
+      for (int lane = 0; lane < LANES; lane++)
+        if (contends[lane]) offer(v * LANES + lane);
+    }
+  }
 }
 
 }  // namespace vocabulary

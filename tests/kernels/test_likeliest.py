@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels import noise
 from pallas_kernels.backend import REFERENCE
 from pallas_kernels.likeliest import likeliest
 from tests.kernels.test_native import native  # noqa: F401
@@ -56,3 +57,13 @@ def test_the_gradient_of_a_total_is_the_softmax(native):  # noqa: F811
     logits = awkward_logits(50)[:2]
     gradient = jax.jit(jax.grad(lambda x: likeliest(x, 1, backend=native).log_total.sum()))(logits)
     np.testing.assert_allclose(gradient, jax.nn.softmax(logits), atol=1e-6)
+
+
+@pytest.mark.parametrize("vocab", [50, 2500])
+def test_a_native_draw_is_the_argmax_under_all_of_the_noise(native, vocab):  # noqa: F811
+    random = np.random.default_rng(0)
+    spreads = np.geomspace(0.01, 30, 2000, dtype=np.float32)[:, None]
+    logits = np.concatenate([awkward_logits(vocab), spreads * random.standard_normal((2000, vocab), np.float32)])
+    keys = random.integers(0, 2**32, (len(logits), 2), np.uint32)
+    draw = jax.jit(noise.categorical, static_argnums=2)
+    np.testing.assert_array_equal(draw(keys, logits, native), draw(keys, logits, REFERENCE))
