@@ -1,0 +1,65 @@
+"""What the table and the lookups expect after any node of a draft.
+
+    forecast, cursor = Forecast.at_root(recycled, salts, context)
+    expected = forecast.expect(cursor, count=8)
+    cursor = forecast.advance(cursor, parents, tokens)
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int
+
+from jspec.decoding.context import Context
+from jspec.methods.recycle.excerpts import Excerpts, Matched
+from jspec.methods.recycle.hashing import Salts
+from jspec.methods.recycle.mixture import Expected, mix
+from jspec.methods.recycle.passages import PassageStore, last_tokens
+from jspec.methods.recycle.prediction_table import ORDER, PredictionTable
+
+
+class Recycled(struct.PyTreeNode):
+    """All that lasts from one prompt to the next."""
+
+    table: PredictionTable
+    passages: PassageStore
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(PredictionTable.empty(), PassageStore.empty())
+
+
+class Cursor(NamedTuple):
+    """Where some nodes stand: their last tokens, each one's own first, and the state of their lookups."""
+
+    last: Int[Array, "rows nodes order"]
+    matched: Matched
+
+
+class Forecast(NamedTuple):
+    """What stays the same for all the nodes of a round."""
+
+    table: PredictionTable
+    salts: Salts
+    excerpts: Excerpts
+
+    @classmethod
+    def at_root(cls, recycled: Recycled, salts: Salts, context: Context) -> tuple[Self, Cursor]:
+        """The cursor has one node, the root."""
+        stored = recycled.passages.read(salts, context.tokens, context.lengths)
+        excerpts, matched = Excerpts.gather(context.tokens, context.lengths, stored)
+        last = last_tokens(context.tokens, context.lengths[:, None], ORDER)
+        return cls(recycled.table, salts, excerpts), Cursor(last, matched)
+
+    def expect(self, cursor: Cursor, count: int) -> Expected:
+        """The chances are those of being the target's likeliest token. For sampled rows, see `under_noise`."""
+        return mix(self.table.read(self.salts, cursor.last), self.excerpts.voters(cursor.matched), count)
+
+    def advance(
+        self, cursor: Cursor, parents: Int[Array, "rows children"], tokens: Int[Array, "rows children"]
+    ) -> Cursor:
+        """To children of the cursor's nodes. `parents` are places in the cursor."""
+        row = jnp.arange(len(parents))[:, None]
+        last = jnp.concatenate([tokens[..., None], cursor.last[row, parents, :-1]], axis=-1)
+        return Cursor(last, self.excerpts.advance(cursor.matched[row, parents], tokens))
