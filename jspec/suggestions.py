@@ -63,9 +63,9 @@ def suggest(device: jax.Device | None = None, *, largest: bool = False) -> Sugge
     if is_host or predates_ampere(device):
         # Beside Qwen3-4B, a T4 has room for only one drafter. SmolLM2's draft model is too deep to be the fastest.
         model = SMOLLM2.format("360M" if is_host else "1.7B")
-        return Suggestion(model, "ngram", {"n-gram": "ngram", "draft model": SMOLLM2.format("135M")}, {}, {})
+        return Suggestion(model, "recycle", {"recycle": "recycle", "draft model": SMOLLM2.format("135M")}, {}, {})
     methods = {
-        "n-gram": "ngram",
+        "recycle": "recycle",
         "draft model": "Qwen/Qwen3-0.6B",
         "DFlash": "z-lab/Qwen3-4B-DFlash-b16",
         "DSpark": "deepseek-ai/dspark_qwen3_4b_block7",

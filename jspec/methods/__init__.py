@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 METHODS: dict[str, Any] = {
     "ngram": "jspec.methods.ngram:NGram",
     "suffix": "jspec.methods.suffix:Suffix",
+    "recycle": "jspec.methods.recycle.drafter:for_target",
     "lm": "jspec.methods.lm:LanguageModel",
     "vanilla": "jspec.methods.vanilla:VanillaMethod",
     "eagle1": "jspec.methods.eagle:Eagle1Method",
@@ -25,7 +26,8 @@ METHODS: dict[str, Any] = {
     "kforcing": "jspec.methods.kforcing:KForcingMethod",
 }
 BUILT_IN = tuple(METHODS)
-WEIGHTLESS = ("ngram", "suffix")  # with nothing to train or to read, the entry is the `Drafter` itself
+# With nothing to train or to read, the entry is the `Drafter` itself, or a function that sizes it for a target.
+WEIGHTLESS = ("ngram", "suffix", "recycle")
 INSIDE = ("mtp",)  # as a drafter, the name means the one in the target's own checkpoint
 
 

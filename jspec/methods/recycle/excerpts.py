@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.methods.recycle.passages import CUES, PASSAGE, following_tokens, last_tokens
+from jspec.methods.recycle.passages import PASSAGE, following_tokens, last_tokens
 
 RECENT = 512  # tokens, in which every node looks anew
 DISTANT = 4  # passages from further back, after the best matches of the root
@@ -33,13 +33,16 @@ class Excerpts(NamedTuple):
 
     @classmethod
     def gather(
-        cls, text: Int[Array, "rows slots"], lengths: Int[Array, " rows"], stored: Int[Array, "rows cues length"]
+        cls,
+        text: Int[Array, "rows slots"],
+        lengths: Int[Array, " rows"],
+        passages: Int[Array, "rows passages length"],
+        matches: tuple[int, ...],
     ) -> tuple[Self, Matched]:
-        """Returns the excerpts, and how the root matches them."""
+        """Returns the excerpts, and how the root matches them. Each passage goes on from a match of a given length."""
         rows, slots = text.shape
         matched = _match_lengths(text, lengths)
-        passages = stored
-        passage_matches = jnp.broadcast_to(jnp.array(CUES), (rows, len(CUES)))
+        passage_matches = jnp.broadcast_to(jnp.array(matches), passages.shape[:2])
         recent = min(RECENT, slots)
         if slots > recent:
             is_distant = jnp.arange(slots) < (lengths - recent)[:, None]
@@ -54,8 +57,8 @@ class Excerpts(NamedTuple):
         start = (lengths - recent)[:, None]
         gap = jnp.full((rows, 1), -1)
         tokens = [gapped, gap, following_tokens(text, lengths, start, recent)[:, 0]]
-        matches = [gapped_matches, gap, following_tokens(matched, lengths, start, recent)[:, 0]]
-        return cls(jnp.concatenate(tokens, axis=1)), jnp.concatenate(matches, axis=1).clip(0)[:, None]
+        at_root = [gapped_matches, gap, following_tokens(matched, lengths, start, recent)[:, 0]]
+        return cls(jnp.concatenate(tokens, axis=1)), jnp.concatenate(at_root, axis=1).clip(0)[:, None]
 
     def advance(self, matched: Matched, tokens: Int[Array, "rows nodes"]) -> Matched:
         """From each node's matches to those of a child with this token."""

@@ -12,10 +12,10 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from jspec.decoding.context import Context
-from jspec.methods.recycle.excerpts import Excerpts, Matched
+from jspec.methods.recycle.excerpts import LONGEST, Excerpts, Matched
 from jspec.methods.recycle.hashing import Salts
 from jspec.methods.recycle.mixture import Expected, mix
-from jspec.methods.recycle.passages import PassageStore, last_tokens
+from jspec.methods.recycle.passages import CUES, PASSAGE, PassageStore, last_tokens
 from jspec.methods.recycle.prediction_table import ORDER, PredictionTable
 
 
@@ -47,8 +47,13 @@ class Forecast(NamedTuple):
     @classmethod
     def at_root(cls, recycled: Recycled, salts: Salts, context: Context) -> tuple[Self, Cursor]:
         """The cursor has one node, the root."""
-        stored = recycled.passages.read(salts, context.tokens, context.lengths)
-        excerpts, matched = Excerpts.gather(context.tokens, context.lengths, stored)
+        passages = recycled.passages.read(salts, context.tokens, context.lengths)
+        matches: tuple[int, ...] = CUES
+        if context.constraints is not None:  # the text that it forces counts as the longest of matches
+            forced = context.constraints.forced_tokens(PASSAGE, context.backend)
+            passages = jnp.concatenate([passages, forced[:, None]], axis=1)
+            matches = (*matches, LONGEST)
+        excerpts, matched = Excerpts.gather(context.tokens, context.lengths, passages, matches)
         last = last_tokens(context.tokens, context.lengths[:, None], ORDER)
         return cls(recycled.table, salts, excerpts), Cursor(last, matched)
 

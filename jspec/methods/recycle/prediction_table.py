@@ -56,10 +56,10 @@ class PredictionTable(struct.PyTreeNode):
     def teach(
         self,
         salts: Salts,
-        last: Int[Array, "rows nodes order"],
-        tokens: Int[Array, "rows nodes some"],
-        probabilities: Float[Array, "rows nodes some"],
-        weights: Float[Array, "rows nodes"],
+        last: Int[Array, "nodes order"],
+        tokens: Int[Array, "nodes some"],
+        probabilities: Float[Array, "nodes some"],
+        weights: Float[Array, " nodes"],
     ) -> Self:
         """Adds each node's prediction under all its keys, with a weight from 0, which teaches nothing, to 1.
 
@@ -67,11 +67,11 @@ class PredictionTable(struct.PyTreeNode):
         another key loses the node's weight, and changes hands once none is left. So rare keys spare common ones.
         """
         size = len(self.tags)
-        slots, tags = address(salts, last, KEYS, size)
+        slots, tags = address(salts, last[:, None], KEYS, size)
         slots = slots.reshape(-1)
         tags = tags.reshape(-1, 2)
         node = jnp.arange(len(slots)) // len(KEYS)
-        added = weights.reshape(-1)[node]
+        added = weights[node]
         ranks = jnp.arange(len(slots)) + jnp.where(added < 1, len(slots), 0)
         wins = winners(jnp.where(added > 0, slots, size), ranks, size)
 
@@ -83,8 +83,8 @@ class PredictionTable(struct.PyTreeNode):
         merged_tokens, merged_probabilities = _likeliest_of_both(
             self.tokens[slots],
             self.probabilities[slots] * (1 - share),
-            lax.collapse(tokens, 0, 2)[node],
-            lax.collapse(probabilities, 0, 2)[node] * share,
+            tokens[node],
+            probabilities[node] * share,
         )
         new_weights = jnp.where(only_wears, held - added, jnp.minimum(total, MOST_WEIGHT))
 
