@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.counts import TokenCounts
-from jspec.decoding.needs import Needs
+from jspec.decoding.needs import ISOLATED, Needs
 from jspec.decoding.row_constraints import RowConstraints
 from jspec.decoding.sampling import Bias, Sampling, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
@@ -63,6 +63,10 @@ class Context(struct.PyTreeNode):
     early_stop: EarlyStop | None = None
     bias: Bias | None = None
     target_cache: Any = None  # a `ModelCache`, while a drafter proposes: every committed token but the root
+    shared: Any = None  # the drafter's shared state, while it proposes
+    # For a drafter with a shared state: a digest of each row's cache_salt, or zeros if it has none. A row may find
+    # only what was taught with the same two words.
+    salts: UInt32[Array, "rows 2"] | None = None
     group: Group | None = None
     constraints: RowConstraints | None = None
     reporting: Reporting | None = None
@@ -77,9 +81,9 @@ class Context(struct.PyTreeNode):
 
     def map_rows(self, function: Callable[[Array], Array]) -> "Context":
         """`function` picks rows from an array, in any order and any number of times."""
-        mapped = jax.tree.map(function, self.replace(counts=None))
+        mapped = jax.tree.map(function, self.replace(counts=None, shared=None))
         counts = None if self.counts is None else self.counts.map_rows(function)
-        return mapped.replace(counts=counts)
+        return mapped.replace(counts=counts, shared=self.shared)
 
     def constraining(self, rows: Bool[Array, " rows"]) -> "Context":
         """The host is not asked about the other rows."""
@@ -107,6 +111,12 @@ class Context(struct.PyTreeNode):
         if need and self.branching:
             return lax.cond(rows.any(), general, shortcut)
         return general() if need else shortcut()
+
+    @property
+    def teaches(self) -> Bool[Array, " rows"]:
+        """Whether the drafter's shared state learns from each row."""
+        assert self.salts is not None
+        return (self.salts != jnp.array(ISOLATED, jnp.uint32)).any(1)
 
     @property
     def root(self) -> Int[Array, " rows"]:

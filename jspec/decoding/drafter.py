@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
+from jspec.decoding.lessons import Expectations, NewText
 from jspec.models.transformer import Transformer
 from jspec.models.weights import Network, is_network
 from jspec.runtime.validation import check_integer, check_number
@@ -53,6 +54,9 @@ class Drafter(struct.PyTreeNode):
 
     The memory is any pytree whose arrays have the rows as their first axis. The target is passed in for drafters
     that borrow its embedding or its head. This base class drafts nothing, which is plain decoding.
+
+    A drafter may also keep a shared state, which has no axis of rows and outlasts them. It is made by `start_shared`,
+    read as `Context.shared` in `propose`, and changed only by `learn` and `remember`.
     """
 
     draft_tokens: int = struct.field(default=0, kw_only=True, pytree_node=False)
@@ -91,6 +95,11 @@ class Drafter(struct.PyTreeNode):
         return 0
 
     @property
+    def top_tokens(self) -> int:
+        """How many of the target's likeliest tokens it wants at each place of `Expectations`. With 0 it never learns."""
+        return 0
+
+    @property
     def nodes(self) -> int:
         """The size of a draft, root included."""
         return self.draft_tokens + 1
@@ -111,6 +120,22 @@ class Drafter(struct.PyTreeNode):
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         """Drafts from `context.root`. The loop ignores nodes below `depth`, so they need not be computed."""
         return Draft.chain(context.root, jnp.zeros((len(context.lengths), 0), jnp.int32)), memory
+
+    def start_shared(self, target: Transformer) -> Any:
+        """The shared state before anything is taught: any pytree of arrays, or None for a drafter that keeps none."""
+        return None
+
+    def learn(self, target: Transformer, shared: Any, expected: Expectations) -> Any:
+        """Takes in a pass of the target, in every round, even one without a draft. Returns the shared state."""
+        return shared
+
+    def remember(self, target: Transformer, shared: Any, memory: Any, text: NewText) -> tuple[Any, Any]:
+        """Takes in new text, after `observe` has. Returns the shared state and the rows' memory."""
+        return shared, memory
+
+    def without_salted(self, shared: Any) -> Any:
+        """The shared state with no trace of the rows that had a salt, for saving."""
+        raise ValueError(f"{type(self).__name__} cannot be saved, because it does not define without_salted")
 
     def resized(self, **sizing: Any) -> Self:
         """Takes `draft_tokens`, `tree_nodes`, `tree_width` and `confidence_threshold`. None changes nothing."""

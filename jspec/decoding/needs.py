@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 LEAD = 4  # of a prompt's tokens go before another answer to it, so that its start can be matched
+# Two values of `Context.salts`.
+NO_SALT = (0, 0)
+ISOLATED = (0xFFFFFFFF, 0xFFFFFFFF)  # teaches nothing, and so finds nothing
 
 
 class Needs(NamedTuple):

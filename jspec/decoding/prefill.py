@@ -14,12 +14,13 @@ from jspec.decoding.likeliest import Likeliest
 from jspec.decoding.observing import PackedChunks, observe_packed, observe_together
 from jspec.decoding.pass_sizes import PassSizes
 from jspec.decoding.sampling import log_probability
-from jspec.decoding.state import LoopState
+from jspec.decoding.state import LoopState, map_state_rows
 from jspec.decoding.stretches import read_in_stretches
+from jspec.decoding.teaching import teach_text
 from jspec.decoding.unverified import NoTarget
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
-from jspec.models.cache import map_rows, with_length
+from jspec.models.cache import with_length
 from jspec.models.model_cache import ModelCache
 from jspec.models.packing import Packing
 from jspec.models.transformer import Pass, Transformer
@@ -114,6 +115,7 @@ def read_chunks(
     """
     rows = len(counts)
     start = state.cache.length
+    lengths = state.context.lengths
     fresh = jnp.where(drafter_only, 0, counts)
     if isinstance(target, NoTarget):  # which leaves the first token to the drafter's first round
         features = jnp.zeros((width, 0))
@@ -137,7 +139,11 @@ def read_chunks(
         memory = observe_together(target, drafter, state.memory, chunks, piece, -(-share // piece))
     else:
         memory = observe_packed(target, drafter, state.memory, chunks, chunk_size(target))
-    return state.replace(cache=with_length(state.cache, start + counts), memory=memory)
+    state = state.replace(cache=with_length(state.cache, start + counts), memory=memory)
+    if state.shared is None:
+        return state
+    first_tokens = state.context.lengths - lengths
+    return teach_text(target, drafter, state, start, counts + first_tokens, width + rows, prefill=True)
 
 
 def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: int) -> LoopState:
@@ -158,8 +164,8 @@ def prefill(target: Transformer, drafter: Drafter, state: LoopState, longest: in
     def read_group(group: Array, whole: LoopState) -> LoopState:
         # The last group may overlap the one before. The rows that they share have nothing left to read.
         first = jnp.minimum(group * lanes, rows - lanes)
-        some = read_prompts(map_rows(lambda x: lax.dynamic_slice_in_dim(x, first, lanes), whole))
-        return map_rows(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0), whole, some)
+        some = read_prompts(map_state_rows(lambda x: lax.dynamic_slice_in_dim(x, first, lanes), whole))
+        return map_state_rows(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0), whole, some)
 
     if groups == 1:
         return read_prompts(state)

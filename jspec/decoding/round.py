@@ -15,6 +15,7 @@ from jspec.decoding.planning import plan_round
 from jspec.decoding.sampling import log_total
 from jspec.decoding.scheduler import Scheduler
 from jspec.decoding.state import LoopState
+from jspec.decoding.teaching import teach_pass, teach_text
 from jspec.decoding.unverified import NoTarget, commit_unverified
 from jspec.decoding.verify import verify
 from jspec.models.block import Block
@@ -52,7 +53,7 @@ def one_round(
 def propose(
     target: Transformer, drafter: Drafter, state: LoopState, context: Context, depth: Int[Array, ""]
 ) -> tuple[LoopState, Draft]:
-    context = context.on(target.placement).replace(target_cache=state.cache)
+    context = context.on(target.placement).replace(target_cache=state.cache, shared=state.shared)
     try:
         draft, memory = drafter.propose(target, state.memory, context, depth)
     except (ValueError, TypeError, IndexError) as error:
@@ -109,6 +110,7 @@ def verify_and_commit(
 
     with jax.named_scope("verify"):
         verdict, processed = verify(draft, logits, context, verifier, target.placement.backend, packing)
+    state = teach_pass(target, drafter, state, draft, verdict.node, logits, packing)
 
     with jax.named_scope("commit"):
         row = jnp.arange(len(active))
@@ -128,7 +130,9 @@ def verify_and_commit(
     with jax.named_scope("draft"):
         features = _along(packing.unpack(scored.features), path)
         chunk = Chunk(consumed, emitted, features, start, count, prefill=False)
-        return state.replace(cache=cache, memory=drafter.observe(target, state.memory, chunk))
+        state = state.replace(cache=cache, memory=drafter.observe(target, state.memory, chunk))
+    most = min(emitted.size, packing.groups * packing.capacity)  # a row gains no more tokens than it has places
+    return teach_text(target, drafter, state, context.lengths, count, most, prefill=False)
 
 
 def _logprobs(

@@ -29,9 +29,8 @@ from jspec.decoding.ladder import Ladder
 from jspec.decoding.planning import ScheduledPlan, Selection, plan_round
 from jspec.decoding.round import block_of, cache_to_read, propose, verify_and_commit
 from jspec.decoding.scheduler import Plan, Scheduler
-from jspec.decoding.state import LoopState
+from jspec.decoding.state import LoopState, map_state_rows
 from jspec.models.block import Block
-from jspec.models.cache import map_rows
 from jspec.models.micro_batches import StageOutput, join_stages
 from jspec.models.packing import Packing
 from jspec.models.transformer import Pass, Transformer
@@ -66,21 +65,22 @@ class Group(NamedTuple):
     def read(self, state: LoopState) -> LoopState:
         """The rows of a group without work look finished."""
         rows = self._rows(state)
-        own = map_rows(lambda x: x.at[rows].get(mode="promise_in_bounds"), state)
+        own = map_state_rows(lambda x: x.at[rows].get(mode="promise_in_bounds"), state)
         done = own.record.done | jnp.logical_not(self.has_work)
         return own.replace(context=own.context.constraining(~done), record=own.record.replace(done=done))
 
     def write(self, state: LoopState, before: LoopState, after: LoopState) -> LoopState:
         """Puts back what has changed since `read`.
 
-        Of a group without work only the pools are kept, where it can have written only past its rows' lengths.
+        Of a group without work only the pools are kept, where it can have written only past its rows' lengths,
+        and the drafter's shared state, which its rows have not taught.
         """
         rows = jnp.where(self.has_work, self._rows(state), len(state.max_lengths))
 
         def put_back(whole: Array, old: Array, new: Array) -> Array:
             return whole if new is old else whole.at[rows].set(new, mode="drop")
 
-        return map_rows(put_back, state, before, after)
+        return map_state_rows(put_back, state, before, after)
 
     def _rows(self, state: LoopState) -> Int[Array, " rows"]:
         return jnp.arange(0, len(state.max_lengths), self.stride) + self.number

@@ -1,5 +1,6 @@
 """Everything that the loop carries, and how tokens are committed to it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.likeliest import Likeliest
+from jspec.models.cache import map_rows
 from jspec.models.model_cache import ModelCache
 from jspec.models.transformer import Transformer
 
@@ -73,6 +75,7 @@ class LoopState(Prompts):
     cache: ModelCache
     memory: Any
     draft: Draft | None = None  # the scheduler's last, so that a round without drafting has no large array to make
+    shared: Any = None  # the drafter's shared state, which has no axis of rows
 
     @classmethod
     def empty(cls, target: Transformer, drafter: Drafter, prompts: Prompts, width: int) -> "LoopState":
@@ -135,6 +138,12 @@ class LoopState(Prompts):
                 target_nan=target_nan,
             ),
         )
+
+
+def map_state_rows(function: Callable[..., Array], *states: LoopState) -> LoopState:
+    """As `map_rows`. Like the pools, the drafter's shared state comes from the last state as it is."""
+    mapped = map_rows(function, *(state.replace(shared=None) for state in states))
+    return mapped.replace(shared=states[-1].shared)
 
 
 def put(buffer: Array, slots: Int[Array, "rows width"], values: Array, wanted: Bool[Array, "rows width"]) -> Array:

@@ -37,7 +37,7 @@ class NoTarget(Transformer):
 def commit_unverified(target: NoTarget, drafter: Drafter, state: LoopState) -> LoopState:
     """Commits a whole draft. Its last token takes the place of the target's own, so it is not counted as accepted."""
     with jax.named_scope("draft"):
-        context = state.context.on(target.placement)
+        context = state.context.on(target.placement).replace(shared=state.shared)
         draft, memory = drafter.propose(target, state.memory, context, jnp.int32(drafter.draft_tokens))
 
     with jax.named_scope("commit"):
