@@ -29,6 +29,8 @@ from jspec.runtime.importing import imported
 log = logging.getLogger("jspec")
 
 AUTO = "auto"
+RECYCLE = "recycle"
+WITH_RECYCLE = "jspec.methods.recycle.staged:with_recycle"  # by name, because a draft model's module imports this one
 OWN_CODE = re.compile(r"([\w.]+:\w+)(?:@(.+))?")  # no hub id has a colon
 
 
@@ -46,6 +48,7 @@ def load_drafter(
 
     `"mtp"` is the head in the target's own checkpoint, and `"auto"` chooses a drafter and says which.
     `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
+    `"recycle"` drafts what the target has predicted before, and `"recycle+"` grows one tree from that and another.
     `"suffix"` and `"suffix+"` also look in other answers to the same prompt.
     `revision` is a branch, a tag or a commit of a hub id.
     """
@@ -61,10 +64,12 @@ class DrafterSource:
     """A checkpoint or a user's code. It is found without a target, so that a mistake need not wait for one to load.
 
     Only `"auto"` and a head of the target's own have to wait, and are found when a target is first given.
+    With `chains_only`, for rejection sampling, `"auto"` and `"recycle+"` use n-gram lookup in place of recycle's trees.
     """
 
-    def __init__(self, source: Source, revision: str | None = None) -> None:
+    def __init__(self, source: Source, revision: str | None = None, *, chains_only: bool = False) -> None:
         self.revision = revision
+        self.chains_only = chains_only
         self._find(source)
 
     def _find(self, source: Source) -> None:
@@ -83,7 +88,7 @@ class DrafterSource:
             else:
                 self.code = _checked(imported(reference), reference)
         self._waits = name in (AUTO, *INSIDE) and not os.path.exists(name)
-        self.is_function = not isinstance(self.code, type | Drafter | None)
+        self.is_function = name not in WEIGHTLESS and not isinstance(self.code, type | Drafter | None)
         has_files = self.code is None and not self._waits
         if self.revision is not None and (not has_files or os.path.exists(os.path.expanduser(name))):
             raise ValueError(
@@ -106,10 +111,10 @@ class DrafterSource:
     def _choose(self, target: Transformer, weights: bool) -> None:
         """Takes the first choice that every host can fetch and that fits the target. The last needs nothing."""
         lookup = self.lookup
-        for name, why in _choices(target, weights):
+        for name, why in _choices(target, weights, last=lookup or ("ngram" if self.chains_only else RECYCLE)):
             problem: object = None
             try:
-                self._find(name if not lookup else lookup if name == "ngram" else f"{lookup}+{name}")
+                self._find(_after(lookup, name))
                 if self.code is None:
                     self._check_is_shallower(target)
                     self._outline(target, weights)
@@ -170,7 +175,14 @@ class DrafterSource:
     def load(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without `weights` a checkpoint gives shapes."""
         drafter = self.alone(target, weights=weights)
-        return LookupFirst.around(drafter, imported(METHODS[self.lookup])()) if self.lookup else drafter
+        if self.lookup is None:
+            return drafter
+        if self.lookup != RECYCLE:
+            return LookupFirst.around(drafter, imported(METHODS[self.lookup])())
+        if self.chains_only:
+            log.warning("Rejection sampling needs a chain, and recycle+ drafts a tree: ngram+ takes its place.")
+            return LookupFirst.around(drafter)
+        return imported(WITH_RECYCLE)(drafter, target)
 
     def alone(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without any lookup before it."""
@@ -202,12 +214,20 @@ def _open(name: Source, revision: str | None) -> Checkpoint:
     return checkpoint
 
 
-def _choices(target: Transformer, weights: bool) -> Iterator[tuple[str, str]]:
+def _after(lookup: str | None, name: str) -> str:
+    """A choice of `"auto"`, after the lookup that the user has asked for, which replaces any that it comes with."""
+    if lookup is None or name == lookup:
+        return name
+    own, _, rest = name.partition("+")
+    return f"{lookup}+{rest if own in WEIGHTLESS else name}"
+
+
+def _choices(target: Transformer, weights: bool, last: str) -> Iterator[tuple[str, str]]:
     """What `"auto"` tries, best first, each with its reason."""
     found = [(name, "it is the model's own head") for name in INSIDE if _with_head(name, target, weights)]
     found += filter(None, [known_drafter(target.config.source or "")])
     yield from found
-    yield "ngram", "it needs no files" if found else "the model has no head of its own, and no drafter in jspec's table"
+    yield last, "it needs no files" if found else "the model has no head of its own, and no drafter in jspec's table"
 
 
 def _with_head(method: str, target: Transformer, weights: bool) -> Checkpoint | None:

@@ -12,6 +12,7 @@ from jspec.decoding.context import Context
 from jspec.decoding.control import placeholder, when
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Chunk, Drafter
+from jspec.decoding.lessons import Expectations, NewText
 from jspec.methods.ngram import NGram
 from jspec.models.transformer import Transformer
 
@@ -62,6 +63,14 @@ class LookupFirst(Drafter):
         return self.inner.nodes
 
     @property
+    def top_tokens(self) -> int:
+        return self.inner.top_tokens
+
+    @property
+    def draft_steps(self) -> int:
+        return self.inner.draft_steps
+
+    @property
     def depths(self) -> tuple[int, ...]:
         return self.inner.depths
 
@@ -76,6 +85,18 @@ class LookupFirst(Drafter):
 
     def observe(self, target: Transformer, memory: Any, chunk: Chunk) -> Any:
         return self.inner.observe(target, memory, chunk)
+
+    def start_shared(self, target: Transformer) -> Any:
+        return self.inner.start_shared(target)
+
+    def learn(self, target: Transformer, shared: Any, expected: Expectations) -> Any:
+        return self.inner.learn(target, shared, expected)
+
+    def remember(self, target: Transformer, shared: Any, memory: Any, text: NewText) -> tuple[Any, Any]:
+        return self.inner.remember(target, shared, memory, text)
+
+    def without_salted(self, shared: Any) -> Any:
+        return self.inner.without_salted(shared)
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         guess = self.lookup.guess(context, self.draft_tokens, depth, shared=context.coupled)
@@ -105,6 +126,8 @@ class LookupFirst(Drafter):
         if draft.logits is not None:  # a lookup is a draw from a distribution that is certain
             certain = jnp.roll(lookup.tokens, -1, axis=1)[..., None] == jnp.arange(draft.logits.shape[-1])
             lookup = lookup.replace(logits=jnp.where(certain, 0, -jnp.inf).astype(draft.logits.dtype))
+        if draft.steps is not None:
+            lookup = lookup.replace(steps=draft.steps.at[:, 1:].set(1))
         lookup = lookup.replace(origin=draft.origin, branches=draft.branches)
         draft = jax.tree.map(lambda a, b: jnp.where(found.reshape(-1, *[1] * (a.ndim - 1)), a, b), lookup, draft)
         return draft.replace(free=jnp.broadcast_to((found & ~needed)[:, None], draft.tokens.shape)), memory

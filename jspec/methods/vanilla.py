@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 import jax.numpy as jnp
 from flax import struct
 from jax import lax, nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from optax import softmax_cross_entropy
 
 from jspec.checkpoints.config import transformer_config
@@ -75,7 +75,7 @@ class Vanilla(GrowingDrafter):
         cache, hidden = self._catch_up(memory.cache, context)
 
         def guess(hidden: Array) -> Guess:
-            return Guess(_fit(self.model.logits(hidden), target.config.vocab))
+            return Guess(fit_vocabulary(self.model.logits(hidden), target.config.vocab))
 
         def expand(scratch: ModelEntries, frontier: Frontier) -> tuple[Guess, ModelEntries]:
             out = self.model(frontier.tokens, frontier.block(context.lengths - 1), cache, scratch=scratch)
@@ -85,6 +85,18 @@ class Vanilla(GrowingDrafter):
         if self.expanded and self.keeps_drafts:
             return draft, VanillaMemory(cache.append(scratch, draft.valid[:, 2:].sum(1)), draft.tokens[:, 1:])
         return draft, memory._replace(cache=cache)
+
+    def read_up_to(self, cache: ModelCache, context: Context, rows: Bool[Array, " rows"], spare: int) -> ModelCache:
+        """Reads on until these rows have at most `spare` tokens left before their roots."""
+
+        def unread(cache: ModelCache) -> Int[Array, " rows"]:
+            return jnp.where(rows, context.lengths - 1 - cache.length, 0)
+
+        def read(cache: ModelCache) -> ModelCache:
+            count = jnp.minimum(unread(cache), CATCH_UP_WIDTH)
+            return self._read(cache, context.read(cache.length, CATCH_UP_WIDTH), count)[0]
+
+        return lax.while_loop(lambda cache: (unread(cache) > spare).any(), read, cache)
 
     def _read(
         self, cache: ModelCache, tokens: Array, count: Array
@@ -119,7 +131,7 @@ class Vanilla(GrowingDrafter):
         return lax.while_loop(partial(behind, 0), partial(read, width), carry)
 
 
-def _fit(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:
+def fit_vocabulary(logits: Float[Array, "rows nodes own"], vocab: int) -> Float[Array, "rows nodes vocab"]:
     """Models that share a tokenizer may still pad their tables to different sizes."""
     missing = max(0, vocab - logits.shape[-1])
     return jnp.pad(logits[..., :vocab], ((0, 0), (0, 0), (0, missing)), constant_values=-jnp.inf)

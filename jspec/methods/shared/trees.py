@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.methods.shared.frontier import Expand, Frontier, Guess
+from pallas_kernels.likeliest import likeliest
 
 # EAGLE-1's fixed tree. A node is written as the ranks along its path.
 STATIC_TREE = (
@@ -105,8 +106,9 @@ def best_children(
         lambda: logits + context.noise(depths, logits.shape[-1]),
         lambda: logits,
     )
-    best, tokens = top_k(logits, count)
-    return jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0), tokens
+    best = likeliest(lax.collapse(logits, 0, 2), count, backend=context.backend)
+    shape = (*logits.shape[:2], count)
+    return jnp.minimum(best.logits - best.log_total[:, None], 0).reshape(shape), best.ids.reshape(shape)
 
 
 def _rerank(root: Int[Array, " rows"], pool: NodePool, nodes: int, fixed: Array | None) -> Draft:
@@ -133,18 +135,6 @@ def _template_places(template: tuple[str, ...], levels: int, width: int) -> tupl
     for level, inner in enumerate(expanded[1:]):
         frontiers[level, : len(inner)] = [candidate(node) for node in inner]
     return jnp.array(frontiers), jnp.array([(len(node) - 1) * width**2 + candidate(node) for node in template])
-
-
-def top_k(x: Float[Array, "*nodes vocab"], k: int, group: int = 128) -> tuple[Array, Array]:
-    """`lax.top_k`, which a GPU turns into a full sort, on the k groups with the highest peaks. They hold the k best."""
-    if x.shape[-1] <= 2 * k * group:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, max(0, k - x.shape[-1]))], constant_values=-jnp.inf)
-        return lax.top_k(x, k)
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % group)], constant_values=-jnp.inf)
-    groups = padded.reshape(*x.shape[:-1], -1, group)
-    chosen = jnp.sort(lax.top_k(groups.max(-1), k)[1])
-    values, within = lax.top_k(jnp.take_along_axis(groups, chosen[..., None], -2).reshape(*x.shape[:-1], -1), k)
-    return values, jnp.take_along_axis(chosen, within // group, -1) * group + within % group
 
 
 def _take(x: Array, places: Int[Array, "rows count"]) -> Array:
