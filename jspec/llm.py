@@ -40,6 +40,7 @@ from jspec.interface.origin import DrafterOrigin
 from jspec.interface.preparation import is_scheduled, prepare
 from jspec.interface.rebalancing import Imbalance, Rebalancer, moved_experts
 from jspec.interface.requests import Call, Request, Stream, results
+from jspec.interface.state_saving import StateSaver
 from jspec.interface.submission import one_prompt, rules_by_prompt
 from jspec.interface.updates import Updater
 from jspec.models.transformer import Transformer
@@ -130,6 +131,7 @@ class LLM:
         self.engine = Engine(self.runner)
         self._private_salts = None if settings["prefix_cache"] else itertools.count()
         self._learner: Learner | None = None
+        self._state_saver = StateSaver()
         self._learning, self._learned_after = threading.Lock(), 0.0  # the seconds of generation by the last lesson
         self._rebalancer = Rebalancer(model, self.target, settings["rebalance"])
 
@@ -249,6 +251,7 @@ class LLM:
 
         A LoRA, as a folder or a mapping with its `adapter_config`, is merged onto the last full weights.
         They may have any type and sharding. Cached prefixes are dropped, and requests under way go on with these.
+        A drafter's table stays: it holds only guesses, and the new weights correct them.
         """
         self._needs_target("update_weights")
         with self._learning:
@@ -308,10 +311,24 @@ class LLM:
             return lesson
 
     def save_drafter(self, folder: Source) -> None:
-        """Writes the drafter as it now is, as `python -m jspec.train` would. It overwrites no other model."""
+        """Writes the drafter as it now is, as `python -m jspec.train` would. It overwrites no other model.
+
+        Of a drafter with a table, such as `"recycle"`, it writes what the table has learned without a `cache_salt`.
+        """
         self._needs_target("save_drafter")
+        folder = Path(folder).expanduser()
         with self._learning:
-            self._own_learner().save(Path(folder).expanduser())
+            if not self.runner.limits.drafter_shares:
+                self._own_learner().save(folder)
+                return
+            if self._private_salts is not None:
+                raise ValueError("with prefix_cache=False the table keeps nothing for later prompts: leave that out")
+            with self.engine.paused():
+                state = self.runner.shared_state()
+                initial = self.runner.shared_state(initial=True)
+            self._state_saver.save(folder, self.target, self.drafter, state, initial)
+            if self._learner is not None:  # a network beside the table has been trained
+                self._learner.save(folder / "network")
 
     @property
     def batch_size(self) -> int:

@@ -129,7 +129,7 @@ def plan(case: PlannedCase) -> dict[str, Any]:
         "max_length": case.length,
         "nodes": drafter.nodes,
         "target_bytes": device_bytes(target),
-        "drafter_bytes": device_bytes(drafter),
+        "drafter_bytes": device_bytes(drafter) + Capacity(target, drafter).shared_bytes,
     }
     try:
         compiler = Compiler(blueprint_of(target, drafter, case.verify, prefill_tokens=case.prefill_tokens))

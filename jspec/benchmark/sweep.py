@@ -3,7 +3,8 @@
 import gc
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from jspec.benchmark import plan, profile
 from jspec.decoding.drafter import check_sizing
 from jspec.decoding.sampling import UNWARPED
 from jspec.engine import capacity
+from jspec.interface import requests
 from jspec.interface.preparation import for_scheduling, is_scheduled
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.runtime import progress
 from jspec.runtime.validation import check_integer
+from jspec.text.prompts import as_prompts
 from pallas_kernels.timing import race, take_turns
 
 log = logging.getLogger("jspec")
@@ -118,7 +121,7 @@ def measure(
             if (room := room - size) < size:
                 break
         with progress.step(f"Measuring at batch {rows}"):
-            answers = take_turns({case: llm.results(enough, **sampling) for case, llm in llms.items()})
+            answers = take_turns({case: answers_to(llm, enough, sampling) for case, llm in llms.items()})
             found = {case: _figures(case, llm, answers[case]) for case, llm in llms.items()}
             for case, llm in llms.items():
                 found[case] |= {"drafting_share": _drafting(case, llm, sampling, make)} | judge(answers[case])
@@ -134,6 +137,19 @@ def measure(
             found[case]["speedup"] = found[case]["tokens_per_second"] / max(found[plain]["tokens_per_second"], 1e-9)
             found[case]["speedup_quartiles"] = speedup_quartiles(answer_speeds[case], answer_speeds[plain])
     return [found[case] for case in cases]
+
+
+def answers_to(llm: LLM, prompts: Sequence[Any], options: Any) -> Iterator[Result]:
+    """A drafter's table lasts from one prompt to the next, as in use, but never serves a repeat of the same prompt."""
+    if not llm.runner.limits.drafter_shares:
+        return llm.results(prompts, **options)
+    made = llm.requests(as_prompts(prompts), options)
+    seen = Counter[tuple[int, ...]]()
+    for request in made:
+        prompt = tuple(request.sequence.prompt)
+        request.sequence.drafter_salt = f"repeat {seen[prompt]}".encode() if seen[prompt] else b""
+        seen[prompt] += 1
+    return requests.results(made)
 
 
 def _speed(result: Result) -> float:
@@ -154,6 +170,7 @@ def _figures(case: Case, llm: LLM, results: Sequence[Result]) -> Row:
     verified, accepted = sum(sum(x.verified) for x in stats), sum(sum(x.accepted) for x in stats)
     loads = [x.expert_load for x in stats if x.expert_load]
     model = llm.drafter.network if llm.lossy else llm.target  # type: ignore[attr-defined]
+    drafter_bytes = profile.device_bytes(llm.drafter) + llm.runner.capacity.shared_bytes
     return case._asdict() | {
         "lossy": llm.lossy,
         "tokens_per_second": decoded / max(usage.decode_seconds, 1e-9),
@@ -167,7 +184,7 @@ def _figures(case: Case, llm: LLM, results: Sequence[Result]) -> Row:
         "compile_seconds": usage.compile_seconds,
         "expert_load": np.sum(loads, axis=0).tolist() if loads else None,
         "peak_bytes": plan.peak_bytes(llm) - usage.pool_bytes + usage.peak_cache_bytes,
-        "drafter_bytes": profile.device_bytes(llm.drafter) + round(usage.drafter_cache_share * usage.peak_cache_bytes),
+        "drafter_bytes": drafter_bytes + round(usage.drafter_cache_share * usage.peak_cache_bytes),
         "bandwidth_share": profile.bandwidth_share(model, results, usage.rounds, usage.decode_seconds),
         "bandwidth": profile.bandwidth(model.placement),
     }

@@ -33,8 +33,13 @@ class Purpose(enum.IntEnum):
 class Group(NamedTuple):
     """For a drafter that `recalls` other answers."""
 
-    name: Int[Array, " rows"]  # the same for rows with the same prompt. 0 is no group's
+    name: UInt32[Array, "rows 4"]  # a digest of each row's salt and prompt. Zeros are no group's
     earlier: Int[Array, "rows recalls"]  # answers to it, with -1 between and after them
+
+    def siblings(self) -> Bool[Array, "rows rows"]:
+        """Whether two different rows answer the same prompt, with the same salt."""
+        is_same = (self.name[:, None] == self.name).all(-1)
+        return is_same & self.name.any(-1) & ~jnp.eye(len(self.name), dtype=bool)
 
 
 class Reporting(struct.PyTreeNode):

@@ -109,12 +109,7 @@ def decode_and_report(
     prompts = Prompts(context, max_lengths, jnp.broadcast_to(stops, (rows, len(stops))))
 
     def on_device(target: Transformer, drafter: Drafter, prompts: Prompts, scheduler: Any) -> tuple[Decoded, Any]:
-        shared = drafter.start_shared(target)
-        if shared is not None:
-            no_salts = jnp.zeros((len(prompts.max_lengths), 2), jnp.uint32)
-            prompts = prompts.replace(context=prompts.context.replace(salts=no_salts))
-        state = LoopState.empty(target, drafter, prompts, max(1, max_new_tokens)).replace(shared=shared)
-        state = prefill(target, drafter, state, width)
+        state = prefill(target, drafter, LoopState.empty(target, drafter, prompts, max(1, max_new_tokens)), width)
         state, _ = run(target, drafter, state, verifier, max_new_tokens, scheduler=scheduler)
         context, record = state.context, state.record
         is_new = jnp.arange(max_new_tokens) < record.tokens[:, None]

@@ -99,7 +99,10 @@ class LoopState(Prompts):
         )
         cache, memory = target.empty_cache(rows, slots), drafter.start(target, rows, slots)
         context = prompts.context.with_counts(target.config.vocab, target.placement)
-        return cls(context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory)
+        shared = drafter.start_shared(target)
+        if shared is not None and context.salts is None:
+            context = context.replace(salts=jnp.zeros((rows, 2), jnp.uint32))
+        return cls(context, prompts.max_lengths, prompts.stop_tokens, record, cache, memory, shared=shared)
 
     def commit(
         self,

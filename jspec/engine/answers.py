@@ -16,7 +16,7 @@ class Answers:
 
     def __init__(self, each: int) -> None:
         self.each = each
-        self._kept = OrderedDict[tuple[bytes, int], array]()
+        self._kept = OrderedDict[tuple[bytes, bytes], array]()
 
     def to(self, sequence: Sequence) -> abc.Sequence[int]:
         """The latest, end to end, with -1 before each. Those to other prompts come first, and lend their style."""

@@ -17,7 +17,7 @@ from jspec.decoding.state import LoopState
 from jspec.engine.inputs import IDLE, prompts_of
 from jspec.engine.pages import Paging
 from jspec.engine.pass_memory import large_pass_within
-from jspec.engine.programs import with_paging
+from jspec.engine.programs import shared_outline, with_paging
 from jspec.engine.sizes import REPORTED_TOKENS, Demand, DoesNotFit, Sizes, bucket
 from jspec.models.cache import Pools, caches, is_cache
 from jspec.models.recurrent import RecurrentState
@@ -91,7 +91,7 @@ class Outlines:
 
     def _state(self, slots: int, paging: Paging | None) -> LoopState:
         def empty(target: Transformer, drafter: Drafter, prompts: Any) -> LoopState:
-            state = LoopState.empty(target, drafter, prompts, REPORTED_TOKENS)
+            state = LoopState.empty(target, drafter, prompts, REPORTED_TOKENS).replace(shared=None)
             return state if paging is None else with_paging(target, state, paging)
 
         if (slots, paging) not in self._states:
@@ -169,6 +169,11 @@ class Capacity:
             return _bytes([part for part in state.cache.parts if isinstance(part, RecurrentState)])
 
         return self._outlines.figure(bytes_of_states, FEWEST_SLOTS) if self.target.config.recurrent else 0
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        """Of the drafter's shared state."""
+        return _bytes(shared_outline(self.target, self.drafter))
 
     def paging(self, tokens: int) -> Paging:
         """Room for `tokens`, and for the ragged ends of one row. Windows need no more than all rows can see."""
@@ -279,6 +284,8 @@ class Capacity:
         if self._pool_tokens and needed <= self._pool_tokens:
             return
         free = free_bytes(self.placement)
+        if free and not self._pool_tokens:  # the lasting state and a passing one are yet to be made
+            free = max(1, free - 2 * self.shared_bytes)
         is_lazy = self.placement.backend.is_native  # a page then takes memory only once it is written
         if free and self._pool_tokens and not is_lazy:  # the old pool will go
             free += self.pool_bytes(self._pool_tokens)

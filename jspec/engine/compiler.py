@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
 from jspec.engine import cuda_graphs
-from jspec.engine.programs import POOLS, Blueprint, Programs, lowering_for
+from jspec.engine.programs import POOLS, Blueprint, Programs, lowering_for, shared_state_program
 from jspec.engine.sizes import DoesNotFit, Sizes
 from jspec.models.weights import Net
 from jspec.parallel import hosts
@@ -137,6 +137,12 @@ class Compiler:
                 return jax.jit(shard_map(reserve, placement.mesh, (), POOLS), out_shardings=sharding).lower()
 
         return self._obtain(fingerprint.of_value(("pools", placement, shares)), lower)()
+
+    @functools.cached_property
+    def start_shared(self) -> Compiled:
+        """From the weights to the drafter's shared state."""
+        key = self.fingerprint and fingerprint.of_value((self.fingerprint, "start_shared"))
+        return self._obtain(key, functools.partial(shared_state_program, self.blueprint))
 
     def _free_idle(self) -> None:
         finished = [sizes for sizes, future in self._executables.items() if future.done()]

@@ -25,6 +25,7 @@ class Limits(NamedTuple):
     recalls: int  # tokens of earlier answers that the drafter looks in
     scheduled: bool
     alone: bool  # one process drives the devices, so it may follow its own clock
+    drafter_shares: bool = False  # it has a shared state
 
     def places(self, tokens: int) -> int:
         """How much of a pass a chunk takes."""

@@ -12,7 +12,7 @@ from jspec.decoding.sampling import Bias, Sampling
 from jspec.decoding.scheduler import Costs
 from jspec.decoding.state import Prompts
 from jspec.engine.device import Limits, PromptChunk
-from jspec.engine.sequence import Sequence
+from jspec.engine.sequence import GROUP_BYTES, Sequence
 from jspec.engine.sizes import Sizes
 
 IDLE = Sequence([0], max_length=0)  # fills a lane that no prompt needs
@@ -78,7 +78,7 @@ def prefill_inputs(sizes: Sizes, limits: Limits, chunks: abc.Iterable[PromptChun
         inputs.restored[chunk.lane] = chunk.beginning.recurrent_state is not None
         if chunk.beginning.copy is not None:
             inputs.copies[chunk.lane] = chunk.beginning.copy
-    return inputs._replace(prompts=prompts_of(sizes, beginning, limits.round_tokens))
+    return inputs._replace(prompts=prompts_of(sizes, beginning, limits.round_tokens, salts=limits.drafter_shares))
 
 
 def rounds_inputs(
@@ -104,7 +104,9 @@ def rounds_inputs(
     return RoundsInputs(tables, live, for_each_shard(rounds, np.int32), for_each_shard(min_active, np.int32), schedule)
 
 
-def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence], round_tokens: int = 1) -> Prompts:
+def prompts_of(
+    sizes: Sizes, sequences: abc.Sequence[Sequence], round_tokens: int = 1, *, salts: bool = False
+) -> Prompts:
     """The text and the settings of sequences, a row for each. One round may add `round_tokens` to a row."""
 
     def column(values: abc.Iterable[Any], dtype: type) -> Any:
@@ -139,8 +141,11 @@ def prompts_of(sizes: Sizes, sequences: abc.Sequence[Sequence], round_tokens: in
             recent=_padded([()] * len(sequences), round_tokens, 0),  # a new guide knows the whole answer
         )
         context = context.replace(constraints=constraints)
+    if salts:
+        context = context.replace(salts=column((sequence.salt_digest for sequence in sequences), np.uint32))
     if sizes.recalls:
-        names = column((sequence.group for sequence in sequences), np.int32)
+        groups = (sequence.group or bytes(GROUP_BYTES) for sequence in sequences)
+        names = column((np.frombuffer(group, np.uint32) for group in groups), np.uint32)
         earlier = _padded([sequence.earlier for sequence in sequences], sizes.recalls, -1)
         context = context.replace(group=Group(names, earlier))
     max_lengths = column((sequence.max_length for sequence in sequences), np.int32)

@@ -49,6 +49,7 @@ class Arrays(NamedTuple):
     cache: list[Array]  # what the target's cache has for each row: its length, and any recurrent state
     draft: list[Array]  # the scheduler's last, which prefill leaves alone
     pools: list[Array]
+    shared: list[Array]  # the drafter's shared state, with a first axis of shards
 
 
 class Blueprint(NamedTuple):
@@ -113,7 +114,8 @@ class Programs:
         self.messages = Messages(blueprint, sizes)
         self._placement = blueprint.placement
         self._by_row = self._placement.spec(("rows",))
-        self._array_specs = Arrays(self._by_row, self._by_row, self._by_row, POOLS)  # type: ignore[arg-type]
+        self._array_specs = Arrays(self._by_row, self._by_row, self._by_row, POOLS, self._by_row)  # type: ignore[arg-type]
+        self._shared = shared_outline(blueprint.target, blueprint.drafter)
         self._weights, self._models = jax.tree.flatten((blueprint.target, blueprint.drafter))
         self._scheduler, self._scheduler_structure = jax.tree.flatten(blueprint.blank_scheduler(sizes))
 
@@ -123,7 +125,9 @@ class Programs:
         Each takes weights, `Arrays` and a message, and returns the `Arrays` and a message. Rounds also take the
         scheduler last, and return it.
         """
-        arrays = self._placed(_flattened(*self.outline), self._array_specs)
+        shards = self.blueprint.limits.shards
+        shared = [jax.ShapeDtypeStruct((shards, *x.shape), x.dtype) for x in jax.tree.leaves(self._shared)]
+        arrays = self._placed(_flattened(*self.outline)._replace(shared=shared), self._array_specs)
         with lowering_for(self._placement):
             if name in ("prefill", "large_prefill"):
                 width = self.blueprint.limits.pass_tokens if name == "prefill" else self.sizes.large_pass
@@ -148,7 +152,8 @@ class Programs:
             state = empty_state(target, drafter, prompts, sizes)
             kinds = len(sizes.paging.pages)
             state = map_caches(lambda cache: cache.replace(table=cache.table.repeat(kinds, 1)), state)
-            return _detached(with_draft(target, drafter, state, scheduler))
+            state = with_draft(target, drafter, state.replace(shared=drafter.start_shared(target)), scheduler)
+            return _detached(state.replace(shared=None))
 
         def shapes(models: tuple[Transformer, Drafter], *arguments: Any) -> Any:
             return on_devices(on_device, models, (self._by_row, WHOLE), (self._by_row, POOLS))(*arguments)
@@ -171,13 +176,15 @@ class Programs:
         cache = _where(inputs.begins & ~inputs.restored, empty.cache, lanes.cache)
         lanes = _where(inputs.begins, empty, lanes).replace(cache=with_length(cache, inputs.start))
 
-        lanes = _attached(lanes, pools, inputs.tables)
+        lanes = _attached(lanes, pools, inputs.tables).replace(shared=self._own_shared(arrays))
         lanes = map_caches(lambda cache: cache.with_copies(inputs.copies[:, 0], inputs.copies[:, 1]), lanes)
         lanes, pools = _detached(read_chunks(target, drafter, lanes, inputs.counts, inputs.drafter_only, width))
 
-        lanes, progress = _reported(lanes, 1)
+        shared = lanes.shared
+        lanes, progress = _reported(lanes.replace(shared=None), 1)
         state = jax.tree.map(lambda old, new: old.at[inputs.rows].set(new, mode="drop"), state, lanes)
-        return _flattened(state, pools), self._gathered(self.messages.from_prefill.pack_on_device(progress))
+        message = self._gathered(self.messages.from_prefill.pack_on_device(progress))
+        return _flattened(state.replace(shared=shared), pools), message
 
     def _rounds(
         self,
@@ -201,7 +208,7 @@ class Programs:
         record = before.record.replace(done=before.record.done | ~live)
         state = before.replace(context=_idle_unless(live, before.context), record=record)
         state = map_caches(lambda cache: cache.replace(length=cache.length * live), state)
-        state = _attached(state, pools, inputs.tables)
+        state = _attached(state, pools, inputs.tables).replace(shared=self._own_shared(arrays))
         verifier = self.blueprint.verifier
         state, scheduler = run(target, drafter, state, verifier, inputs.rounds[0], inputs.min_active[0], scheduler)
         report = None
@@ -255,6 +262,9 @@ class Programs:
         draft = like(outline.draft, arrays.draft) if arrays.draft else None
         return state.replace(cache=like(outline.cache, arrays.cache), draft=draft), like(pools, arrays.pools)
 
+    def _own_shared(self, arrays: Arrays) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self._shared), [x[0] for x in arrays.shared])
+
     def _placed(self, tree: Any, specs: Any) -> Any:
         def abstract(spec: PartitionSpec, leaves: Any) -> Any:
             sharding = NamedSharding(self._placement.mesh, spec)
@@ -276,9 +286,31 @@ def lowering_for(placement: Placement) -> Iterator[None]:
         yield
 
 
+def shared_outline(target: Transformer, drafter: Drafter) -> Any:
+    """The shapes of the drafter's shared state on one device, or None."""
+    if type(drafter).start_shared is Drafter.start_shared:  # which spares walking the models
+        return None
+    return jax.eval_shape(type(drafter).start_shared, drafter, target)
+
+
+def shared_state_program(blueprint: Blueprint) -> jax.stages.Lowered:
+    """Takes the weights, and makes `Arrays.shared` as it is before anything is taught."""
+    placement = blueprint.placement
+    weights, models = jax.tree.flatten((blueprint.target, blueprint.drafter))
+
+    def on_device(target: Transformer, drafter: Drafter) -> list[Array]:
+        return [x[None] for x in jax.tree.leaves(drafter.start_shared(target))]
+
+    def start_shared(weights: list[Array]) -> list[Array]:
+        return on_devices(on_device, jax.tree.unflatten(models, weights), (), placement.spec(("rows",)))()
+
+    with lowering_for(placement):
+        return jax.jit(start_shared, out_shardings=placement.sharding(("rows",))).lower(weights)
+
+
 def empty_state(target: Transformer, drafter: Drafter, prompts: Prompts, sizes: Sizes) -> LoopState:
     """A drafter may fall behind, so its layers keep everything. That kind is the first, and windows are the last."""
-    state = LoopState.empty(target, drafter, prompts, sizes.reported_tokens)
+    state = LoopState.empty(target, drafter, prompts, sizes.reported_tokens).replace(shared=None)
     return with_paging(target, state, sizes.paging)
 
 
@@ -298,8 +330,9 @@ def with_paging(target: Transformer, state: LoopState, paging: Paging) -> LoopSt
 
 
 def _flattened(state: LoopState, pools: list[Pools]) -> Arrays:
-    rows = jax.tree.leaves(state.replace(cache=None, draft=None))
-    return Arrays(rows, jax.tree.leaves(state.cache), jax.tree.leaves(state.draft), jax.tree.leaves(pools))
+    rows = jax.tree.leaves(state.replace(cache=None, draft=None, shared=None))
+    shared = [x[None] for x in jax.tree.leaves(state.shared)]
+    return Arrays(rows, jax.tree.leaves(state.cache), jax.tree.leaves(state.draft), jax.tree.leaves(pools), shared)
 
 
 def _attached(state: LoopState, pools: list[Pools], tables: Array) -> LoopState:

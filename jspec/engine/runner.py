@@ -25,14 +25,16 @@ from jspec.engine.guided import GuidedRows
 from jspec.engine.inputs import Schedule, prefill_inputs, rounds_inputs
 from jspec.engine.large_pass import most_in_a_pass, passes_of
 from jspec.engine.messages import Message
-from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages
+from jspec.engine.programs import POOLS, Arrays, Blueprint, Messages, shared_outline
 from jspec.engine.sequence import Sequence
+from jspec.engine.shared_states import SharedStates
 from jspec.engine.sizes import Demand, Sizes
 from jspec.engine.zeros import zeros_by_row
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
 from jspec.parallel.mapping import shard_map
 from jspec.parallel.mesh import Placement
+from jspec.runtime.interrupts import interrupt_deferred
 from jspec.runtime.threads import Worker
 
 
@@ -68,6 +70,7 @@ def blueprint_of(
         recalls=drafter.recalls,
         scheduled=scheduled,
         alone=jax.process_count() == 1,
+        drafter_shares=shared_outline(target, drafter) is not None,
     )
     return Blueprint(target, drafter, verifier, limits)
 
@@ -80,7 +83,8 @@ class Runner:
         self.capacity = capacity
         self.limits = compiler.blueprint.limits
         self.schedules = Schedules(compiler.blueprint)
-        self.arrays: Arrays | None = None
+        self.arrays: Arrays | None = None  # but for the drafter's shared state
+        self._shared = SharedStates(self._start_shared) if self.limits.drafter_shares else None
         self._placement = target.placement
         self._sizes = Sizes(0, 0, 0)
         # A thread waits for each step, so that its time is known however late the host comes to read it.
@@ -121,9 +125,11 @@ class Runner:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), described)
         pools = self.arrays.pools if self.arrays and sizes.paging == self._sizes.paging else None
         self.arrays = None  # the old ones go before the new ones come
-        zeros = zeros_by_row(shapes._replace(pools=[]), self._placement)
+        zeros = zeros_by_row(shapes._replace(pools=[], shared=[]), self._placement)
         self.arrays = zeros._replace(pools=pools or self.compiler.empty_pools(shapes.pools))
         self._sizes = sizes
+        if self._shared is not None:
+            self._shared.drop_broken()
 
     def clear(self) -> None:
         self.arrays = None
@@ -131,6 +137,8 @@ class Runner:
     def restart(self) -> None:
         self.compiler.forget_failures()
         self.schedules.restart()
+        if self._shared is not None:
+            self._shared.restart()
 
     def rest(self) -> None:
         self.schedules.store()
@@ -140,12 +148,14 @@ class Runner:
         for chunk in chunks:
             if chunk.beginning is not None and chunk.beginning.recurrent_state is not None:
                 self._restore_state(chunk.sequence.row, chunk.beginning.recurrent_state)
+        if self._shared is not None:
+            self._shared.admit([chunk.sequence for chunk in chunks if chunk.beginning is not None])
         assert self.arrays is not None
         messages = self._messages
         message = self._upload(messages.to_prefill, prefill_inputs(self._sizes, self.limits, chunks))
         program = self.compiler.start_large_pass(self._sizes).result() if large else self._executables.prefill
         assert program is not None
-        arrays, reply = program(self._weights, self.arrays._replace(draft=[]), message)
+        arrays, reply = self._run(program, self.arrays._replace(draft=[]), message)
         self.arrays = arrays._replace(draft=self.arrays.draft)
         guided = GuidedRows({chunk.lane: chunk.sequence for chunk in chunks})
         fetched = self._fetcher.submit(partial(self._fetch, reply, began, guided))
@@ -190,6 +200,27 @@ class Runner:
     def page_bytes(self) -> np.ndarray:
         return self.capacity.page_bytes
 
+    def shared_state(self, *, initial: bool = False) -> Any:
+        """The first shard's, on this process's own device. No step may run meanwhile."""
+        assert self._shared is not None
+        leaves = self._start_shared() if initial else self._shared.to_save()
+        outline = shared_outline(self.compiler.blueprint.target, self.compiler.blueprint.drafter)
+        first_shard = [jnp.array(x[0]) for x in hosts.to_host(leaves)]
+        return jax.tree.unflatten(jax.tree.structure(outline), first_shard)
+
+    def _start_shared(self) -> list[Array]:
+        return self.compiler.start_shared(self._weights)
+
+    def _run(self, program: Compiled, arrays: Arrays, *arguments: Any) -> tuple[Any, ...]:
+        """Dispatches a program, and keeps the shared state among its results."""
+        if self._shared is None:
+            return program(self._weights, arrays, *arguments)
+        arrays = arrays._replace(shared=self._shared.current())
+        with interrupt_deferred():  # from the call until `keep`, nothing else holds the state
+            arrays, *results = program(self._weights, arrays, *arguments)
+            self._shared.keep(arrays.shared)
+        return arrays._replace(shared=[]), *results
+
     @property
     def _gains_from_plain_rounds(self) -> bool:
         """On a CPU, XLA's operations run over the empty places of an elastic pass too, which costs a small model 8%."""
@@ -215,7 +246,8 @@ class Runner:
         began = time.perf_counter()
         inputs = rounds_inputs(self._sizes, self.limits, sequences, rounds, min_active, schedule)
         message = self._upload(self._messages.to_rounds, inputs)
-        self.arrays, reply, scheduler = program(self._weights, self.arrays, message, scheduler)
+        assert self.arrays is not None
+        self.arrays, reply, scheduler = self._run(program, self.arrays, message, scheduler)
         guided = GuidedRows({sequence.row: sequence for sequence in sequences})
         return self._fetcher.submit(partial(self._fetch, reply, began, guided)), scheduler
 

@@ -1,8 +1,8 @@
 """One answer to one prompt, from the queue to its last token."""
 
 import enum
+import hashlib
 import math
-import zlib
 from array import array
 from collections import abc
 from dataclasses import InitVar, dataclass, field
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jspec.decoding.guides import Guide
-from jspec.decoding.needs import Needs
+from jspec.decoding.needs import NO_SALT, Needs
 from jspec.engine.pages import PageTable
 from jspec.engine.sizes import Demand
 from jspec.text.constraints import Constraint
 
 AnyArray = Any  # jax's inside a program, and NumPy's on the host
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+GROUP_BYTES = 16
 
 
 class Status(enum.Enum):
@@ -69,7 +70,9 @@ class Sequence:
     top: int = 0  # how many of the likeliest tokens it reports
     repeatable: bool = False  # its tokens could follow the sizes of passes, which must then not follow a clock
     whole_drafts: bool = False  # its tokens follow the drafts themselves, so no scheduler or other row may cut them
-    salt: bytes = b""  # it shares pages and answers only with sequences of the same
+    starts_afresh: bool = False  # its seed's text could follow what earlier calls have taught the drafter
+    salt: bytes = b""  # it shares pages, answers and the drafter's shared state only with sequences of the same
+    drafter_salt: bytes | None = None  # takes the place of `salt` for that state
     private: bool = False  # its salt is its prompt's alone, so its pages are not kept for later ones
     has_stop_strings: bool = False  # which only the host can see
     streamed: bool = False
@@ -95,6 +98,7 @@ class Sequence:
     last_snapshot: int = 0  # the position of the last state that was kept while decoding
     guide: Guide | None = None  # which the devices ask for its masks
     earlier: abc.Sequence[int] = ()  # answers that its drafter may look in
+    salt_digest: tuple[int, int] = NO_SALT  # its row of `Context.salts`
 
     # What it has become.
     tokens: array = field(init=False)  # the prompt, and the answer so far
@@ -142,11 +146,12 @@ class Sequence:
         return Needs(sampled, sampled and filtered, penalised, sampled and not self.coupled)
 
     @property
-    def group(self) -> int:
-        """Names its prompt. 0 is no group, for a sequence whose drafts must not depend on others."""
+    def group(self) -> bytes:
+        """Names its salt and prompt. It is empty for a sequence whose drafts must not depend on others."""
         if self.whole_drafts:
-            return 0
-        return zlib.crc32(self.salt + self.tokens[: self.prompt_length].tobytes()) >> 1
+            return b""
+        prompt = self.tokens[: self.prompt_length].tobytes()
+        return hashlib.blake2b(prompt, digest_size=GROUP_BYTES, key=self.salt).digest()
 
     def own_demand(self) -> Demand:
         constrained = self.constraint is not None

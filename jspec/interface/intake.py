@@ -112,6 +112,7 @@ class Intake:
                     constraint=constraint,
                     repeatable=repeatable,
                     whole_drafts=whole_drafts,
+                    starts_afresh=self.rounds_by_size and seed is not None,
                     salt=salt,
                     **common,
                 )
