@@ -2,17 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.decoding.drafter import Drafter
 from jspec.decoding.lessons import Expectations, NewText
-from jspec.decoding.sampling import log_total
 from jspec.decoding.state import LoopState
 from jspec.models.packing import Packing
 from jspec.models.transformer import Transformer
+from pallas_kernels.likeliest import likeliest
 
 
 @jax.named_scope("teach")
@@ -38,10 +37,10 @@ def teach_pass(
         live &= (jnp.arange(packing.capacity) < offsets[:, -1:]).reshape(-1)
     end = jnp.where(live, jnp.arange(1, len(live) + 1), 0).max()
 
-    top_logits, tokens = lax.top_k(by_place, min(drafter.top_tokens, by_place.shape[1]))
-    totals = log_total(by_place, context.backend)
-    probabilities = jnp.exp(top_logits - totals[:, None])
-    live &= jnp.isfinite(totals)  # a NaN ends one row, and must not reach the others
+    top = likeliest(by_place, drafter.top_tokens, end, backend=context.backend)
+    live &= jnp.isfinite(top.log_total)  # a NaN ends one row, and must not reach the others
+    tokens = jnp.minimum(top.ids, by_place.shape[1] - 1)  # a rank past a tiny vocabulary has no probability
+    probabilities = jnp.where(live[:, None], jnp.exp(top.logits - top.log_total[:, None]), 0)
 
     accepted = live & draft.ancestors()[rows, last_accepted[rows], nodes]
     expected = Expectations(context, draft, rows, nodes, live, accepted, end, tokens, probabilities)
