@@ -80,6 +80,13 @@ def test_an_unseen_token_is_followed_by_the_commonest_and_another_salt_sees_noth
     assert not drafted(context_of([9, 8, 7, 1]).replace(salts=np.uint32([[0, 1]])))
 
 
+def test_a_saved_table_serves_every_salt():
+    context = context_of([9, 8, 7, 1]).replace(salts=np.uint32([[0, 1]]))
+    draft = jax.jit(Recycle.propose)(Recycle(saved=taught()), None, (), context, 1)[0]
+    assert draft.valid[0, 1]
+    assert draft.tokens[0, 1] == 2
+
+
 def test_a_long_match_drafts_a_chain_beyond_the_size_of_the_tree():
     passage = list(range(20, 80))
     assert tuple(passage[20:52]) in drafted(context_of(passage + passage[:20]))

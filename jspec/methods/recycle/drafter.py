@@ -87,7 +87,7 @@ class Recycle(Drafter):
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         assert context.salts is not None
-        forecast, root = Forecast.at_root(context.shared, context.salts, context)
+        forecast, root = Forecast.at_root(context.shared, context.salts, context, self.saved)
         width = self.tree_width or min(max(2, self.tree_nodes // 4), 16)
         children = min(max(2, self.tree_nodes // 2), 24)
         candidates = grow(forecast, root, context, depth=self.draft_tokens, width=width, children=children)

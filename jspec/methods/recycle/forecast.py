@@ -43,11 +43,15 @@ class Forecast(NamedTuple):
     table: PredictionTable
     salts: Salts
     excerpts: Excerpts
+    saved_table: PredictionTable | None
 
     @classmethod
-    def at_root(cls, recycled: Recycled, salts: Salts, context: Context) -> tuple[Self, Cursor]:
-        """The cursor has one node, the root."""
+    def at_root(cls, recycled: Recycled, salts: Salts, context: Context, saved: Recycled | None = None) -> tuple[Self, Cursor]:
+        """The cursor has one node, the root. Rows of every salt fall back on what was `saved`, which never changes."""
         passages = recycled.passages.read(salts, context.tokens, context.lengths)
+        if saved is not None:
+            saved_passages = saved.passages.read(jnp.zeros_like(salts), context.tokens, context.lengths)
+            passages = jnp.where(passages[..., :1] >= 0, passages, saved_passages)
         matches: tuple[int, ...] = CUES
         if context.constraints is not None:  # the text that it forces counts as the longest of matches
             forced = context.constraints.forced_tokens(PASSAGE, context.backend)
@@ -55,11 +59,15 @@ class Forecast(NamedTuple):
             matches = (*matches, LONGEST)
         excerpts, matched = Excerpts.gather(context.tokens, context.lengths, passages, matches)
         last = last_tokens(context.tokens, context.lengths[:, None], ORDER)
-        return cls(recycled.table, salts, excerpts), Cursor(last, matched)
+        saved_table = None if saved is None else saved.table
+        return cls(recycled.table, salts, excerpts, saved_table), Cursor(last, matched)
 
     def expect(self, cursor: Cursor, count: int) -> Expected:
         """The chances are those of being the target's likeliest token. For sampled rows, see `under_noise`."""
-        return mix(self.table.read(self.salts, cursor.last), self.excerpts.voters(cursor.matched), count)
+        entries = self.table.read(self.salts, cursor.last)
+        if self.saved_table is not None:
+            entries = entries.or_heavier(self.saved_table.read(jnp.zeros_like(self.salts), cursor.last))
+        return mix(entries, self.excerpts.voters(cursor.matched), count)
 
     def advance(
         self, cursor: Cursor, parents: Int[Array, "rows children"], tokens: Int[Array, "rows children"]

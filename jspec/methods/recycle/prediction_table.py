@@ -25,6 +25,15 @@ class Entries(NamedTuple):
     tokens: Int[Array, "rows nodes keys top"]
     probabilities: Float[Array, "rows nodes keys top"]
 
+    def or_heavier(self, others: "Entries") -> "Entries":
+        """For each key, the entry that has seen more."""
+        keeps = (self.weights >= others.weights)[..., None]
+        return Entries(
+            weights=jnp.maximum(self.weights, others.weights),
+            tokens=jnp.where(keeps, self.tokens, others.tokens),
+            probabilities=jnp.where(keeps, self.probabilities, others.probabilities),
+        )
+
 
 class PredictionTable(struct.PyTreeNode):
     """An entry is the weighted mean of the predictions made after its key, cut to the likeliest tokens."""
