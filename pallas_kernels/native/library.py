@@ -22,6 +22,8 @@ FUNCTIONS = (
     "tree_attention",
     "write",
     "threefry",
+    "likeliest",
+    "contenders",
     "reserve",
     "call_host",
 )
