@@ -11,15 +11,16 @@ import pytest
 from jax import lax
 
 from jspec.benchmark.audit import figures_of
-from jspec.benchmark.hlo import Program
+from jspec.benchmark.hlo import Program, kind_of
 from jspec.benchmark.plan import PlannedCase, sizes_for
 from jspec.benchmark.report import print_audit
 from jspec.benchmark.work import work_of_a_round
 from jspec.decoding.needs import GREEDY, Needs
 from jspec.engine.compiler import GPU_OPTIONS, Compiler, compiler_options
-from jspec.engine.programs import Programs
+from jspec.engine.programs import Programs, shared_outline
 from jspec.engine.runner import blueprint_of
 from jspec.interface.preparation import for_scheduling
+from jspec.methods.loading import load_drafter
 from tests import compiling
 from tests.compiling import QWEN3_06B, abstract_model
 from tests.stderr import messages
@@ -30,6 +31,7 @@ MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
 LAUNCHES = {
     "plain": {"8B": 1050, "30B-A3B": 1800},
     "n-gram": {"8B": 1150, "30B-A3B": 2100},
+    "recycle": {"8B": 1150, "30B-A3B": 2100},
     "DSpark": {"8B": 1650, "30B-A3B": 2550},
     "DFlash": {"8B": 1350, "30B-A3B": 2300},
     "EAGLE-3": {"8B": 1900, "30B-A3B": 2950},
@@ -44,11 +46,11 @@ ALWAYS = [("30B-A3B", "DSpark", True), ("8B", "EAGLE-3", False)]
 @functools.cache
 def models(name):
     target = abstract_model(MODELS[name], "h100:1")
-    return target, compiling.published_drafters(target, MODELS[name])
+    return target, compiling.published_drafters(target, MODELS[name]) | {"recycle": load_drafter("recycle", target)}
 
 
 def audited(model, method, scheduled, needs, record_property):
-    """Also checks that no weight or cache is copied."""
+    """Also checks that no weight, cache or shared state is copied."""
     target, drafters = models(model)
     drafter = for_scheduling(drafters[method], "auto") if scheduled else drafters[method]
     blueprint = blueprint_of(target, drafter, "auto", scheduled)
@@ -60,6 +62,8 @@ def audited(model, method, scheduled, needs, record_property):
     assert [x.attributes for x in instructions if x.opcode == "async-start"] == [], "it would split the CUDA graph"
     pools = [x.shape for x in jax.tree.leaves(Programs(blueprint, sizes).outline[1])]
     assert compiling.copies_of(instructions, [*compiling.matrices(target, drafter), *pools]) == []
+    shared = {(kind_of(x.dtype), x.size) for x in jax.tree.leaves(shared_outline(target, drafter))}
+    assert [x for x in instructions if x.opcode == "copy" and x.arrays[0] in shared] == []
     return figures, compiling.kernels_in(instructions)
 
 
