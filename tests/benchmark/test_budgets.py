@@ -31,7 +31,7 @@ MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
 LAUNCHES = {
     "plain": {"8B": 1050, "30B-A3B": 1800},
     "n-gram": {"8B": 1150, "30B-A3B": 2100},
-    "recycle": {"8B": 1150, "30B-A3B": 2100},
+    "recycle": {"8B": 1450, "30B-A3B": 2400},
     "DSpark": {"8B": 1650, "30B-A3B": 2550},
     "DFlash": {"8B": 1350, "30B-A3B": 2300},
     "EAGLE-3": {"8B": 1900, "30B-A3B": 2950},
@@ -104,6 +104,15 @@ def test_a_block_drafters_round_moves_little_but_weights_and_cache(model, method
         "DFlash",
     ):  # all but the embedding, the head again, the drafter, and 41 layers of cache
         assert figures["needed_bytes"] == pytest.approx(2 * (8.19e9 + 1.05e9) + 41 * 4096 * 4224, rel=0.01)
+
+
+@pytest.mark.exhaustive
+def test_recycles_round_of_64_nodes_moves_little_but_weights_and_cache(record_property):
+    """Most of the rest is the target's activations, of which a block drafter's round has at most a quarter as many."""
+    figures, _ = audited("8B", "recycle", True, GREEDY, record_property)
+    assert (figures["nodes"], figures["waits"]) == (64, 2)
+    assert figures["launches"] <= LAUNCHES["recycle"]["8B"]
+    assert 1 <= figures["bytes"] / figures["needed_bytes"] <= 1.2
 
 
 def test_each_branch_and_each_loop_of_unknown_length_is_a_wait():

@@ -1,11 +1,14 @@
 """The file of a drafter's shared state: what it is refused for, and what it never overwrites."""
 
+import json
+
 import jax.numpy as jnp
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jspec
+from jspec import generate
 from jspec.methods.shared.saved_state import STATE_FILE, with_saved_state, write_state
 from tests.engine.successors import Successors
 from tests.helpers import random_model, write_chat_model, write_tokenizer
@@ -68,3 +71,25 @@ def test_it_overwrites_neither_a_model_nor_a_table_that_it_does_not_know(target,
     with pytest.raises(FileExistsError, match="neither loaded nor saved"):
         write_state(saved, table(target, 6), target, set())
     assert (saved / STATE_FILE).read_bytes() == before
+
+
+def test_a_folder_with_a_table_takes_the_place_of_recycle(target, chat_model, tmp_path):
+    jspec.LLM(target, "recycle").save_drafter(tmp_path)
+    assert jspec.load_drafter(tmp_path, target).saved is not None
+    assert jspec.load_drafter(f"{tmp_path}+{chat_model}", target).recycle.saved is not None
+    with pytest.raises(ValueError, match="prefix_cache=False"):
+        jspec.LLM(target, "recycle", prefix_cache=False).save_drafter(tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_the_command_saves_a_table_and_goes_on_from_it(chat_model, tmp_path, capsys):
+    common = ["Hi", "--model", str(chat_model), "--draft-tokens", "3", "--max-new-tokens", "24", "--json"]
+    results = []
+    for drafter in "recycle", str(tmp_path):
+        generate.main([*common, "--drafter", drafter, "--save-drafter", str(tmp_path)])
+        results.append(json.loads(capsys.readouterr().out))
+    first, second = results
+    assert second["tokens"] == first["tokens"]
+    assert len(second["stats"]["accepted"]) < len(first["stats"]["accepted"])
+    with pytest.raises(ValueError, match="--save-drafter needs a table"):
+        generate.main([*common, "--drafter", "ngram", "--save-drafter", str(tmp_path)])

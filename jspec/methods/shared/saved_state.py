@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ VERSION_KEY = "jspec_state_version"
 
 
 def holds_state(folder: Source) -> bool:
-    return (Path(folder).expanduser() / STATE_FILE).is_file()
+    return os.path.isfile(os.path.join(os.path.expanduser(folder), STATE_FILE))  # which never raises
 
 
 def with_saved_state(drafter: Drafter, folder: Source, target: Transformer) -> Drafter:
