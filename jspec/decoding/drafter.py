@@ -96,7 +96,7 @@ class Drafter(struct.PyTreeNode):
 
     @property
     def top_tokens(self) -> int:
-        """How many of the target's likeliest tokens it wants at each place of `Expectations`. With 0 it never learns."""
+        """How many of the target's likeliest tokens it wants in `Expectations`. With 0, `learn` is not called."""
         return 0
 
     @property

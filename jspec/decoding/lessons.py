@@ -34,7 +34,7 @@ class Expectations(struct.PyTreeNode):
         return self.context.salts[self.rows]
 
     def endings(self, width: int) -> Int[Array, "places width"]:
-        """The last tokens of the text that leads to each place, its node's own last, with -1 before the text's start."""
+        """The last tokens that lead to each place, its node's own last, with -1 before the text's start."""
         node = self.nodes
         position = self.context.lengths[self.rows] - 1  # of the root, until the walk has reached it
         latest_first = []

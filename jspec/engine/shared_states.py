@@ -17,8 +17,9 @@ Leaves = list[Array]  # each has a first axis of shards, since every shard of th
 class SharedStates:
     """One state lasts as long as the engine.
 
-    Where a draft can change a seed's text, work that begins with a seeded call gets a passing state instead. That starts
-    afresh, and serves until the engine is idle. The two change places only then, when no row's memory refers to either.
+    Where a draft can change a seed's text, work that begins with a seeded call gets a passing state instead. That
+    starts afresh, and serves until the engine is idle. The two change places only then, when no row's memory refers to
+    either.
     """
 
     def __init__(self, start: abc.Callable[[], Leaves]) -> None:

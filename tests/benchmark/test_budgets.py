@@ -31,7 +31,7 @@ MODELS = {"8B": compiling.QWEN3_8B, "30B-A3B": compiling.QWEN3_30B_A3B}
 LAUNCHES = {
     "plain": {"8B": 1050, "30B-A3B": 1800},
     "n-gram": {"8B": 1150, "30B-A3B": 2100},
-    "recycle": {"8B": 1450, "30B-A3B": 2400},
+    "recycle": {"8B": 1350, "30B-A3B": 2300},
     "DSpark": {"8B": 1650, "30B-A3B": 2550},
     "DFlash": {"8B": 1350, "30B-A3B": 2300},
     "EAGLE-3": {"8B": 1900, "30B-A3B": 2950},

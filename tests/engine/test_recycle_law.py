@@ -19,21 +19,18 @@ PROMPT = [5, 6]
 
 @pytest.fixture(scope="module")
 def llm(chat_model):
-    """All tests use its one program, which has 64 rows and can take constraints."""
-    llm = jspec.LLM(chat_model, "recycle", draft_tokens=3, tree_nodes=6, batch_size=64)
-    sizes_for = llm.runner.sizes_for
-    llm.runner.sizes_for = lambda demand, _: sizes_for(demand._replace(constrained=True), 64)
-    return llm
+    return jspec.LLM(chat_model, "recycle", draft_tokens=3, tree_nodes=6, batch_size=64)
 
 
 def test_greedy_and_seeded_tokens_do_not_follow_the_table(llm):
-    for _ in range(2):
-        [result] = llm.generate(PROMPT, max_new_tokens=30, ignore_eos=True)
+    for result in llm.generate([PROMPT] * 65, max_new_tokens=30, ignore_eos=True)[
+        ::64
+    ]:  # the last comes after the rest
         assert_greedy(llm.target, PROMPT, result.tokens)
     options = {"max_new_tokens": 30, "ignore_eos": True, "temperature": 1.0, "top_k": 3, "seed": 7}
-    [first], [again] = (llm.generate(PROMPT, cache_salt="own", **options) for _ in range(2))
-    assert first.tokens == again.tokens
-    assert again.stats.accepted != first.stats.accepted
+    first, again = (llm.generate(PROMPT, n=9, cache_salt="own", **options) for _ in range(2))
+    assert [result.tokens for result in first] == [result.tokens for result in again]
+    assert acceptance(again, 3)["tokens_per_round"] > acceptance(first, 3)["tokens_per_round"]
 
 
 def test_samples_follow_the_targets_law(llm):
@@ -43,6 +40,7 @@ def test_samples_follow_the_targets_law(llm):
     assert acceptance(results, 3)["tokens_per_round"] > 1
 
 
+@pytest.mark.exhaustive
 def test_constrained_samples_follow_the_masked_law(llm):
     results = llm.generate(PROMPT, n=1000, temperature=1.0, regex=REGEX)
     assert all(re.fullmatch(REGEX, result.text) for result in results)
@@ -62,11 +60,11 @@ def test_the_law_holds_in_decode_and_when_a_scheduler_cuts_the_tree():
 def test_no_program_copies_the_table(llm, scheduled):
     if scheduled:
         llm = jspec.LLM(llm.target, "recycle")
-    llm.generate(PROMPT, max_new_tokens=2)
+    llm.warm_up([PROMPT] * 9, max_new_tokens=2)
     compiler = llm.runner.compiler
     state = jax.eval_shape(llm.drafter.start_shared, llm.target)
     shapes = {shape for leaf in jax.tree.leaves(state) for shape in (leaf.shape, (1, *leaf.shape))}
-    [sizes] = compiler.ready()
+    sizes = compiler.ready()[-1]
     for program in compiler.start(sizes).result():
         instructions = Program(program.as_text())._instructions()
         copies = [x for x in instructions if x.opcode == "copy" and x.shapes[0][1] in shapes]

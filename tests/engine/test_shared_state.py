@@ -2,6 +2,7 @@
 
 import signal
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jspec.benchmark.sweep import answers_to
 from jspec.decoding.draft import Draft
 from jspec.decoding.lessons import Expectations
 from jspec.decoding.needs import ISOLATED, NO_SALT
+from jspec.engine.costs import Schedules
 from jspec.engine.inputs import prompts_of
 from jspec.engine.sequence import Sequence
 from jspec.engine.shared_states import SharedStates
@@ -167,3 +169,21 @@ def test_a_nodes_ending_runs_through_its_ancestors_into_the_text():
     expected = Expectations(context, draft, np.zeros(4, int), np.arange(4), *[None] * 5)
     endings = jax.jit(Expectations.endings, static_argnums=1)(expected, 4)
     assert endings.tolist() == [[-1, -1, 7, 8], [-1, 7, 8, 1], [-1, 7, 8, 2], [7, 8, 2, 3]]
+
+
+@pytest.mark.exhaustive
+def test_rounds_without_a_draft_teach_too_and_another_batch_size_keeps_it(model):
+    llm = jspec.LLM(model, Successors())
+    pinned = Schedules.next_turn
+
+    def undrafted(schedules, *arguments):
+        turn = pinned(schedules, *arguments)
+        return turn._replace(schedule=turn.schedule._replace(pinned=(0, turn.curve.ladder.plain)))
+
+    with mock.patch.object(Schedules, "next_turn", undrafted):
+        results = llm.generate(PROMPT, max_new_tokens=9)
+        llm.warm_up([[4], [5]], max_new_tokens=9)
+        results += llm.generate([[4], [5]], max_new_tokens=9)
+    assert len(llm.runner.compiler.ready()) == 2
+    assert not any(sum(result.stats.verified) for result in results)
+    assert table_of(llm).nodes == 3 * 8
