@@ -15,7 +15,7 @@ from pallas_kernels.native import host
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
 FUNCTIONS = (
-    "matmul",
+    "products",
     "quantized_matmul",
     "normalise",
     "tree_attention",
