@@ -58,7 +58,7 @@ def _texts(context: Context) -> Int[Array, "rows size"]:
     tail = ends + jnp.arange(-TAIL, 1)
     wanted = (tail >= (context.prompt_lengths[:, None] - LEAD).clip(0)) & (tail < ends)
     tails = jnp.where(wanted, jnp.take_along_axis(tokens, tail, axis=1, mode="clip"), -1)
-    related = (group.name[:, None] == group.name) & (group.name > 0) & ~jnp.eye(len(tokens), dtype=bool)
+    related = group.siblings()
     siblings = jnp.argsort(~related, axis=1)[:, : min(SIBLINGS, len(tokens) - 1)]
     theirs = jnp.where(jnp.take_along_axis(related, siblings, axis=1)[..., None], tails[siblings], -1)
     return jnp.concatenate([group.earlier, theirs.reshape(len(tokens), -1), *texts], axis=1)

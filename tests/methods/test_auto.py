@@ -116,6 +116,6 @@ def test_a_revision_pins_the_drafter_behind_a_lookup(hub):
     assert type(drafter.inner).__name__ == "DFlash"
 
 
-def test_an_unknown_model_gets_the_lookup(caplog):
-    assert type(jspec.load_drafter("auto", random_model())).__name__ == "NGram"
-    assert "drafter='auto' chose ngram: the model has no head of its own" in caplog.text
+def test_an_unknown_model_gets_recycle(caplog):
+    assert type(jspec.load_drafter("auto", random_model())).__name__ == "Recycle"
+    assert "drafter='auto' chose recycle: the model has no head of its own" in caplog.text

@@ -37,6 +37,10 @@ class Recycle(Drafter):
         return max(self.tree_nodes, self.draft_tokens + 1)
 
     @property
+    def draft_steps(self) -> int:
+        return 1
+
+    @property
     def resumes(self) -> bool:
         return True
 
@@ -94,7 +98,7 @@ class Recycle(Drafter):
         draft = best_tree(
             context.root, candidates, depth=self.draft_tokens, nodes=self.nodes, tree_nodes=self.tree_nodes
         )
-        return draft, memory
+        return draft.replace(steps=jnp.ones_like(draft.tokens)), memory
 
 
 def for_target(target: Transformer) -> Recycle:
