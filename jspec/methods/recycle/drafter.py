@@ -38,6 +38,7 @@ class Recycle(Drafter):
 
     @property
     def draft_steps(self) -> int:
+        """A draft takes so little time that the scheduler need only choose whether to make one."""
         return 1
 
     @property

@@ -84,7 +84,7 @@ class Excerpts(NamedTuple):
         period = jnp.maximum(text.shape[1] - 1 - end, 1)
         tokens = jnp.take_along_axis(text, end + 1 + jnp.arange(count) % period, axis=1, mode="clip")
         lengths = length + jnp.arange(count)
-        chances = jnp.where((tokens >= 0) & (length > 0), lengths / (lengths + 1.5), 0)
+        chances = jnp.where((tokens >= 0) & (length > 0), lengths / (lengths + 1), 0)
         return tokens.clip(0), chances
 
 
