@@ -118,7 +118,8 @@ def time_in_turns(arguments: argparse.Namespace) -> None:
 
 def rewrite_a_file(arguments: argparse.Namespace) -> None:
     source = file_to_edit()
-    prompt = f"```python\n{source}```\n\nChange the version from 1.0 to 1.1. Write the whole file again, unchanged otherwise."
+    request = "Change the version from 1.0 to 1.1. Write the whole file again, unchanged otherwise."
+    prompt = f"```python\n{source}```\n\n{request}"
     llm = jspec.LLM(
         arguments.model, "recycle", quantize=arguments.quantize, batch_size=1, draft_tokens=arguments.draft_tokens
     )

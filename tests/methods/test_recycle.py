@@ -145,7 +145,7 @@ def test_an_answer_is_drafted_in_long_chains_the_second_time_but_only_for_its_ow
     first = accepted("one")
     second = accepted("one")
     assert len(second) < len(first) / 4
-    assert max(second) > 24
+    assert max(second) == 32
     assert accepted("two") == first
     assert accepted(None) == first
 

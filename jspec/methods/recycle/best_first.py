@@ -1,4 +1,4 @@
-"""Grows the likeliest tree from a forecast: a few levels that branch, and then the lookup's chain below the best node."""
+"""Grows the likeliest tree from a forecast: a few levels that branch, and a chain below the best node."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jspec.decoding.draft import Draft
 from jspec.methods.recycle.forecast import Cursor, Forecast
 
 LEVELS = 6  # that branch. Each is a sequential step, and the chain below them is one more
-LONG_CHAIN = 0.2  # the least chance of acceptance for which a node may exceed the size of the tree
+LONG_CHAIN = 0.1  # the least chance of acceptance for which a node may exceed the size of the tree
 
 
 class Candidates(NamedTuple):
@@ -33,9 +33,7 @@ class Tips(NamedTuple):
     paths: Int[Array, "rows width levels"]
 
 
-def grow(
-    forecast: Forecast, root: Cursor, context: Context, *, depth: int, width: int, children: int
-) -> Candidates:
+def grow(forecast: Forecast, root: Cursor, context: Context, *, depth: int, width: int, children: int) -> Candidates:
     """Each level finds `children` tokens for each of the `width` best nodes of the level before."""
     rows = len(context.lengths)
     levels = min(depth, LEVELS)

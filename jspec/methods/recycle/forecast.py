@@ -1,8 +1,8 @@
 """What the table and the lookups expect after any node of a draft.
 
-    forecast, cursor = Forecast.at_root(recycled, salts, context)
-    expected = forecast.expect(cursor, count=8)
-    cursor = forecast.advance(cursor, parents, tokens)
+forecast, cursor = Forecast.at_root(recycled, salts, context)
+expected = forecast.expect(cursor, count=8)
+cursor = forecast.advance(cursor, parents, tokens)
 """
 
 from typing import NamedTuple, Self
@@ -46,7 +46,9 @@ class Forecast(NamedTuple):
     saved_table: PredictionTable | None
 
     @classmethod
-    def at_root(cls, recycled: Recycled, salts: Salts, context: Context, saved: Recycled | None = None) -> tuple[Self, Cursor]:
+    def at_root(
+        cls, recycled: Recycled, salts: Salts, context: Context, saved: Recycled | None = None
+    ) -> tuple[Self, Cursor]:
         """The cursor has one node, the root. Rows of every salt fall back on what was `saved`, which never changes."""
         passages = recycled.passages.read(salts, context.tokens, context.lengths)
         if saved is not None:

@@ -19,7 +19,9 @@ GOLDEN = np.uint32(0x9E3779B9)
 
 class Address(NamedTuple):
     slots: Int[Array, "rows places patterns"]
-    tags: UInt32[Array, "rows places patterns 2"]  # the first word is odd for a salt, and the second is 0 in an empty slot
+    tags: UInt32[
+        Array, "rows places patterns 2"
+    ]  # the first word is odd for a salt, and the second is 0 in an empty slot
 
 
 def address(salts: Salts, last: Int[Array, "rows places back"], patterns: tuple[Pattern, ...], size: int) -> Address:
