@@ -10,8 +10,8 @@ from jspec.methods.recycle.passages import PASSAGE, following_tokens, last_token
 
 RECENT = 512  # tokens, in which every node looks anew
 DISTANT = 4  # passages from further back, after the best matches of the root
-COMPARED = 16  # of the root's last tokens
-LONGEST = 32  # a longer match says no more
+COMPARED = 64  # of the root's last tokens. In code whose lines are alike, only a long match tells them apart
+LONGEST = 64  # a longer match says no more
 VOTERS = 8
 
 # For each node and each place in the excerpts, how many of the node's last tokens end there.
