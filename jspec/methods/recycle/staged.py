@@ -35,8 +35,7 @@ LEAST_NODES = 8
 ALL_NODES = 128  # over all rows, as a round also spends some time on the nodes that it does not verify
 UNSCHEDULED_PRICE = 0.3  # of a pass, in tokens
 LEAST_VALUE = 0.02
-NODE_PRICE = 1.0  # as a multiple of its share of a full pass
-GAIN = 1.0  # the tokens that a pass gains, for each time that the table's best guess would have been wrong
+NODE_PRICE = 0.75  # as a multiple of its share of a full pass
 
 
 class Shape(NamedTuple):
@@ -111,7 +110,7 @@ class Staged(Pair):
         shape = self._shape(target, rows, is_scheduled=context.early_stop is not None)
         most_passes = self.draft_steps - 1 if context.early_stop is None else depth - 1
         assert context.salts is not None
-        forecast, cursor = Forecast.at_root(context.shared, context.salts, context)
+        forecast, cursor = Forecast.at_root(context.shared, context.salts, context, self.recycle.saved)
 
         def step(search: Search) -> Search:
             price = _price_of_pass(context, search.passes)
@@ -121,7 +120,7 @@ class Staged(Pair):
             values, numbers = tree.best_unscored(shape.breadth)
             wanted = values >= floors[:, None]
             doubts = 1 - take(tree.nodes.children.chances, numbers).max(-1)
-            gain = GAIN * jnp.where(wanted, values * doubts, 0).sum(1)
+            gain = jnp.where(wanted, values * doubts, 0).sum(1)  # a token wherever the table would go wrong
             can_pass = (search.passes < most_passes) & search.scratch.has_room(shape.width)
             going = search.going & can_pass & wanted[:, 0] & (gain >= price)
 

@@ -13,10 +13,11 @@ GUESSES = 4  # of the table, for each node
 SHORTLIST = 12  # of the draft model. Noise can lift any of them to the top
 MOST_CHANCE = 0.999  # so that a child's value is below its parent's, however a product is rounded
 
-# Fitted to SmolLM2-1.7B's answers, with SmolLM2-135M as the draft model.
-TABLE_SHARE = 0.5
-SHARPNESS = 1.5  # the target takes its best token, which is surer than a draw from the mixture
-UNKNOWN = 0.5  # the odds of the tokens on neither list, for each unit of their probability
+# Even SmolLM2-135M predicts its 1.7B sibling better than the table does. So the table has a say only where it is
+# nearly certain, as in a long match in an earlier answer, which the model cannot see.
+TABLE_SHARE = 0.03
+CERTAIN_SHARE = 0.9
+CERTAINTY_POWER = 16
 
 
 class Children(NamedTuple):
@@ -54,14 +55,14 @@ def mixed_children(context: Context, guesses: Children, scores: Scores, depths: 
     # The model has no probability for what a constraint or a bias rules out.
     is_listed &= scores.probabilities > 0
 
-    from_table = TABLE_SHARE * jnp.where(is_listed, guessed, 0)
+    from_table = jnp.where(is_listed, TABLE_SHARE * guessed + CERTAIN_SHARE * guessed**CERTAINTY_POWER, 0)
     model_share = 1 - from_table.sum(-1, keepdims=True)
     mixture = jnp.where(is_listed, from_table + model_share * scores.probabilities, 0)
-    odds = mixture**SHARPNESS
+    odds = mixture
     if context.needs.sampling:
         odds *= _lift(context, mixture, _target_noise(context, depths, tokens))
     unlisted = (1 - mixture.sum(-1, keepdims=True)).clip(1e-6)
-    confidences = odds / (odds.sum(-1, keepdims=True) + UNKNOWN * unlisted**SHARPNESS)
+    confidences = odds / (odds.sum(-1, keepdims=True) + unlisted)
     return Children(tokens, guessed, confidences, _corrected(context, confidences))
 
 
@@ -69,7 +70,7 @@ def _lift(context: Context, mixture: Array, gumbels: Array) -> Float[Array, "row
     """The factor by which the target's noise changes each token's odds. It is 1 in a greedy row."""
     temperature = jnp.asarray(context.sampling.temperature)[:, None, None]
     gumbels = jnp.where(_is_cut_off(context, mixture), jnp.minimum(gumbels, 0), gumbels)
-    return jnp.exp((SHARPNESS * temperature * gumbels).clip(-30, 30))
+    return jnp.exp((temperature * gumbels).clip(-30, 30))
 
 
 def _is_cut_off(context: Context, mixture: Array) -> Bool[Array, "rows nodes children"]:

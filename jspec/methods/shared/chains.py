@@ -35,7 +35,7 @@ def grow_chain(
 
     def extend(chain: Chain, guess: Guess) -> Chain:
         token, logits = context.draw(guess.logits, chain.length[None], paths=chain.tokens[:, None])
-        confidence = top_probability(logits) if guess.confidences is None else guess.confidences
+        confidence = top_probability(logits, context.backend) if guess.confidences is None else guess.confidences
         own = jnp.take_along_axis(logits, token[..., None], axis=2, mode="clip")[..., 0]
         confidence = jnp.where(jnp.isnan(own), own, confidence)  # which reports a NaN even if no logits are kept
         new = jnp.where(chain.going[:, None], token, -1), None if chain.logits is None else logits, confidence
