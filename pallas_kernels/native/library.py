@@ -15,13 +15,14 @@ from pallas_kernels.native import host
 
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
 FUNCTIONS = (
-    "matmul",
+    "products",
     "quantized_matmul",
     "normalise",
     "tree_attention",
     "write",
     "threefry",
     "likeliest",
+    "contenders",
     "reserve",
     "call_host",
 )

@@ -37,6 +37,11 @@ class Recycle(Drafter):
         return max(self.tree_nodes, self.draft_tokens + 1)
 
     @property
+    def draft_steps(self) -> int:
+        """A draft takes so little time that the scheduler need only choose whether to make one."""
+        return 1
+
+    @property
     def resumes(self) -> bool:
         return True
 
@@ -87,14 +92,14 @@ class Recycle(Drafter):
 
     def propose(self, target: Transformer, memory: Any, context: Context, depth: Int[Array, ""]) -> tuple[Draft, Any]:
         assert context.salts is not None
-        forecast, root = Forecast.at_root(context.shared, context.salts, context)
+        forecast, root = Forecast.at_root(context.shared, context.salts, context, self.saved)
         width = self.tree_width or min(max(2, self.tree_nodes // 4), 16)
         children = min(max(2, self.tree_nodes // 2), 24)
         candidates = grow(forecast, root, context, depth=self.draft_tokens, width=width, children=children)
         draft = best_tree(
             context.root, candidates, depth=self.draft_tokens, nodes=self.nodes, tree_nodes=self.tree_nodes
         )
-        return draft, memory
+        return draft.replace(steps=jnp.ones_like(draft.tokens)), memory
 
 
 def for_target(target: Transformer) -> Recycle:
