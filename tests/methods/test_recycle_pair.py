@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec import Draft
+from jspec import Draft, Sampling
 from jspec.methods.loading import DrafterSource
 from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.recycle import staged
@@ -17,12 +17,13 @@ from jspec.methods.recycle.pair_merged import Merged, merge
 from jspec.methods.recycle.staged import Staged, with_recycle
 from jspec.methods.recycle.staged_mixture import GUESSES
 from jspec.methods.vanilla import Vanilla
-from jspec.testing import check_lossless, tiny_model
+from jspec.testing import check_law, check_lossless, tiny_model
 from tests.decoding.test_masks import masked
 from tests.fixtures import drafter_folder, drafter_of, target_of
 from tests.helpers import Constant, assert_greedy, full_logits, perturbed, random_model, random_prompts, write_model
 from tests.scheduling import fixed, priced
 from tests.students import random_student
+from tests.toy import DRAFT, TARGET, markov_law, markov_model
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 PROMPTS = random_prompts(1, 17, 40)
@@ -105,6 +106,7 @@ def test_an_earlier_answer_is_copied_in_long_chains_with_few_passes(llm):
 
 
 @slow
+@exhaustive
 def test_it_takes_fewer_rounds_and_fewer_passes_than_a_lookup_before_a_chain(llm):
     target, small = models()
     chain = jspec.LLM(target, LookupFirst.around(Vanilla(small)).with_headroom(), batch_size=3)
@@ -117,12 +119,24 @@ def test_it_takes_fewer_rounds_and_fewer_passes_than_a_lookup_before_a_chain(llm
 
 
 @slow
-@pytest.mark.parametrize("inner", [pytest.param("model", marks=exhaustive), pytest.param("tree", marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize("inner", ["model", "tree"])
 def test_the_law_holds(inner):
     target = tiny_model()
     drafter = Vanilla(perturbed(target, 0.3)).resized(draft_tokens=3, tree_nodes=5 if inner == "tree" else None)
     report = check_lossless(with_recycle(drafter, target), target, samples=8000)
     assert report.sampled_tokens_per_round > 1.5
+
+
+@slow
+@exhaustive
+def test_sampled_text_has_the_law_of_a_markov_chain():
+    target, rows = markov_model(TARGET), 2000
+    drafter = with_recycle(Vanilla(markov_model(DRAFT), draft_tokens=3), target)
+    arguments = np.zeros((rows, 1), int), np.ones(rows, int), jax.random.key(0), Sampling(temperature=1.0)
+    out = jspec.decode(target, drafter, *arguments, max_new_tokens=4)
+    check_law(np.asarray(out.tokens), markov_law(TARGET))
+    assert out.accepted.max() >= 2
 
 
 def test_a_merged_tree_has_each_path_once():
@@ -147,7 +161,7 @@ def other_pair(name):
     if name in ("eagle3", "dflash", "dspark"):
         return target_of(name), drafter_of(name)
     target = random_model()
-    if name == "without branches":
+    if name == "masked":
         return masked(target), Vanilla(perturbed(target))
     return target, random_student(target) if name == "kforcing" else Constant()
 
@@ -155,7 +169,7 @@ def other_pair(name):
 @slow
 @pytest.mark.parametrize(
     "name",
-    ["eagle3", *(pytest.param(x, marks=exhaustive) for x in ("dflash", "dspark", "kforcing", "own", "without branches"))],
+    ["eagle3", *(pytest.param(x, marks=exhaustive) for x in ("dflash", "dspark", "kforcing", "own", "masked"))],
 )
 def test_another_drafter_keeps_its_tokens_and_gains_the_table(name):
     target, inner = other_pair(name)

@@ -177,7 +177,9 @@ class Staged(Pair):
         saw_nan = search.saw_nan | (is_scored & jnp.isnan(scores.probabilities).any(-1)).any(1)
         children = mixed_children(context, nodes.children, scores, nodes.depths)
         passes = search.passes + 1
-        return Search(tree.rescored(numbers, is_scored, children, passes), cache, scratch, passes, search.going, saw_nan)
+        return Search(
+            tree.rescored(numbers, is_scored, children, passes), cache, scratch, passes, search.going, saw_nan
+        )
 
     def _kept(self, search: Search, shape: Shape) -> VanillaMemory:
         """Caches the likeliest path. What is accepted beside it goes into the next round's first pass."""

@@ -46,7 +46,7 @@ def guessed_children(context: Context, expected: Expected, depths: Int[Array, "r
 
 
 def mixed_children(context: Context, guesses: Children, scores: Scores, depths: Int[Array, "rows nodes"]) -> Children:
-    """The target takes the token with the highest logit plus noise. The noise is known, and the mixture guesses the rest."""
+    """The target takes the token with the highest logit plus noise. The noise is known, and the logit is guessed."""
     guessed = guesses.guessed
     tokens = guesses.tokens.at[..., GUESSES:].set(scores.shortlist)
     is_guess = guessed > 0

@@ -18,7 +18,7 @@ SURE = 0.5  # a token that the table gives this chance would have been drafted w
 
 
 class Nodes(NamedTuple):
-    """A node is child number `ranks` of its parent. Its value is the chance that it is accepted, or 0 if it is empty."""
+    """A node is child number `ranks` of its parent. Its value is the chance that it is accepted, or 0 if empty."""
 
     tokens: Int[Array, "rows nodes"]
     parents: Int[Array, "rows nodes"]
@@ -147,7 +147,9 @@ class StagedTree(struct.PyTreeNode):
             parents=parents,
             ranks=ranks,
             depths=depths,
-            paths=jnp.where(jnp.arange(self.depth) == depths[..., None] - 1, tokens[..., None], old.paths[row, parents]),
+            paths=jnp.where(
+                jnp.arange(self.depth) == depths[..., None] - 1, tokens[..., None], old.paths[row, parents]
+            ),
             ancestors=old.ancestors[row, parents] | (jnp.arange(self.capacity) == numbers[..., None]),
             values=values,
             cursor=cursor,
