@@ -127,6 +127,7 @@ def rewrite_a_file(arguments: argparse.Namespace) -> None:
     lines = [line for line in source.replace('"1.0"', '"1.1"').splitlines() if line]
     written = sum(line in results[0].text.splitlines() for line in lines)
     print(f"the answer has {len(results[0].tokens)} tokens, and {written} of the {len(lines)} lines that it should")
+    print("accepted in each round:", *results[0].stats.accepted)
     recycle = tokens_a_round(results)
     ngram = ngram_replayed(results, SCHEDULED_DEPTH)[SCHEDULED_DEPTH]
     print(f"recycle {recycle:.2f}, ngram at its deepest default {ngram:.2f}, ratio {recycle / ngram:.2f}")
