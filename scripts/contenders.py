@@ -1,4 +1,4 @@
-"""jspec, transformers and llama.cpp behind one call: greedy decoding of the same token ids, timed by each itself."""
+"""One call for every contender in a comparison, jspec behind that call, and a way to start a server."""
 
 import contextlib
 import json
@@ -6,53 +6,68 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jspec
-from jspec.benchmark import profile, transformers_worker
+from jspec.benchmark import profile
+
+
+class Workload(NamedTuple):
+    """A batch of prompts. Each gets exactly `new_tokens`, since the end of text is banned, and no cut-off applies."""
+
+    prompts: list[list[int]]
+    new_tokens: int
+    temperature: float = 0.0
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.new_tokens == 1
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
 
 
 class Timing(NamedTuple):
-    tokens: int  # after the first
-    decode_seconds: float
-    prefill_seconds: float
+    """By the contender's own clock: of the prompts for a prefill, and else of the tokens after the first pass."""
+
+    tokens: int
+    seconds: float
 
 
-Contender = Callable[[list[list[int]], int], Timing]  # a batch runs to the limit, past any end of text
-
-DRAFT = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}"
-BOTH = "--spec-type ngram-simple,draft-simple --spec-draft-n-max {}"
-MATCH = " --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
-LLAMA_FLAGS = {  # to try, for each mode
-    "plain": [""],
-    "draft model": [DRAFT.format(*x) for x in [(2, 0), (3, 0), (3, 0.5), (7, 0.6)]],
-    "n-gram": ["--spec-type ngram-simple" + MATCH.format(*x) for x in [(1, 2), (2, 3), (3, 5)]],
-    "both": [BOTH.format(3), *((BOTH + MATCH).format(*x) for x in [(2, 3, 3), (3, 3, 5), (3, 4, 7)])],
-}
+Contender = Callable[[Workload], Timing]
 
 
-def ours(llm: jspec.LLM, prompts: list[list[int]], limit: int) -> Timing:
+def speed(timings: Sequence[Timing]) -> float:
+    """Tokens a second, over all the timings."""
+    return sum(timing.tokens for timing in timings) / sum(timing.seconds for timing in timings)
+
+
+def jspec_options(workload: Workload) -> dict[str, Any]:
+    """The salt is new each time, so that a drafter that learns knows nothing of any earlier answer."""
+    options = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
+    if workload.temperature:  # or the model's generation config could add cut-offs
+        options |= {"top_k": 0, "top_p": 1, "min_p": 0}
+    return options | {"temperature": workload.temperature, "cache_salt": uuid.uuid4().hex}
+
+
+def time_jspec(llm: jspec.LLM, workload: Workload) -> Timing:
     with profile.metered(llm) as spent:
-        results = llm.generate(prompts, max_new_tokens=limit, temperature=0, ignore_eos=len(prompts) > 1)
-    return Timing(sum(result.decoded for result in results), spent["decode_seconds"], spent["prefill_seconds"])
+        results = llm.generate(workload.prompts, **jspec_options(workload))
+    if workload.is_prefill:
+        return Timing(spent["prefilled"], spent["prefill_seconds"])
+    return Timing(sum(result.decoded for result in results), spent["decode_seconds"])
 
 
-@contextlib.contextmanager
-def transformers(command: list[str]) -> Iterator[Callable[[str, list[list[int]], int], Timing]]:
-    """Yields a contender that takes a mode first."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
-
-        def run(mode: str, prompts: list[list[int]], limit: int) -> Timing:
-            assert worker.stdout is not None
-            print(transformers_worker.request(mode, prompts[0], limit), end="", file=worker.stdin, flush=True)
-            if not (answer := worker.stdout.readline()):
-                raise OSError(f"the transformers worker has ended: does {command[0]} have torch and transformers?")
-            return Timing(**json.loads(answer))
-
-        yield run
+def warm_up_jspec(llm: jspec.LLM, rehearsal: Workload, measured: Sequence[Workload]) -> None:
+    """Compiles for the measured workloads without running them, and rehearses until the survey of costs is over."""
+    for workload in [rehearsal, *measured]:
+        llm.warm_up(workload.prompts, **jspec_options(workload))
+    time_jspec(llm, rehearsal)
+    while any(curve.survey for curve in llm.runner.schedules._curves.values()):
+        time_jspec(llm, rehearsal)
 
 
 class Listening(NamedTuple):
@@ -87,30 +102,10 @@ def listening(command: list[str], *, quiet: bool = True) -> Iterator[Listening]:
             process.terminate()
 
 
+def llama_sizes(rows: int, length: int, threads: int) -> list[str]:
+    """Flags that llama.cpp's server and ik_llama.cpp's both take. Neither then keeps prompts outside its slots."""
+    return ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
+
+
 def llama_command(server: str, arguments: list[str], rows: int, length: int, threads: int) -> list[str]:
-    sizes = ["--parallel", str(rows), "--ctx-size", str(rows * length), "--threads", str(threads), "--cache-ram", "0"]
-    return [server, "--offline", *sizes, *arguments]
-
-
-@contextlib.contextmanager
-def llama_cpp(server: str, arguments: list[str], rows: int, length: int, threads: int) -> Iterator[Contender]:
-    """A server of its own on the loopback address, which sleeps between requests."""
-
-    def complete(limit: int, cached: bool, slot: int, prompt: list[int]) -> dict[str, Any]:
-        body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "ignore_eos": rows > 1}
-        return json.loads(running.ask("completion", body | {"cache_prompt": cached, "id_slot": slot}))["timings"]
-
-    def run(prompts: list[list[int]], limit: int) -> Timing:
-        if rows == 1:
-            t = complete(limit, False, 0, prompts[0])
-            return Timing(t["predicted_n"] - 1, t["predicted_ms"] / 1e3, t["prompt_ms"] / 1e3)
-        # The server mixes prefill with decoding, so the prompts are read first. Then each token takes one step.
-        with ThreadPoolExecutor(rows) as pool:
-            began = time.perf_counter()
-            list(pool.map(partial(complete, 1, False), range(rows), prompts))
-            read = time.perf_counter()
-            tokens = sum(t["predicted_n"] for t in pool.map(partial(complete, limit, True), range(rows), prompts))
-        return Timing(tokens, time.perf_counter() - read, read - began)
-
-    with listening(llama_command(server, arguments, rows, length, threads)) as running:
-        yield run
+    return [server, "--offline", *llama_sizes(rows, length, threads), *arguments]
