@@ -1,7 +1,8 @@
 """Times jspec beside its peers, each in its best setting, in turns on the same token ids.
 
 The parts are greedy and sampled decoding of one row, prefill, and plain decoding of a batch. Where a peer has
-several settings for a part, a short trial picks one, unless --settings names it.
+several settings for a part, a short trial picks one, unless --settings names it. A drafter of jspec's that
+learns starts each part with nothing, and sees no measured prompt twice.
 """
 
 import argparse
@@ -156,7 +157,8 @@ class JspecModes:
 
     def contenders(self, drafters: list[str], part: Part) -> dict[str, Contender]:
         room = part.room
-        if not peers.is_speculative(part.name):
+        speculative = peers.is_speculative(part.name)
+        if not speculative:
             drafters = ["none"]
             prompts = part.rehearsal.prompts
             room = Room(len(prompts), len(prompts[0]) + part.rehearsal.new_tokens + SPARE_TOKENS)
@@ -166,10 +168,12 @@ class JspecModes:
         for drafter in drafters:
             if (drafter, room) not in self._llms:
                 pool = room.rows * (room.length + SPARE_TOKENS)
-                self._llms[drafter, room] = profile.contender(self.target, drafter, *room, cache_tokens=pool)
+                # Without the prefix cache a drafter would also forget each prompt, which is not how it is used.
+                settings = {"cache_tokens": pool, "prefix_cache": speculative}
+                self._llms[drafter, room] = profile.contender(self.target, drafter, *room, **settings)
             llm = self._llms[drafter, room]
             warm_up_jspec(llm, part.rehearsal, part.turns)
-            contenders["plain" if drafter == "none" else drafter] = partial(time_jspec, llm)
+            contenders["plain" if drafter == "none" else drafter] = partial(time_jspec, llm, part.name)
         return contenders
 
 

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import time
 import urllib.request
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -46,16 +45,16 @@ def speed(timings: Sequence[Timing]) -> float:
 
 
 def jspec_options(workload: Workload) -> dict[str, Any]:
-    """The salt is new each time, so that a drafter that learns knows nothing of any earlier answer."""
-    options = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
+    options: dict[str, Any] = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
     if workload.temperature:  # or the model's generation config could add cut-offs
         options |= {"top_k": 0, "top_p": 1, "min_p": 0}
-    return options | {"temperature": workload.temperature, "cache_salt": uuid.uuid4().hex}
+    return options | {"temperature": workload.temperature}
 
 
-def time_jspec(llm: jspec.LLM, workload: Workload) -> Timing:
+def time_jspec(llm: jspec.LLM, salt: str, workload: Workload) -> Timing:
+    """A drafter that learns knows only the earlier answers that had this salt."""
     with profile.metered(llm) as spent:
-        results = llm.generate(workload.prompts, **jspec_options(workload))
+        results = llm.generate(workload.prompts, cache_salt=salt, **jspec_options(workload))
     if workload.is_prefill:
         return Timing(spent["prefilled"], spent["prefill_seconds"])
     return Timing(sum(result.decoded for result in results), spent["decode_seconds"])
@@ -65,9 +64,9 @@ def warm_up_jspec(llm: jspec.LLM, rehearsal: Workload, measured: Sequence[Worklo
     """Compiles for the measured workloads without running them, and rehearses until the survey of costs is over."""
     for workload in [rehearsal, *measured]:
         llm.warm_up(workload.prompts, **jspec_options(workload))
-    time_jspec(llm, rehearsal)
+    time_jspec(llm, "rehearsal", rehearsal)
     while any(curve.survey for curve in llm.runner.schedules._curves.values()):
-        time_jspec(llm, rehearsal)
+        time_jspec(llm, "rehearsal", rehearsal)
 
 
 class Listening(NamedTuple):

@@ -148,7 +148,9 @@ class IkLlamaCpp(Peer):
 @contextlib.contextmanager
 def worker(command: list[str]) -> Iterator[Callable[[str], dict[str, Any]]]:
     """Starts a process that answers each line with a line of JSON, and yields the function that asks it."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    # OpenVINO crashes under an allocator that was preloaded for jax, such as tcmalloc.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
 
         def ask(line: str) -> dict[str, Any]:
             assert process.stdout is not None
