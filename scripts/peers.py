@@ -105,7 +105,10 @@ class LlamaCpp(Peer):
 
 
 class IkLlamaCpp(Peer):
-    """Flash attention is its default. `-rtr` repacks the weights, the drafter's too, as they are loaded."""
+    """Flash attention is its default. `-rtr` repacks the weights, the drafter's too, as they are loaded.
+
+    With AVX512-BF16 that turns F16 into BF16, except in a tied head, so give it a BF16 file there.
+    """
 
     LOOKUP_TOKENS = 7
 
@@ -150,7 +153,9 @@ def worker(command: list[str]) -> Iterator[Callable[[str], dict[str, Any]]]:
     """Starts a process that answers each line with a line of JSON, and yields the function that asks it."""
     # OpenVINO crashes under an allocator that was preloaded for jax, such as tcmalloc.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
 
         def ask(line: str) -> dict[str, Any]:
             assert process.stdout is not None
@@ -170,9 +175,9 @@ def worker_timing(answer: Mapping[str, Any], workload: Workload) -> Timing:
 
 
 class OpenVino(Peer):
-    """OpenVINO GenAI. It keeps a file's weights as they are, and the hints choose the arithmetic.
+    """OpenVINO GenAI. It keeps Q8_0 and Q4_0 in their bits and groups, and the hints choose the arithmetic.
 
-    By default that is bfloat16 where the processor has it. It rounds activations to 8 bits only beside float32.
+    By default that is bfloat16 where the processor has it. `int8` asks for float32 with activations in 8 bits.
     """
 
     def settings(self, part: str) -> dict[str, Setting]:
