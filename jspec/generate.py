@@ -76,6 +76,9 @@ def parser() -> command.Parser:
     )
     parser.add_argument("--json", **flags.switch("print each result as one line of JSON"))
     parser.add_argument("--color", **flags.switch("print each answer whole, coloured by where its tokens came from"))
+    parser.add_argument(
+        "--save-drafter", metavar="DIR", help="at the end, keep recycle's table there for --drafter DIR"
+    )
     flags.add(parser, "model and drafter", flags.MODEL)
     flags.add(parser, "generation (defaults come from the model, else greedy)", flags.GENERATION)
     flags.add(parser, "several hosts (run the same command on each)", flags.HOSTS)
@@ -134,8 +137,20 @@ def _chat(values: command.Values, generation: command.Values) -> int:
     from jspec.cli.terminal_chat import TerminalChat
     from jspec.llm import LLM
 
-    chat = TerminalChat(LLM(**flags.pick(values, flags.MODEL)), generation, values.get("system"))
-    return 0 if chat.run(values.get("encoding")) else SOME_RECORDS_FAILED
+    llm = LLM(**flags.pick(values, flags.MODEL))
+    with _saving_table(llm, values):
+        chat = TerminalChat(llm, generation, values.get("system"))
+        return 0 if chat.run(values.get("encoding")) else SOME_RECORDS_FAILED
+
+
+@contextlib.contextmanager
+def _saving_table(llm: "LLM", values: command.Values) -> Iterator[None]:
+    folder = values.get("save_drafter")
+    if folder is not None and not (llm.runner.limits.drafter_shares and llm.settings["prefix_cache"]):
+        raise ValueError("--save-drafter needs a table that lasts: use --drafter recycle, with the prefix cache on")
+    yield
+    if folder is not None:
+        llm.save_drafter(folder)
 
 
 def _to_file(values: command.Values, questioner: Questioner) -> int:
@@ -158,7 +173,7 @@ def _to_file(values: command.Values, questioner: Questioner) -> int:
             with model.unchanged() if first else contextlib.nullcontext():
                 llm = LLM(**model.settings)
             totals = Totals(llm)
-            with _progress(counts, first) as on_progress:
+            with _saving_table(llm, values), _progress(counts, first) as on_progress:
                 bulk.run(llm, str(values["model"]), totals, on_progress)
             figures = totals.lines()
     if first:
@@ -222,7 +237,7 @@ def _to_stdout(values: command.Values, questioner: Questioner) -> None:
         total = sum(question.samples for question in questions)
         streams = "prompt" in values and total == 1 and not (values.get("json") or values.get("color"))
         status = reporting(lambda: f"{totals.results:,} of {total:,} answers done")
-        with status if first and not sys.stdout.isatty() else contextlib.nullcontext():
+        with _saving_table(llm, values), status if first and not sys.stdout.isatty() else contextlib.nullcontext():
             if streams:
                 _stream(llm, questions[0], totals)
             else:

@@ -85,7 +85,7 @@ def check_lossless(
         shards = target.placement.row_shards
         each = max(2, -(-rows // shards))
         ladder = Ladder(each, (each, each + each * drafter.draft_tokens // 2), is_elastic(target.placement))
-        scheduler = Scheduler.indifferent(ladder, drafter.draft_tokens).pin(drafter.draft_tokens, 1)
+        scheduler = Scheduler.indifferent(ladder, drafter.draft_steps).pin(drafter.draft_steps, 1)
         prompts = np.tile(prompt, (each * shards, 1)), np.full(each * shards, len(prompt))
         run = partial(decode_and_report, target, drafter, *prompts, scheduler=scheduler)
         cut = [run(jax.random.key(len(runs) + seed), sampling, 4, (), verify)[0].tokens for seed in range(len(runs))]

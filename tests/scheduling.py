@@ -33,7 +33,7 @@ class Priced(CostCurve):
 def priced(llm, **prices):
     """Forgets what the scheduler has learned. The curve is an argument of the loop, so this compiles nothing."""
     assert llm.runner.limits.scheduled
-    of_ladder = functools.cache(lambda ladder: Priced(ladder, llm.drafter.draft_tokens, **prices))
+    of_ladder = functools.cache(lambda ladder: Priced(ladder, llm.drafter.draft_steps, **prices))
     llm.runner.schedules.curve = lambda sizes, _: of_ladder(llm.runner.compiler.blueprint.ladder(sizes))
     llm.runner.schedules.schedulers.clear()
     return llm

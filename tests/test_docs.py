@@ -100,6 +100,7 @@ def test_the_quick_commands_run(chat_model, capsys, tmp_path):
         "M": str(chat_model),
         "D": str(chat_model),
         "ngram+D": f"ngram+{chat_model}",
+        "recycle+D": f"recycle+{chat_model}",
     }
     quick = [words for module, words in commands() if module is generate and "M" in words]
     quick = [

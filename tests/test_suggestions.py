@@ -83,7 +83,7 @@ def test_a_drafter_is_quantised_only_where_a_kernel_makes_that_fast(backend, dty
 
 
 @pytest.mark.parametrize(
-    ("traits", "layers", "chosen"), [(CPU, 3, "Vanilla"), (GPU, 2, "Vanilla"), (GPU, 3, "NGram"), (TPU, 4, "NGram")]
+    ("traits", "layers", "chosen"), [(CPU, 3, "Vanilla"), (GPU, 2, "Vanilla"), (GPU, 3, "Recycle"), (TPU, 4, "Recycle")]
 )
 def test_auto_leaves_a_draft_model_as_deep_as_its_target_to_cpus(traits, layers, chosen, tmp_path, monkeypatch, caplog):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"num_hidden_layers": layers}))
@@ -91,7 +91,7 @@ def test_auto_leaves_a_draft_model_as_deep_as_its_target_to_cpus(traits, layers,
     monkeypatch.setitem(BY_PLATFORM, "cpu", traits)
     target = Transformer(transformer_config(TINY | {"num_hidden_layers": 3}), "float32", Placement(make_mesh()))
     assert type(DrafterSource("auto").load(target, weights=False)).__name__ == chosen
-    assert ("it would not pay" in caplog.text) == (chosen == "NGram")
+    assert ("it would not pay" in caplog.text) == (chosen == "Recycle")
 
 
 def test_the_published_drafters_are_those_of_the_presets():

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jspec import LLM, Drafter, Result, load_drafter
+from jspec import LLM, Drafter, Result
 from jspec.benchmark import plan, profile
 from jspec.decoding.drafter import check_sizing
 from jspec.decoding.sampling import UNWARPED
 from jspec.engine import capacity
 from jspec.interface import requests
 from jspec.interface.preparation import for_scheduling, is_scheduled
+from jspec.methods.loading import DrafterSource
 from jspec.models.transformer import Transformer
 from jspec.result import acceptance
 from jspec.runtime import progress
@@ -51,7 +52,9 @@ def build_cases(
     """
     for depth in draft_tokens:
         check_sizing(draft_tokens=None if depth == "auto" else depth)
-    loaded = {name: load_drafter(name, target).resized(**sizing) for name in drafter if name != "none"}
+    chains_only = "block" in verify or "token" in verify
+    sources = {name: DrafterSource(name, chains_only=chains_only) for name in drafter if name != "none"}
+    loaded = {name: source.load(target).resized(**sizing) for name, source in sources.items()}
     learned = {x.tape_temperature for x in loaded.values() if x.tape_temperature is not None}
     temperatures, cases = temperature or sorted(learned) or [0.0], dict[Case, Drafter]()
     depths = {name: _depths_for(name, chosen, draft_tokens) for name, chosen in loaded.items()}

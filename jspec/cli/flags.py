@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 MODEL = {
     "model": Option("the target: a Hugging Face id or a folder", "ID|DIR"),
     "drafter": Option(
-        "'auto', a checkpoint, 'mtp', your module:Name, 'ngram' or 'suffix', either with a + before one, or 'none'",
+        "'auto', a checkpoint, 'mtp', your module:Name, 'recycle', 'ngram' or 'suffix', "
+        "any of the last three with a + before another, or 'none'",
         "ID|DIR",
     ),
     **options.SETTINGS,

@@ -15,7 +15,7 @@ from jspec.decoding.confidence import EarlyStop
 from jspec.decoding.counts import TokenCounts
 from jspec.decoding.needs import ISOLATED, Needs
 from jspec.decoding.row_constraints import RowConstraints
-from jspec.decoding.sampling import Bias, Sampling, penalise, warp
+from jspec.decoding.sampling import Bias, Sampling, best_token, noisy_token, penalise, warp
 from jspec.parallel.mesh import Placement, Tree
 from pallas_kernels import noise
 from pallas_kernels.backend import XLA, Backend
@@ -177,11 +177,14 @@ class Context(struct.PyTreeNode):
 
         It is the target's own noise, except in rows that are not `shared`.
         """
-        keys = self.key(Purpose.POSITION, depths)
-        if shared is not None:
-            keys = jnp.where(shared[:, None, None], keys, self.key(Purpose.DRAFT, depths))
-        gumbels = noise.gumbel(keys, jnp.arange(vocab), self.backend)
+        gumbels = noise.gumbel(self._noise_keys(depths, shared), jnp.arange(vocab), self.backend)
         return jnp.where(self.sampling.sampled[:, None, None], gumbels, 0.0)
+
+    def _noise_keys(self, depths: ArrayLike, shared: Bool[Array, " rows"] | None) -> UInt32[Array, "rows levels 2"]:
+        keys = self.key(Purpose.POSITION, depths)
+        if shared is None:
+            return keys
+        return jnp.where(shared[:, None, None], keys, self.key(Purpose.DRAFT, depths))
 
     def noise_at(self, depth: Int[Array, ""], tokens: Int[Array, "rows some"]) -> Float[Array, "rows some"]:
         """The target's own noise for just these tokens."""
@@ -206,8 +209,8 @@ class Context(struct.PyTreeNode):
         tokens = self.if_any(
             self.needs.sampling,
             self.sampling.sampled,
-            lambda: argmax(logits + self.noise(depths, logits.shape[-1], self.coupled)),
-            lambda: argmax(logits),
+            lambda: noisy_token(logits, self._noise_keys(depths, self.coupled), self.sampling.sampled, self.backend),
+            lambda: best_token(logits, self.backend),
         )
         return tokens, logits
 

@@ -105,9 +105,14 @@ class Drafter(struct.PyTreeNode):
         return self.draft_tokens + 1
 
     @property
+    def draft_steps(self) -> int:
+        """The units of work that a scheduler chooses among, which `depth` counts. See `Draft.steps`."""
+        return self.draft_tokens
+
+    @property
     def depths(self) -> tuple[int, ...]:
         """Those that differ enough in cost to be compiled one by one, as they are on a GPU. The last is the deepest."""
-        return (self.draft_tokens,)
+        return (self.draft_steps,)
 
     def start(self, target: Transformer, rows: int, slots: int) -> Any:
         """The memory of rows that have seen nothing, and will reach at most `slots` positions, drafts included."""

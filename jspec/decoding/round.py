@@ -147,7 +147,7 @@ def _logprobs(
     # By index, because the logits are too large to unpack.
     by_place = logits.reshape(-1, logits.shape[-1])
     places = _along(packing.by_mask(jnp.arange(len(by_place))), path)
-    totals = packing.reduce_filled(partial(log_total, backend=context.backend), logits, context.backend)
+    totals = log_total(logits, context.backend, packing.end)
     logprobs = by_place[places, emitted] - totals.reshape(-1)[places]
 
     def logits_on_path() -> tuple[Array, Array]:

@@ -186,7 +186,7 @@ class Schedules:
             name = f"costs on {placement.device.device_kind} of {what}" if jax.process_count() == 1 else None
             prior = hosts.agree(roofline(target, drafter, ladder).astype(np.float32)).astype(float)
             warm_up = not placement.traits.is_host
-            self._curves[kind] = CostCurve(ladder, drafter.draft_tokens, prior, warm_up, name)
+            self._curves[kind] = CostCurve(ladder, drafter.draft_steps, prior, warm_up, name)
         return self._curves[kind]
 
     def next_turn(self, sizes: Sizes, sequences: abc.Sequence[Sequence]) -> Turn:

@@ -72,7 +72,7 @@ class Blueprint(NamedTuple):
     def blank_scheduler(self, sizes: Sizes) -> Scheduler | None:
         if not self.limits.scheduled:
             return None
-        return Scheduler.indifferent(self.ladder(sizes), self.drafter.draft_tokens)
+        return Scheduler.indifferent(self.ladder(sizes), self.drafter.draft_steps)
 
 
 class SchedulerReport(NamedTuple):

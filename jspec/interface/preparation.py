@@ -52,7 +52,7 @@ def prepare(
     While the target's weights are read, the drafter is loaded, and then `meanwhile` gets the target's shapes.
     """
     _check_unused(model, drafter, sizing, revision, adapter)
-    source = _drafter_source(drafter, drafter_revision)
+    source = _drafter_source(drafter, drafter_revision, verifier)
     stored = source.checkpoint if source else None
     if verifier == "none" and source and stored and (source.lookup or not recognise(stored, ()).taped):
         raise ValueError(NEEDS_STUDENT)
@@ -130,12 +130,12 @@ def _check_unused(
             raise ValueError(f"{name}={value!r}, but the model is loaded already: give {name} to load_model")
 
 
-def _drafter_source(drafter: Source | Drafter | None, revision: str | None) -> DrafterSource | None:
+def _drafter_source(drafter: Source | Drafter | None, revision: str | None, verifier: str) -> DrafterSource | None:
     if isinstance(drafter, Drafter) or drafter is None or drafter == "none":
         if revision is not None and drafter != "none":
             raise ValueError(f"drafter_revision={revision!r} needs a hub id as the drafter: name one, or leave it out")
         return None
-    return DrafterSource(drafter, revision)
+    return DrafterSource(drafter, revision, chains_only=verifier in ("block", "token"))
 
 
 def _drafter_for(target: Transformer, drafter: object, sizing: dict[str, Any], verifier: str) -> Drafter:

@@ -21,6 +21,7 @@ from jspec.methods.lookup_first import LookupFirst
 from jspec.methods.method import Method
 from jspec.methods.recipe import DEFAULT_DRAFT_TOKENS
 from jspec.methods.shared.formats import KIND
+from jspec.methods.shared.saved_state import holds_state, with_saved_state
 from jspec.methods.shared.writers import NAMES_A_DRAFTER, check_architecture, unknown_architecture
 from jspec.models.transformer import Transformer
 from jspec.parallel import hosts
@@ -49,6 +50,7 @@ def load_drafter(
     `"mtp"` is the head in the target's own checkpoint, and `"auto"` chooses a drafter and says which.
     `"ngram+"` before another uses a lookup where the text has a good match, and that drafter elsewhere.
     `"recycle"` drafts what the target has predicted before, and `"recycle+"` grows one tree from that and another.
+    A folder with a table that `save_drafter` has written can take the place of `"recycle"` in both.
     `"suffix"` and `"suffix+"` also look in other answers to the same prompt.
     `revision` is a branch, a tag or a commit of a hub id.
     """
@@ -70,6 +72,7 @@ class DrafterSource:
     def __init__(self, source: Source, revision: str | None = None, *, chains_only: bool = False) -> None:
         self.revision = revision
         self.chains_only = chains_only
+        self.table, source = _saved_table(source)
         self._find(source)
 
     def _find(self, source: Source) -> None:
@@ -182,11 +185,16 @@ class DrafterSource:
         if self.chains_only:
             log.warning("Rejection sampling needs a chain, and recycle+ drafts a tree: ngram+ takes its place.")
             return LookupFirst.around(drafter)
-        return imported(WITH_RECYCLE)(drafter, target)
+        pair = imported(WITH_RECYCLE)(drafter, target)
+        if self.table is None or not weights:
+            return pair
+        return pair.replace(recycle=with_saved_state(pair.recycle, self.table, target))
 
     def alone(self, target: Transformer, *, weights: bool = True) -> Drafter:
         """Without any lookup before it."""
         self._settle(target, weights)
+        if self.table is not None and self.name == RECYCLE and weights:
+            return with_saved_state(self._made(target), self.table, target)
         if (checkpoint := self.checkpoint) is None:
             return self._made(target)
         if weights:
@@ -205,6 +213,16 @@ class DrafterSource:
         if not isinstance(made, Drafter):
             raise ValueError(f"{self.name} gave a {type(made).__name__}: it must return a jspec.Drafter")
         return made if made.draft_tokens or type(made) is Drafter else made.resized(draft_tokens=DEFAULT_DRAFT_TOKENS)
+
+
+def _saved_table(source: Source) -> tuple[Source | None, Source]:
+    """The folder of a saved table that the source is or begins with, and the source with "recycle" in its place."""
+    if holds_state(source):
+        return source, RECYCLE
+    folder, plus, rest = os.fspath(source).partition("+")
+    if plus and folder and folder not in WEIGHTLESS and holds_state(folder) and not os.path.exists(source):
+        return folder, f"{RECYCLE}+{rest}"
+    return None, source
 
 
 def _open(name: Source, revision: str | None) -> Checkpoint:

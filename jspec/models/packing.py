@@ -1,6 +1,5 @@
 """Where each row's tokens lie in the flat list of tokens that a pass runs."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,6 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from jspec.parallel.mesh import Placement
 from jspec.parallel.pipeline import micro_batches
-from pallas_kernels.backend import Backend
 
 
 class Gathers(NamedTuple):
@@ -123,20 +121,6 @@ class Packing(struct.PyTreeNode):
         if self.shares_mask:
             return 0, jnp.asarray(self.offsets)[0, row] + step
         return row, step
-
-    def reduce_filled(
-        self, reduce: Callable[[Array], Array], x: Shaped[Array, "runs length vocab"], backend: Backend
-    ) -> Shaped[Array, "runs length"]:
-        """On the native kernels most places may be empty, and a sweep of the vocabulary is worth skipping."""
-        if self.gathers is None or not backend.is_native:
-            return reduce(x)
-        outline = jax.eval_shape(reduce, x)
-
-        def reduce_place(place: Array, results: Array) -> Array:
-            result = reduce(lax.dynamic_slice_in_dim(x, place, 1))
-            return lax.dynamic_update_slice_in_dim(results, result, place, 0)
-
-        return lax.fori_loop(0, self.end, reduce_place, jnp.zeros(outline.shape, outline.dtype))
 
     def pipeline_cut(self, places: int, placement: Placement) -> tuple[int, int]:
         """Returns the axis of a packed array along which to cut micro-batches, and how many to cut."""

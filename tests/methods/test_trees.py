@@ -6,9 +6,10 @@ import pytest
 
 import jspec
 from jspec import Sampling
-from jspec.methods.shared.trees import STATIC_TREE, top_k
+from jspec.methods.shared.trees import STATIC_TREE
 from jspec.methods.vanilla import Vanilla
 from jspec.testing import check_lossless, tiny_model
+from pallas_kernels.likeliest import top_k
 from tests.fixtures import drafter_of, expected_of, target_of
 from tests.helpers import Constant, Spy, assert_greedy, full_logits, perturbed, random_model, random_prompts
 from tests.scheduling import fixed

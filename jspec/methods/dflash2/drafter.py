@@ -16,13 +16,13 @@ from jspec.decoding.context import Context
 from jspec.decoding.draft import Draft
 from jspec.methods.dflash.drafter import DFlash, DFlashConfig, DFlashNetwork
 from jspec.methods.shared.frontier import Frontier, Guess, only
-from jspec.methods.shared.trees import top_k
 from jspec.models.attention import View
 from jspec.models.cache import Entries, KVCache
 from jspec.models.linear import Linear, Table, embed
 from jspec.models.transformer import Layer, Transformer
 from jspec.models.weights import Module, Scope, weight
 from jspec.parallel.mesh import Placement
+from pallas_kernels.likeliest import top_k
 
 Kernels = Float[Array, "rows slots taps width"]
 
