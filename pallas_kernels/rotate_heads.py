@@ -44,17 +44,17 @@ def rotate_heads(
     chex.assert_equal_shape([keys, values])
     chex.assert_shape([cos, sin], (tokens, 1, cos.shape[-1]))
     chex.assert_scalar_in(2 * cos.shape[-1], 0, head_dim)
-    arrays = [x.astype(jnp.float32) for x in (queries, keys, values, cos, sin)]
-    indices = places.astype(jnp.int32), jnp.int32(tokens if count is None else count)
+    operands = [x.astype(jnp.float32) for x in (queries, keys, values, cos, sin)]
+    operands += [places.astype(jnp.int32), jnp.int32(tokens if count is None else count)]
     if not backend.is_native or not keys.size or not cos.size:
-        return _definition(dtype, *arrays, *indices)
+        return _definition(dtype, *operands)
     entries = jax.ShapeDtypeStruct((len(places), kv_heads, places.shape[1], head_dim), dtype)
     results = jax.ShapeDtypeStruct(queries.shape, jnp.float32), entries, entries
 
-    def native(*operands: Array) -> tuple[Array, ...]:
-        return tuple(library.call("rotate_heads", backend, results, *operands))
+    def native(*arrays: Array) -> tuple[Array, ...]:
+        return tuple(library.call("rotate_heads", backend, results, *arrays))
 
-    return library.transformed_as(partial(_definition, dtype), native)(*arrays, *indices)
+    return library.transformed_as(partial(_definition, dtype), native)(*operands)
 
 
 def _definition(

@@ -63,4 +63,4 @@ class Outcomes(NamedTuple):
     def rates(self) -> Float[Array, " knots"]:
         """Without outcomes, confidences stand as they are. A knot with few follows the error of all of them."""
         overall = (jnp.sum(self.hits) + 1) / (jnp.sum(self.trials * KNOTS) + 1)
-        return (self.hits + PRIOR * jnp.minimum(overall * KNOTS, 1)) / (self.trials + PRIOR)
+        return (jnp.asarray(self.hits) + PRIOR * jnp.minimum(overall * KNOTS, 1)) / (self.trials + PRIOR)

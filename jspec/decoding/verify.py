@@ -86,8 +86,9 @@ def _choose_along_path(
         row, node = jnp.divmod(argmax(walk.pending.reshape(-1)), draft.nodes)
         place = places[row, node]
         owner = context.map_rows(lambda x: x[row][None])
-        inputs = (x[None, None] for x in (by_place[place], paths[row, node], depths[row, node]))
-        choice, processed = _choose(draft, *inputs, owner, verifier)
+        node_logits = by_place[place][None, None]
+        path = paths[row, node][None, None]
+        choice, processed = _choose(draft, node_logits, path, depths[row, node][None, None], owner, verifier)
 
         is_child = (jnp.arange(len(places)) == row)[:, None] & (draft.parents == node)
         pending = walk.pending.at[row, node].set(False) | (wanted & is_child & (draft.tokens == choice))

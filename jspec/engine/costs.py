@@ -66,7 +66,7 @@ def roofline(target: Transformer, drafter: Drafter, ladder: Ladder) -> np.ndarra
                 multiplying += math.prod(weights.shape) / speeds.quantized_products
             elif hasattr(weights, "dtype"):
                 multiplying += weights.size / speeds.float_products
-        return 1e-4 + np.hypot(reading, tokens * multiplying) / target.placement.mesh.size
+        return np.asarray(1e-4 + np.hypot(reading, tokens * multiplying) / target.placement.mesh.size)
 
     level = seconds(drafter, ladder.group_rows)
     return np.array([5e-4, level / 4, level, level, *seconds(target, np.array(ladder.sizes))])

@@ -126,7 +126,7 @@ class Programs:
         scheduler last, and return it.
         """
         shards = self.blueprint.limits.shards
-        shared = [jax.ShapeDtypeStruct((shards, *x.shape), x.dtype) for x in jax.tree.leaves(self._shared)]
+        shared: list[Any] = [jax.ShapeDtypeStruct((shards, *x.shape), x.dtype) for x in jax.tree.leaves(self._shared)]
         arrays = self._placed(_flattened(*self.outline)._replace(shared=shared), self._array_specs)
         with lowering_for(self._placement):
             if name in ("prefill", "large_prefill"):

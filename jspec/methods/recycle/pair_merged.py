@@ -56,10 +56,10 @@ class Merged(Pair):
 
 def merge(own: Draft, guessed: Draft, depth: Int[Array, ""]) -> Draft:
     """The nodes of `own`, to `depth` steps, and then those of `guessed` that it lacks."""
-    assert guessed.confidences is not None
     own_steps = own.step_numbers()
     own = own.keep(own_steps <= depth)
     guessed = guessed.keep(guessed.valid)
+    assert guessed.confidences is not None
     same = _same_paths(own, guessed)
     is_shared = same.any(1)
     numbers = jnp.where(is_shared, same.argmax(1), own.nodes - 1 + jnp.arange(guessed.nodes))
