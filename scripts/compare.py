@@ -248,6 +248,9 @@ def main() -> None:
                 contenders["jspec", mode] = contender
             print(f"{time.monotonic() - began:.0f} s: jspec is ready", file=sys.stderr)
 
+            for (name, _), contender in contenders.items():
+                if name != "jspec":  # the system may have taken back a peer's pages while jspec compiled
+                    contender(shortened(part.rehearsal, WARM_UP_TOKENS))
             print_part(part, take_turns({key: map(contender, part.turns) for key, contender in contenders.items()}))
             if args.bandwidth and part.name == "greedy":
                 print_bandwidth_share(ours.target, contenders["jspec", "plain"], part)

@@ -17,6 +17,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.block_verify import Rule, block_verify
 
 VERIFIERS = ("auto", "block", "token", "coupled", "none")
+FEW_NODES = 256
 
 
 class Verdict(NamedTuple):
@@ -32,7 +33,9 @@ def verify(
     On the native kernels, the settings are applied only to the nodes that decide a verdict.
     """
     _check_pairing(draft, logits.shape[-1], verifier)
-    choose = _choose_along_path if backend.is_native else _choose_everywhere
+    # Each step of a walk looks at every node, which must cost less than the sweeps of the vocabulary that it saves.
+    walks = backend.is_native and draft.tokens.size <= max(logits.shape[-1], FEW_NODES)
+    choose = _choose_along_path if walks else _choose_everywhere
     choices, logits = choose(draft, logits, context.replace(backend=backend), verifier, packing)
     matched = match(draft, choices)
     rejecting = faces_rejection(draft, context, verifier)

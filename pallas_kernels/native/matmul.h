@@ -15,20 +15,22 @@ struct Product {
   int64_t size() const { return tokens * outputs * inputs; }
 };
 
+constexpr int FIRST_CACHE = 3, SECOND_CACHE = 2;  // as the compiler numbers a prefetch's destination
+
 // Brings weights from memory while others are multiplied, at an even pace, in streams that are a `gap` apart.
 struct Prefetcher {
   uintptr_t at, stride, gap = LINE;
 
-  template <int COUNT>
+  template <int COUNT, int LOCALITY = SECOND_CACHE>
   INLINE void step() {
-    UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, 2);
+    UNROLL for (int i = 0; i < COUNT; i++) __builtin_prefetch(reinterpret_cast<void*>(at + i * gap), 0, LOCALITY);
     at += stride;
   }
 
   // Asks for each line once, however slow the pace. On Intel's cores a repeat holds a buffer that loads need.
-  template <int COUNT>
+  template <int COUNT, int LOCALITY = SECOND_CACHE>
   INLINE void step_once() {
-    at % LINE < stride ? step<COUNT>() : step<0>();
+    at % LINE < stride ? step<COUNT, LOCALITY>() : step<0>();
   }
 };
 
@@ -45,17 +47,21 @@ struct Groups {
 namespace dense {
 
 constexpr int ROWS = REGISTERS / 8, TOKENS = 6;  // of a tile, which fills the registers
-constexpr int PANEL = 8;    // the tiles of a task, which stay in the second cache for all of the tokens
-constexpr int BLOCK = 768;  // the inputs of a group of tokens that stay in the first cache for all of the panel
+constexpr int PANEL = 8;  // the tiles of a task, which stay in the second cache for all of the tokens
+// The inputs of a group of tokens that stay in the first cache for all of the panel.
+template <class X>
+constexpr int BLOCK = sizeof(X) == 2 ? 2048 : 768;
 
 // What the inputs are held as: floats, unless the processor multiplies bfloat16.
 #if defined(__AVX512BF16__)
 template <class T>
 using Input = T;
+constexpr int DESTINATION = FIRST_CACHE;  // a tenth faster on Zen 5
 INLINE Floats multiply_add(Halves a, Halves b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 #else
 template <class T>
 using Input = float;
+constexpr int DESTINATION = SECOND_CACHE;
 #endif
 using ::multiply_add;
 
@@ -67,7 +73,7 @@ __attribute__((noinline)) void tile(const T* const* rows, const Input<T>* x, int
   Floats acc[ROWS][N];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int t = 0; t < N; t++) acc[r][t] = partial[r][t];
   for (int64_t i = 0; i < steps * STEP; i += STEP, x += N * STEP) {
-    ahead.step_once<ROWS>();
+    ahead.step_once<ROWS, DESTINATION>();
     constexpr bool WIDENED = std::is_same_v<Input<T>, float>;
     UNROLL for (int half = 0; half < 1 + WIDENED; half++) {
       auto vector = [half](auto* from) {
@@ -93,7 +99,8 @@ __attribute__((noinline)) void tile(const T* const* rows, const Input<T>* x, int
 template <int N, class T>
 void panel(const Product& p, const T* weights, int64_t top, const Input<T>* x, float* y, Prefetcher& ahead) {
   Floats partial[PANEL][ROWS][N] = {};
-  int64_t share = parts(p.outputs, ROWS), whole = p.inputs / STEP * STEP, block = N == p.tokens ? whole : BLOCK;
+  int64_t share = parts(p.outputs, ROWS), whole = p.inputs / STEP * STEP,
+          block = N == p.tokens ? whole : BLOCK<Input<T>>;
   for (int64_t i = 0, size; i < p.inputs; i += size) {
     size = i < whole ? std::min(block, whole - i) : STEP;
     for (int r = 0; r < PANEL && top + r < share; r++) {

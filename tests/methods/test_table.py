@@ -23,6 +23,7 @@ NAMED = re.compile(
 )
 # Data: hub ids to suggest, synonyms of a mistyped value, tensors to skip, and the keys of generation_config.json.
 DATA = {"suggestions.py": {"recycle"}, "validation.py": {"eagle1", "eagle2"}, "qwen3_5.py": {"mtp."}}
+DATA["bodies.py"] = {"suffix"}  # a field of OpenAI's
 DATA["tunix.py"] = {"suffix"}  # its default drafter
 DATA["generation_config.py"] = DATA["questions.py"] = {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
 # The toy's recipe, and the title of a section of the report.

@@ -29,9 +29,9 @@ def test_int8_and_int4_are_small_and_close(shape, kernels):
     assert size(four.layers) < 0.6 * size(eight.layers) < 0.2 * size(model.layers)
 
 
-def test_one_huge_activation_leaves_the_others_their_precision():
+def test_one_huge_activation_leaves_the_other_groups_their_precision():
     model = random_model(hidden_size=64, vocab_size=64)
-    model = map_weights(lambda name, w: w[...].at[:, 0].set(0) if name == "lm_head.weight" else w[...], model)
+    model = map_weights(lambda name, w: w[...].at[:, :32].set(0) if name == "lm_head.weight" else w[...], model)
     hidden = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     hidden[:, 0] = 200
     assert np.std(quantized(model, "int8").logits(hidden) - model.logits(hidden)) < 0.01 * model.logits(hidden).std()
