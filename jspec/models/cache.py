@@ -151,12 +151,17 @@ class KVCache(struct.PyTreeNode):
         """`append` from the block's side: finds the place of each entry."""
         shards, here = self.placement.size("context"), self.placement.index("context")
         count = jnp.broadcast_to(count, self.length.shape)
-        if path is not None:
+        # The native write skips an entry for nothing, which is far less than gathering the path's would cost.
+        gathers = path is not None and not self.placement.backend.is_native
+        if path is not None and gathers:
             block = jax.tree.map(lambda x: jnp.take_along_axis(x, path[None, :, None, :, None], 3, mode="clip"), block)
         block_slots = jnp.arange(block.keys.shape[3])[None]
         if striped:
             block_slots = block_slots * shards + here
         row, step = packing.owners(block_slots)
+        if path is not None and not gathers:
+            is_step = path[:, None, :] == block_slots[..., None]
+            step = jnp.where(is_step.any(-1), is_step.argmax(-1), count[:, None])
         slot, owner = jnp.divmod(self.length[row] + step, shards)
         column, slot = jnp.divmod(slot, self.entries.keys.shape[2])
         pages = self.table.at[row, :, column].get(mode="fill", fill_value=-1)
