@@ -1,4 +1,4 @@
 # What generate and bench run when given neither --model nor --config. It needs 5 GB of memory, and suits a CPU.
 version: 1
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-drafter: recycle+HuggingFaceTB/SmolLM2-135M-Instruct
+drafter: ngram+HuggingFaceTB/SmolLM2-135M-Instruct

@@ -17,7 +17,7 @@ def answer(llm: jspec.LLM, tokens: int, prompt: str) -> jspec.Result:
 
 for build in library.runnable()[-2:]:
     model = target.replace(placement=dataclasses.replace(target.placement, backend=library.load(build)))
-    for name, drafter, tokens in [("plain", None, 24), ("default", "recycle+HuggingFaceTB/SmolLM2-135M-Instruct", 64)]:
+    for name, drafter, tokens in [("plain", None, 24), ("default", "ngram+HuggingFaceTB/SmolLM2-135M-Instruct", 64)]:
         llm = jspec.LLM(model, drafter, prefix_cache=False)
         answer(llm, tokens, PROMPTS[3])
         contenders[build, name] = map(partial(answer, llm, tokens), PROMPTS[:3])

@@ -33,6 +33,7 @@ from pallas_kernels.timing import take_turns
 
 PARTS = ["greedy", "sampled", "prefill", "batch"]
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SITS_OUT = "none"  # in place of a setting
 BATCH_PROMPT_TOKENS = 16  # few, since reading them is not what is measured
 WARM_UP_TOKENS = 4  # for a peer, which has nothing to survey
 SPARE_TOKENS = 64  # in each row: for a draft, and for the end of a page
@@ -68,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=positive, default=16)
     add("--batch-new-tokens", type=positive, default=16)
     add("--trial-tokens", type=positive, default=32, help="new tokens for each prompt in a trial of decoding")
-    add("--settings", nargs="+", default=[], metavar="PEER:PART=NAME", help="skips that trial; give several to race")
+    add("--settings", nargs="+", default=[], metavar="PEER:PART=NAME", help="skips that trial; give several, or none")
     add("--bandwidth", action="store_true", help="set plain greedy decoding against the memory's bandwidth")
     add("--ik", nargs=3, metavar=("SERVER", "MODEL", "DRAFTER"), help="ik_llama.cpp, with GGUF files")
     add("--llama-cpp", nargs=3, metavar=("SERVER", "MODEL", "DRAFTER"), help="with GGUF files")
@@ -107,7 +108,7 @@ def named_settings(entries: list[str], field: Mapping[str, Peer]) -> dict[tuple[
         if peer not in field or part not in PARTS:
             raise ValueError(f"--settings {entry!r}: give PEER:PART=NAME, of the peers {[*field]} and parts {PARTS}")
         candidates = field[peer].settings(part)
-        if name not in candidates:
+        if name not in candidates and name != SITS_OUT:
             raise ValueError(f"--settings {entry!r}: {peer} has no such setting for that part, only {[*candidates]}")
         named.setdefault((peer, part), []).append(name)
     return named
@@ -185,7 +186,7 @@ def peer_contenders(processes: PeerProcesses, part: Part, names: list[str], tria
     """The peer in the settings that are named, or else in the winner of a trial."""
     candidates = processes.peer.settings(part.name)
     if names:
-        candidates = {name: candidates[name] for name in names}
+        candidates = {name: candidates[name] for name in names if name != SITS_OUT}
     processes.keep_only(candidates.values(), part.room)
     rehearsal = shortened(part.rehearsal, WARM_UP_TOKENS)
     if len(candidates) > 1 and not names:

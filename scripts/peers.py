@@ -1,7 +1,4 @@
-"""The programs that jspec is compared with: how each is started and timed, and the settings that it may try.
-
-No setting here learns from one request for the next, so a peer may be tried on the prompts that are then measured.
-"""
+"""The programs that jspec is compared with: how each is started and timed, and the settings that it may try."""
 
 import abc
 import contextlib
@@ -13,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from contenders import Listening, Timing, Workload, listening, llama_command, llama_sizes
 
@@ -46,6 +43,8 @@ class Peer(abc.ABC):
     program: str  # a server, or a Python
     model: str
     drafter: str
+    # Whether it drafts from its earlier answers. Then no process may see a prompt twice.
+    remembers: ClassVar[bool] = False
 
     @abc.abstractmethod
     def settings(self, part: str) -> dict[str, Setting]:
@@ -111,6 +110,7 @@ class IkLlamaCpp(Peer):
     """
 
     LOOKUP_TOKENS = 7
+    remembers = True  # whatever a request's stages are: a second answer to a prompt has nearly every draft accepted
 
     def settings(self, part: str) -> dict[str, Setting]:
         if not is_speculative(part):
@@ -133,6 +133,7 @@ class IkLlamaCpp(Peer):
         """An n-gram lookup, and the draft model where that finds nothing. A request sets the limits of both."""
         lookup = f"ngram-simple:ngram_size_n=4,ngram_size_m={self.LOOKUP_TOKENS}"
         flags = ("-rtr", "--model-draft", self.drafter, "--spec-type", lookup, "--spec-type", "draft")
+        flags += ("--alias", f"{depth}-{least_probability}-{looks_up}")  # so that each has a process of its own
         # A request cannot remove a stage, but it can ask for more tokens than the lookup ever finds.
         fewest = 0 if looks_up else self.LOOKUP_TOKENS + 1
         stages = [

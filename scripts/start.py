@@ -49,7 +49,7 @@ with tempfile.TemporaryDirectory() as cache:
     import jspec
     from jspec.benchmark.profile import device_bytes, metered
 
-    llm = jspec.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", "recycle+HuggingFaceTB/SmolLM2-135M-Instruct")
+    llm = jspec.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", "ngram+HuggingFaceTB/SmolLM2-135M-Instruct")
     llm.generate("Why is the sky blue?")
     held = device_bytes((llm.target, llm.drafter)) + llm.usage.peak_cache_bytes
     for run, whose in {"warm": resource.RUSAGE_SELF, "the largest command": resource.RUSAGE_CHILDREN}.items():

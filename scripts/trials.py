@@ -55,7 +55,10 @@ def best_setting(
     rehearsal: Workload,
     workloads: Sequence[Workload],
 ) -> str:
-    """Returns the fastest candidate's name, and leaves its process running. Those that share a process take turns."""
+    """Returns the fastest candidate's name, and keeps its process unless that remembers the trial's answers.
+
+    Those that share a process take turns.
+    """
     groups: dict[tuple[str, ...], dict[str, Setting]] = {}
     for name, setting in candidates.items():
         groups.setdefault(setting.flags, {})[name] = setting
@@ -70,4 +73,6 @@ def best_setting(
         best = max(speeds, key=speeds.__getitem__)
         untried = [setting for name, setting in candidates.items() if name not in speeds]
         processes.keep_only([candidates[best], *untried], room)
+    if processes.peer.remembers:
+        processes.keep_only([], room)
     return best

@@ -89,7 +89,7 @@ def test_a_mistake_is_one_line_and_status_2(capsys, arguments, message):
 
 
 def test_the_default_preset_applies_only_without_a_model():
-    assert generate.parser().values(["Hi"])["drafter"] == "recycle+HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert generate.parser().values(["Hi"])["drafter"] == "ngram+HuggingFaceTB/SmolLM2-135M-Instruct"
     assert "drafter" not in generate.parser().values(["Hi", "--model", "m"])
 
 
