@@ -56,6 +56,9 @@ def pass_sizes(target: Transformer, prefill_tokens: int | None = None) -> PassSi
     if prefill_tokens is None:
         if isinstance(target, NoTarget) or not scales_to_large_passes(target):
             return PassSizes(small, small)
+        weight_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(target))
+        if weight_bytes < placement.traits.large_prefill_bytes:
+            return PassSizes(small, small)
         stages = min(placement.size("pipeline"), 4)  # which need many stretches to stay busy
         return PassSizes(small, max(small, placement.traits.large_prefill_tokens * shards * stages))
     if prefill_tokens < shards:

@@ -11,6 +11,7 @@ class Traits(NamedTuple):
     lanes: int  # its memory pads an array's last axis to a multiple of this
     prefill_tokens: int  # in a small pass, which takes little longer than reading the weights
     large_prefill_tokens: int  # in a large pass, which is bound by arithmetic
+    large_prefill_bytes: int  # of weights, below which a large pass gains too little to be worth compiling
     prefill_prompts: int  # that may share a pass
     rows: int  # beyond these a round is bound by arithmetic, and more only leave more of them idle at the end
     elastic_places: int  # in a scheduled pass, where the kernels skip the empty ones
@@ -27,7 +28,8 @@ CPU = Traits(
     page=64,
     lanes=1,
     prefill_tokens=32,
-    large_prefill_tokens=32,
+    large_prefill_tokens=128,
+    large_prefill_bytes=1 << 29,
     prefill_prompts=8,
     rows=16,
     elastic_places=16,
@@ -44,6 +46,7 @@ GPU = Traits(
     lanes=1,
     prefill_tokens=256,
     large_prefill_tokens=2048,
+    large_prefill_bytes=0,
     prefill_prompts=16,
     rows=256,
     elastic_places=128,
@@ -60,6 +63,7 @@ TPU = Traits(
     lanes=128,
     prefill_tokens=256,
     large_prefill_tokens=2048,
+    large_prefill_bytes=0,
     prefill_prompts=16,
     rows=256,
     elastic_places=128,

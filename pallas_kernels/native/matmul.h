@@ -46,7 +46,12 @@ struct Groups {
 
 namespace dense {
 
-constexpr int ROWS = REGISTERS / 8, TOKENS = 6;  // of a tile, which fills the registers
+// A tile fills the registers. With eight tokens, a draft or a batch of the usual sizes needs fewest tiles.
+#if defined(__AVX512BF16__)
+constexpr int ROWS = 3, TOKENS = 8;
+#else
+constexpr int ROWS = REGISTERS / 8, TOKENS = 6;
+#endif
 constexpr int PANEL = 8;  // the tiles of a task, which stay in the second cache for all of the tokens
 // The inputs of a group of tokens that stay in the first cache for all of the panel.
 template <class X>
