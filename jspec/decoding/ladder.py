@@ -16,6 +16,10 @@ from jspec.parallel.mesh import Placement, Tree
 from jspec.parallel.pipeline import can_stagger, micro_batches
 
 ELASTIC_SIZES = 32
+# An empty place still costs a CPU something. Drafts of so many nodes are seldom verified whole, so they get a second,
+# short pass, with this many places beside the roots.
+LONG_DRAFT_NODES = 33
+SHORT_PASS_NODES = 12
 FREE_PLACES = 32  # so few take a GPU no longer than one, whatever its kernels
 
 
@@ -31,6 +35,7 @@ class Ladder(NamedTuple):
     elastic: bool = False
     depths: tuple[int, ...] = ()  # if any, the only ones that a round may draft to, beside 0
     staggered: bool = False  # each group has rounds of its own, a stage of the pipeline behind the group before
+    short: int = 0  # if not 0, an elastic pass of up to this size runs in a copy of the model with no more places
 
     @classmethod
     def of(cls, rows: int, nodes: int, placement: Placement, whole: bool = True) -> "Ladder":
@@ -52,7 +57,10 @@ class Ladder(NamedTuple):
             cheap = max(placement.traits.elastic_places, 2 * rows, rows + nodes - 1)  # the last holds one whole draft
             most = rows * nodes if whole else min(rows * nodes, cheap)
             sizes = np.geomspace(1, most, ELASTIC_SIZES).round().astype(int)
-            return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True, staggered=staggered)
+            short = 0
+            if placement.traits.is_host and is_elastic(placement) and nodes >= LONG_DRAFT_NODES:
+                short = rows + SHORT_PASS_NODES
+            return cls(rows, tuple(sorted({rows, *sizes.tolist()})), elastic=True, staggered=staggered, short=short)
         least, most = max(1, rows // 2), rows * (nodes - 1)
         sizes = rows + np.geomspace(least, most, 3 + (most > 16 * least)).round().astype(int)
         sizes = np.minimum(np.where(sizes > 8, (sizes + 2) // 4 * 4, sizes), rows * nodes)
@@ -95,6 +103,10 @@ class Ladder(NamedTuple):
 
     def run_at(self, index: ArrayLike, step: Callable[[int, Tree], Tree], carry: Tree) -> Tree:
         """Runs `step(size, carry)` in a program that holds the size of this index."""
+        if self.short:
+            fits = jnp.array(self.sizes)[index] <= self.short
+            carry = when(fits, partial(step, self.short), carry)
+            return when(~fits, partial(step, self.sizes[-1]), carry)
         if self.elastic or len(self.sizes) == 1:
             return step(self.sizes[-1], carry)
         for option, size in enumerate(self.sizes):

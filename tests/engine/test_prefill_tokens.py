@@ -171,7 +171,7 @@ def test_score_takes_large_passes():
 
 @pytest.mark.parametrize(("rows", "longest", "tokens"), [(1, 20, 20), (1, 300, 160), (2, 512, 256), (8, 512, 256)])
 def test_decode_gives_a_few_long_prompts_large_passes(rows, longest, tokens, monkeypatch):
-    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(large_prefill_tokens=256))
+    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(large_prefill_tokens=256, large_prefill_bytes=0))
     target = random_model()
     if not target.placement.backend.is_native:
         pytest.skip("XLA's attention has one size by default")
@@ -189,7 +189,7 @@ def test_decode_gives_a_few_long_prompts_large_passes(rows, longest, tokens, mon
 
 @pytest.mark.exhaustive
 def test_decode_with_large_passes_gives_the_targets_tokens(monkeypatch):
-    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(large_prefill_tokens=256))
+    monkeypatch.setitem(traits.BY_PLATFORM, "cpu", traits.CPU._replace(large_prefill_tokens=256, large_prefill_bytes=0))
     target = random_model(**LONG)
     tokens = np.array(random_prompts(301, 301))
     lengths = np.array([301, 45])
