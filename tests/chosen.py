@@ -7,7 +7,7 @@ METHODS = {
     "plain decoding": "decoding/test_loop.py::test_greedy_output_on_a_ragged_batch[plain]",
     "a draft model": "decoding/test_loop.py::test_greedy_output_on_a_ragged_batch[model]",
     "n-gram before a drafter": "methods/test_cheaper.py::test_a_good_match_is_looked_up_and_the_rest_is_drafted[None]",
-    "recycle": "methods/test_recycle.py::test_an_answer_is_drafted_in_long_chains_the_second_time_but_only_for_its_own_salt",
+    "recycle": "methods/test_recycle.py::test_a_repeated_answer_is_drafted_in_long_chains_only_for_its_own_salt",
     "suffix": "cli/test_bulk.py::test_bad_records_get_error_lines_and_a_run_resumes_from_any_byte",
     "EAGLE-1": "methods/test_golden.py::test_every_round_of_a_chain[eagle1-1]",
     "EAGLE-2": "methods/test_golden.py::test_every_round_of_a_dynamic_tree[eagle1-1]",

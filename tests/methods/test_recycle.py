@@ -132,7 +132,7 @@ def test_the_tree_follows_the_device_and_has_no_static_shape(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_answer_is_drafted_in_long_chains_the_second_time_but_only_for_its_own_salt():
+def test_a_repeated_answer_is_drafted_in_long_chains_only_for_its_own_salt():
     target = random_model(vocab_size=VOCAB)
     llm = jspec.LLM(target, "recycle", draft_tokens=32, batch_size=1)
     [prompt] = random_prompts(20, vocab=VOCAB)
