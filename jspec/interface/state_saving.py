@@ -3,9 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from jspec.decoding.drafter import Drafter
 from jspec.methods.shared.saved_state import checksum_of, write_state
 from jspec.models.transformer import Transformer
@@ -20,17 +17,10 @@ class StateSaver:
 
     def save(self, folder: Path, target: Transformer, drafter: Drafter, state: Any, initial: Any) -> None:
         """Every process calls this, and one writes."""
-        failure = None
-        if jax.process_index() == 0:
-            try:
-                self._save(folder.resolve(), target, drafter.without_salted(state), initial)
-            except Exception as error:  # the others are waiting to hear
-                failure = error
-        failed = hosts.agree(np.int32(failure is not None))
-        if failure is not None:
-            raise failure
-        if failed:
-            raise OSError(f"process 0 could not save the drafter in {folder}: its own error says why")
+        hosts.write_on_first(
+            lambda: self._save(folder.resolve(), target, drafter.without_salted(state), initial),
+            f"save the drafter in {folder}",
+        )
 
     def _save(self, folder: Path, target: Transformer, state: Any, initial: Any) -> None:
         replaceable = {checksum_of(initial)}

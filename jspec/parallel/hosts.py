@@ -1,6 +1,7 @@
 """Several processes, each of which runs the same program on the same prompts with its own devices."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -118,3 +119,18 @@ class Doorbell:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise
         self._rings += 1
+
+
+def write_on_first(write: Callable[[], None], purpose: str) -> None:
+    """Process 0 writes, and every process raises if that fails."""
+    failure = None
+    if jax.process_index() == 0:
+        try:
+            write()
+        except Exception as error:  # the others are waiting to hear
+            failure = error
+    failed = agree(np.int32(failure is not None))
+    if failure is not None:
+        raise failure
+    if failed:
+        raise OSError(f"process 0 could not {purpose}: its own error says why")

@@ -4,9 +4,6 @@ import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-import numpy as np
-
 from jspec.checkpoints.files import CALIBRATION, Checkpoint, write_whole
 from jspec.checkpoints.folders import CONFIG, WEIGHTS, is_in_hub_cache, is_of_weights, model_files, staged
 from jspec.checkpoints.keys import Raw
@@ -38,17 +35,9 @@ class Saver:
 
     def save(self, folder: Path, target: Transformer, write: Callable[[Path], None], *, learned: bool) -> None:
         """`write` puts the config and the weights in an empty folder. Every process calls this, and one writes."""
-        failure = None
-        if jax.process_index() == 0:
-            try:
-                self._save(folder.resolve(), target, write, learned)
-            except Exception as error:  # the others are waiting to hear
-                failure = error
-        failed = hosts.agree(np.int32(failure is not None))
-        if failure is not None:
-            raise failure
-        if failed:
-            raise OSError(f"process 0 could not save the drafter in {folder}: its own error says why")
+        hosts.write_on_first(
+            lambda: self._save(folder.resolve(), target, write, learned), f"save the drafter in {folder}"
+        )
 
     def _save(self, folder: Path, target: Transformer, write: Callable[[Path], None], learned: bool) -> None:
         source = self._own_checkpoint(target)

@@ -56,7 +56,9 @@ def requirements_of(options: Mapping[str, Any], tools: Sequence[Any] | None) -> 
 
     constrained: tuple[Tool, ...] = ()
     # A pattern or a choice is the whole answer, even if it spells out a call.
-    if tools and kind not in ("regex", "choices") and (mode != "auto" or kind or not several_calls):
+    is_whole_answer = kind in ("regex", "choices")
+    are_calls_free = mode == "auto" and not kind and several_calls
+    if tools and not is_whole_answer and not are_calls_free:
         constrained = tools_of(tools)
     if function is not None:
         names = [tool.name for tool in constrained]
