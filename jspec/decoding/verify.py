@@ -93,7 +93,9 @@ def _choose_along_path(
         path = paths[row, node][None, None]
         choice, processed = _choose(draft, node_logits, path, depths[row, node][None, None], owner, verifier)
 
-        is_child = (jnp.arange(len(places)) == row)[:, None] & (draft.parents == node)
+        # Only a later node can be a child. In a blank draft the root names itself, and the walk would never end.
+        is_later = jnp.arange(draft.nodes) > node
+        is_child = (jnp.arange(len(places)) == row)[:, None] & (draft.parents == node) & is_later
         pending = walk.pending.at[row, node].set(False) | (wanted & is_child & (draft.tokens == choice))
         kept = None if walk.processed is None else walk.processed.at[place].set(processed[0, 0])
         return Walk(pending, walk.choices.at[row, node].set(choice[0, 0]), kept)

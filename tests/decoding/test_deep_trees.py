@@ -54,9 +54,10 @@ def test_a_tree_agrees_with_a_climb_from_each_node(depth):
 
 
 @pytest.mark.skipif(not library.installed(), reason="only the native kernels follow the path")
-def test_following_the_path_gives_the_verdict_of_sampling_at_every_node():
+def test_following_the_path_gives_the_verdict_of_sampling_at_every_node(monkeypatch):
     """With so few tokens, many siblings are the same, and the deepest node that agrees may be below either."""
     rows, nodes, vocab = 48, 24, 3
+    monkeypatch.setattr("jspec.decoding.verify.FEW_NODES", rows * nodes)
     draft = random_tree(rows, nodes, nodes - 1, vocab, reach=4)
     counts = 1 + np.arange(rows) % nodes
     draft = draft.replace(valid=np.arange(nodes) < counts[:, None])
@@ -76,6 +77,19 @@ def test_following_the_path_gives_the_verdict_of_sampling_at_every_node():
     walked = verdict_on(library.load(library.runnable()[-1]))
     np.testing.assert_array_equal(walked, verdict_on(XLA))
     assert (walked.node > 4).sum() > 4
+
+
+@pytest.mark.skipif(not library.installed(), reason="only the native kernels follow the path")
+def test_a_walk_ends_where_a_blank_drafts_root_is_its_own_parent_and_is_sampled_again():
+    draft = random_tree(1, 3, 2, 1, reach=1)
+    draft = draft.replace(parents=np.zeros((1, 3), np.int32), valid=np.array([[True, False, False]]))
+    logits = np.tile(np.float32([50, 0]), (1, 3, 1))
+    ones = np.ones(1, np.int32)
+    keys = np.zeros((1, 2), np.uint32)
+    context = Context(np.zeros((1, 4), np.int32), ones, ones, Sampling(1.0).per_row(1), keys, coupled=ones > 0)
+    backend = library.load(library.runnable()[-1])
+    verdict = jax.jit(lambda *given: verify(*given, "auto", backend, Packing.regular(1, 3))[0])(draft, logits, context)
+    assert (verdict.node.item(), verdict.token.item()) == (0, 0)
 
 
 def test_calibration_tells_unlikely_siblings_apart():
