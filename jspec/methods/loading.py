@@ -220,7 +220,8 @@ def _saved_table(source: Source) -> tuple[Source | None, Source]:
     if holds_state(source):
         return source, RECYCLE
     folder, plus, rest = os.fspath(source).partition("+")
-    if plus and folder and folder not in WEIGHTLESS and holds_state(folder) and not os.path.exists(source):
+    is_pair = bool(plus and folder) and not os.path.exists(source)  # a folder's own name may have a plus
+    if is_pair and folder not in WEIGHTLESS and holds_state(folder):
         return folder, f"{RECYCLE}+{rest}"
     return None, source
 

@@ -97,8 +97,10 @@ def check_constraint(name: str, given: Any) -> str:
     """As far as needs no compiling. Returns it as text."""
     if name == "regex" and not isinstance(given, str):
         raise ValueError(f"regex must be a string, not {type(given).__name__}")
-    if name == "choices" and not (isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given)):
-        raise ValueError("choices must be a list of one or more strings")
+    if name == "choices":
+        is_list_of_strings = isinstance(given, list | tuple) and all(isinstance(choice, str) for choice in given)
+        if not is_list_of_strings or not given:
+            raise ValueError("choices must be a list of one or more strings")
     try:
         given = given.model_json_schema() if hasattr(given, "model_json_schema") else given  # pydantic's
         text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)

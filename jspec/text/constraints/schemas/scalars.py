@@ -115,7 +115,9 @@ def _range(alternative: Alternative, low: Bound | None, high: Bound | None, prob
         schemas = [each for each in schemas if not _is_empty(each, "multipleOf", prober)]
     # llguidance misses a number that is spelled as the start of a bound, such as 99.9 under 99.99.
     starts = [start for bound in (least, greatest) for start in _starts(bound) if least <= start <= greatest]
-    if starts := [start for start in starts if step is None or start % step == 0]:
+    if step is not None:
+        starts = [start for start in starts if start % step == 0]
+    if starts:
         schemas.append({"enum": [_as_json(start) for start in dict.fromkeys(starts)]})
     return schemas
 
