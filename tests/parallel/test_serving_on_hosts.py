@@ -8,7 +8,7 @@ import signal
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 import jspec
@@ -27,7 +27,7 @@ def serving(model):
     with two_processes(*arguments, program=("-m", "jspec.serve")) as both:
         address = re.search(r"http://127\.0\.0\.1:\d+", both[0].stdout.readline())
         assert address, both[0].communicate()
-        with httpx.Client(base_url=address[0], timeout=200, trust_env=False) as client:
+        with httpx2.Client(base_url=address[0], timeout=200, trust_env=False) as client:
             yield both, client
 
 
@@ -92,6 +92,6 @@ def test_a_long_idle_time_costs_nothing_and_constraints_and_scores_follow_it(cha
         assert tokens == llm.generate("Hi", max_new_tokens=LONG, **SEEDED)[0].tokens
 
         both[1].kill()
-        with contextlib.suppress(httpx.TransportError):  # jax's own watchdog may be first
+        with contextlib.suppress(httpx2.TransportError):  # jax's own watchdog may be first
             assert ask(client, "Hi", 12).status_code >= 500
         assert both[0].wait(4 * hosts.HEARTBEAT_SECONDS) != 0

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 
-import httpx
+import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -44,8 +44,8 @@ class Served:
 
     def __init__(self, url, key=None):
         self.url = url
-        self.port = httpx.URL(url).port
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        self.port = httpx2.URL(url).port
+        self.http = httpx2.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = self.client(key or "unused")
         if key:
             self.http.headers["Authorization"] = f"Bearer {key}"

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-import httpx
+import httpx2
 import pytest
 
 from jspec import serve
@@ -52,7 +52,7 @@ def test_a_preset_for_generate_keeps_its_template_options():
 def refuses_connections(served):
     try:
         served.http.get("/health")
-    except httpx.TransportError:
+    except httpx2.TransportError:
         return True
     return False
 
