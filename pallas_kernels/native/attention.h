@@ -110,6 +110,12 @@ inline std::pair<float, float> softmax(float* scores, int64_t count, float scale
   return {sum(total), peak + std::log(sum(total))};
 }
 
+// The first place from `from` on that has this value, or else `end`.
+inline int64_t find(const bool* flags, int64_t from, int64_t end, bool value) {
+  auto* found = static_cast<const bool*>(std::memchr(flags + from, value, end - from));
+  return found ? found - flags : end;
+}
+
 // Some lines of one row that share a KV head.
 template <class T>
 void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin, int lines) {
@@ -153,11 +159,15 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
       }
     }
     Prefetcher idle{reinterpret_cast<uintptr_t>(block), 0};
-    for (int l = 0; l < lines; l++)
-      for (int64_t from = 0, to, index = end; from < p.block; index += to - from, from = to + 1) {
-        to = std::find(all[l].sees + from, all[l].sees + p.block, false) - all[l].sees;
-        if (from < to) visit(std::integral_constant<int, 1>{}, all + l, block + from * dim, index, to - from, idle);
+    for (int l = 0; l < lines; l++) {
+      int64_t index = end;
+      for (int64_t from = find(all[l].sees, 0, p.block, true); from < p.block;) {
+        int64_t to = find(all[l].sees, from, p.block, false);
+        visit(std::integral_constant<int, 1>{}, all + l, block + from * dim, index, to - from, idle);
+        index += to - from;
+        from = find(all[l].sees, to, p.block, true);
       }
+    }
   };
 
   walk(p.keys, p.block_keys, 4 * STEP * sizeof(T),

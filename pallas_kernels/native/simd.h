@@ -99,13 +99,15 @@ INLINE Ints multiply_add(Shorts a, Shorts b, Ints c) {
 INLINE Four sums(Floats a, Floats b, Floats c, Floats d) {
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
-  auto half = [](Floats v) { return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1); };
+  auto pair = [](__m512 x, __m512 y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
+  __m512 ab = pair(a, b), cd = pair(c, d);
+  __m512 wide = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  __m256 all = _mm512_castps512_ps256(wide) + _mm512_extractf32x8_ps(wide, 1);
 #else
-  auto half = [](Floats v) { return v; };
-#endif
   auto pair = [](__m256 x, __m256 y) { return _mm256_unpacklo_ps(x, y) + _mm256_unpackhi_ps(x, y); };
-  __m256 ab = pair(half(a), half(b)), cd = pair(half(c), half(d));
+  __m256 ab = pair(a, b), cd = pair(c, d);
   __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+#endif
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 #else
   auto one = [](Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); };
