@@ -46,7 +46,9 @@ ALWAYS = [("30B-A3B", "DSpark", True), ("8B", "EAGLE-3", False)]
 @functools.cache
 def models(name):
     target = abstract_model(MODELS[name], "h100:1")
-    return target, compiling.published_drafters(target, MODELS[name]) | {"recycle": load_drafter("recycle", target)}
+    recycle = load_drafter("recycle", target)
+    sizes_of_recycle = {"recycle": recycle, "recycle of 16 nodes": recycle.resized(tree_nodes=16)}
+    return target, compiling.published_drafters(target, MODELS[name]) | sizes_of_recycle
 
 
 def audited(model, method, scheduled, needs, record_property):
@@ -107,12 +109,13 @@ def test_a_block_drafters_round_moves_little_but_weights_and_cache(model, method
 
 
 @pytest.mark.exhaustive
-def test_recycles_round_of_64_nodes_moves_little_but_weights_and_cache(record_property):
-    """Most of the rest is the target's activations, of which a block drafter's round has at most a quarter as many."""
-    figures, _ = audited("8B", "recycle", True, GREEDY, record_property)
-    assert (figures["nodes"], figures["waits"]) == (64, 2)
+@pytest.mark.parametrize(("method", "nodes", "most"), [("recycle of 16 nodes", 16, 1.1), ("recycle", 64, 1.2)])
+def test_recycles_round_moves_little_but_weights_and_cache(method, nodes, most, record_property):
+    """At a block drafter's size it has that drafter's budget. The target's activations grow with the nodes."""
+    figures, _ = audited("8B", method, True, GREEDY, record_property)
+    assert (figures["nodes"], figures["waits"]) == (nodes, 2)
     assert figures["launches"] <= LAUNCHES["recycle"]["8B"]
-    assert 1 <= figures["bytes"] / figures["needed_bytes"] <= 1.2
+    assert 1 <= figures["bytes"] / figures["needed_bytes"] <= most
 
 
 def test_each_branch_and_each_loop_of_unknown_length_is_a_wait():
