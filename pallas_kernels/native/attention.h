@@ -159,13 +159,23 @@ void attend_lines(const Problem<T>& p, int64_t row, int64_t head, int64_t begin,
       }
     }
     Prefetcher idle{reinterpret_cast<uintptr_t>(block), 0};
-    for (int l = 0; l < lines; l++) {
-      int64_t index = end;
-      for (int64_t from = find(all[l].sees, 0, p.block, true); from < p.block;) {
-        int64_t to = find(all[l].sees, from, p.block, false);
-        visit(std::integral_constant<int, 1>{}, all + l, block + from * dim, index, to - from, idle);
-        index += to - from;
-        from = find(all[l].sees, to, p.block, true);
+    auto next = [&](int l, int64_t from, bool seen) { return find(all[l].sees, from, p.block, seen); };
+    for (int l = 0, alike; l < lines; l += alike) {
+      // In a chunk of a prompt, and among the heads of one query, lines begin with the same long run of the block.
+      int64_t start = next(l, 0, true), common = next(l, start, false);
+      for (alike = 1; alike < std::min(TOGETHER, lines - l) && next(l + alike, 0, true) == start; alike++)
+        common = std::min(common, next(l + alike, start, false));
+      if (start < common)
+        with_constant<TOGETHER>(alike,
+                                [&](auto n) { visit(n, all + l, block + start * dim, end, common - start, idle); });
+      for (int own = l; own < l + alike; own++) {
+        int64_t index = end + common - start;
+        for (int64_t from = next(own, common, true); from < p.block;) {
+          int64_t to = next(own, from, false);
+          visit(std::integral_constant<int, 1>{}, all + own, block + from * dim, index, to - from, idle);
+          index += to - from;
+          from = next(own, to, true);
+        }
       }
     }
   };
