@@ -21,9 +21,7 @@ def test_every_part_runs(methods, monkeypatch, capsys):
     every = published.drafters
     monkeypatch.setattr(published, "drafters", lambda *x: dict(list(every(*x).items())[:methods]))
     variants = models.variants
-    monkeypatch.setattr(
-        models, "variants", lambda workload: variants(workload)[1 if methods == 3 else 0 :][: methods // 2]
-    )
+    monkeypatch.setattr(models, "variants", lambda workload: variants(workload)[: 2 if methods == 3 else None])
     student = accelerator.LM1B | {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     monkeypatch.setattr(accelerator, "run", partial(accelerator.run, student=student))
     for limit in ("PEER_SECONDS", "COMPILING_SECONDS", "LAST_START"):
@@ -34,9 +32,11 @@ def test_every_part_runs(methods, monkeypatch, capsys):
 
     assert [row["contender"] for row in parts["kernels"] if row["microseconds"] > 0].count("Pallas") == 4
     on_kernels, on_xla = parts["models"][::2], parts["models"][1::2]
-    assert [row["model"] for row in on_xla] == (["int4"] if methods == 3 else ["plain", "int4", "experts", "int8"])
+    assert [row["model"] for row in on_xla] == ["plain", "int4", "experts", "int8"][: 2 if methods == 3 else None]
     assert all(row["prefill_tokens_per_second"] > 0 and row["milliseconds"] > 0 for row in parts["models"])
-    assert all(row["equal_tokens"] == "2 of 2" and row["logprob_gap"] < 1e-2 for row in on_kernels)
+    assert all(row["equal_tokens"] == "2 of 2" and "failure" not in row for row in on_kernels)
+    # For quantised weights the native kernels round their inputs to 8 bits, and XLA does not, so the sums differ.
+    assert all(row["logprob_gap"] < 1e-2 for row in on_kernels if row["model"] in ("plain", "experts"))
     *ours, scheduled, peer = parts["rounds"]
     assert scheduled["curve"].count(" ms") >= 4
     assert [row["nodes"] for row in ours if row["plain_steps"] > 0] == [1, 16, 8, 16, 60, 60, 26, 5, 5][:methods]
