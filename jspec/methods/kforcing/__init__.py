@@ -10,7 +10,7 @@ from jspec.checkpoints.config import transformer_config
 from jspec.checkpoints.files import Checkpoint
 from jspec.checkpoints.keys import Raw
 from jspec.checkpoints.layout import as_drafter
-from jspec.checkpoints.model import blaming, canonical_tensors
+from jspec.checkpoints.model import blaming, canonical_tensors, stored_config
 from jspec.checkpoints.tensors import check_tensors, fill
 from jspec.checkpoints.tokenizer import check_same_tokenizer
 from jspec.checkpoints.writing import Values, write_model
@@ -20,7 +20,7 @@ from jspec.methods.kforcing.drafter import KForcing, PushForward, PushForwardCon
 from jspec.methods.method import Method
 from jspec.methods.recipe import ARCHITECTURES, OBJECTIVES, Recipe
 from jspec.methods.shared.anchors import Rows
-from jspec.methods.shared.student import Student, blank, pruned, random_weight
+from jspec.methods.shared.student import Student, blank, deepened, pruned, random_weight
 from jspec.models.config import TransformerConfig
 from jspec.models.transformer import Transformer
 from jspec.models.weights import tensor_shapes
@@ -68,7 +68,9 @@ class KForcingMethod(Method):
             if teacher and theirs.temperature != temperature:
                 raise ValueError(f"{base.name} was trained for temperature={theirs.temperature:g}, and no other")
         else:
-            _, values, _, raw, *_ = pruned(base, target, recipe.layers)
+            backbone = _backbone(base, target, recipe.layers)
+            values = backbone.values
+            raw = backbone.raw_config
         own: Raw = {"architecture": recipe.architecture, "objective": recipe.objective, "temperature": temperature}
         config = PushForwardConfig(**vars(transformer_config(raw, str(base.folder))), k=recipe.depth, **own)
         network, reads_target = blank(PushForward, config, target), teacher is None and recipe.objective != "marginals"
@@ -108,6 +110,12 @@ def _config(raw: Raw) -> PushForwardConfig:
 def _stored_config(checkpoint: Checkpoint) -> PushForwardConfig | None:
     with blaming(checkpoint):
         return _config(checkpoint.config) if SECTION in checkpoint.config else None
+
+
+def _backbone(model: Checkpoint, target: Transformer, layers: int | None) -> Student:
+    if layers and layers > stored_config(model).num_layers:
+        return deepened(model, target, layers)
+    return pruned(model, target, layers)
 
 
 def _completed(network: PushForward, values: Values, seed: int) -> Values:

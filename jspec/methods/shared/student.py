@@ -17,6 +17,11 @@ from jspec.models.weights import tensor_shapes
 from pallas_kernels.backend import REFERENCE
 from pallas_kernels.float16 import widened
 
+MOST_COPIES = 16  # of a model's stack of layers, in a deepened one
+# The tensors through which a layer adds to the residual stream.
+OUTPUT_MATRICES = re.compile(r"\.(o_proj|down_proj|down_bias)\b")
+OUTPUT_NORMS = re.compile(r"\.(attention|mlp)_output_norm\.")
+
 
 class Student(NamedTuple):
     network: Any  # shapes alone, in the canonical layout
@@ -46,9 +51,42 @@ def pruned(checkpoint: Checkpoint, target: Transformer, layers: int | None) -> S
     theirs = stored_config(checkpoint)
     if (layers := layers or theirs.num_layers) > theirs.num_layers:
         raise ValueError(f"layers={layers} is more than the {theirs.num_layers} of {checkpoint.name}")
+    return _of_layers(checkpoint, target, np.linspace(0, theirs.num_layers - 1, layers).round().astype(int).tolist())
+
+
+def deepened(checkpoint: Checkpoint, target: Transformer, layers: int) -> Student:
+    """A model with further layers that add nothing yet, so its logits are the same. They repeat its own, in order.
+
+    They go on top. A position sees another only through the layer below, so nowhere else could it read what the
+    model's last layer makes of the context.
+    """
+    config = stored_config(checkpoint)
+    if config.unlike or config.side_vocab:
+        raise ValueError(
+            f"layers={layers} is more than the {config.num_layers} of {checkpoint.name}, which cannot be deepened "
+            "because its layers are unlike or have inputs of their own: ask for fewer"
+        )
+    if layers > MOST_COPIES * config.num_layers:
+        raise ValueError(
+            f"layers={layers} is more than {MOST_COPIES} times the {config.num_layers} of {checkpoint.name}: "
+            f"ask for at most {MOST_COPIES * config.num_layers}"
+        )
+    student = _of_layers(checkpoint, target, [layer % config.num_layers for layer in range(layers)])
+    # A norm would blow the first small step of a zero matrix up to full size. So where one follows, its scale is zero.
+    outputs = OUTPUT_NORMS if config.layer.output_norms else OUTPUT_MATRICES
+    zero = -1 if config.layer.output_norms and config.layer.norm == "rms+1" else 0
+    values = dict(student.values)
+    for name, value in student.values.items():
+        if outputs.search(name) and int(name.split(".")[1]) >= config.num_layers:
+            values[name] = np.full_like(value, zero)
+    return student._replace(values=values)
+
+
+def _of_layers(checkpoint: Checkpoint, target: Transformer, kept: list[int]) -> Student:
+    """Copies of these layers of a model, with its embedding and its head."""
+    theirs = stored_config(checkpoint)
     tensors = canonical_tensors(checkpoint, theirs)
     check_tensors(blank(Transformer, theirs, target), tensors, checkpoint.name)
-    kept = np.linspace(0, theirs.num_layers - 1, layers).round().astype(int).tolist()
     raw = with_layers(checkpoint.config, kept)
     network = blank(Transformer, transformer_config(raw, theirs.source), target)
     origins = {n: re.sub(r"(?<=^layers\.)\d+", lambda m: str(kept[int(m[0])]), n) for n in tensor_shapes(network)}
