@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jspec
 from jspec.benchmark import toy
-from jspec.methods.recipe import ARCHITECTURES, OBJECTIVES
+from jspec.methods.recipe import OBJECTIVES
 from jspec.testing import total_variation
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -19,9 +19,13 @@ teacher = jspec.load_model(folder)
 law = toy.exact_law(teacher)
 floor = total_variation(law, toy.sampled_law(teacher, None, arguments.samples, "auto"))
 print(f"the teacher's own samples: total variation {floor:.3f}", flush=True)
-for architecture in ARCHITECTURES:
-    for objective in OBJECTIVES:
-        out = arguments.out / f"{objective}-{architecture}"
-        toy.distil(folder, out, architecture=architecture, objective=objective, steps=arguments.steps)
-        sampled = toy.sampled_law(teacher, jspec.load_drafter(out, teacher), arguments.samples)
-        print(f"{objective}, {architecture}: total variation {total_variation(law, sampled):.3f}", flush=True)
+students = {
+    f"{objective}-{architecture}": {"architecture": architecture, "objective": objective}
+    for architecture in ("causal", "heads")
+    for objective in OBJECTIVES
+}
+students["sequential"] = {"architecture": "sequential"}
+for name, settings in students.items():
+    out = toy.distil(folder, arguments.out / name, steps=arguments.steps, **settings)
+    sampled = toy.sampled_law(teacher, jspec.load_drafter(out, teacher), arguments.samples)
+    print(f"{name}: total variation {total_variation(law, sampled):.3f}", flush=True)

@@ -34,6 +34,7 @@ ARMS = {
     "B": f"padded to {DEEP_LAYERS} layers",
     "C": "the MLP padded to as many weights as B",
     "D": "inversion on the teacher's own samples",
+    "S": "a sequential head",
 }
 
 
@@ -132,6 +133,8 @@ def arms(args: argparse.Namespace, steps: int) -> None:
     elif args.arm == "D":
         settings["objective"] = "inversion"
         data = own_samples(args, steps)
+    elif args.arm == "S":
+        settings["architecture"] = "sequential"
 
     out = args.out / f"{args.arm}-{steps}"
     figures = train(args.teacher, out, Recipe("kforcing", steps=steps, **SHARED, **settings), data)

@@ -219,7 +219,7 @@ def test_a_saved_student_opens_with_its_noise_encoder_in_float32(family, tmp_pat
 @slow
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2"), ({"architecture": "heads"}, "lacks further_heads"), ({"new": 1}, "exactly")],
+    [({"version": 3}, "version 3"), ({"architecture": "heads"}, "lacks further_heads"), ({"new": 1}, "exactly")],
 )
 def test_a_student_is_loaded_strictly(change, message, tmp_path):
     target = random_model()

@@ -48,7 +48,9 @@ def loss_by_slot(
     losses: list[list[float]] = [[] for _ in range(drafter.draft_tokens)]
     for number in range(WINDOWS):
         contexts = _joined(prompts, [answer[: len(answer) * number // WINDOWS] for answer in answers])
-        windows = _sample(target, drafter, contexts, temperature, drafter.draft_tokens, [], width=width, seed=number + 1)
+        windows = _sample(
+            target, drafter, contexts, temperature, drafter.draft_tokens, [], width=width, seed=number + 1
+        )
         for context, logprobs in zip(contexts, scores(target, _joined(contexts, windows)), strict=True):
             for slot, logprob in enumerate(logprobs[len(context) - 1 :]):
                 losses[slot].append(-float(logprob))

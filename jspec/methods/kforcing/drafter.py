@@ -6,7 +6,7 @@ target's own inverse CDF on the same noise is lossless, as in Parallel Token Pre
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ from jspec.parallel.mesh import Placement
 class PushForwardConfig(TransformerConfig):
     k: int
     # "causal": a token for each noise, and one head. "heads": one token for all noises, and a head for each.
+    # "sequential": the backbone sees no noise, and a small head samples the tokens one after another.
     architecture: str = "causal"
     # "self-forcing", or a baseline: "inversion", or "marginals", which sees no noise and samples each position apart.
     objective: str = "self-forcing"
@@ -77,7 +78,17 @@ class NoiseEncoder(Module):
         return a + self.down_proj(jax.nn.gelu(self.up_proj(self.norm(a, scope), scope), approximate=False), scope)
 
 
-class PushForward(Transformer):
+class SampledWindow(NamedTuple):
+    """The tokens that a student makes in one pass."""
+
+    tokens: Int[Array, "rows k"]
+    confidences: Float[Array, "rows k"]
+    entries: ModelEntries  # of the committed tokens that the pass has read
+
+
+class WindowModel(Transformer):
+    """A backbone that turns the next k noises of the tape into tokens in one pass."""
+
     config: PushForwardConfig
 
     def __init__(self, config: PushForwardConfig, dtype: DTypeLike, placement: Placement) -> None:
@@ -86,6 +97,25 @@ class PushForward(Transformer):
                 "K-Forcing is not implemented for a model with unlike layers or with inputs for each layer, "
                 "as Qwen3.5 and Gemma 4 have: use another method"
             )
+        super().__init__(config, dtype, placement)
+
+    def window(
+        self,
+        unread: Int[Array, "rows width"],
+        count: Int[Array, " rows"],
+        cache: ModelCache,
+        context: Context,
+        k: int,
+        vocab: int,
+    ) -> SampledWindow:
+        """Reads each row's first `count` unread tokens, which end with its root, and writes k ids below `vocab`."""
+        raise NotImplementedError
+
+
+class PushForward(WindowModel):
+    """The paper's student, whose backbone reads the noise."""
+
+    def __init__(self, config: PushForwardConfig, dtype: DTypeLike, placement: Placement) -> None:
         super().__init__(config, dtype, placement)
         self.noise_encoder = NoiseEncoder(config.layer, config.further)
         head = config.layer.width, config.vocab, dtype, ("vocab", "width")
@@ -121,11 +151,37 @@ class PushForward(Transformer):
     def choose(self, logits: Float[Array, "*slots vocab"], z: Float[Array, "*slots"]) -> Int[Array, "*slots"]:
         return pick(logits, z) if self.config.objective == "marginals" else argmax(logits)
 
+    def window(
+        self, unread: Array, count: Array, cache: ModelCache, context: Context, k: int, vocab: int
+    ) -> SampledWindow:
+        z = context.tape(jnp.arange(self.config.k if self.config.further else k))
+        hidden, entries = self.push(unread, count, z, cache.length, cache)
+        logits = self.window_logits(hidden)[:, :k, :vocab]
+        z = z[:, :k]
+        steered = context.bias is not None or context.constraints is not None
+        tokens = context.if_any(
+            context.needs.penalties or steered,
+            context.sampling.penalised | steered,
+            lambda: self._penalised(logits, z, context),
+            lambda: self.choose(logits, z),
+        )
+        return SampledWindow(tokens, top_probability(logits), entries)
+
+    def _penalised(self, logits: Array, z: Array, context: Context) -> Int[Array, "rows k"]:
+        """In order, because a penalty counts the earlier tokens of the same pass."""
+        only_penalties = context.replace(sampling=context.sampling.replace(temperature=jnp.zeros(len(z))))
+
+        def choose(j: Array, tokens: Array) -> Array:
+            lowered = only_penalties.process(logits[:, j, None], tokens[:, None])
+            return tokens.at[:, j].set(self.choose(lowered[:, 0], z[:, j]))
+
+        return lax.fori_loop(0, z.shape[1], choose, jnp.full(z.shape, -1))
+
 
 class KForcing(Drafter):
     """Its memory is the student's cache, which lacks the last round's tokens: they are read with the next noise."""
 
-    network: PushForward
+    network: WindowModel
 
     @property
     def tape_temperature(self) -> float:
@@ -146,8 +202,7 @@ class KForcing(Drafter):
     def propose(
         self, target: Transformer, memory: ModelCache, context: Context, depth: Int[Array, ""]
     ) -> tuple[Draft, ModelCache]:
-        network, k = self.network, self.draft_tokens
-        z = context.tape(jnp.arange(network.config.k if network.config.further else k))
+        k = self.draft_tokens
         width = k if isinstance(target, NoTarget) else k + 1  # the most that a round commits
         memory = with_length(memory, jnp.minimum(memory.length, context.lengths - 1))
         if context.branching and not isinstance(target, NoTarget):
@@ -155,18 +210,10 @@ class KForcing(Drafter):
         elif context.early_stop is not None:  # a scheduler then lets it fall only so far behind
             width = max(width, CATCH_UP_WIDTH)
         count = context.lengths - memory.length
-        hidden, entries = network.push(context.read(memory.length, width), count, z, memory.length, memory)
-
-        logits, z = network.window_logits(hidden)[:, :k, : target.config.vocab], z[:, :k]
-        steered = context.bias is not None or context.constraints is not None
-        tokens = context.if_any(
-            context.needs.penalties or steered,
-            context.sampling.penalised | steered,
-            lambda: self._penalised(logits, z, context),
-            lambda: network.choose(logits, z),
-        )
-        draft = Draft.chain(context.root, tokens, confidences=top_probability(logits))
-        return draft.replace(origin="taped"), memory.append(entries, count)
+        unread = context.read(memory.length, width)
+        window = self.network.window(unread, count, memory, context, k, target.config.vocab)
+        draft = Draft.chain(context.root, window.tokens, confidences=window.confidences)
+        return draft.replace(origin="taped"), memory.append(window.entries, count)
 
     def _read(self, memory: ModelCache, tokens: Array, count: Array) -> ModelCache:
         rows, width = tokens.shape
@@ -182,13 +229,3 @@ class KForcing(Drafter):
             return self._read(memory, context.read(memory.length, CATCH_UP_WIDTH), count)
 
         return lax.while_loop(lambda memory: (context.lengths - memory.length > width).any(), read, memory)
-
-    def _penalised(self, logits: Array, z: Array, context: Context) -> Int[Array, "rows k"]:
-        """In order, because a penalty counts the earlier tokens of the same pass."""
-        only_penalties = context.replace(sampling=context.sampling.replace(temperature=jnp.zeros(len(z))))
-
-        def choose(j: Array, tokens: Array) -> Array:
-            lowered = only_penalties.process(logits[:, j, None], tokens[:, None])
-            return tokens.at[:, j].set(self.network.choose(lowered[:, 0], z[:, j]))
-
-        return lax.fori_loop(0, z.shape[1], choose, jnp.full(z.shape, -1))
