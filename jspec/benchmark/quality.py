@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import cycle, pairwise
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from jspec.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jspec.decoding.scoring import perplexity
 from jspec.models.transformer import Transformer
 from jspec.result import Result
+from jspec.text.diversity import distinct_pairs
 from jspec.text.prompts import shared_length
 
 
@@ -40,12 +41,6 @@ class Judge:
             "entropy": float(np.mean([entropy(result.tokens) for result in results])),
             "sample": results[0].text,
         }
-
-
-def distinct_pairs(samples: Sequence[Sequence[Any]]) -> float:
-    """The share of neighbouring pairs that differ, over all samples. It falls with their number, so compare alike."""
-    pairs = [pair for sample in samples for pair in pairwise(sample)]
-    return len(set(pairs)) / max(1, len(pairs))
 
 
 def entropy(tokens: Sequence[int]) -> float:

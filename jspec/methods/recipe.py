@@ -9,7 +9,7 @@ from jspec.runtime.importing import imported
 from jspec.runtime.option import Option, choice, number, whole
 
 HEADS = ("vanilla", "gated", "rnn")
-ARCHITECTURES = ("causal", "heads")
+ARCHITECTURES = ("causal", "heads", "sequential")
 OBJECTIVES = ("self-forcing", "inversion", "marginals")
 DEFAULT_EPOCHS, DEFAULT_DRAFT_TOKENS, MOST = 5, 4, 2**31 - 1
 # A method refuses these unless it lists them in its `settings`.
@@ -46,7 +46,7 @@ class Recipe(Checked):
     window: int | None = setting(whole("each slot of a block sees only positions nearer than this (all)", 2))
     head: str = setting(choice("DSpark's sequential head", *HEADS), "vanilla")
     rank: int = setting(whole("of that head, or of DFlash 2's selector"), 256)
-    architecture: str = setting(choice("K-Forcing's: a token or a head for each noise", *ARCHITECTURES), "causal")
+    architecture: str = setting(choice("K-Forcing's: a token, head or step for each noise", *ARCHITECTURES), "causal")
     objective: str = setting(choice("K-Forcing's, or one of two baselines", *OBJECTIVES), "self-forcing")
     width: int | None = setting(whole("of a new language model or assistant, a multiple of 64 (256)", 64, 16_384))
     centroids: int | None = setting(whole("clusters of tokens in an assistant's head, which reads 1 in 64 (none)", 2))

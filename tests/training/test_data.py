@@ -120,7 +120,7 @@ def test_of_two_runs_that_make_one_file_one_stops_and_the_file_stays_whole(tmp_p
         (["--method", "eagle3", "--loss-decay", 7], "eagle3 has no use for loss_decay"),
         (["--method", "eagle3", "--objective", "marginals"], "eagle3 has no use for objective"),
         (["--method", "kforcing", "--objective", "inversion", "--temperature", 0], "a temperature above 0"),
-        (["--method", "kforcing", "--layers", 3], "layers=3 is more than the 2"),
+        (["--method", "vanilla", "--layers", 3], "layers=3 is more than the 2"),
         (["--method", "lm", "--width", 128], "for a new model"),
     ],
 )
