@@ -97,6 +97,7 @@ def test_the_quick_commands_run(chat_model, capsys, tmp_path):
     stand_ins = {
         "FILE": str(tmp_path / "prompts"),
         "results.jsonl": str(tmp_path / "results.jsonl"),
+        "table": str(tmp_path / "table"),
         "M": str(chat_model),
         "D": str(chat_model),
         "ngram+D": f"ngram+{chat_model}",

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import jspec
-from jspec.engine import engine
 from jspec.engine.messages import Message
 from tests.helpers import assert_greedy, random_model, random_prompts
 
@@ -28,7 +27,7 @@ def interrupt(monkeypatch, call):
 @pytest.mark.slow
 def test_an_interrupt_leaves_the_llm_usable_and_the_work_of_others_whole(monkeypatch):
     llm, prompts = jspec.LLM(random_model(), batch_size=2), random_prompts(3, 9, 5)
-    monkeypatch.setattr(engine, "BATCH_SECONDS", 0)
+    monkeypatch.setattr("jspec.engine.pace.LONGEST_STEP_SECONDS", 0)
     others = llm.results(prompts[:2], max_new_tokens=[2, 60])
     next(others)
     interrupt(monkeypatch, 4)

@@ -6,7 +6,7 @@ import pytest
 import jspec
 from jspec.decoding.ladder import Ladder
 from jspec.decoding.scheduler import Tally
-from jspec.engine import engine, runner
+from jspec.engine import runner
 from jspec.engine.costs import CostCurve, RoundKind
 from jspec.methods.vanilla import Vanilla
 from jspec.runtime import disk_cache
@@ -64,7 +64,7 @@ def test_rounds_without_drafts_take_over_between_probes_and_change_no_token(monk
     llm = priced(jspec.LLM(target, Vanilla(random_model(1), draft_tokens=2)), token=0.9, level=0.1)
     llm.warm_up([1], **options)
     monkeypatch.setattr(runner, "WORTH_COMPILING_SECONDS", 0)
-    monkeypatch.setattr(engine, "BATCH_SECONDS", 0)
+    monkeypatch.setattr("jspec.engine.pace.LONGEST_STEP_SECONDS", 0)
     programs, dispatch = [], llm.runner._dispatch_rounds
     monkeypatch.setattr(llm.runner, "_dispatch_rounds", lambda x, *rest: programs.append(x) or dispatch(x, *rest))
     [result], [expected] = (each.generate([1], **options) for each in (llm, jspec.LLM(target)))

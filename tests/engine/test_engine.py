@@ -116,7 +116,7 @@ def test_no_order_of_events_leaks_a_page_or_changes_a_token(changes, monkeypatch
     target, events, stems = random_model(**changes), Counter(), random_prompts(60, 60)
     llm = fixed(target, Vanilla(perturbed(target), draft_tokens=2), batch_size=4, cache_tokens=112)
     engine, release = llm.engine, Admission.release
-    monkeypatch.setattr("jspec.engine.engine.BATCH_SECONDS", 0)  # one round a step, so that no clock has a say
+    monkeypatch.setattr("jspec.engine.pace.LONGEST_STEP_SECONDS", 0)  # one round a step, so that no clock has a say
 
     def counted(self, sequence):
         events["preempted"] += not sequence.finished
