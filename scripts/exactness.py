@@ -15,8 +15,9 @@ args = parser.parse_args()
 
 prompts = [entry.prompt for entry in read_prompts(args.prompts)[: args.count]]
 options = {"max_new_tokens": args.new_tokens, "temperature": 0, "ignore_eos": True}
+# The sizes are fixed, since a scheduler might turn a drafter off.
 cases = {
-    "n-gram before the draft model, alone": {"drafter": f"ngram+{args.drafter}", "batch_size": 1},
+    "n-gram before the draft model, alone": {"drafter": f"ngram+{args.drafter}", "draft_tokens": 3, "batch_size": 1},
     "recycle's trees, in one batch": {
         "drafter": "recycle",
         "tree_nodes": 8,

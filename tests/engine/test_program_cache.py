@@ -60,8 +60,8 @@ def test_a_warm_start_traces_nothing_and_a_changed_source_or_a_damaged_entry_is_
         entry.write_bytes(content)
     assert start()[:2] == [tokens, accepted]
 
-    source = tmp_path / "jspec/decoding/context.py"
-    source.write_text(source.read_text().replace("lax.argmax(x,", "lax.argmin(x,"))
+    source = tmp_path / "jspec/models/transformer.py"
+    source.write_text(source.read_text().replace("if cap else logits", "if cap else -logits"))
     assert start()[0] != tokens
 
 
