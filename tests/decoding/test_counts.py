@@ -125,7 +125,8 @@ def test_a_cpus_round_scatters_only_new_tokens_and_reads_the_counts_only_for_a_p
     moves = [
         frame
         for instruction, frame, _ in Program(text).round(fused=True)
-        if instruction.opcode in ("copy", "gather") and re.match(rf"(s32|pred)\[[\d,]+,{vocab}\]", instruction.shape)
+        if instruction.opcode in ("copy", "gather", "dynamic-slice")
+        and re.match(rf"(s32|pred)\[[\d,]+,{vocab}\]", instruction.shape)
     ]
     assert moves
     assert all(map(is_behind_a_branch, moves))
