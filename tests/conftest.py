@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +22,8 @@ if version("jaxlib").startswith("0.10."):  # halves that time, and later release
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
+# A shell starts a background job with Ctrl-C ignored, and the tests that press it would then wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["JAX_NUM_CPU_DEVICES"] = "32"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and their subprocesses inherit it, and so share their programs
     CACHE = tempfile.TemporaryDirectory()

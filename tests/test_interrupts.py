@@ -52,10 +52,8 @@ def test_an_interrupt_in_a_long_prompt_leaves_no_more_of_it_to_read(monkeypatch)
 @pytest.mark.slow
 def test_an_interrupted_command_keeps_its_results(chat_model, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi\n" * 20_000)
-    # A test runner in the background may have been started with the signal ignored.
-    script = "import runpy, signal; signal.signal(2, signal.default_int_handler); "
-    script += "runpy.run_module('jspec.generate', run_name='__main__')"
-    command = [sys.executable, "-c", script, "--model", chat_model, "--prompts", tmp_path / "prompts.txt", "--json"]
+    command = [sys.executable, "-m", "jspec.generate", "--model", chat_model, "--json"]
+    command += ["--prompts", tmp_path / "prompts.txt"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         first = process.stdout.readline()
         process.send_signal(signal.SIGINT)
