@@ -66,7 +66,7 @@ def test_every_row_of_the_table_can_be_found():
     for why, pairs in tomllib.loads((shipped.folder() / "drafters.toml").read_text()).items():
         for model, drafter in pairs.items():
             assert known_drafter(model) == (drafter, why)
-            assert re.fullmatch(r"(recycle\+)?[\w-]+/[\w.-]+", drafter)
+            assert re.fullmatch(r"(ngram\+)?[\w-]+/[\w.-]+", drafter)
 
 
 @pytest.mark.slow
