@@ -36,11 +36,11 @@ struct Prefetcher {
 
 constexpr int NEAR = 2048;  // how many bytes ahead to prefetch what is read only once
 
-// Cuts a run of items into groups of at most `most`, as even as can be.
+// Cuts tokens into groups of at most `most`, as even as can be.
 struct Groups {
-  int64_t items, count;
-  Groups(int64_t items, int64_t most) : items(items), count(parts(items, most)) {}
-  int64_t first(int64_t group) const { return group * items / count; }
+  int64_t tokens, count;
+  Groups(int64_t tokens, int64_t most) : tokens(tokens), count(parts(tokens, most)) {}
+  int64_t first(int64_t group) const { return group * tokens / count; }
   int size(int64_t group) const { return first(group + 1) - first(group); }
 };
 
@@ -82,6 +82,7 @@ struct TileTotals {
 template <int N, class T>
 __attribute__((noinline)) void tile(const T* const* rows, const Input<T>* x, int64_t steps, TileTotals& totals,
                                     const Prefetcher& start) {
+  // Field by field, since one wide load would wait for the caller's narrow stores.
   Prefetcher ahead{start.at, start.stride, start.gap};
   Floats acc[ROWS * N + 3] = {};  // they are summed in fours
   for (int64_t i = 0; i < steps * STEP; i += STEP, x += N * STEP) {
